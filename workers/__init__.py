@@ -1,0 +1,1 @@
+"""What runs inside Ray actors. Nothing here imports `orchestrator`, pandas or transformers."""

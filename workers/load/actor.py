@@ -1,0 +1,84 @@
+"""The Ray actor around a client. It outlives a run, so that a sweep starts its clients once."""
+
+import asyncio
+import gc
+import os
+import resource
+import socket
+from contextlib import suppress
+from time import monotonic_ns, time_ns
+
+import ray
+
+from workers.load.client import Client, Tally
+from workers.load.recorder import Batch
+from workers.orders import Orders
+from workers.records import Record, encode, to_batch
+
+_MOST_FILES = 1 << 20
+
+
+class ClientActor:
+    def __init__(self) -> None:
+        self._client: Client | None = None
+        self._running: asyncio.Task[None] | None = None
+        encode(to_batch([Record("", 0, 0, False, 0, 0)]))  # Arrow's first call is slow
+        # Leave the imports out of every later collection, and make full collections rare.
+        gc.collect()
+        gc.freeze()
+        gc.set_threshold(2000, 5, 1000)
+
+    async def describe(self) -> dict[str, str | int]:
+        return {
+            "node": socket.gethostname(),
+            "node_id": ray.get_runtime_context().get_node_id(),
+            "pid": os.getpid(),
+            "open_files": _raise_file_limit(),
+        }
+
+    async def clocks_ns(self) -> tuple[int, int]:
+        return monotonic_ns(), time_ns()
+
+    async def prepare(self, orders: Orders, blocks: list[bytes | None]) -> None:
+        if self._client is not None and self._running is None:
+            await self._client.close()
+        self._running = None
+        gc.collect()
+        self._client = Client(orders)
+        self._client.supply(blocks)
+
+    async def start(self, start_ns: int, offset_ns: int) -> None:
+        client = self._prepared()
+        client.offset_ns = offset_ns
+        self._running = asyncio.create_task(client.run(start_ns))
+
+    async def exchange(
+        self, blocks: list[bytes | None], offset_ns: int, halt: bool
+    ) -> tuple[Tally, list[Batch]]:
+        """Take more of the plan, renew the lease, and hand over the new records."""
+        client = self._prepared()
+        client.offset_ns = offset_ns
+        client.supply(blocks)
+        if self._running is not None:
+            if halt:
+                client.halt()
+                await asyncio.wait([self._running], timeout=0.5)
+            if self._running.done():
+                self._running.result()  # a bug in the client becomes the driver's error
+        return client.report()
+
+    def _prepared(self) -> Client:
+        if self._client is None:
+            raise RuntimeError("the client has no orders")
+        return self._client
+
+
+def _raise_file_limit() -> int:
+    """Raise the open-file limit as far as we may, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    for limit in (most, 10240):  # macOS refuses much more, whatever its hard limit says
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+            break
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,0 +1,115 @@
+"""Turns ended requests into records, and records into Arrow batches for the driver."""
+
+from array import array
+
+import numpy as np
+from msgspec import Struct
+
+from workers.dialects.ask import Ask
+from workers.load.request import Request
+from workers.orders import Orders
+from workers.records import Record, encode, to_batch
+from workers.secrets import redact
+from workers.wire.reply import Reply
+
+CHARS_PER_TOKEN = 4
+_BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
+_MAX_TEXT_CHARS = 500
+
+
+class Batch(Struct):
+    message: bytes
+    # Rows whose server gave no usage: the prompt, where it is uncounted too, and each choice's text.
+    uncounted: dict[int, tuple[str | None, list[str]]]
+
+
+def estimate_tokens(text: str) -> int:
+    return max(1, round(len(text) / CHARS_PER_TOKEN)) if text else 0
+
+
+class Recorder:
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+        self._header = (orders.target.group_by_header or "").lower().encode()
+        self._records: list[Record] = []
+        self._uncounted: dict[int, tuple[str | None, list[str]]] = {}
+        self._batches: list[Batch] = []
+
+    def add(self, record: Record, request: Request, ask: Ask, offset_ns: int) -> None:
+        """Complete `record`. One offset moves all its times, so latencies come from one clock."""
+        decoder, reply = request.decoder, request.decoder.reply
+        record.status, record.http_status = request.status, decoder.http_status
+        record.peer, record.retries = request.peer, request.retries
+        record.connect_lag_ns = request.connect_lag_ns
+        record.started_ns = request.started_ns + offset_ns
+        record.end_ns = request.end_ns + offset_ns
+        record.error = self._tidy(request.error)
+        if (value := decoder.headers.get(self._header)) is not None:
+            record.header_value = self._tidy(value.decode(errors="replace"))
+        if reply.choices:
+            first = reply.choices[min(reply.choices)]
+            record.finish_reason = self._tidy(first.finish_reason)
+            if self._orders.keep_text:
+                record.output_text = redact(first.answer.decode(), self._orders.target.secrets)
+        if request.sent_ns is not None:
+            record.sent_ns = request.sent_ns + offset_ns
+            _set_times(record, request, request.sent_ns, offset_ns)
+            self._set_counts(record, reply, ask)
+
+        self._records.append(record)
+        if len(self._records) >= _BATCH_ROWS:
+            self._seal()
+
+    def take(self) -> list[Batch]:
+        self._seal()
+        batches, self._batches = self._batches, []
+        return batches
+
+    def _seal(self) -> None:
+        if self._records:
+            self._batches.append(Batch(encode(to_batch(self._records)), self._uncounted))
+            self._records, self._uncounted = [], {}
+
+    def _tidy(self, text: str | None) -> str | None:
+        return text and redact(text, self._orders.target.secrets)[:_MAX_TEXT_CHARS]
+
+    def _set_counts(self, record: Record, reply: Reply, ask: Ask) -> None:
+        record.input_tokens = reply.input_tokens
+        record.cached_tokens, record.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
+        total, each = reply.output_tokens()
+        if total or (total == 0 and not reply.chunk_ns):
+            record.output_tokens = total
+            record.choice_tokens = each if len(reply.choices) > 1 else None
+            record.token_count_source = "estimate" if reply.totals_are_estimates else "server"
+        elif record.status == "ok" or reply.chunk_ns:
+            texts = [(c.other + c.answer).decode() for _, c in sorted(reply.choices.items())]
+            # Most servers send a token a chunk. Where chunks are far too long for that, go by size.
+            chunks, by_size = len(record.chunk_offset_ns or ()), estimate_tokens("".join(texts))
+            record.output_tokens = by_size if by_size > 3 * chunks else chunks
+            record.token_count_source = "estimate"
+            if record.status == "ok":
+                prompt = ask.text if reply.input_tokens is None else None
+                self._uncounted[len(self._records)] = prompt, texts
+        if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
+            record.input_tokens = record.planned_input_tokens or estimate_tokens(ask.text)
+
+
+def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
+    reply = request.decoder.reply
+    if request.arrived_ns:
+        record.clock = "kernel" if request.kernel_times else "user"
+    if not request.decoder.streamed:
+        record.last_token_ns = record.end_ns if record.status == "ok" else None
+    elif reply.chunk_ns:
+        record.first_token_ns = reply.chunk_ns[0] + offset_ns
+        record.last_token_ns = reply.chunk_ns[-1] + offset_ns
+        if reply.first_answer_ns is not None:
+            record.first_answer_ns = reply.first_answer_ns + offset_ns
+        offsets = np.frombuffer(reply.chunk_ns, np.int64) - sent_ns
+        record.chunk_offset_ns = array("q", offsets.tobytes())
+        if len(reply.chunk_tokens) == len(reply.chunk_ns):
+            record.chunk_tokens = reply.chunk_tokens.tolist()
+        if len(reply.choices) > 1:
+            record.chunk_choice = reply.chunk_choice.tolist()
+        if request.merged:
+            record.merged_chunk, record.merged_slack_ns = zip(*request.merged, strict=True)

@@ -1,0 +1,192 @@
+"""One request, from connecting to its one status."""
+
+import asyncio
+from time import monotonic_ns
+
+from workers.dialects import DIALECTS
+from workers.load.ticker import Ticker
+from workers.orders import Target
+from workers.records import Status
+from workers.wire.clock import TIMESPEC
+from workers.wire.decoder import Decoder
+from workers.wire.pool import ConnectError, Pool
+from workers.wire.receiver import Connection
+
+_DECODE_EVERY_NS = 400_000_000
+_AFTER_END_MARKER_NS = 200_000_000  # how long the body may stay open once the stream has ended
+_STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
+_MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
+_unpack_stamp = TIMESPEC.unpack
+
+
+class Request:
+    """Times are monotonic. After `run`, `status` says how it ended, even if `run` was cancelled."""
+
+    def __init__(
+        self,
+        target: Target,
+        ticker: Ticker,
+        cancel_after_s: float | None = None,
+        cancel_after_chunks: int | None = None,
+    ) -> None:
+        self.decoder = Decoder(DIALECTS[target.api], target.limits.response_bytes)
+        self.status: Status = "unfinished"
+        self.error: str | None = None
+        self.started_ns = self.end_ns = self.arrived_ns = 0
+        self.sent_ns: int | None = None
+        self.peer: str | None = None
+        self.retries = 0
+        self.connect_lag_ns = 0
+        self.kernel_times = True
+        self.merged: list[tuple[int, int]] = []  # (chunk, how much earlier it may have come)
+        self._target, self._ticker = target, ticker
+        self._cancel_after_s, self._cancel_after_chunks = cancel_after_s, cancel_after_chunks
+        self._connection: Connection | None = None
+        self._reads = 0
+        self._ended: asyncio.Future[bool] | None = None  # True: send again on a new connection
+
+    async def run(self, pool: Pool, message: bytes) -> None:
+        self.started_ns = monotonic_ns()
+        try:
+            connection = pool.take() or await self._connect(pool)
+            if await self._exchange(pool, connection, message):
+                self.retries, self.sent_ns = 1, None
+                await self._exchange(pool, await self._connect(pool), message)
+        except ConnectError as error:
+            self.status, self.error = error.status, str(error)
+        finally:
+            self.end_ns = self.end_ns or monotonic_ns()
+            self.decoder.release()
+
+    async def _connect(self, pool: Pool) -> Connection:
+        lag_ns = self._ticker.lag_so_far_ns()
+        self._ticker.connecting += 1
+        try:
+            return await pool.connect()
+        finally:
+            self._ticker.connecting -= 1
+            self.connect_lag_ns += self._ticker.lag_so_far_ns() - lag_ns
+
+    async def _exchange(self, pool: Pool, connection: Connection, message: bytes) -> bool:
+        self._connection, self.peer = connection, connection.peer
+        self._ended = asyncio.get_running_loop().create_future()
+        connection.on_urgent = self._decode
+        connection.eager = self._cancel_after_chunks is not None
+        try:
+            self.sent_ns = connection.send(message)
+            self._check()
+            return await self._ended
+        except asyncio.CancelledError:
+            self._decode()
+            raise
+        finally:
+            self._connection = None
+            if connection.new_segments() == self._reads and self.kernel_times:
+                self.merged.clear()  # no two segments shared a read: the server wrote them as one
+            pool.give_back(connection, reusable=self.decoder.reusable)
+
+    def _decode(self) -> None:
+        """Decode the reads that have piled up, each at its own time of arrival."""
+        connection, decoder = self._connection, self.decoder
+        if connection is None or self.sent_ns is None:
+            return
+        reads, connection.reads = connection.reads, []
+        if self.end_ns:
+            decoder.reusable &= not reads
+            return
+        self._reads += len(reads) - bool(reads and not reads[-1][0])
+        tls, feed, last_ns = connection.tls, decoder.feed, self.arrived_ns or self.sent_ns
+        for data, stamps, drain in reads:
+            if not data:
+                self._on_closed(connection)
+                return
+            offset_ns = drain.packet_offset_ns
+            if stamps and offset_ns is not None:
+                seconds, nanoseconds = _unpack_stamp(stamps[0][2])
+                at_ns = seconds * 1_000_000_000 + nanoseconds - offset_ns
+            else:
+                at_ns, offset_ns, self.kernel_times = drain.ended_ns, None, False
+            if at_ns < last_ns:
+                at_ns = last_ns
+            if tls is not None and not (data := connection.decrypt(tls, data)):
+                continue
+            if at_ns - drain.previous_ns < _MIN_SLACK_NS:
+                feed(data, at_ns)
+            else:
+                self._feed_late(data, at_ns, max(drain.previous_ns, last_ns), offset_ns is not None)
+            self.arrived_ns = last_ns = at_ns
+            if decoder.outcome is not None:
+                self._end(*decoder.outcome, at_ns)
+                decoder.reusable &= reads[-1][0] != b""
+                return
+        wanted = self._cancel_after_chunks
+        if wanted is not None and len(decoder.reply.chunk_ns) >= wanted and not decoder.reply.done:
+            self._end("cancelled", None, monotonic_ns())
+
+    def _feed_late(self, data: bytes, at_ns: int, earliest_ns: int, stamped: bool) -> None:
+        """Feed a read that waited for us, and note the chunks whose times it may have moved."""
+        decoder, chunk_ns = self.decoder, self.decoder.reply.chunk_ns
+        chunks, events = len(chunk_ns), decoder.events
+        decoder.feed(data, at_ns)
+        # A kernel time is that of the read's last bytes, so an event that ends the read is exact.
+        ends_in_chunk = decoder.events - events == len(chunk_ns) - chunks
+        doubtful = range(chunks, len(chunk_ns) - (stamped and ends_in_chunk))
+        if at_ns - earliest_ns >= _MIN_SLACK_NS and decoder.streamed:
+            self.merged += [(chunk, at_ns - earliest_ns) for chunk in doubtful]
+
+    def _on_closed(self, connection: Connection) -> None:
+        now_ns, decoder = monotonic_ns(), self.decoder
+        reused = connection.idle_since_ns is not None
+        if reused and not self.arrived_ns and now_ns - (self.sent_ns or 0) < _STALE_WITHIN_NS:
+            self._connection = None
+            if self._ended is not None and not self._ended.done():
+                self._ended.set_result(True)
+            return
+        decoder.close(clean=not connection.reset)
+        status, error = decoder.outcome or ("truncated", None)
+        self._end(status, error, self.arrived_ns if status == "ok" else now_ns)
+
+    def _check(self) -> None:
+        """Catch up on the reads, enforce the nearest limit, and arrange to look again."""
+        self._decode()
+        if self._connection is None or self.sent_ns is None or self.end_ns:
+            return
+        now_ns = monotonic_ns()
+        deadline_ns, status, error = self._deadline(self.sent_ns)
+        if now_ns < deadline_ns:
+            # The idle limit may be the nearer one by the time that the first token has come.
+            pause_ns = min(_DECODE_EVERY_NS, int(self._target.limits.idle_s * 1e9))
+            self._ticker.chore(min(deadline_ns, now_ns + pause_ns), self._check)
+        elif self.decoder.reply.done:
+            self._on_closed(self._connection)
+        else:
+            self._end(status, error, now_ns)
+
+    def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
+        limits, reply = self._target.limits, self.decoder.reply
+        if reply.done:
+            return self.arrived_ns + _AFTER_END_MARKER_NS, "ok", None
+        since_ns, limit_s, key = sent_ns, limits.total_s, "total"
+        if reply.chunk_ns:
+            if reply.chunk_ns[-1] + limits.idle_s * 1e9 < sent_ns + limit_s * 1e9:
+                since_ns, limit_s, key = reply.chunk_ns[-1], limits.idle_s, "idle"
+        elif self._target.stream and limits.first_token_s < limit_s:
+            limit_s, key = limits.first_token_s, "first_token"
+        deadline_ns = since_ns + int(limit_s * 1e9)
+        if self._cancel_after_s is not None:
+            hang_up_ns = sent_ns + int(self._cancel_after_s * 1e9)
+            if hang_up_ns <= deadline_ns:
+                return hang_up_ns, "cancelled", None
+        return deadline_ns, "timeout", f"{_WAITED_FOR[key]} {limit_s:g} s (target.timeouts.{key})"
+
+    def _end(self, status: Status, error: str | None, at_ns: int) -> None:
+        self.status, self.error, self.end_ns = status, error, at_ns
+        if self._ended is not None and not self._ended.done():
+            self._ended.set_result(False)
+
+
+_WAITED_FOR = {
+    "first_token": "no first token within",
+    "idle": "no further token for",
+    "total": "not finished within",
+}

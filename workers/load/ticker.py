@@ -1,0 +1,101 @@
+"""The client's heartbeat: it drains the sockets, wakes sleepers on time and runs chores between.
+
+The event loop's timers are good to a millisecond, so the last stretch before a send is slept out
+precisely. Chores, which is mostly decoding, get a slice of each tick and never hold up a send.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from heapq import heappop, heappush
+from itertools import count
+from time import monotonic_ns
+
+from workers.wire.receiver import Receiver
+
+_PERIOD_NS = 1_000_000
+_CHORE_SLICE_NS = 500_000
+_CHORES_BEHIND_NS = 250_000_000
+_LATE_NS = 3_000_000  # a gap between drains that the period and one tick's work do not explain
+_STALL_NS = 50_000_000
+
+
+class Ticker:
+    def __init__(self, receiver: Receiver) -> None:
+        self.lag_ns = 0  # the sum of all lateness
+        self.stalls = 0
+        self.stalled_ns = 0
+        self.longest_gap_ns = 0
+        self.connecting = 0  # connections being opened, which need the event loop to be awake
+        self._receiver = receiver
+        self._loop = asyncio.get_running_loop()
+        self._sleepers: list[tuple[int, int, asyncio.Future[None]]] = []
+        self._chores: list[tuple[int, int, Callable[[], None]]] = []
+        self._order = count()
+        self._drained_ns = monotonic_ns()
+        self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
+
+    def stop(self) -> None:
+        self._handle.cancel()
+        self._chores.clear()
+
+    async def until(self, when_ns: int) -> None:
+        if when_ns > monotonic_ns():
+            woken = self._loop.create_future()
+            heappush(self._sleepers, (when_ns, next(self._order), woken))
+            await woken
+
+    def chore(self, when_ns: int, chore: Callable[[], None]) -> None:
+        heappush(self._chores, (when_ns, next(self._order), chore))
+
+    def lag_so_far_ns(self) -> int:
+        return self.lag_ns + max(0, monotonic_ns() - self._drained_ns - _LATE_NS)
+
+    def _tick(self) -> None:
+        woke = False
+        try:
+            woke = self._wake_sleepers()
+            waited_ns = monotonic_ns() - self._drained_ns
+            if waited_ns >= (2 * _PERIOD_NS if woke else _PERIOD_NS // 2):
+                self._drain()
+                self._run_chores()
+        finally:
+            if woke or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
+                self._handle = self._loop.call_soon(self._tick)
+            else:
+                self._handle = self._loop.call_later(_PERIOD_NS / 1e9, self._tick)
+
+    def _until_next_sleeper_ns(self) -> float:
+        return self._sleepers[0][0] - monotonic_ns() if self._sleepers else float("inf")
+
+    def _wake_sleepers(self) -> bool:
+        wait_ns = self._until_next_sleeper_ns()
+        if 0 < wait_ns < 1.2 * _PERIOD_NS:
+            time.sleep(min(wait_ns, 50_000) / 1e9 if self.connecting else wait_ns / 1e9)
+        woke = False
+        while self._until_next_sleeper_ns() <= 0:
+            woken = heappop(self._sleepers)[2]
+            if not woken.done():
+                woken.set_result(None)
+                woke = True
+        return woke
+
+    def _drain(self) -> None:
+        now_ns = monotonic_ns()
+        gap_ns, self._drained_ns = now_ns - self._drained_ns, now_ns
+        if gap_ns > _LATE_NS:
+            self.lag_ns += gap_ns - _LATE_NS
+            self.longest_gap_ns = max(self.longest_gap_ns, gap_ns)
+            if gap_ns > _STALL_NS:
+                self.stalls += 1
+                self.stalled_ns += gap_ns
+        self._receiver.drain()
+
+    def _run_chores(self) -> None:
+        chores, now_ns = self._chores, monotonic_ns()
+        end_ns = now_ns + min(_CHORE_SLICE_NS, self._until_next_sleeper_ns())
+        # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
+        while chores and chores[0][0] <= now_ns:
+            if monotonic_ns() > end_ns and chores[0][0] > now_ns - _CHORES_BEHIND_NS:
+                break
+            heappop(chores)[2]()

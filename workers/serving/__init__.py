@@ -1,0 +1,1 @@
+"""Servers under test: the actor that keeps one, and the simulator."""

@@ -1,0 +1,77 @@
+"""Runs a server, and ends it and all its descendants when our standard input closes.
+
+However the actor dies, even by SIGKILL, the kernel closes its end of that pipe. We leave the
+actor's session and family first, so that whatever kills the actor's process group spares us.
+
+Run as a script. In: one JSON line, [arguments, environment]. Out: the server's log on stderr, and
+its exit status on stdout once nothing of it is left.
+"""
+
+import ctypes
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+_GRACE_S = 2
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def main() -> None:
+    if os.fork():
+        os._exit(0)
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])  # Ray blocks SIGINT in its workers
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if sys.platform == "linux":  # adopt descendants that leave the server's process group
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    arguments, environment = json.loads(sys.stdin.readline())
+    try:
+        server = subprocess.Popen(
+            arguments, env=environment, stdin=subprocess.DEVNULL, stdout=2, start_new_session=True
+        )
+    except OSError as error:
+        print(f"cannot run {arguments[0]}: {error.strerror}", file=sys.stderr, flush=True)
+        print(127)
+        return
+    try:
+        while server.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
+            pass
+    finally:
+        _end(server)
+    with suppress(OSError):
+        print(server.returncode, flush=True)
+
+
+def _end(server: "subprocess.Popen[bytes]") -> None:
+    with suppress(OSError, subprocess.TimeoutExpired):
+        os.killpg(server.pid, signal.SIGTERM)
+        server.wait(_GRACE_S)
+    with suppress(OSError):
+        os.killpg(server.pid, signal.SIGKILL)
+    server.wait()
+    deadline = time.monotonic() + 30
+    while (orphans := _children()) and time.monotonic() < deadline:
+        for orphan in orphans:
+            with suppress(OSError):
+                os.kill(orphan, signal.SIGKILL)
+                os.waitpid(orphan, os.WNOHANG)
+        time.sleep(0.02)
+
+
+def _children() -> list[int]:
+    children = []
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with suppress(OSError, IndexError):
+            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
+                children.append(int(stat.parent.name))
+    return children
+
+
+if __name__ == "__main__":
+    main()

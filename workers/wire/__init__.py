@@ -1,0 +1,1 @@
+"""From sockets to replies: kernel-stamped reads, then HTTP and event framing with no I/O."""

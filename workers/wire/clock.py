@@ -1,0 +1,75 @@
+"""Turns the kernel's packet times into monotonic ones.
+
+A client keeps every time on the monotonic clock, which cannot step. The kernel stamps packets with
+the wall clock, which can. The two differ by a constant until a step, since NTP slews both alike.
+We learn the constant from a datagram sent to ourselves, which also holds where a process's wall
+clock is not the kernel's, and learn it again after a step.
+"""
+
+import socket
+import struct
+import sys
+from time import monotonic_ns, time_ns
+
+SO_TIMESTAMPNS = 35  # Linux only, and missing from Python's socket module
+TIMESPEC = struct.Struct("qq")
+STAMP_SPACE = socket.CMSG_SPACE(TIMESPEC.size)
+_STEP_NS = 100_000
+
+
+def ask_for_stamps(sock: socket.socket) -> None:
+    if sys.platform == "linux":
+        try:
+            sock.setsockopt(socket.SOL_SOCKET, SO_TIMESTAMPNS, 1)
+        except OSError:
+            return  # a sandboxed kernel: reads are then stamped in user space
+
+
+def wall_minus_monotonic_ns() -> int:
+    readings = [(monotonic_ns(), time_ns(), monotonic_ns()) for _ in range(3)]
+    before, wall, after = min(readings, key=lambda reading: reading[2] - reading[0])
+    return wall - (before + after) // 2
+
+
+class PacketClock:
+    def __init__(self) -> None:
+        self.steps = 0
+        # While this socket is open the kernel stamps every packet, a connection's first one too.
+        self._socket = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
+        self._socket.settimeout(0.05)
+        ask_for_stamps(self._socket)
+        self._calibrate()
+
+    def offset_ns(self) -> int | None:
+        """Packet time minus monotonic time; None if unknown, or if it stepped since last asked."""
+        if (
+            abs(time_ns() - monotonic_ns() - self._wall_offset_ns) > _STEP_NS
+            and abs(wall_minus_monotonic_ns() - self._wall_offset_ns) > _STEP_NS
+        ):
+            self.steps += 1
+            self._calibrate()
+            return None
+        return self._offset_ns
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _calibrate(self) -> None:
+        self._wall_offset_ns = wall_minus_monotonic_ns()
+        self._offset_ns: int | None = None
+        try:
+            if not self._socket.getsockname()[1]:
+                self._socket.bind(("127.0.0.1", 0))
+            spread_ns, offset_ns = min(self._echo() for _ in range(5))
+        except (OSError, IndexError):
+            return
+        agree = abs(offset_ns - self._wall_offset_ns) <= spread_ns
+        self._offset_ns = self._wall_offset_ns if agree else offset_ns
+
+    def _echo(self) -> tuple[int, int]:
+        before = monotonic_ns()
+        self._socket.sendto(b"", self._socket.getsockname())
+        _, stamps, _, _ = self._socket.recvmsg(1, STAMP_SPACE)
+        after = monotonic_ns()
+        seconds, nanoseconds = TIMESPEC.unpack(stamps[0][2])
+        return after - before, seconds * 10**9 + nanoseconds - (before + after) // 2

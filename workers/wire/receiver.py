@@ -1,0 +1,204 @@
+"""The receive path: read fast, keep the kernel's arrival time, and decode later.
+
+Waking a coroutine and parsing JSON for each chunk would turn our own lag into latency. Here one
+epoll set is drained about once a millisecond, and a chunk costs one `recvmsg` and one append. Its
+time is the kernel's, so it does not matter how late we decode it.
+
+It does matter how late we read. Chunks that wait in a socket together share the last one's time.
+They all arrived after the drain before, though, so each read knows how much earlier its bytes may
+have come: its slack. The reducer judges from that whether the figures can be trusted.
+"""
+
+import asyncio
+import select
+import socket
+import ssl
+import sys
+from collections.abc import Callable
+from time import monotonic_ns
+
+from msgspec import Struct
+
+from workers.wire.clock import STAMP_SPACE, PacketClock
+
+_READ_BYTES = 1 << 16
+_MAX_READS_AT_ONCE = 32
+_DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
+_MID_STREAM = b"\n\n\r\n"  # an event and its HTTP chunk end here, and the body goes on
+
+
+class Drain(Struct, gc=False):
+    """One pass over the ready sockets. All that it read arrived after `previous_ns`."""
+
+    previous_ns: int
+    ended_ns: int = 0
+    packet_offset_ns: int | None = None
+
+
+Read = tuple[bytes, list[tuple[int, int, bytes]], Drain]  # empty bytes: the connection has ended
+
+
+class Tls(Struct, frozen=True):
+    session: ssl.SSLObject
+    incoming: ssl.MemoryBIO
+    outgoing: ssl.MemoryBIO
+
+
+class Connection:
+    """A connected socket whose reads and writes are ours."""
+
+    __slots__ = (
+        "_segments",
+        "_unsent",
+        "eager",
+        "idle_since_ns",
+        "on_urgent",
+        "peer",
+        "reads",
+        "recvmsg",
+        "reset",
+        "socket",
+        "tls",
+    )
+
+    def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
+        self.socket, self.peer, self.tls = sock, peer, tls
+        self.recvmsg = sock.recvmsg
+        self.reads: list[Read] = []
+        self.reset = False
+        self.eager = False  # every read is urgent
+        self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
+        self.idle_since_ns: int | None = None
+        self._unsent: memoryview | None = None
+        self._segments = 0
+        self.new_segments()
+
+    @property
+    def closed(self) -> bool:
+        return self.socket.fileno() < 0
+
+    @property
+    def writing(self) -> bool:
+        return self._unsent is not None
+
+    def send(self, data: bytes) -> int:
+        """Start writing, and return the time of the first write. A failure shows up as a read."""
+        if self.tls is not None:
+            self.tls.session.write(data)
+            data = self.tls.outgoing.read()
+        sent_ns = monotonic_ns()
+        self._write(memoryview(data))
+        return sent_ns
+
+    def new_segments(self) -> int | None:
+        """How many TCP segments with data have come since the last call, if the kernel tells."""
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGS_IN.stop)
+        except (OSError, AttributeError):
+            return None
+        before, self._segments = self._segments, int.from_bytes(info[_DATA_SEGS_IN], sys.byteorder)
+        return self._segments - before or None
+
+    def decrypt(self, tls: Tls, data: bytes) -> bytes:
+        tls.incoming.write(data)
+        plain = b""
+        try:
+            while tls.incoming.pending and (record := tls.session.read(1 << 14)):
+                plain += record
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError:
+            self.reset = True
+            self.socket.shutdown(socket.SHUT_RD)
+        return plain
+
+    def stop_writing(self) -> None:
+        if self._unsent is not None:
+            self._unsent = None
+            asyncio.get_running_loop().remove_writer(self.socket.fileno())
+
+    def _write(self, data: memoryview) -> None:
+        try:
+            rest = data[self.socket.send(data) :]
+        except BlockingIOError:
+            rest = data
+        except OSError:
+            rest = data[:0]
+        if rest:
+            self._unsent = rest
+            asyncio.get_running_loop().add_writer(self.socket.fileno(), self._write, rest)
+        else:
+            self.stop_writing()
+
+
+class Receiver:
+    def __init__(self) -> None:
+        self.clock = PacketClock()
+        self.heard_ns = 0  # when any server last sent a byte
+        self._connections: dict[int, Connection] = {}
+        self._epoll = select.epoll() if hasattr(select, "epoll") else None
+        self._poller = self._epoll or select.poll()
+        self._began_ns = monotonic_ns()
+
+    def add(self, connection: Connection) -> None:
+        self._connections[connection.socket.fileno()] = connection
+        self._poller.register(connection.socket.fileno(), select.POLLIN)
+
+    def drop(self, connection: Connection) -> None:
+        if not connection.closed:
+            del self._connections[connection.socket.fileno()]
+            self._poller.unregister(connection.socket.fileno())
+            connection.stop_writing()
+            connection.socket.close()
+
+    def close(self) -> None:
+        for connection in list(self._connections.values()):
+            self.drop(connection)
+        self.clock.close()
+        if self._epoll is not None:
+            self._epoll.close()
+
+    def drain(self) -> None:
+        connections = self._connections
+        drain = Drain(self._began_ns)
+        self._began_ns = monotonic_ns()
+        ready = self._epoll.poll(0, len(connections) + 1) if self._epoll else self._poller.poll(0)
+        urgent = []
+        ended = 0
+        for fd, _ in ready:
+            connection = connections[fd]
+            try:
+                data, stamps, _, _ = connection.recvmsg(_READ_BYTES, STAMP_SPACE)
+            except BlockingIOError:
+                continue
+            except OSError:
+                data, stamps, connection.reset = b"", [], True
+            connection.reads.append((data, stamps, drain))
+            if connection.eager or not data.endswith(_MID_STREAM):
+                urgent.append(connection)
+                ended += not data
+                if len(data) == _READ_BYTES:
+                    _read_on(connection, drain)
+        drain.ended_ns = monotonic_ns()
+        drain.packet_offset_ns = self.clock.offset_ns()
+        if len(ready) > ended:
+            self.heard_ns = drain.ended_ns
+        for connection in urgent:
+            if connection.on_urgent is None:
+                self.drop(connection)  # an idle connection only ever hears that it is closed
+            else:
+                connection.on_urgent()
+
+
+def _read_on(connection: Connection, drain: Drain) -> None:
+    """Empty the socket of a large body, so that flow control does not slow the server."""
+    for _ in range(_MAX_READS_AT_ONCE):
+        try:
+            data, stamps, _, _ = connection.recvmsg(_READ_BYTES, STAMP_SPACE)
+        except BlockingIOError:
+            return
+        except OSError:
+            data, stamps, connection.reset = b"", [], True
+        connection.reads.append((data, stamps, drain))
+        if len(data) < _READ_BYTES:
+            return
