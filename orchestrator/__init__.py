@@ -1,0 +1,1 @@
+"""The driver: it plans a scenario, directs the clients, and reduces their records."""

@@ -1,0 +1,122 @@
+"""Confidence intervals for latencies that queue, and so are not independent.
+
+A slow request makes the next one slow, so a run holds far less evidence than its count suggests.
+We cut the run into ten sections of time, which are nearly independent if they are long enough, and
+take a t interval from the spread of their figures ("sectioning"). Whether they are long enough we
+judge from the correlation time: the number of neighbouring samples that are worth one independent
+sample. When the tail beyond a percentile holds too few of those, no method helps, and we give none.
+"""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.reducer.percentiles import Floats
+
+SECTIONS = 10
+_Z = 1.96
+# Student's t at 97.5%, by degrees of freedom.
+_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 9: 2.262, 15: 2.131, 10**9: _Z}
+_LEAST_IN_TAIL = 10  # independent samples beyond a percentile
+_HEADROOM = 5
+_GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
+
+Interval = tuple[float, float]
+
+
+def t_value(freedom: float) -> float:
+    known = sorted(_T, reverse=True)
+    return float(np.interp(1 / max(1, freedom), [1 / f for f in known], [_T[f] for f in known]))
+
+
+def in_order(times_s: Floats, values: Floats) -> Floats:
+    return values[np.argsort(times_s, kind="stable")]
+
+
+def correlation_time(ordered: Floats) -> float:
+    """The sum of the autocorrelations of the ranks, up to where they first vanish."""
+    if len(ordered) < 2 or ordered.min() == ordered.max():
+        return 1.0
+    ranks = np.searchsorted(np.sort(ordered), ordered).astype(float)
+    size = 1 << (2 * len(ranks)).bit_length()
+    covariances = np.fft.irfft(np.abs(np.fft.rfft(ranks - ranks.mean(), size)) ** 2)[: len(ranks)]
+    correlations = covariances / covariances[0]
+    return max(1.0, float(2 * correlations[: np.argmax(correlations <= 0)].sum() - 1))
+
+
+def percentile_interval(ordered: Floats, percent: float, correlated: float) -> Interval | None:
+    """The 95% interval, or None if the run is too short for one."""
+    if len(ordered) < samples_needed(percent, correlated):
+        return None
+    whole = float(np.percentile(ordered, percent))
+    sections = np.array(
+        [np.percentile(part, percent) for part in np.array_split(ordered, SECTIONS)]
+    )
+    if sections.min() <= 0:
+        half = _half_width(sections, whole)
+        return max(0.0, whole - half), whole + half
+    factor = math.exp(_half_width(np.log(sections), math.log(whole)))  # latencies are skewed
+    return whole / factor, whole * factor
+
+
+def samples_needed(percent: float, correlated: float) -> int:
+    return math.ceil(_LEAST_IN_TAIL * correlated / (1 - percent / 100))
+
+
+def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
+    """The 95% interval for the share of good requests, given in order of time.
+
+    `strain` is each request's latency as a share of its limit. Misses come in bursts, so a short run
+    can see none by luck; we therefore count only independent samples. That is needless where even
+    the worst request was nowhere near the limit, and there every request counts.
+    """
+    share, finite = float(good.mean()), strain[np.isfinite(strain)]
+    worth = float(len(good))
+    if len(finite):
+        worst, typical = float(finite.max()), float(np.median(finite))
+        if 1 - worst < _HEADROOM * (worst - typical):
+            worth /= correlation_time(finite)
+    low, high = _wilson(share, worth)
+    if len(good) >= SECTIONS:
+        half = _half_width(
+            np.array([part.mean() for part in np.array_split(good, SECTIONS)]), share
+        )
+        low, high = min(low, share - half), max(high, share + half)
+    return max(0.0, low), min(1.0, high)
+
+
+def requests_to_show(attainment: float) -> float:
+    """How many independent requests, all good, it takes to show an attainment."""
+    return math.inf if attainment >= 1 else math.ceil(_Z**2 * attainment / (1 - attainment))
+
+
+def growth_ms_per_s(times_s: Floats, delays_ms: Floats) -> float | None:
+    """How fast a delay grows, if it rises steadily to the end of the run. A start-up rise does not."""
+    if len(times_s) < 2 * SECTIONS:
+        return None
+    at_s, medians = (
+        np.array([np.median(part) for part in np.array_split(in_order(times_s, series), SECTIONS)])
+        for series in (times_s, delays_ms)
+    )
+    if at_s[-1] <= at_s[SECTIONS // 2]:
+        return None
+    slope, level = np.polyfit(at_s, medians, 1)
+    scatter = np.sqrt(((medians - level - slope * at_s) ** 2).sum() / (SECTIONS - 2))
+    late_slope = np.polyfit(at_s[SECTIONS // 2 :], medians[SECTIONS // 2 :], 1)[0]
+    steady = (
+        slope * at_s.std() * math.sqrt(SECTIONS) > _GROWTH_T * scatter and late_slope > slope / 2
+    )
+    matters = slope > _LEAST_SLOPE * 1000 and medians[-1] > (1 + _LEAST_GROWTH) * medians[0]
+    return float(slope) if steady and matters else None
+
+
+def _half_width(sections: Floats, whole: float) -> float:
+    spread = math.sqrt(((sections - whole) ** 2).sum() / (len(sections) - 1))
+    return t_value(len(sections) - 1) * spread / math.sqrt(len(sections))
+
+
+def _wilson(share: float, count: float) -> Interval:
+    centre = share + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
+    return (centre - half) / (1 + _Z**2 / count), (centre + half) / (1 + _Z**2 / count)

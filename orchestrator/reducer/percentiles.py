@@ -1,0 +1,79 @@
+"""Exact percentiles, by numpy's linear rule, of samples and of counted microseconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.orders import Json
+
+Floats = NDArray[np.float64]
+Ints = NDArray[np.int64]
+PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99_9": 99.9, "max": 100}
+_DENSE_US = 1 << 20
+
+
+def _none() -> Ints:
+    return np.zeros(0, np.int64)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """How often each whole microsecond occurred. Histograms merge with no loss."""
+
+    values_us: Ints = field(default_factory=_none)
+    counts: Ints = field(default_factory=_none)
+
+    @staticmethod
+    def of(samples_ns: Ints) -> "Histogram":
+        samples_us = (samples_ns + 500) // 1000
+        dense = samples_us < _DENSE_US  # counted directly, since sorting them all is far slower
+        counts = np.bincount(samples_us[dense])
+        values = np.flatnonzero(counts)
+        rare, rare_counts = np.unique(samples_us[~dense], return_counts=True)
+        return Histogram(
+            np.concatenate([values, rare]), np.concatenate([counts[values], rare_counts])
+        )
+
+    def plus(self, other: "Histogram", times: int = 1) -> "Histogram":
+        values, places = np.unique(
+            np.concatenate([self.values_us, other.values_us]), return_inverse=True
+        )
+        counts = np.bincount(places, np.concatenate([self.counts, times * other.counts])).astype(
+            np.int64
+        )
+        return Histogram(values[counts > 0], counts[counts > 0])
+
+    @property
+    def count(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def mean_ms(self) -> float:
+        return float(np.average(self.values_us, weights=self.counts)) / 1000
+
+    def percentiles_ms(self, percents: Sequence[float] | Floats) -> Floats:
+        ranks = np.asarray(percents) / 100 * (self.count - 1)
+        passed = self.counts.cumsum()
+        below, above = (
+            self.values_us[np.searchsorted(passed, rounded(ranks), side="right")]
+            for rounded in (np.floor, np.ceil)
+        )
+        return np.asarray((below + (above - below) * (ranks % 1)) / 1000)
+
+
+def distribution(samples: NDArray[Any] | Histogram) -> Json:
+    """The count, mean and percentiles of milliseconds. With no samples they are null, not 0."""
+    percents = list(PERCENTILES.values())
+    if isinstance(samples, Histogram):
+        count = samples.count
+        figures = [samples.mean_ms, *samples.percentiles_ms(percents)] if count else []
+    else:
+        known = samples[~np.isnan(samples)]
+        count = len(known)
+        figures = [known.mean(), *np.percentile(known, percents)] if count else []
+    names = ["mean", *PERCENTILES]
+    known_figures = {name: round(float(f), 6) for name, f in zip(names, figures, strict=False)}
+    return {"count": count, **dict.fromkeys(names), **known_figures}

@@ -1,0 +1,1 @@
+"""One run, from a scenario to its run folder."""

@@ -1,0 +1,232 @@
+"""One run, from a scenario to a reduced run folder."""
+
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from orchestrator.clock import now_ns, wall_ahead_ns
+from orchestrator.cluster.connect import is_embedded
+from orchestrator.console import counted, say
+from orchestrator.errors import InputError, StorageError, TargetError
+from orchestrator.run import signals
+from orchestrator.run.counting import with_counts
+from orchestrator.run.liveness import Liveness
+from orchestrator.run.manifest import MANIFEST, ClientEntry, Manifest
+from orchestrator.run.output import check_vacant, occupied
+from orchestrator.run.prepare import Prepared, prepare
+from orchestrator.run.progress import Progress
+from orchestrator.run.rig import Rig
+from orchestrator.run.shards import ShardWriter
+from orchestrator.scenario.schema import Scenario
+from orchestrator.storage import Folder
+from orchestrator.telemetry.scrape import Scraper, metrics_calls
+from orchestrator.telemetry.spans import check_tracing, export_spans
+from orchestrator.workload.feed import Feed
+from workers.load.client import Tally
+from workers.load.recorder import Batch
+from workers.load.slots import share
+from workers.orders import Json
+from workers.records import SHARD_HEADER
+
+if TYPE_CHECKING:
+    from orchestrator.cluster.clients import Clients
+    from orchestrator.run.drive import Drive, Ending
+
+_SPARE_FILES = 128
+_CLOCK_STEP_NS = 50_000_000
+
+# Sees a run as it goes: the time, the clients' counts and the new records. It may give a reason to stop.
+Referee = Callable[[float, list[Tally], list[Batch]], str | None]
+
+
+def execute(rig: Rig, scenario: Scenario, folder: Folder, referee: Referee | None = None) -> Json:
+    """Run the scenario into `folder`, and return its summary."""
+    check_vacant(folder)
+    check_tracing(scenario.telemetry)
+    metrics_calls(scenario, [])
+    try:
+        prepared = prepare(rig, scenario)
+    except TargetError:
+        if rig.servers is not None:
+            with suppress(StorageError):
+                rig.servers.save_logs(folder)
+                say(f"The servers' logs are in {folder / 'logs'}.")
+        raise
+    clients = rig.clients(scenario, len(prepared.orders))
+    _enrol(prepared, clients, rig)
+
+    from orchestrator.run.drive import Drive  # these import Ray, which the rig has now set up
+
+    plan, count = prepared.plan, len(prepared.orders)
+    feeds = [Feed(plan, prepared.size, client, count) for client in range(count)]
+    drive = Drive(clients, feeds, prepared.manifest.clients)
+    drive.prepare(prepared.orders)
+    with signals.deferred() as received:
+        try:
+            _send_load(rig, prepared, drive, folder, referee, lambda: bool(received))
+        except BaseException:
+            rig.stop_clients()
+            raise
+        from orchestrator.reports.publish import publish
+
+        summary = publish(folder, trace=partial(export_spans, scenario))
+    if received and summary["state"] != "interrupted":
+        summary["state"] = "interrupted"  # the folder is whole, but a series must still stop
+    return summary
+
+
+def _enrol(prepared: Prepared, clients: "Clients", rig: Rig) -> None:
+    """Enter the clients in the manifest, and refuse a load that they cannot open."""
+    plan, manifest, members = prepared.plan, prepared.manifest, clients.members
+    for number, client in enumerate(members):
+        planned = prepared.size.requests_by_client[number] if prepared.size else None
+        manifest.clients.append(ClientEntry(number, client.node, client.pid, planned))
+        streams = share(int(min(plan.peak, plan.requests or plan.peak)), number, len(members))
+        if plan.closed_loop and streams + _SPARE_FILES > client.open_files:
+            raise InputError(
+                f"a client on {client.node} may open {client.open_files:,} files, too few for its "
+                f"{streams:,} streams. Raise `ulimit -n` there, or cluster.clients."
+            )
+    serving = rig.servers.node_ids if rig.servers and not manifest.simulated else set()
+    if shared := sorted({client.node for client in members if client.node_id in serving}):
+        manifest.warnings.append(
+            f"Clients shared {', '.join(shared)} with the servers, and may have taken CPU from them."
+        )
+    if is_embedded() and len(members) > rig.room_for_clients(prepared.scenario) + 1:
+        manifest.warnings.append(f"This machine has fewer cores than the {len(members)} clients.")
+
+
+def _send_load(
+    rig: Rig,
+    prepared: Prepared,
+    drive: "Drive",
+    folder: Folder,
+    referee: Referee | None,
+    interrupted: Callable[[], bool],
+) -> None:
+    from orchestrator.run.drive import Ending
+
+    manifest, plan, size, servers = prepared.manifest, prepared.plan, prepared.size, rig.servers
+    target = prepared.orders[0].target
+    _claim(folder, manifest)
+    say(
+        f"Sending {plan.describe(size)}, from {counted(len(prepared.orders), 'client')}.\n"
+        f"Results go to {folder}"
+    )
+    scraper = Scraper(prepared.scenario, target, servers)
+    scraper.start()
+    manifest.start_ns = (
+        now_ns() + 150_000_000 + 1_000_000 * len(prepared.orders) + (not folder.local) * 10**9
+    )
+    if plan.stop_s is not None and plan.is_timed(size):
+        manifest.stop_ns = manifest.start_ns + int(plan.stop_s * 1e9)
+    folder.write_json(MANIFEST, manifest)
+
+    writer = ShardWriter(folder, partial(with_counts, tokenizer=prepared.counter))
+    fresh: list[Batch] = []
+
+    def keep(client: int, batches: list[Batch]) -> None:
+        writer.add(client, batches)
+        fresh.extend(batches)
+
+    def watch(elapsed_s: float, tallies: list[Tally]) -> Ending | None:
+        writer.flush()
+        progress.update(elapsed_s, tallies)
+        hopeless = referee(elapsed_s, tallies, fresh) if referee else None
+        fresh.clear()
+        death = liveness.death(elapsed_s, tallies)
+        if servers and (exited := servers.death()):
+            death = (
+                f"The target died {elapsed_s:.1f} s into the run. {liveness.lately()} The {exited}"
+            )
+        if death:
+            return Ending("target_died", death)
+        if problem := writer.problem():
+            return Ending("aborted", problem)
+        return Ending("cut_short", hopeless) if hopeless else None
+
+    ending = Ending("aborted", "an error in tokenstorm ended the run")
+    total = (size.end_index if size else None) if manifest.stop_ns is None else None
+    with ExitStack() as stack:
+        stack.callback(lambda: _save(folder, prepared, drive, ending, writer, scraper, rig))
+        liveness = stack.enter_context(closing(Liveness(target, manifest.start_ns)))
+        seconds = plan.stop_s if total is None else None
+        progress = stack.enter_context(closing(Progress(seconds, total, plan.load.warmup)))
+        drive.start(manifest.start_ns)
+        ending = drive.run(keep, watch, interrupted)
+        if ending.state == "complete" and (death := liveness.death_at_end(drive.tallies)):
+            exited = servers and servers.death(wait_s=2)
+            ending = Ending("target_died", f"{death} The {exited}" if exited else death)
+
+
+def _claim(folder: Folder, manifest: Manifest) -> None:
+    try:
+        if not folder.create(MANIFEST, msgspec.json.encode(manifest)):
+            raise occupied(folder)
+    except StorageError as error:
+        raise InputError(f"{error}. Check output.dir.") from None
+
+
+def _save(
+    folder: Folder,
+    prepared: Prepared,
+    drive: "Drive",
+    ending: "Ending",
+    writer: ShardWriter,
+    scraper: Scraper,
+    rig: Rig,
+) -> None:
+    """Complete the run folder. The records come first, since a stopped job has only seconds."""
+    manifest, plan = prepared.manifest, prepared.plan
+    unwritten = writer.close()
+    manifest.state, manifest.state_detail = ending.state, ending.detail
+    manifest.halted_ns = drive.halted_ns
+    manifest.records = sum(tally.ended for tally in drive.tallies)
+    manifest.simulated |= any(tally.simulated for tally in drive.tallies)
+    for entry, tally in zip(manifest.clients, drive.tallies, strict=True):
+        timed_out = plan.closed_loop and plan.stop_s is not None and not entry.lost
+        entry.planned = tally.planned if entry.planned is None or timed_out else entry.planned
+    if plan.closed_loop and sum(t.planned for t in drive.tallies) == plan.requests:
+        manifest.stop_ns = None
+    if prepared.size is None:
+        taken = sum(tally.taken for tally in drive.tallies)
+        manifest.warnings += plan.reuse_notes(plan.expected_positions(taken))
+    if abs(stepped_ns := wall_ahead_ns()) > _CLOCK_STEP_NS:
+        manifest.warnings.append(
+            f"The driver's wall clock has stepped by {stepped_ns / 1e9:+.2f} s. Latencies are not "
+            "affected; times are those of the clock before the step."
+        )
+    try:
+        if unwritten:
+            raise StorageError(writer.problem() or ending.detail)
+        folder.write_json(MANIFEST, manifest)
+    except StorageError as error:
+        scraper.stop(settle=False)
+        raise StorageError(_rescue(folder, manifest, unwritten, error)) from None
+
+    if warnings := scraper.finish(folder, settle=ending.state == "complete"):
+        manifest.warnings += warnings
+        folder.write_json(MANIFEST, manifest)
+    if rig.servers is not None:
+        rig.servers.save_logs(folder)
+
+
+def _rescue(
+    folder: Folder, manifest: Manifest, unwritten: dict[str, list[bytes]], error: StorageError
+) -> str:
+    """Put what the run folder would not take somewhere else, and say how to make it whole."""
+    told = f"{error}. The run has ended; once {folder} can be written again, "
+    try:
+        spare = Folder.at(tempfile.mkdtemp(prefix="tokenstorm-rescue-"))
+        spare.write_json(MANIFEST, manifest)
+        for name, messages in unwritten.items():
+            # A store may yet take the write that we gave up on; the same name then replaces it.
+            name = f"rescued-{name}" if folder.local else name
+            spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
+    except (OSError, StorageError):
+        return f"{told}`tokenstorm report {folder}` recovers all that was written."
+    return f"{told}copy the rest of its records into it from {spare}, then run `tokenstorm report {folder}`."

@@ -1,0 +1,98 @@
+"""Tells a target that has died from one that is only overloaded.
+
+An overloaded server still says something to somebody, if only a 503. So we start to wonder only
+when no client has heard a byte for a while, and then ask the server ourselves. Any HTTP answer
+means that it lives. A refused connection soon means that it does not. Silence takes longer to
+judge, since a simple server cannot answer while it works on a long request.
+"""
+
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from orchestrator.console import counted
+from orchestrator.target.endpoints import side_url
+from orchestrator.target.side import Answer, Call, fetch
+from workers.load.client import Tally
+from workers.orders import Target
+
+_WONDER_S = 2
+_REFUSED_S = 8
+_SILENT_S = 60
+_SILENT_WITH_FAILURES_S = 15  # requests are timing out, so the user's own limits are spent
+_BEFORE_S = 5
+
+
+class Liveness:
+    def __init__(self, target: Target, start_ns: int) -> None:
+        self._target, self._start_ns = target, start_ns
+        self._alive_s = 0.0  # when we last knew it alive, or had no reason to ask
+        self._heard_s: float | None = None
+        self._failed_when_alive = 0
+        self._before: deque[tuple[float, int, int, int]] = deque([(0.0, 0, 0, 0)])
+        self._asking: Future[list[Answer]] | None = None
+        self._pool = ThreadPoolExecutor(1)
+
+    def death(self, elapsed_s: float, tallies: list[Tally]) -> str | None:
+        failed = sum(t.failed for t in tallies)
+        started, in_flight = (
+            sum(t.started for t in tallies),
+            sum(t.started - t.ended for t in tallies),
+        )
+        heard_s = (max((t.heard_ns for t in tallies), default=0) - self._start_ns) / 1e9
+        if heard_s > (self._heard_s or 0):
+            self._heard_s, self._alive_s = heard_s, max(heard_s, self._alive_s)
+            self._failed_when_alive = failed
+            self._before.append((elapsed_s, started, in_flight, sum(t.cancelled for t in tallies)))
+            while len(self._before) > 2 and self._before[1][0] < elapsed_s - _BEFORE_S:
+                self._before.popleft()
+        failing = failed > self._failed_when_alive
+        if not in_flight and not failing:
+            self._alive_s = elapsed_s
+
+        silent_s = elapsed_s - self._alive_s
+        if self._asking is not None and self._asking.done():
+            answers, self._asking = self._asking.result(), None
+            hung_s = _SILENT_WITH_FAILURES_S if failing else _SILENT_S
+            if any(answer.status for answer in answers):
+                self._alive_s, self._failed_when_alive = elapsed_s, failed
+            elif silent_s > (
+                hung_s if any(a.timed_out for a in answers) or not failing else _REFUSED_S
+            ):
+                return self._obituary()
+        elif (
+            self._asking is None and silent_s > _WONDER_S and (failing or silent_s > _SILENT_S / 2)
+        ):
+            self._asking = self._pool.submit(self._ask)
+        return None
+
+    def death_at_end(self, tallies: list[Tally]) -> str | None:
+        """A run can be over before a death is certain: see whether failures meant one."""
+        if not any(t.last_unanswered for t in tallies):
+            return None
+        answers = self._ask()
+        return None if any(a.status or a.timed_out for a in answers) else self._obituary()
+
+    def lately(self) -> str:
+        """What the load was doing when the server was last heard."""
+        (first_s, started, _, cancelled), last = self._before[0], self._before[-1]
+        span_s = max(last[0] - first_s, 1e-3)
+        return (
+            f"In the {span_s:.0f} s before, it was sent {(last[1] - started) / span_s:,.1f} requests/s "
+            f"with up to {max(entry[2] for entry in self._before):,} in flight, and "
+            f"we cancelled {counted(last[3] - cancelled, 'request')}."
+        )
+
+    def close(self) -> None:
+        self._pool.shutdown(wait=False)
+
+    def _ask(self) -> list[Answer]:
+        return fetch(
+            self._target, [Call(e, side_url(e, "/v1/models")) for e in self._target.endpoints]
+        )
+
+    def _obituary(self) -> str:
+        if self._heard_s is None:
+            return "The target never answered."
+        return (
+            f"The target died: it last answered {self._heard_s:.1f} s into the run. {self.lately()}"
+        )

@@ -1,0 +1,52 @@
+"""Chooses the folder for results, so that they last and overwrite nothing."""
+
+import os
+from datetime import datetime, timedelta
+from itertools import count
+from pathlib import Path
+
+from orchestrator.cluster.connect import in_job, on_kubernetes
+from orchestrator.errors import InputError, StorageError
+from orchestrator.run.manifest import MANIFEST
+from orchestrator.storage import Folder
+
+SERIES = "series.json"  # marks the folder of a sweep or a search
+
+
+def choose_folder(given: str | None) -> Folder:
+    now = datetime.now()
+    location = given or "runs/{date}-{time}"
+    stamps = {"date": f"{now:%Y-%m-%d}", "time": f"{now:%H%M%S}"}
+    stamps["night"] = f"{now - timedelta(hours=12):%Y-%m-%d}"  # the same from noon to noon
+    for name, stamp in stamps.items():
+        location = location.replace(f"{{{name}}}", stamp)
+
+    if in_job() and "://" not in location and not os.path.isabs(os.path.expanduser(location)):
+        if on_kubernetes():
+            raise InputError(
+                "on Kubernetes the head's disk does not last, so set output.dir to a URI like "
+                "s3://bucket/runs/{date}-{time}, or to an absolute path on a mounted volume."
+            )
+        location = str(Path.home() / "tokenstorm" / location)  # the job's own folder is a cache
+    if given:
+        return Folder.at(location)
+    folders = (Folder.at(location + (f"-{n}" if n > 1 else "")) for n in count(1))
+    return next(folder for folder in folders if not folder.entries())
+
+
+def check_vacant(folder: Folder) -> None:
+    if folder.local and os.path.isfile(folder.path):
+        raise InputError(f"output.dir {folder} is a file; name a folder.")
+    try:
+        taken = {entry.base_name for entry in folder.entries()}
+    except StorageError as error:
+        raise InputError(f"{error}. Check output.dir.") from None
+    if taken & {MANIFEST, SERIES, "shards", "summary.json", "requests.parquet"}:
+        raise occupied(folder)
+
+
+def occupied(folder: Folder) -> InputError:
+    return InputError(
+        f"{folder} already holds a run, which we never overwrite. Choose another output.dir; "
+        "{date} and {time} in it are filled in."
+    )

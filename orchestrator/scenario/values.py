@@ -1,0 +1,134 @@
+"""Parsers for single scenario values. Each raises `ValueError` saying what it wanted."""
+
+import math
+import re
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import Any
+
+Parser = Callable[[Any], Any]
+_TIME = re.compile(r"(\d+\.?\d*|\.\d+) *(ms|s|sec|m|min|h)")
+_SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
+_BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+
+
+def number(
+    least: float = 0, most: float = math.inf, *, above: bool = False, whole: bool = False
+) -> Parser:
+    wanted = "a whole number" if whole else "a number"
+    wanted += f" above {least:g}" if above else f" of at least {least:g}"
+    wanted += f" and at most {most:,.10g}" if most < math.inf else ""
+
+    def parse(value: Any) -> float:
+        try:
+            parsed = math.nan if isinstance(value, bool) else float(value)
+        except (TypeError, ValueError):
+            parsed = math.nan
+        inside = least <= parsed <= most and math.isfinite(parsed)
+        if not inside or (above and parsed == least) or (whole and not parsed.is_integer()):
+            raise ValueError(wanted)
+        return int(value if isinstance(value, int) else parsed) if whole else parsed
+
+    return parse
+
+
+positive = number(above=True)
+count = number(1, 2**31 - 1, whole=True)
+count_or_zero = number(0, 2**31 - 1, whole=True)
+fraction = number(0, 1)
+
+
+def time(*, zero: bool = True) -> Parser:
+    def parse(value: Any) -> float:
+        if isinstance(value, str) and not _TIME.sub("", text := value.lower()).strip() and text:
+            value = sum(float(amount) * _SECONDS[unit] for amount, unit in _TIME.findall(text))
+        try:
+            return float(number(0, 1e8, above=not zero)(value))
+        except ValueError:
+            bound = "" if zero else " above 0"
+            raise ValueError(f"a time{bound}: seconds, or like 500ms, 90s, 5m or 1h") from None
+
+    return parse
+
+
+def boolean(value: Any) -> bool:
+    if (word := str(value).lower()) not in _BOOLEANS:
+        raise ValueError("true or false")
+    return _BOOLEANS[word]
+
+
+def text(value: Any) -> str:
+    if isinstance(value, dict | list):
+        raise ValueError("text")
+    return str(value)
+
+
+def texts(value: Any) -> list[str]:
+    return [text(item) for item in (value if isinstance(value, list) else [value])]
+
+
+def text_or_texts(value: Any) -> str | list[str]:
+    return texts(value) if isinstance(value, list) else text(value)
+
+
+def arguments(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        raise ValueError("a list with one argument an item, like [--max-model-len, 4096]")
+    return texts(value)
+
+
+def one_of(*choices: str) -> Parser:
+    def parse(value: Any) -> str:
+        if (word := str(value).strip().lower()) in choices:
+            return word
+        near = get_close_matches(word, choices, 1)
+        raise ValueError(f"one of {', '.join(choices)}" + (f" (perhaps {near[0]})" if near else ""))
+
+    return parse
+
+
+def mapping(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("a mapping, like {name: value}")
+    return {str(key): item for key, item in value.items()}
+
+
+def text_mapping(value: Any) -> dict[str, str]:
+    return {key: text(item) for key, item in mapping(value).items() if item is not None}
+
+
+def headers(value: Any) -> dict[str, str]:
+    parsed = text_mapping(value)
+    for name, content in parsed.items():
+        if not _HEADER_NAME.fullmatch(name) or not content.replace("\t", " ").isprintable():
+            raise ValueError("HTTP headers: plain names, and values of one line")
+        if name.lower() in ("content-length", "transfer-encoding", "x-request-id"):
+            raise ValueError(f"without {name}, which is set for each request")
+    return parsed
+
+
+def length(value: Any) -> int | dict[str, Any]:
+    """A token count, or the distribution that it is drawn from."""
+    wanted = "a token count of at least 1, {min, max}, or {mean, std} with an optional "
+    wanted += "min, max and distribution (normal or lognormal)"
+    parsers = {"min": count, "max": count, "mean": positive, "std": number()}
+    parsers["distribution"] = one_of("uniform", "normal", "lognormal")
+    try:
+        if not isinstance(value, dict):
+            return int(count(value))
+        parsed = {key: parsers[key](item) for key, item in value.items()}
+    except (KeyError, ValueError):
+        raise ValueError(wanted) from None
+    uniform = parsed.get("distribution", "normal" if "mean" in parsed else "uniform") == "uniform"
+    needed = {"min", "max"} if uniform else {"mean", "std"}
+    if not needed <= parsed.keys() or (uniform and parsed.keys() & {"mean", "std"}):
+        raise ValueError(wanted)
+    if parsed.get("min", 1) > parsed.get("max", math.inf):
+        raise ValueError("a range whose min is no more than its max")
+    return parsed
+
+
+def ramp(value: Any) -> bool | float:
+    return value if isinstance(value, bool) else float(time()(value))

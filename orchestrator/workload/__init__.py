@@ -1,0 +1,1 @@
+"""From a scenario to its plan: which requests are due when, and what they say."""

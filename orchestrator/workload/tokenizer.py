@@ -1,0 +1,227 @@
+"""One small interface over every tokenizer: count the tokens in texts, and suggest short words."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from orchestrator.console import one_line
+from orchestrator.errors import InputError, TargetError
+from orchestrator.scenario.schema import Tokenizer as TokenizerKeys
+from orchestrator.target.endpoints import parse_url, plain_endpoint, side_url
+from orchestrator.target.side import Answer, Call, fetch
+from workers.load.recorder import estimate_tokens
+from workers.orders import Target
+
+_MISTRAL_FILES = ("tekken*.json", "tokenizer.model.v*")
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    mode: str
+    name: str | None
+    count_each: Callable[[Sequence[str]], list[int]]  # never with special tokens or a template
+    vocabulary: Callable[[], Iterator[str]] = lambda: iter(())
+
+    def __str__(self) -> str:
+        return {
+            "none": "no tokenizer, so lengths are approximate",
+            "server": "the server's /tokenize",
+        }.get(self.mode, f"{self.name} ({self.mode})")
+
+    @property
+    def exact(self) -> bool:
+        return self.mode != "none"
+
+    def count(self, text: str) -> int:
+        return self.count_each([text])[0]
+
+
+NONE = Tokenizer("none", None, lambda texts: [estimate_tokens(text) for text in texts])
+
+
+def load_tokenizer(
+    keys: TokenizerKeys,
+    name: str | None,
+    server: Callable[[], Tokenizer | None],
+    warnings: list[str],
+) -> Tokenizer:
+    """The tokenizer asked for; for `auto`, the best that is at hand. `name` is the model's."""
+    name = keys.name or name
+    if keys.mode == "none":
+        return NONE
+    if keys.mode == "server":
+        if (found := server()) is None:
+            raise InputError("the server has no /tokenize route that we know; set tokenizer.name.")
+        return found
+    if keys.mode != "auto" or (keys.name and _looks_like_path(keys.name)):
+        if name is None:
+            raise InputError(f"tokenizer.mode={keys.mode} needs tokenizer.name.")
+        return _named(name, keys, download=True)
+
+    # The model's name is no reason to go to a hub while the server can count for us.
+    if name and (keys.name or _at_hand(name)):
+        try:
+            return _named(name, keys, download=bool(keys.name))
+        except InputError as error:
+            if keys.name:
+                warnings.append(f"Another tokenizer is used, since we {error}")
+    if found := server():
+        return found
+    if name and not keys.name and name.count("/") == 1 and not _looks_like_path(name):
+        try:
+            return _named(name, keys, download=True)
+        except InputError:
+            return NONE
+    return NONE
+
+
+def _looks_like_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1 or os.path.exists(name)
+
+
+def _at_hand(name: str) -> bool:
+    if os.path.isdir(name):
+        return True
+    if name.count("/") != 1:
+        return False
+    from huggingface_hub import constants
+
+    return Path(constants.HF_HUB_CACHE, "models--" + name.replace("/", "--")).is_dir()
+
+
+def _named(name: str, keys: TokenizerKeys, *, download: bool) -> Tokenizer:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    path = Path(name).expanduser()
+    if _looks_like_path(name) and not path.exists():
+        raise InputError(f"cannot load the tokenizer {name}: there is no such folder.")
+    only_mistral = _mistral_file(path) and not (path / "tokenizer.json").exists()
+    loader = _mistral if keys.mode == "mistral" or (keys.mode == "auto" and only_mistral) else _hf
+    try:
+        try:
+            return loader(str(path) if path.exists() else name, keys, True)
+        except Exception:
+            if path.exists() or not download:
+                raise
+            if not _hub_answers():
+                raise OSError("it is not cached, and the model hub cannot be reached") from None
+            return loader(name, keys, False)
+    except InputError:
+        raise
+    except Exception as error:  # tokenizer libraries raise errors of every kind
+        remote = "trust_remote_code" in str(error)
+        advice = "tokenizer.trust_remote_code=true" if remote else "tokenizer.name to a folder"
+        reason = one_line(str(error).strip().partition("\n")[0]).rstrip(".")
+        raise InputError(f"cannot load the tokenizer {name}: {reason}. Set {advice}.") from None
+
+
+def _hub_answers() -> bool:
+    """Whether a download is worth trying: offline, the hub's own client retries for minutes."""
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return False
+    hub = plain_endpoint(parse_url(constants.ENDPOINT, "HF_ENDPOINT"))
+    return fetch(Target([hub], insecure=True), [Call(hub, hub.url)])[0].status is not None
+
+
+def _hf(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(
+        name, trust_remote_code=keys.trust_remote_code, local_files_only=local
+    )
+    return wrap(
+        "hf",
+        name,
+        lambda text: tokenizer.encode(text, add_special_tokens=False),
+        tokenizer.decode,
+        tokenizer.vocab_size,
+    )
+
+
+def _mistral(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
+    try:
+        from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
+    except ImportError:
+        raise InputError(
+            f"cannot load the tokenizer {name} without mistral-common; install tokenstorm with "
+            "its [mistral] extra."
+        ) from None
+    path = Path(name)
+    if not path.exists():
+        from huggingface_hub import snapshot_download
+
+        path = Path(snapshot_download(name, allow_patterns=_MISTRAL_FILES, local_files_only=local))
+    if (file := _mistral_file(path)) is None:
+        raise OSError("it has no tekken.json or tokenizer.model.v*")
+    tokenizer = MistralTokenizer.from_file(str(file)).instruct_tokenizer.tokenizer
+    return wrap(
+        "mistral",
+        name,
+        lambda text: tokenizer.encode(text, bos=False, eos=False),
+        tokenizer.decode,
+        tokenizer.n_words,
+    )
+
+
+def _mistral_file(path: Path) -> Path | None:
+    found = [file for pattern in _MISTRAL_FILES for file in sorted(path.glob(pattern))]
+    return path if path.is_file() else found[0] if found else None
+
+
+def wrap(
+    mode: str,
+    name: str,
+    encode: Callable[[str], Sequence[int]],
+    decode: Callable[[list[int]], str],
+    size: int,
+) -> Tokenizer:
+    """A local tokenizer. It is only ever given one text at a time, since not all take a list."""
+    if not encode("a word"):
+        raise OSError("it has no vocabulary")
+    return Tokenizer(
+        mode,
+        name,
+        lambda texts: [len(encode(text)) for text in texts],
+        lambda: (decode([token]).strip() for token in range(size)),
+    )
+
+
+def server_tokenizer(target: Target, model: str | None) -> Tokenizer | None:
+    endpoint = target.endpoints[0]
+    url = side_url(endpoint, "/tokenize")
+
+    def ask(texts: Sequence[str], timeout_s: float) -> list[int | None]:
+        # vLLM and SGLang read `prompt`, llama.cpp `content` and TGI `inputs`.
+        shared = {"add_special_tokens": False} | ({"model": model} if model else {})
+        bodies = [shared | dict.fromkeys(("prompt", "content", "inputs"), text) for text in texts]
+        answers = fetch(target, [Call(endpoint, url, body) for body in bodies], timeout_s)
+        return [_token_count(answer) for answer in answers]
+
+    (one,) = ask(["the"], 3)
+    if not one:
+        return None
+    extra = one - 1  # a BOS token, from servers that always add it
+
+    def count_each(texts: Sequence[str]) -> list[int]:
+        counts = ask(texts, 30)
+        if None in counts:
+            raise TargetError(f"{endpoint.label} stopped answering /tokenize; set tokenizer.name.")
+        return [max(0, (count or 0) - extra) for count in counts]
+
+    return Tokenizer("server", model, count_each)
+
+
+def _token_count(answer: Answer) -> int | None:
+    listed = answer.status == 200 and answer.body.lstrip().startswith(b"[")
+    body: dict[str, Any] = (
+        Answer(200, b'{"tokens":%b}' % answer.body) if listed else answer
+    ).json()
+    tokens, count = body.get("tokens"), body.get("count")
+    return len(tokens) if isinstance(tokens, list) else count if isinstance(count, int) else None

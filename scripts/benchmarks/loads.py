@@ -1,0 +1,116 @@
+"""One load from one tool against the referee, and the tool's errors against the truth."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import trustme
+
+from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
+from scripts.benchmarks.referee import referee
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+Figures = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Load:
+    rate: float
+    tokens: int = 256
+    seconds: float = 15
+    itl_ms: float = 20
+    hold_head: bool = False
+    tls: bool = False
+
+    @property
+    def requests(self) -> int:
+        return round(self.rate * self.seconds)
+
+
+@dataclass(frozen=True)
+class Tool:
+    command: Callable[[Load, str, Path], list[Any]]  # given the URL and a folder for results
+    reported: Callable[[Path, pd.DataFrame], Figures]  # at least ttft_p99 and gap_p99
+
+
+def trial(tool: Tool, load: Load) -> Figures:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, pem = Path(scratch), None
+        if load.tls:
+            authority, pem = trustme.CA(), folder / "server.pem"
+            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+            authority.cert_pem.write_to_path(folder / "ca.pem")
+        most_s = int(load.seconds + load.tokens * load.itl_ms / 1000 + 240)
+        with referee(
+            folder,
+            100,
+            load.itl_ms,
+            hold_head=load.hold_head,
+            pem=pem,
+            pin=SERVER_CORE,
+            most_s=most_s,
+        ) as server:
+            command = [*CLIENT_CORE, *tool.command(load, server.url, folder)]
+            usage = measure(command, folder / "log", most_s)
+        # Whatever a tool sends first to try the server is not part of the load.
+        truth = server.truth.sort_values("arrived_ns").tail(load.requests)
+        try:
+            reported = tool.reported(folder, truth)
+        except (OSError, StopIteration):
+            raise RuntimeError((folder / "log").read_text()[-3000:]) from None
+
+    first_ns, last_ns = truth["arrived_ns"].min(), truth["last_ns"].max()
+    true_ttft = truth["ttft_ms"][truth["tokens"] > 0].quantile(0.99)
+    return reported | {
+        "cpu_us": usage.cpu_s(first_ns, last_ns) / truth["tokens"].sum() * 1e6,
+        "ttft_error": abs(reported["ttft_p99"] - true_ttft),
+        "ttft_error_from_start": abs(reported.get("ttft_p99_from_start", np.nan) - true_ttft),
+        "gap_error": abs(reported["gap_p99"] - server.gaps_ms["itl_p99_ms"]),
+        "true_ttft": true_ttft,
+        "true_gap": server.gaps_ms["itl_p99_ms"],
+        "rate": (len(truth) - 1) / (truth["arrived_ns"].max() - first_ns) * 1e9,
+        "start_s": (first_ns - usage.began_ns) / 1e9,
+        "client_mb": usage.megabytes("client"),
+    }
+
+
+def _our_command(load: Load, url: str, folder: Path) -> list[Any]:
+    return [
+        *TOKENSTORM,
+        "run",
+        f"target.url={url}",
+        *([f"target.ca_file={folder}/ca.pem"] if load.tls else []),
+        "dataset.input_tokens=256",
+        f"dataset.output_tokens={load.tokens}",
+        f"load.rate={load.rate}",
+        f"load.requests={load.requests}",
+        f"output.dir={folder}/run",
+    ]
+
+
+def _our_figures(folder: Path, truth: pd.DataFrame) -> Figures:
+    summary = json.loads((folder / "run/summary.json").read_text())
+    records = pd.read_parquet(folder / "run/requests.parquet", dtype_backend="pyarrow")
+    both = records[records["status"] == "ok"].merge(truth, on="request_id")
+    ttft_ms = (both["first_token_ns"] - both["sent_ns"]).astype(float) / 1e6
+    latency = summary["latency_ms"]
+    return {
+        "ttft_p99": latency["ttft"]["p99"],
+        "gap_p99": latency["itl"]["p99"] or np.nan,
+        "ttft_p99_from_start": (both["first_token_ns"] - both["started_ns"]).quantile(0.99) / 1e6,
+        "each_ttft_error": (ttft_ms - both["ttft_ms"]).abs().quantile(0.99),
+        "send_lag": latency["send_lag"]["p99"],
+        "planned_rate": summary["throughput"]["offered_per_s"],
+        "valid": summary["validity"]["valid"],
+        "ok_share": summary["requests"]["ok"] / summary["requests"]["planned"],
+        "kernel_share": (both["clock"] == "kernel").mean(),
+        "streams": summary["streams"]["open"]["max"],
+    }
+
+
+OURS = Tool(_our_command, _our_figures)

@@ -1,0 +1,91 @@
+"""Runs a command, and follows the CPU time and memory of every process under it."""
+
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+TOKENSTORM = (sys.executable, "-m", "orchestrator")
+_CORES = sorted(os.sched_getaffinity(0))
+SERVER_CORE, CLIENT_CORE = (("taskset", "-c", str(core)) for core in (_CORES[0], _CORES[-1]))
+
+
+@dataclass
+class Usage:
+    began_ns: int
+    exit_code: int = 0
+    seconds: float = 0
+    at_ns: list[int] = field(default_factory=list)
+    cpu_ns: dict[str, list[int]] = field(default_factory=dict)  # by role, as are the bytes
+    resident_bytes: dict[str, list[int]] = field(default_factory=dict)
+
+    def cpu_s(self, since_ns: int, until_ns: int, role: str = "all") -> float:
+        before, after = np.interp([since_ns, until_ns], self.at_ns, self.cpu_ns[role])
+        return float(after - before) / 1e9
+
+    def megabytes(self, role: str, at_ns: int | None = None) -> float:
+        """At one time, or at the peak."""
+        sizes = self.resident_bytes[role]
+        return float(max(sizes) if at_ns is None else np.interp(at_ns, self.at_ns, sizes)) / 2**20
+
+
+def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: Any) -> Usage:
+    os.sched_setaffinity(0, _CORES[:1])  # keep our own sampling off the client's core
+    usage = Usage(time.time_ns())
+    with log.open("w") as output:
+        everywhere = lambda: os.sched_setaffinity(0, _CORES)  # noqa: E731
+        child = psutil.Popen(
+            list(map(str, command)),
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            preexec_fn=everywhere,
+            **options,
+        )
+    roles: dict[psutil.Process, str] = {}
+    spent: dict[psutil.Process, int] = {}
+    try:
+        while child.poll() is None:
+            if time.time_ns() - usage.began_ns > most_s * 1e9:
+                raise TimeoutError(f"{command[0]} ran past {most_s} s; see {log}")
+            if len(usage.at_ns) % 5 == 0:
+                with suppress(psutil.Error):
+                    roles |= {process: _role(process) for process in child.children(recursive=True)}
+                roles[child] = "driver"
+            _sample(usage, roles, spent)
+            time.sleep(0.2)
+    finally:
+        os.sched_setaffinity(0, _CORES)
+        for process in roles:
+            with suppress(psutil.Error):
+                process.kill()
+    usage.exit_code, usage.seconds = child.returncode, (time.time_ns() - usage.began_ns) / 1e9
+    return usage
+
+
+def _role(process: psutil.Process) -> str:
+    return "client" if "ClientActor" in " ".join(process.cmdline()) else "other"
+
+
+def _sample(
+    usage: Usage, roles: dict[psutil.Process, str], spent: dict[psutil.Process, int]
+) -> None:
+    sizes = {}
+    for process in roles:
+        with suppress(OSError, psutil.Error):
+            spent[process] = time.clock_gettime_ns((~process.pid << 3) | 2)  # its CPU clock
+            sizes[process] = process.memory_info().rss
+    usage.at_ns.append(time.time_ns())
+    for role in ("all", "driver", "client"):
+        for series, values in ((usage.cpu_ns, spent), (usage.resident_bytes, sizes)):
+            total = sum(
+                value for process, value in values.items() if role in ("all", roles[process])
+            )
+            series.setdefault(role, []).append(total)
