@@ -55,6 +55,15 @@ def probe(target: Target, models: list[str | None], listed: list[str], run_id: s
             request = run_async(_send(findings.target, endpoint, model, name))
             if not _drop_rejected_default(findings, request):
                 break
+        if request.decoder.http_status in (400, 422) and (keys := _explicit_fields(target)):
+            # Settle whether the user's own fields are to blame, by asking without them.
+            bare = replace(
+                findings.target, extra_body={}, n=1, ignore_eos=False, include_usage=False
+            )
+            named = [key for name, key in keys.items() if name in (request.error or "")]
+            if named or run_async(_send(bare, endpoint, model, f"{name}-bare")).status == "ok":
+                blamed = " or ".join(dict.fromkeys(named or keys.values()))
+                raise InputError(f"{_told(target, request, endpoint)}. Remove or change {blamed}.")
         _judge(findings, request, endpoint, model, listed)
     return findings
 
@@ -96,7 +105,9 @@ def _drop_rejected_default(findings: Findings, request: Request) -> bool:
 
     error = error.replace("include_usage", "stream_options")
     named = [name for name in options if name in error]
-    blames_other = request.status == "stream_error" or _explicit_field(target, error)
+    blames_other = request.status == "stream_error" or any(
+        f in error for f in _explicit_fields(target)
+    )
     for name in named or ([] if blames_other else options):
         findings.target, consequence = options[name]
         findings.warnings.append(f"The server rejected {name}, so it is left out: {consequence}.")
@@ -104,12 +115,20 @@ def _drop_rejected_default(findings: Findings, request: Request) -> bool:
     return False
 
 
-def _explicit_field(target: Target, error: str) -> str | None:
-    """The scenario key behind a request field that an error names."""
+def _explicit_fields(target: Target) -> dict[str, str]:
+    """The scenario key behind each field that the user added, by how an error would name it."""
     keys = {name: f"target.extra_body.{name}" for name in target.extra_body if len(name) > 2}
     keys |= {"ignore_eos": "target.ignore_eos"} if target.ignore_eos else {}
     keys |= dict.fromkeys(("'n'", '"n"', "n must"), "target.n") if target.n > 1 else {}
-    return next((key for name, key in keys.items() if name in error), None)
+    return keys
+
+
+def _told(target: Target, request: Request, endpoint: Endpoint) -> str:
+    error = one_line(redact(request.error or "", target.secrets), 300).rstrip(".")
+    status = request.decoder.http_status
+    return (
+        f"{endpoint.label} answered {status}: {error}" if status else f"{endpoint.label}: {error}"
+    )
 
 
 def _judge(
@@ -120,10 +139,7 @@ def _judge(
     if request.status == "ok":
         findings.gives_usage &= request.decoder.reply.output_tokens()[0] is not None
         return
-    error = one_line(redact(request.error or "", target.secrets), 300).rstrip(".")
-    told = (
-        f"{endpoint.label} answered {status}: {error}" if status else f"{endpoint.label}: {error}"
-    )
+    told = _told(target, request, endpoint)
     if request.status == "timeout":
         if request.decoder.reply.chunk_ns:
             return
@@ -132,10 +148,12 @@ def _judge(
             "only slow, skip the probe with target.check=false."
         )
     if status is None:
-        advice = "" if "target." in error else " Is the server up, and is target.url right?"
+        advice = (
+            ""
+            if "target." in (request.error or "")
+            else " Is the server up, and is target.url right?"
+        )
         raise TargetError(f"{told}.{advice}")
-    if status in (400, 422) and (key := _explicit_field(target, error)):
-        raise InputError(f"{told}. Remove or change {key}.")
     is_page = b"html" in request.decoder.headers.get(b"content-type", b"")
     if (300 <= status < 500 and status not in (408, 429)) or (status < 300 and is_page):
         advice = _ADVICE.get(status, _ADVICE[404])

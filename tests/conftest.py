@@ -1,0 +1,89 @@
+import os
+import shutil
+from contextlib import ExitStack
+from importlib.resources import files
+from itertools import count
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from orchestrator.api import Result
+from orchestrator.cluster.connect import connected
+from orchestrator.run.execute import execute
+from orchestrator.run.rig import Rig
+from orchestrator.scenario.read import build, read_settings
+from orchestrator.storage import Folder
+from tests.support.programs import CACHE, free_port, get, need, program, started, wait_for
+from tests.support.server import Server
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
+os.environ.pop("OPENAI_API_KEY", None)
+
+
+@pytest.fixture(scope="session")
+def rig():
+    """One Ray, and clients that last from test to test."""
+    with connected(), Rig() as shared:
+        yield shared
+
+
+@pytest.fixture
+def run(rig, tmp_path):
+    """Runs `key=value` settings over short defaults, and returns the `Result`."""
+    serials = count()
+
+    def run(target, *overrides):
+        urls = [target.url] if isinstance(target, Server) else target
+        given = {"target": {"url": urls}} if urls else {}
+        if not any(word.startswith(("dataset.path", "dataset.mix")) for word in overrides):
+            given["dataset"] = {"input_tokens": 16, "output_tokens": 4}
+        scenario = build(read_settings(given, ["cluster.clients=1", *overrides]))
+        folder = Folder.at(scenario.output.dir or str(tmp_path / f"run-{next(serials)}"))
+        return Result(execute(rig, scenario, folder), folder)
+
+    return run
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def serve(*arguments, **options):
+            server = Server(*arguments, **options)
+            stack.callback(server.close)
+            return server
+
+        yield serve
+
+
+@pytest.fixture(scope="session")
+def tekken(tmp_path_factory):
+    """A folder with Mistral-Nemo's tokenizer, which mistral-common ships."""
+    folder = tmp_path_factory.mktemp("tekken")
+    shutil.copy(str(files("mistral_common") / "data/tekken_240911.json"), folder / "tekken.json")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    """A folder with SmolLM2's tokenizer, and its weights as model.gguf."""
+    need((CACHE / "smol/model.gguf").exists(), "the test model (run scripts/fetch-test-servers)")
+    return CACHE / "smol"
+
+
+@pytest.fixture(scope="session")
+def llama(smol):
+    """The URL of a real llama.cpp server."""
+    port = free_port()
+    options = f"--alias smol --host 127.0.0.1 --port {port} -c 8192 -np 4 -t 1 --metrics --offline"
+    with started([program("llama-server"), "-m", smol / "model.gguf", *options.split()]):
+        wait_for(lambda: get(f"http://127.0.0.1:{port}/health"))
+        yield f"http://127.0.0.1:{port}"
