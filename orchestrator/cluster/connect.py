@@ -27,6 +27,8 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on 127.0.0.1
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+# Left alone, Ray's agent surveys the machine every 5 s, and holds a core for 30 ms each time.
+_IDLE_AGENT = {"REPORTER_UPDATE_INTERVAL_MS": str(10**9)}
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _EMBEDDED = "tokenstorm-embedded"  # a label on the node of a Ray that we started
 
@@ -104,7 +106,7 @@ def _embed(stack: ExitStack) -> None:
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
     home = {"HOME": str(Path.home())}
     with (
-        _environment({"HOME": scratch}),
+        _environment({"HOME": scratch, **_IDLE_AGENT}),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
         mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None, create=True),
         mock.patch.object(node.Node, "start_monitor", lambda *_, **__: None, create=True),
@@ -117,6 +119,7 @@ def _embed(stack: ExitStack) -> None:
             object_store_memory=512 << 20,
             labels={_EMBEDDED: "true"},
             _temp_dir=scratch,
+            _system_config={"enable_metrics_collection": False},
             **_QUIET,
         )
     stack.enter_context(mock.patch.dict(ACTOR_ENVIRONMENT, home))

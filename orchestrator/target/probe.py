@@ -55,7 +55,7 @@ def probe(target: Target, models: list[str | None], listed: list[str], run_id: s
             request = run_async(_send(findings.target, endpoint, model, name))
             if not _drop_rejected_default(findings, request):
                 break
-        if request.decoder.http_status in (400, 422) and (keys := _explicit_fields(target)):
+        if request.decoder.http.status in (400, 422) and (keys := _explicit_fields(target)):
             # Settle whether the user's own fields are to blame, by asking without them.
             bare = replace(
                 findings.target, extra_body={}, n=1, ignore_eos=False, include_usage=False
@@ -90,7 +90,7 @@ async def _send(target: Target, endpoint: Endpoint, model: str | None, name: str
 def _drop_rejected_default(findings: Findings, request: Request) -> bool:
     """Take back one field that we added unasked, if the server may have refused us for it."""
     target, error = findings.target, request.error or ""
-    if request.decoder.http_status not in (400, 422) and request.status != "stream_error":
+    if request.decoder.http.status not in (400, 422) and request.status != "stream_error":
         return False
     openai = target.api in ("chat", "completions")
     options = {}
@@ -125,7 +125,7 @@ def _explicit_fields(target: Target) -> dict[str, str]:
 
 def _told(target: Target, request: Request, endpoint: Endpoint) -> str:
     error = one_line(redact(request.error or "", target.secrets), 300).rstrip(".")
-    status = request.decoder.http_status
+    status = request.decoder.http.status
     return (
         f"{endpoint.label} answered {status}: {error}" if status else f"{endpoint.label}: {error}"
     )
@@ -135,7 +135,7 @@ def _judge(
     findings: Findings, request: Request, endpoint: Endpoint, model: str | None, listed: list[str]
 ) -> None:
     """Raise if the set-up is wrong. A server that is merely failing or busy is there to be measured."""
-    target, status = findings.target, request.decoder.http_status
+    target, status = findings.target, request.decoder.http.status
     if request.status == "ok":
         findings.gives_usage &= request.decoder.reply.output_tokens()[0] is not None
         return
@@ -154,10 +154,10 @@ def _judge(
             else " Is the server up, and is target.url right?"
         )
         raise TargetError(f"{told}.{advice}")
-    is_page = b"html" in request.decoder.headers.get(b"content-type", b"")
+    is_page = b"html" in request.decoder.http.headers.get(b"content-type", b"")
     if (300 <= status < 500 and status not in (408, 429)) or (status < 300 and is_page):
         advice = _ADVICE.get(status, _ADVICE[404])
-        if location := request.decoder.headers.get(b"location"):
+        if location := request.decoder.http.headers.get(b"location"):
             advice = f"It redirects to {one_line(location.decode(errors='replace'))}; use that URL."
         elif model is None and status not in (401, 403):
             advice += " No model was given, and the server lists none."

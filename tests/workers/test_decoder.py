@@ -26,7 +26,7 @@ def decode(*reads, api="chat", clean=True, limit=1 << 27):
     decoder = Decoder(DIALECTS[api], limit)
     for position, data in enumerate(reads):
         if decoder.outcome is None:
-            decoder.feed(data, position)
+            decoder.feed([data], [position])
     decoder.close(clean=clean)
     return decoder
 
@@ -80,6 +80,35 @@ def test_a_recorded_response_means_the_same_however_it_is_cut(path, cuts):
     assert meaning(decode(*cut(data, cuts))) == meaning(decode(data))
 
 
+token_events = st.sampled_from(
+    [token("a"), token(" b\n"), token(""), event({"choices": [{"text": "c"}]})] * 6
+    + [event({"choices": [{"delta": {name: "hm"}}]}) for name in ("reasoning", "reasoning_content")]
+    * 3
+    + [token(None), token("d", index=1), token("e", "stop"), usage(1, 2), DONE, ": ping\n\n"]
+    + [token("f") + token("g"), token("h")[:30], token("i")[30:], token("j").replace(" ", "\r", 1)]
+    + [event({"choices": [{"delta": {"content": "k", "reasoning": "hm"}}]}), event({"error": "no"})]
+)
+
+
+@settings(max_examples=1000)
+@given(
+    st.lists(st.tuples(token_events, st.integers(1, 4)), max_size=8),
+    st.integers(2, 6),
+    st.booleans(),
+)
+def test_reads_decoded_in_batches_mean_the_same_as_one_by_one(runs, size, ended):
+    events = [token("first"), *(each for each, times in runs for _ in range(times))]
+    reads = [HEAD, *(chunked(each, head=b"", end=b"") for each in events), *[b"0\r\n\r\n"] * ended]
+    batched = Decoder(DIALECTS["chat"], 1 << 20)
+    for at in range(0, len(reads), size):
+        batched.feed(reads[at : at + size], list(range(len(reads)))[at : at + size])
+    batched.close(clean=True)
+    single = decode(*reads)
+    assert meaning(batched) == meaning(single)
+    assert (batched.reply.chunk_ns, batched.overtaken) == (single.reply.chunk_ns, single.overtaken)
+    assert batched.reply.first_answer_ns == single.reply.first_answer_ns
+
+
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
     lambda inner: (
@@ -108,7 +137,6 @@ def test_arbitrary_bytes_never_raise(api, parts, framing):
     parts = [part.removeprefix(b"data: ") for part in parts] if framing == "json" else parts
     decoder = decode(*(parts if framing == "raw" else [chunked(*parts)]), api=api)
     assert decoder.outcome[0] in ("ok", "stream_error", "truncated", "http_error")
-    assert "callback" not in (decoder.outcome[1] or "")  # how httptools reports an error of ours
     decoder.reply.output_tokens()
 
 

@@ -16,14 +16,26 @@ class Dialect:
     read_event: Callable[[Reply, bytes], None]
     read_whole: Callable[[Reply, bytes], None]
     takes_messages: bool = False
+    # Reads a JSON array of plain token events, given their times, or says that they are not that.
+    read_tokens: Callable[[Reply, bytes, list[int]], bool] | None = None
 
 
 DIALECTS = {
     "chat": Dialect(
-        "/v1/chat/completions", openai.chat_body, openai.read_event, openai.read_whole, True
+        "/v1/chat/completions",
+        openai.chat_body,
+        openai.read_event,
+        openai.read_whole,
+        True,
+        openai.read_tokens,
     ),
     "completions": Dialect(
-        "/v1/completions", openai.completions_body, openai.read_event, openai.read_whole
+        "/v1/completions",
+        openai.completions_body,
+        openai.read_event,
+        openai.read_whole,
+        False,
+        openai.read_tokens,
     ),
     "embeddings": Dialect(
         "/v1/embeddings", openai.embeddings_body, openai.read_embeddings, openai.read_embeddings

@@ -1,6 +1,6 @@
 """OpenAI's chat, completions and embeddings APIs, as the many servers that copy them speak them."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -88,6 +88,34 @@ class _Embeddings(_Event, gc=False):
     data: list[msgspec.Raw] | None = None
 
 
+# The fast path's types admit nothing but one more piece of text for the first choice.
+
+
+class _TokenDelta(Struct, gc=False):
+    content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    role: None = None
+    refusal: None = None
+    tool_calls: None = None
+    function_call: None = None
+
+
+class _TokenChoice(Struct, gc=False):
+    index: Literal[0] = 0
+    delta: _TokenDelta | None = None
+    text: str | None = None
+    token_ids: None = None
+    finish_reason: None = None
+
+
+class _TokenEvent(Struct, gc=False):
+    choices: tuple[_TokenChoice]
+    usage: None = None
+    error: None = None
+
+
+_decode_tokens = msgspec.json.Decoder(list[_TokenEvent]).decode
 _decode = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_embeddings = msgspec.json.Decoder(_Embeddings, strict=False).decode
 
@@ -102,6 +130,29 @@ def read_event(reply: Reply, data: bytes) -> None:
             _read_choice(reply, choice, choice.delta, counted=event.usage is not None)
     if event.error or not choices:
         _read_error(reply, event)
+
+
+def read_tokens(reply: Reply, array: bytes, times_ns: list[int]) -> bool:
+    choices = [event.choices[0] for event in _decode_tokens(array)]
+    deltas = [choice.delta for choice in choices if choice.delta is not None]
+    if len(choices) != len(times_ns) or reply.choice(0).tokens is not None:
+        return False
+    if not deltas:
+        answers, thoughts = [choice.text for choice in choices], []
+    elif len(deltas) == len(choices):
+        answers = [delta.content for delta in deltas]
+        thoughts = [
+            text for delta in deltas if (text := delta.reasoning or delta.reasoning_content)
+        ]
+    else:
+        return False
+    if len(thoughts) == len(choices) and not any(answers):
+        reply.outputs(times_ns, "".join(thoughts), answer=False)
+    elif not thoughts and None not in answers and reply.first_answer_ns is not None:
+        reply.outputs(times_ns, "".join(filter(None, answers)), answer=True)
+    else:
+        return False
+    return True
 
 
 def read_whole(reply: Reply, data: bytes) -> None:

@@ -298,7 +298,7 @@ class Client:
         if record.status not in ("cancelled", "unfinished"):
             tally.last_unanswered = record.status in ("connect_error", "truncated")
         tally.chunks += max(chunks, record.output_tokens or 0)
-        tally.simulated |= request.decoder.headers.get(b"server") == SIMULATOR.encode()
+        tally.simulated |= request.decoder.http.headers.get(b"server") == SIMULATOR.encode()
         if record.first_token_ns and record.sent_ns:
             self._ttfts_ns.append(record.first_token_ns - record.sent_ns)
 

@@ -38,13 +38,13 @@ class Recorder:
     def add(self, record: Record, request: Request, ask: Ask, offset_ns: int) -> None:
         """Complete `record`. One offset moves all its times, so latencies come from one clock."""
         decoder, reply = request.decoder, request.decoder.reply
-        record.status, record.http_status = request.status, decoder.http_status
+        record.status, record.http_status = request.status, decoder.http.status
         record.peer, record.retries = request.peer, request.retries
         record.connect_lag_ns = request.connect_lag_ns
         record.started_ns = request.started_ns + offset_ns
         record.end_ns = request.end_ns + offset_ns
         record.error = self._tidy(request.error)
-        if (value := decoder.headers.get(self._header)) is not None:
+        if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = self._tidy(value.decode(errors="replace"))
         if reply.choices:
             first = reply.choices[min(reply.choices)]

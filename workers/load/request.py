@@ -1,22 +1,22 @@
 """One request, from connecting to its one status."""
 
 import asyncio
+from bisect import bisect_left
+from itertools import accumulate
 from time import monotonic_ns
 
 from workers.dialects import DIALECTS
 from workers.load.ticker import Ticker
 from workers.orders import Target
 from workers.records import Status
-from workers.wire.clock import TIMESPEC
 from workers.wire.decoder import Decoder
 from workers.wire.pool import ConnectError, Pool
-from workers.wire.receiver import Connection
+from workers.wire.receiver import Connection, Drain, arrival_times
 
 _DECODE_EVERY_NS = 400_000_000
 _AFTER_END_MARKER_NS = 200_000_000  # how long the body may stay open once the stream has ended
 _STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
 _MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
-_unpack_stamp = TIMESPEC.unpack
 
 
 class Request:
@@ -56,7 +56,7 @@ class Request:
             self.status, self.error = error.status, str(error)
         finally:
             self.end_ns = self.end_ns or monotonic_ns()
-            self.decoder.release()
+            self.decoder.http.release()
 
     async def _connect(self, pool: Pool) -> Connection:
         lag_ns = self._ticker.lag_so_far_ns()
@@ -70,8 +70,7 @@ class Request:
     async def _exchange(self, pool: Pool, connection: Connection, message: bytes) -> bool:
         self._connection, self.peer = connection, connection.peer
         self._ended = asyncio.get_running_loop().create_future()
-        connection.on_urgent = self._decode
-        connection.eager = self._cancel_after_chunks is not None
+        connection.begin(self._decode, eager=self._cancel_after_chunks is not None)
         try:
             self.sent_ns = connection.send(message)
             self._check()
@@ -94,45 +93,42 @@ class Request:
         if self.end_ns:
             decoder.reusable &= not reads
             return
-        self._reads += len(reads) - bool(reads and not reads[-1][0])
-        tls, feed, last_ns = connection.tls, decoder.feed, self.arrived_ns or self.sent_ns
-        for data, stamps, drain in reads:
-            if not data:
-                self._on_closed(connection)
-                return
-            offset_ns = drain.packet_offset_ns
-            if stamps and offset_ns is not None:
-                seconds, nanoseconds = _unpack_stamp(stamps[0][2])
-                at_ns = seconds * 1_000_000_000 + nanoseconds - offset_ns
-            else:
-                at_ns, offset_ns, self.kernel_times = drain.ended_ns, None, False
-            if at_ns < last_ns:
-                at_ns = last_ns
-            if tls is not None and not (data := connection.decrypt(tls, data)):
-                continue
-            if at_ns - drain.previous_ns < _MIN_SLACK_NS:
-                feed(data, at_ns)
-            else:
-                self._feed_late(data, at_ns, max(drain.previous_ns, last_ns), offset_ns is not None)
-            self.arrived_ns = last_ns = at_ns
-            if decoder.outcome is not None:
-                self._end(*decoder.outcome, at_ns)
-                decoder.reusable &= reads[-1][0] != b""
-                return
-        wanted = self._cancel_after_chunks
-        if wanted is not None and len(decoder.reply.chunk_ns) >= wanted and not decoder.reply.done:
+        closed = bool(reads) and not reads[-3]
+        while reads and not reads[-3]:
+            del reads[-3:]
+        if reads:
+            self._feed(reads[0::3], reads[1::3], reads[2::3], self.arrived_ns or self.sent_ns)
+        wanted, reply = self._cancel_after_chunks, decoder.reply
+        if decoder.outcome is not None:
+            decoder.reusable &= not closed
+            self._end(*decoder.outcome, max(reply.now_ns, *reply.chunk_ns[-1:], self.sent_ns))
+        elif closed:
+            self._on_closed(connection)
+        elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
             self._end("cancelled", None, monotonic_ns())
 
-    def _feed_late(self, data: bytes, at_ns: int, earliest_ns: int, stamped: bool) -> None:
-        """Feed a read that waited for us, and note the chunks whose times it may have moved."""
+    def _feed(
+        self, data: list[bytes], stamps: list[bytes], drains: list[Drain], last_ns: int
+    ) -> None:
+        """Feed the decoder, and note the chunks whose times a late read may have moved."""
+        times_ns, by_kernel = arrival_times(stamps, drains)
+        if times_ns[0] < last_ns or times_ns != sorted(times_ns):  # as after a lost packet
+            times_ns = list(accumulate(times_ns, max, initial=last_ns))[1:]
         decoder, chunk_ns = self.decoder, self.decoder.reply.chunk_ns
-        chunks, events = len(chunk_ns), decoder.events
-        decoder.feed(data, at_ns)
-        # A kernel time is that of the read's last bytes, so an event that ends the read is exact.
-        ends_in_chunk = decoder.events - events == len(chunk_ns) - chunks
-        doubtful = range(chunks, len(chunk_ns) - (stamped and ends_in_chunk))
-        if at_ns - earliest_ns >= _MIN_SLACK_NS and decoder.streamed:
-            self.merged += [(chunk, at_ns - earliest_ns) for chunk in doubtful]
+        chunks = len(chunk_ns)
+        decoder.feed(data, times_ns)
+        self._reads += len(data)
+        self.arrived_ns = times_ns[-1]
+        self.kernel_times &= by_kernel
+
+        # A kernel time is that of a read's last bytes, so it is exact for the event that ends it.
+        doubtful, decoder.overtaken = decoder.overtaken, []
+        for chunk in doubtful if by_kernel else range(chunks, len(chunk_ns)):
+            slack_ns = chunk_ns[chunk] - max(
+                drains[bisect_left(times_ns, chunk_ns[chunk])].previous_ns, last_ns
+            )
+            if slack_ns >= _MIN_SLACK_NS and decoder.streamed:
+                self.merged.append((chunk, slack_ns))
 
     def _on_closed(self, connection: Connection) -> None:
         now_ns, decoder = monotonic_ns(), self.decoder

@@ -3,106 +3,120 @@
 import json
 import zlib
 from collections.abc import Callable
-
-import httptools
+from typing import Any
 
 from workers.dialects import Dialect
 from workers.records import Status
+from workers.wire.http import Response
 from workers.wire.reply import Reply, error_message
 from workers.wire.sse import EventParser
 
 _BOM = b"\xef\xbb\xbf"
 _EXCERPT_BYTES = 2000
+_CLOSING_READS = 4  # the finish reason, usage, the end marker and the end of the body
 _UNREADABLE = (ValueError, OverflowError, RecursionError)
 
 
 class Decoder:
-    """Call `feed` for each read and `close` if the connection ends, until `outcome` is set."""
+    """Call `feed` with the reads and `close` if the connection ends, until `outcome` is set."""
 
     def __init__(self, dialect: Dialect, max_bytes: int) -> None:
+        self.http = Response()
         self.reply = Reply()
         self.outcome: tuple[Status, str | None] | None = None
-        self.http_status: int | None = None
-        self.headers: dict[bytes, bytes] = {}
         self.reusable = False  # the response ended in a way that leaves the connection fit for more
         self.streamed = False  # the body is an event stream, not one JSON document
-        self.events = 0
+        self.overtaken: list[int] = []  # chunks that another event followed within their read
         self._dialect = dialect
-        self._read_event = dialect.read_event
         self._max_bytes = self._room = max_bytes
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._events = 0
         self._sse = EventParser()
         self._inflater: zlib._Decompress | None = None
         self._body = bytearray()  # a whole body, or the first bytes of a stream
-        self._plain_stream = False
 
-    def feed(self, data: bytes, at_ns: int) -> None:
-        if self._parser is None:
-            return
-        self.reply.now_ns = at_ns
-        self._room -= len(data)
-        try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
-            self.reusable = False
-            self._end("stream_error", f"the response is not valid HTTP: {error}")
+    def feed(self, reads: list[bytes], times_ns: list[int]) -> None:
+        counts, pieces = self.http.feed(reads), self.http.pieces
+        self._room -= sum(map(len, reads))
+        # A stream's first and last few events are of special kinds. Those between rarely are.
+        plain_until = len(counts) - (_CLOSING_READS if None in pieces else 0)
+        position = taken = 0
+        while position < len(counts) and self.outcome is None:
+            if plain_until - position > 1 and self.reply.chunk_ns:
+                until, plain_until = plain_until, 0
+                one_each = counts[position:until] == list(
+                    range(taken + 1, taken + 1 + until - position)
+                )
+                if one_each and self._read_tokens(
+                    pieces[taken : counts[until - 1]], times_ns[position:until]
+                ):
+                    position, taken = until, counts[until - 1]
+                    continue
+            self._read_pieces(pieces[taken : counts[position]], times_ns[position])
+            position, taken = position + 1, counts[position]
+        pieces.clear()
+        if self.http.error is not None:
+            self._end("stream_error", self.http.error)
         if self._room < 0:
             self._too_large()
 
     def close(self, *, clean: bool) -> None:
         """The connection has ended: by the server's FIN if `clean`, else by a reset."""
-        framed = b"content-length" in self.headers or b"transfer-encoding" in self.headers
-        if self.http_status is None:
+        if self.http.status is None:
             self._end("truncated", "the server closed the connection without answering")
         else:
-            self._conclude(whole=clean and not framed)
+            self._conclude(whole=clean and not self.http.framed)
 
-    def release(self) -> None:
-        """Drop the parser, which refers back to us, so that no garbage collection is needed."""
-        self._parser = None
+    def _read_tokens(self, pieces: list[Any], times_ns: list[int]) -> bool:
+        """The fast path: reads of one plain token each, decoded as one JSON array.
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self.http_status is None:
-            self.headers[name.lower()] = value.strip()
-
-    def on_headers_complete(self) -> None:
-        if self._parser is None or self.http_status is not None:
-            return
-        if (status := self._parser.get_status_code()) < 200:
-            self.headers.clear()
-            return
-        self.http_status = status
-        encoding = self.headers.get(b"content-encoding", b"identity").lower()
-        if encoding in (b"gzip", b"x-gzip", b"deflate"):
-            self._inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)
-        elif encoding != b"identity":
-            name = encoding.decode(errors="replace")
-            self._end("stream_error", f'the body is compressed with "{name}", which we do not read')
-
-    def on_body(self, body: bytes) -> None:
-        # Nearly every call brings exactly one event of one line, which needs no parser.
+        Returns False, having changed nothing, if they are anything else.
+        """
+        read, count = self._dialect.read_tokens, len(pieces)
+        if read is None or not self._sse.idle or self._inflater or self.reply.done:
+            return False
+        joined = b",".join(pieces) if self.streamed and None not in pieces else b""
+        array = joined.replace(b"\n\n,data: ", b",")
+        single_lines = (
+            len(joined) - len(array) == 8 * (count - 1) and array.find(b"\n") == len(array) - 2
+        )
         if (
-            self._plain_stream
-            and body.find(b"\n") == len(body) - 2
-            and body[-1] == 10
-            and body.startswith(b"data: {")
-            and 13 not in body
-            and self._sse.idle
+            not (single_lines and array.startswith(b"data: ") and array.endswith(b"\n"))
+            or b"\r" in array
         ):
-            self._event(b"", body[6:-2])
-        elif self.outcome is None:
-            self._content(self._inflate(body))
+            return False
+        try:
+            return read(self.reply, b"[%b]" % array[6:], times_ns)
+        except _UNREADABLE:
+            return False
 
-    def on_message_complete(self) -> None:
-        if self._parser is not None and self.http_status is not None:
-            self.reusable = self.outcome is None and self._parser.should_keep_alive()
-            self._conclude(whole=True)
+    def _read_pieces(self, pieces: list[bytes | None], at_ns: int) -> None:
+        """Interpret what one read brought."""
+        reply = self.reply
+        reply.now_ns = at_ns
+        chunks, events = len(reply.chunk_ns), self._events
+        for piece in pieces:
+            if self.outcome is not None:
+                break
+            if piece is None:
+                self._conclude(whole=True)
+                self.reusable = self.http.keep_alive
+            else:
+                self._content(self._inflate(piece))
+        if self._events - events > 1:
+            ends_in_chunk = self._events - events == len(reply.chunk_ns) - chunks
+            self.overtaken += range(chunks, len(reply.chunk_ns) - ends_in_chunk)
 
     def _inflate(self, body: bytes) -> bytes:
-        if self._inflater is None:
+        encoding = self.http.headers.get(b"content-encoding", b"identity").lower()
+        if encoding == b"identity":
             return body
+        if encoding not in (b"gzip", b"x-gzip", b"deflate"):
+            name = encoding.decode(errors="replace")
+            self._end("stream_error", f'the body is compressed with "{name}", which we do not read')
+            return b""
+        self._inflater = self._inflater or zlib.decompressobj(zlib.MAX_WBITS | 32)
         try:
-            inflated = self._inflater.decompress(body, max(self._room + len(body), 0) + 1)
+            inflated = self._inflater.decompress(body, max(self._room, 0) + len(body) + 1)
         except zlib.error as error:
             self._end("stream_error", f"the compressed body is damaged: {error}")
             return b""
@@ -121,7 +135,6 @@ class Decoder:
             if opening in (b"", b"{", b"[", b"<") or _BOM.startswith(self._body):
                 return
             self.streamed = True
-            self._plain_stream = self._inflater is None
             content = bytes(self._body.removeprefix(_BOM))
             del self._body[_EXCERPT_BYTES:]
         for name, data in self._sse.feed(content):
@@ -129,17 +142,15 @@ class Decoder:
 
     def _event(self, name: bytes, data: bytes) -> None:
         reply = self.reply
-        self.events += 1
+        self._events += 1
         if reply.done or self.outcome is not None:
             return
         if name == b"error":
             reply.fail(data)
-        elif data.startswith(b"{"):
-            self._read(self._read_event, data)
         elif (data := data.strip()) == b"[DONE]":
             reply.done = True
         elif data.startswith(b"{") or (data and name in (b"", b"message")):
-            self._read(self._read_event, data)  # a named event that is not JSON is a ping
+            self._read(self._dialect.read_event, data)  # a named event that is not JSON is a ping
         if reply.error is not None:
             self._end("stream_error", reply.error)
 
@@ -154,7 +165,7 @@ class Decoder:
 
     @property
     def _succeeded(self) -> bool:
-        return self.http_status is not None and 200 <= self.http_status < 300
+        return self.http.status is not None and self.http.status < 300
 
     def _conclude(self, *, whole: bool) -> None:
         reply = self.reply

@@ -15,14 +15,19 @@ import socket
 import ssl
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic_ns
+from typing import Any
 
 from msgspec import Struct
 
-from workers.wire.clock import STAMP_SPACE, PacketClock
+from workers.wire.clock import STAMP_SPACE, TIMESPEC, PacketClock
 
-_READ_BYTES = 1 << 16
-_MAX_READS_AT_ONCE = 32
+_SMALL_READ = 479  # the most that Python's quick allocator serves; a token's event is smaller
+_LARGE_READ = 1 << 16
+_LONG_READS_EXPECTED = 3  # a head and an ending may not fit; past that, the events are large too
+_MOST_READS_AT_ONCE = 32
+_TLS_RECORD = 1 << 14
 _DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
 _MID_STREAM = b"\n\n\r\n"  # an event and its HTTP chunk end here, and the body goes on
 
@@ -35,7 +40,7 @@ class Drain(Struct, gc=False):
     packet_offset_ns: int | None = None
 
 
-Read = tuple[bytes, list[tuple[int, int, bytes]], Drain]  # empty bytes: the connection has ended
+Stamps = list[tuple[int, int, bytes]]
 
 
 class Tls(Struct, frozen=True):
@@ -52,8 +57,10 @@ class Connection:
         "_unsent",
         "eager",
         "idle_since_ns",
+        "long_reads",
         "on_urgent",
         "peer",
+        "read_bytes",
         "reads",
         "recvmsg",
         "reset",
@@ -64,7 +71,10 @@ class Connection:
     def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
         self.socket, self.peer, self.tls = sock, peer, tls
         self.recvmsg = sock.recvmsg
-        self.reads: list[Read] = []
+        # Three items a read: its bytes (none at the connection's end), its stamp and its drain.
+        # A tuple for each would keep the garbage collector busy.
+        self.reads: list[Any] = []
+        self.read_bytes, self.long_reads = _SMALL_READ, 0
         self.reset = False
         self.eager = False  # every read is urgent
         self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
@@ -99,18 +109,38 @@ class Connection:
         before, self._segments = self._segments, int.from_bytes(info[_DATA_SEGS_IN], sys.byteorder)
         return self._segments - before or None
 
-    def decrypt(self, tls: Tls, data: bytes) -> bytes:
+    def read_on(self, data: bytes, stamps: Stamps) -> tuple[bytes, Stamps]:
+        """Finish a read that filled its buffer, lest flow control slow a server with much to say."""
+        parts = [data]
+        with suppress(OSError):  # nothing more, or a reset, which the next drain will meet
+            while len(parts[-1]) == self.read_bytes and len(parts) < _MOST_READS_AT_ONCE:
+                self.read_bytes = _LARGE_READ
+                more, later, _, _ = self.recvmsg(_LARGE_READ, STAMP_SPACE)
+                parts.append(more)
+                stamps = later or stamps
+        self.long_reads += 1
+        if self.long_reads < _LONG_READS_EXPECTED:
+            self.read_bytes = _SMALL_READ
+        return b"".join(parts), stamps
+
+    def decrypt(self, data: bytes) -> bytes:
+        tls, plain = self.tls, b""
+        assert tls is not None
         tls.incoming.write(data)
-        plain = b""
         try:
-            while tls.incoming.pending and (record := tls.session.read(1 << 14)):
+            while tls.incoming.pending and (record := tls.session.read(_TLS_RECORD)):
                 plain += record
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError:
             self.reset = True
-            self.socket.shutdown(socket.SHUT_RD)
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RD)  # so that the next read is its end
         return plain
+
+    def begin(self, on_urgent: Callable[[], None], *, eager: bool) -> None:
+        self.on_urgent, self.eager = on_urgent, eager
+        self.read_bytes, self.long_reads = _SMALL_READ, 0
 
     def stop_writing(self) -> None:
         if self._unsent is not None:
@@ -164,24 +194,24 @@ class Receiver:
         self._began_ns = monotonic_ns()
         ready = self._epoll.poll(0, len(connections) + 1) if self._epoll else self._poller.poll(0)
         urgent = []
-        ended = 0
         for fd, _ in ready:
             connection = connections[fd]
             try:
-                data, stamps, _, _ = connection.recvmsg(_READ_BYTES, STAMP_SPACE)
+                data, stamps, _, _ = connection.recvmsg(connection.read_bytes, STAMP_SPACE)
             except BlockingIOError:
                 continue
             except OSError:
                 data, stamps, connection.reset = b"", [], True
-            connection.reads.append((data, stamps, drain))
+            if len(data) == connection.read_bytes:
+                data, stamps = connection.read_on(data, stamps)
+            if connection.tls is not None and data and not (data := connection.decrypt(data)):
+                continue
+            connection.reads += data, stamps[0][2] if stamps else b"", drain
             if connection.eager or not data.endswith(_MID_STREAM):
                 urgent.append(connection)
-                ended += not data
-                if len(data) == _READ_BYTES:
-                    _read_on(connection, drain)
         drain.ended_ns = monotonic_ns()
         drain.packet_offset_ns = self.clock.offset_ns()
-        if len(ready) > ended:
+        if len(ready) > sum(not connection.reads[-3] for connection in urgent):
             self.heard_ns = drain.ended_ns
         for connection in urgent:
             if connection.on_urgent is None:
@@ -190,15 +220,13 @@ class Receiver:
                 connection.on_urgent()
 
 
-def _read_on(connection: Connection, drain: Drain) -> None:
-    """Empty the socket of a large body, so that flow control does not slow the server."""
-    for _ in range(_MAX_READS_AT_ONCE):
-        try:
-            data, stamps, _, _ = connection.recvmsg(_READ_BYTES, STAMP_SPACE)
-        except BlockingIOError:
-            return
-        except OSError:
-            data, stamps, connection.reset = b"", [], True
-        connection.reads.append((data, stamps, drain))
-        if len(data) < _READ_BYTES:
-            return
+def arrival_times(stamps: list[bytes], drains: list[Drain]) -> tuple[list[int], bool]:
+    """The monotonic time of each read, and whether all of them are the kernel's."""
+    offset_ns = drains[0].packet_offset_ns
+    if offset_ns is not None and offset_ns == drains[-1].packet_offset_ns and all(stamps):
+        unpacked = TIMESPEC.iter_unpack(b"".join(stamps))
+        return [seconds * 1_000_000_000 + ns - offset_ns for seconds, ns in unpacked], True
+    if len(stamps) == 1:
+        return [drains[0].ended_ns], False
+    each = [arrival_times([stamp], [drain]) for stamp, drain in zip(stamps, drains, strict=True)]
+    return [times[0] for times, _ in each], all(kernel for _, kernel in each)

@@ -61,6 +61,13 @@ class Reply:
             self.chunk_tokens.append(choice.tokens - choice.credited)
             choice.credited = choice.tokens
 
+    def outputs(self, times_ns: list[int], text: str, *, answer: bool) -> None:
+        """Many chunks of the first choice, with all their text."""
+        choice = self.choice(0)
+        self.chunk_ns.extend(times_ns)
+        self.chunk_choice.frombytes(bytes(len(times_ns) * self.chunk_choice.itemsize))
+        (choice.answer if answer else choice.other).extend(text.encode())
+
     def count(self, index: int, tokens: int) -> None:
         """The running total of one choice's output tokens."""
         self.choice(index).tokens = tokens
