@@ -20,7 +20,7 @@ REQUESTS = "requests.parquet"
 _PIECE_BYTES = 16 << 20  # about 4 million token times
 _PIECES_WORTH_RAY = 4
 _TASK_S = 600
-_DELTA_CODED = [name for name in SCHEMA.names if name.endswith("_ns") and "_slack_" not in name]
+
 
 
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
@@ -67,9 +67,6 @@ def _pieces(folder: Folder) -> list[list[str]]:
 
 @contextmanager
 def _parquet(folder: Folder) -> Iterator[Callable[[pa.Table], None]]:
-    leaves = [
-        f"{n}.list.element" if pa.types.is_list(SCHEMA.field(n).type) else n for n in _DELTA_CODED
-    ]
     with (
         folder.writer(REQUESTS) as file,
         pq.ParquetWriter(
@@ -77,7 +74,6 @@ def _parquet(folder: Folder) -> Iterator[Callable[[pa.Table], None]]:
             SCHEMA,
             compression="zstd",
             use_dictionary=[field.name for field in SCHEMA if pa.types.is_string(field.type)],
-            column_encoding=dict.fromkeys(leaves, "DELTA_BINARY_PACKED"),
         ) as writer,
     ):
         yield writer.write_table

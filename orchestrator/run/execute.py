@@ -185,7 +185,7 @@ def _save(
     unwritten = writer.close()
     manifest.state, manifest.state_detail = ending.state, ending.detail
     manifest.halted_ns = drive.halted_ns
-    manifest.records = sum(tally.ended for tally in drive.tallies)
+    manifest.records = writer.rows
     manifest.simulated |= any(tally.simulated for tally in drive.tallies)
     for entry, tally in zip(manifest.clients, drive.tallies, strict=True):
         timed_out = plan.closed_loop and plan.stop_s is not None and not entry.lost

@@ -27,6 +27,7 @@ class ShardWriter:
     """Writes on a thread of its own, and rides out an outage within a bound on time and memory."""
 
     def __init__(self, folder: Folder, finish: Callable[[Batch], bytes]) -> None:
+        self.rows = 0
         self._shards, self._finish = folder / "shards", finish
         self._incoming: deque[tuple[int, Batch]] = deque()
         self._unwritten: dict[str, list[bytes]] = {}  # whole messages, by the shard they go to
@@ -42,6 +43,7 @@ class ShardWriter:
     def add(self, client: int, batches: list[Batch]) -> None:
         if not self._incoming and not self._unwritten:
             self._progress_s = monotonic()
+        self.rows += sum(batch.rows for batch in batches)
         self._added_bytes += sum(map(_size, batches))
         self._incoming += [(client, batch) for batch in batches]
 

@@ -1,13 +1,18 @@
 """The Ray actor around a client. It outlives a run, so that a sweep starts its clients once."""
 
 import asyncio
+import ctypes
 import gc
 import os
+import platform
 import resource
 import socket
+import struct
+import sys
 from contextlib import suppress
 from time import monotonic_ns, time_ns
 
+import pyarrow as pa
 import ray
 
 from workers.load.client import Client, Tally
@@ -16,12 +21,15 @@ from workers.orders import Orders
 from workers.records import Record, encode, to_batch
 
 _MOST_FILES = 1 << 20
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SLICE_NS = 500_000
 
 
 class ClientActor:
     def __init__(self) -> None:
         self._client: Client | None = None
         self._running: asyncio.Task[None] | None = None
+        pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own faults in megabytes at a time
         encode(to_batch([Record("", 0, 0, False, 0, 0)]))  # Arrow's first call is slow
         # Leave the imports out of every later collection, and make full collections rare.
         gc.collect()
@@ -44,6 +52,7 @@ class ClientActor:
             await self._client.close()
         self._running = None
         gc.collect()
+        _ask_for_short_slices()
         self._client = Client(orders)
         self._client.supply(blocks)
 
@@ -71,6 +80,17 @@ class ClientActor:
         if self._client is None:
             raise RuntimeError("the client has no orders")
         return self._client
+
+
+def _ask_for_short_slices() -> None:
+    """Linux 6.12 and later wake a thread that asks for short time slices ahead of any other.
+
+    It gets no more CPU for that, only sooner. Older kernels ignore the request.
+    """
+    if sys.platform == "linux" and (call := _SCHED_SETATTR.get(platform.machine())):
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, nice, 0, _SLICE_NS, 0, 0)
+        ctypes.CDLL(None).syscall(call, 0, attributes, 0)
 
 
 def _raise_file_limit() -> int:

@@ -65,7 +65,7 @@ class Client:
         self._receiver = Receiver()
         self._ticker = Ticker(self._receiver)
         self._pools = [Pool(e, orders.target, self._receiver) for e in orders.target.endpoints]
-        self._recorder = Recorder(orders)
+        self._recorder = Recorder(orders, self._ticker)
         self._blocks: deque[bytes | None] = deque()  # None ends the plan
         self._conversations: deque[Conversation] = deque()
         self._supplied = asyncio.Event()
@@ -100,7 +100,7 @@ class Client:
         tally.longest_gap_ns, tally.clock_steps = ticker.longest_gap_ns, self._receiver.clock.steps
         streaming = sum(len(request.decoder.reply.chunk_ns) for request in self._open)
         now = msgspec.structs.replace(tally, chunks=tally.chunks + streaming)
-        return now, self._recorder.take()
+        return now, self._recorder.take(everything=self._halted.is_set() or tally.done)
 
     async def run(self, start_ns: int) -> None:
         """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""

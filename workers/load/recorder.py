@@ -1,12 +1,16 @@
 """Turns ended requests into records, and records into Arrow batches for the driver."""
 
 from array import array
+from collections import deque
+from time import monotonic_ns
 
 import numpy as np
+import pyarrow as pa
 from msgspec import Struct
 
 from workers.dialects.ask import Ask
 from workers.load.request import Request
+from workers.load.ticker import Ticker
 from workers.orders import Orders
 from workers.records import Record, encode, to_batch
 from workers.secrets import redact
@@ -14,13 +18,19 @@ from workers.wire.reply import Reply
 
 CHARS_PER_TOKEN = 4
 _BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
+_SEAL_WITHIN_NS = 400_000_000
+_GRAIN = ~0xFF  # a chunk time's last byte is noise, and would be a third of its size on disk
 _MAX_TEXT_CHARS = 500
+
+
+# Rows whose server gave no usage: the prompt, where it is uncounted too, and each choice's text.
+Uncounted = dict[int, tuple[str | None, list[str]]]
 
 
 class Batch(Struct):
     message: bytes
-    # Rows whose server gave no usage: the prompt, where it is uncounted too, and each choice's text.
-    uncounted: dict[int, tuple[str | None, list[str]]]
+    rows: int
+    uncounted: Uncounted
 
 
 def estimate_tokens(text: str) -> int:
@@ -28,11 +38,12 @@ def estimate_tokens(text: str) -> int:
 
 
 class Recorder:
-    def __init__(self, orders: Orders) -> None:
-        self._orders = orders
+    def __init__(self, orders: Orders, ticker: Ticker) -> None:
+        self._orders, self._ticker = orders, ticker
         self._header = (orders.target.group_by_header or "").lower().encode()
         self._records: list[Record] = []
-        self._uncounted: dict[int, tuple[str | None, list[str]]] = {}
+        self._uncounted: Uncounted = {}
+        self._sealed: deque[tuple[pa.RecordBatch, Uncounted]] = deque()
         self._batches: list[Batch] = []
 
     def add(self, record: Record, request: Request, ask: Ask, offset_ns: int) -> None:
@@ -57,18 +68,30 @@ class Recorder:
             self._set_counts(record, reply, ask)
 
         self._records.append(record)
-        if len(self._records) >= _BATCH_ROWS:
+        if len(self._records) == 1:
+            self._ticker.chore(monotonic_ns() + _SEAL_WITHIN_NS, self._seal)
+        elif len(self._records) >= _BATCH_ROWS:
             self._seal()
 
-    def take(self) -> list[Batch]:
-        self._seal()
+    def take(self, *, everything: bool) -> list[Batch]:
+        if everything:
+            self._seal()
+            while self._sealed:
+                self._compress()
         batches, self._batches = self._batches, []
         return batches
 
     def _seal(self) -> None:
+        """Sealing and compressing take up to a millisecond each, so they are separate chores."""
         if self._records:
-            self._batches.append(Batch(encode(to_batch(self._records)), self._uncounted))
+            self._sealed.append((to_batch(self._records), self._uncounted))
             self._records, self._uncounted = [], {}
+            self._ticker.chore(monotonic_ns(), self._compress)
+
+    def _compress(self) -> None:
+        if self._sealed:
+            batch, uncounted = self._sealed.popleft()
+            self._batches.append(Batch(encode(batch), len(batch), uncounted))
 
     def _tidy(self, text: str | None) -> str | None:
         return text and redact(text, self._orders.target.secrets)[:_MAX_TEXT_CHARS]
@@ -101,12 +124,12 @@ def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -
     if not request.decoder.streamed:
         record.last_token_ns = record.end_ns if record.status == "ok" else None
     elif reply.chunk_ns:
-        record.first_token_ns = reply.chunk_ns[0] + offset_ns
-        record.last_token_ns = reply.chunk_ns[-1] + offset_ns
-        if reply.first_answer_ns is not None:
-            record.first_answer_ns = reply.first_answer_ns + offset_ns
-        offsets = np.frombuffer(reply.chunk_ns, np.int64) - sent_ns
+        offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & _GRAIN
         record.chunk_offset_ns = array("q", offsets.tobytes())
+        record.first_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[0]
+        record.last_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[-1]
+        if reply.first_answer_ns is not None:
+            record.first_answer_ns = sent_ns + offset_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
         if len(reply.chunk_tokens) == len(reply.chunk_ns):
             record.chunk_tokens = reply.chunk_tokens.tolist()
         if len(reply.choices) > 1:

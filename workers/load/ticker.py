@@ -14,6 +14,7 @@ from time import monotonic_ns
 from workers.wire.receiver import Receiver
 
 _PERIOD_NS = 1_000_000
+_TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
 _CHORE_SLICE_NS = 500_000
 _CHORES_BEHIND_NS = 250_000_000
 _LATE_NS = 3_000_000  # a gap between drains that the period and one tick's work do not explain
@@ -32,6 +33,7 @@ class Ticker:
         self._sleepers: list[tuple[int, int, asyncio.Future[None]]] = []
         self._chores: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
+        self._turns_to_give = 0
         self._drained_ns = monotonic_ns()
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
@@ -52,15 +54,17 @@ class Ticker:
         return self.lag_ns + max(0, monotonic_ns() - self._drained_ns - _LATE_NS)
 
     def _tick(self) -> None:
-        woke = False
         try:
-            woke = self._wake_sleepers()
+            if self._wake_sleepers():
+                self._turns_to_give = _TURNS_TO_SEND
             waited_ns = monotonic_ns() - self._drained_ns
-            if waited_ns >= (2 * _PERIOD_NS if woke else _PERIOD_NS // 2):
+            if self._turns_to_give and waited_ns < _LATE_NS - _PERIOD_NS:
+                self._turns_to_give -= 1
+            elif waited_ns >= _PERIOD_NS // 2:
                 self._drain()
                 self._run_chores()
         finally:
-            if woke or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
+            if self._turns_to_give or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
                 self._handle = self._loop.call_soon(self._tick)
             else:
                 self._handle = self._loop.call_later(_PERIOD_NS / 1e9, self._tick)
@@ -70,7 +74,7 @@ class Ticker:
 
     def _wake_sleepers(self) -> bool:
         wait_ns = self._until_next_sleeper_ns()
-        if 0 < wait_ns < 1.2 * _PERIOD_NS:
+        if 0 < wait_ns < 1.2 * _PERIOD_NS and not self._turns_to_give:
             time.sleep(min(wait_ns, 50_000) / 1e9 if self.connecting else wait_ns / 1e9)
         woke = False
         while self._until_next_sleeper_ns() <= 0:
@@ -93,7 +97,7 @@ class Ticker:
 
     def _run_chores(self) -> None:
         chores, now_ns = self._chores, monotonic_ns()
-        end_ns = now_ns + min(_CHORE_SLICE_NS, self._until_next_sleeper_ns())
+        end_ns = now_ns + (0 if self._turns_to_give else min(_CHORE_SLICE_NS, self._until_next_sleeper_ns()))
         # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
         while chores and chores[0][0] <= now_ns:
             if monotonic_ns() > end_ns and chores[0][0] > now_ns - _CHORES_BEHIND_NS:
