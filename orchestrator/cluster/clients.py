@@ -65,7 +65,9 @@ class Clients:
             remove_placement_group(self._group)
 
     def _start(self, keys: Cluster, serving_node_ids: set[str], count: int) -> None:
-        if not is_embedded() or keys.labels:  # our own machine we may oversubscribe
+        if is_embedded() and keys.labels:
+            raise InputError("cluster.labels chooses among a cluster's nodes; see cluster.address.")
+        if not is_embedded():  # our own machine we may oversubscribe
             where = " on nodes labelled " + ", ".join(f"{k}={v}" for k, v in keys.labels.items())
             labels = _selector(keys, serving_node_ids)
             where = where if keys.labels else ""

@@ -27,9 +27,10 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on 127.0.0.1
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
-# Left alone, Ray's agent surveys the machine every 5 s, and holds a core for 30 ms each time.
-_IDLE_AGENT = {"REPORTER_UPDATE_INTERVAL_MS": str(10**9)}
+UNNICED = {"RAY_worker_niceness": "0"}  # Ray would run our actors at a low priority
+_LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
 _EMBEDDED = "tokenstorm-embedded"  # a label on the node of a Ray that we started
 
 
@@ -91,30 +92,28 @@ def _join(address: str | None) -> None:
 
 def _embed(stack: ExitStack) -> None:
     import ray
-    from ray._private import node, ray_constants
+    from ray._private import node, ray_constants, utils
 
     # Socket paths within may not pass 107 bytes, which a deep TMPDIR would make them.
     base = tempfile.gettempdir()
     scratch = tempfile.mkdtemp(prefix="ts", dir=base if len(base) < 24 else "/tmp")
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    stack.enter_context(_environment(_PRIVATE | {"RAY_AUTH_TOKEN": _token()}))
+    stack.enter_context(_environment(_PRIVATE | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}))
     stack.callback(ray.shutdown)
 
-    # The dashboard's process is the one that asks cloud metadata addresses where it is running, and
-    # it takes a third of the start-up. Should a later Ray start it some other way, this file in
-    # its home still keeps it from asking.
+    # The dashboard's process is the one that asks cloud metadata addresses where it is running, so
+    # we leave it out. Should a later Ray start it some other way, this file in its home still keeps
+    # it from asking. The monitors and the full agent would only take CPU from the clients.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-    home = {"HOME": str(Path.home())}
     with (
-        _environment({"HOME": scratch, **_IDLE_AGENT}),
+        _environment({"HOME": scratch, **UNNICED}),
         mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
-        mock.patch.object(node.Node, "start_api_server", lambda *_, **__: None, create=True),
-        mock.patch.object(node.Node, "start_monitor", lambda *_, **__: None, create=True),
-        mock.patch.object(node.Node, "start_log_monitor", lambda *_, **__: None, create=True),
+        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),
+        mock.patch.multiple(node.Node, create=True, **dict.fromkeys(_LEFT_OUT, mock.DEFAULT)),
     ):
         ray.init(
             address="local",
-            num_cpus=cores(),
+            num_cpus=1,  # as many workers start at once; our actors here ask for no CPU
             include_dashboard=False,
             object_store_memory=512 << 20,
             labels={_EMBEDDED: "true"},
@@ -122,17 +121,8 @@ def _embed(stack: ExitStack) -> None:
             _system_config={"enable_metrics_collection": False},
             **_QUIET,
         )
-    stack.enter_context(mock.patch.dict(ACTOR_ENVIRONMENT, home))
 
 
-# What our actors get on top of their node's environment.
-ACTOR_ENVIRONMENT = {"RAY_worker_niceness": "0"}
-_TOKEN = secrets.token_hex(32)
-
-
-def _token() -> str:
-    """One for the life of the process, since Ray remembers the first that it sees."""
-    return os.environ.get("RAY_AUTH_TOKEN", _TOKEN)
 
 
 @contextmanager

@@ -10,7 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.connect import ACTOR_ENVIRONMENT, is_embedded, on_kubernetes
+from orchestrator.cluster.connect import UNNICED, is_embedded, on_kubernetes
 from orchestrator.console import counted, say
 from orchestrator.errors import InputError
 
@@ -97,8 +97,9 @@ def reserve(
 
 def start_actor(kind: type, group: PlacementGroup | None, bundle: int, **resources: Any) -> Any:
     placed = PlacementGroupSchedulingStrategy(group, bundle) if group else None
-    options = {"scheduling_strategy": placed, "runtime_env": {"env_vars": dict(ACTOR_ENVIRONMENT)}}
-    return ray.remote(kind).options(**options, **resources, enable_task_events=False).remote()
+    environment = None if is_embedded() else {"env_vars": UNNICED}
+    options = {"scheduling_strategy": placed, "runtime_env": environment, "enable_task_events": False}
+    return ray.remote(kind).options(**options, **resources).remote()
 
 
 def _values(selector: str) -> list[str]:

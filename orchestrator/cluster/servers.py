@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from time import monotonic, sleep
 from typing import Any
 
@@ -92,13 +93,15 @@ class Servers:
         placed = placement_group_table(self._group)["bundles_to_node_id"]
         by_id = {node.id: node for node in nodes()}
 
+        # An embedded Ray's workers have a stand-in for the home folder, where models are cached.
+        env = ({"HOME": str(Path.home())} if is_embedded() else {}) | serve.env
         starting = []
         for number in range(serve.replicas):
             node = by_id[placed[number]]
             host = "127.0.0.1" if is_embedded() else node.address
             actor = start_actor(ServerActor, self._group, number, num_cpus=0, num_gpus=gpus)
             starting.append(
-                (actor, node, host, actor.start.remote(command, host, serve.venv, serve.env, gpus))
+                (actor, node, host, actor.start.remote(command, host, serve.venv, env, gpus))
             )
         for actor, node, host, pending in starting:
             try:

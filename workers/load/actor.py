@@ -10,6 +10,7 @@ import socket
 import struct
 import sys
 from contextlib import suppress
+from itertools import count
 from time import monotonic_ns, time_ns
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from workers.records import Record, encode, to_batch
 
 _MOST_FILES = 1 << 20
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SPARE_BLOCKS = 4_000_000
 _SLICE_NS = 500_000
 
 
@@ -31,10 +33,8 @@ class ClientActor:
         self._running: asyncio.Task[None] | None = None
         pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own faults in megabytes at a time
         encode(to_batch([Record("", 0, 0, False, 0, 0)]))  # Arrow's first call is slow
-        # Leave the imports out of every later collection, and make full collections rare.
         gc.collect()
-        gc.freeze()
-        gc.set_threshold(2000, 5, 1000)
+        gc.freeze()  # leaves the imports out of every later collection
 
     async def describe(self) -> dict[str, str | int]:
         return {
@@ -60,6 +60,7 @@ class ClientActor:
         client = self._prepared()
         client.offset_ns = offset_ns
         self._running = asyncio.create_task(client.run(start_ns))
+        self._sweeping = asyncio.create_task(_collect_garbage(self._running))
 
     async def exchange(
         self, blocks: list[bytes | None], offset_ns: int, halt: bool
@@ -80,6 +81,25 @@ class ClientActor:
         if self._client is None:
             raise RuntimeError("the client has no orders")
         return self._client
+
+
+async def _collect_garbage(running: asyncio.Task[None]) -> None:
+    """Little and often, where Python would stop the loop for tens of milliseconds now and then.
+
+    The client makes no reference cycles that last, so older objects are left alone unless they
+    pile up after all.
+    """
+    gc.disable()
+    most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
+    for turn in count():
+        await asyncio.sleep(0.02)
+        if running.done():
+            break
+        gc.collect(0)
+        if turn % 500 == 0 and sys.getallocatedblocks() > most_blocks:
+            gc.collect()
+            most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
+    gc.enable()
 
 
 def _ask_for_short_slices() -> None:

@@ -24,6 +24,7 @@ from workers.wire.clock import ask_for_stamps
 from workers.wire.receiver import Connection, Receiver, Tls
 
 _MAX_IDLE_NS = 4 * 10**9  # vLLM, SGLang and llama.cpp hang up after 5 s
+_NO_LIMITS = aiohttp.ClientTimeout()
 _OUR_LIMITS = {
     errno.EADDRNOTAVAIL: "no source port is left on the client's machine; add machines, keep "
     "target.keepalive on, or widen net.ipv4.ip_local_port_range",
@@ -72,6 +73,7 @@ class Pool:
         self._connect_s = target.limits.connect_s
         self._receiver = receiver
         self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._request: aiohttp.ClientRequest | None = None
         self._idle: deque[Connection] = deque()
         self.head = self._head(endpoint.headers)
 
@@ -110,16 +112,16 @@ class Pool:
         await self._connector.close()
 
     async def _connect(self) -> Connection:
-        proxy = self._proxy
-        request = aiohttp.ClientRequest(
+        request = self._request or aiohttp.ClientRequest(
             "POST",
             self._url,
             loop=asyncio.get_running_loop(),
             ssl=self._tls or True,
-            proxy=proxy and proxy.with_user(None),
+            proxy=self._proxy and self._proxy.with_user(None),
             proxy_headers=self._proxy_login(),
         )
-        opened = await self._connector.connect(request, [], aiohttp.ClientTimeout())
+        self._request = None if self._proxy else request  # a proxy's request is changed by use
+        opened = await self._connector.connect(request, [], _NO_LIMITS)
         transport = opened.transport
         try:
             if transport is None or transport.is_closing():
