@@ -69,7 +69,7 @@ class Clients:
             raise InputError("cluster.labels chooses among a cluster's nodes; see cluster.address.")
         if not is_embedded():  # our own machine we may oversubscribe
             where = " on nodes labelled " + ", ".join(f"{k}={v}" for k, v in keys.labels.items())
-            labels = _selector(keys, serving_node_ids)
+            labels = _selector(keys, serving_node_ids, count)
             where = where if keys.labels else ""
             self._group = reserve(
                 [{"CPU": 1}] * count,
@@ -77,7 +77,7 @@ class Clients:
                 "SPREAD",
                 keys.wait,
                 f"{counted(count, 'client')} of 1 CPU each{where}"
-                + (", away from the servers" if labels != keys.labels else ""),
+                + (", away from the servers" if serving_node_ids and labels != keys.labels else ""),
                 "Change cluster.clients or cluster.labels, add nodes",
             )
         cpus = 1 if self._group else 0
@@ -100,14 +100,18 @@ def room_for_clients(keys: Cluster, serving_node_ids: set[str]) -> int:
     """How many clients can have a core each. One core of our own machine is left to the driver."""
     if is_embedded():
         return max(1, cores() - 1)
-    labels = _selector(keys, serving_node_ids)
-    return max(
-        1, int(sum(node.resources.get("CPU", 0) for node in nodes() if node.matches(labels)))
-    )
+    return max(1, _cpus(_selector(keys, serving_node_ids)))
 
 
-def _selector(keys: Cluster, serving_node_ids: set[str]) -> dict[str, str]:
-    """The user's labels, and away from the serving nodes if any other node will do."""
-    away = {NODE_ID: f"!in({','.join(sorted(serving_node_ids))})"} | keys.labels
-    others = any(node.resources.get("CPU") and node.matches(away) for node in nodes())
-    return away if serving_node_ids and others else keys.labels
+def _selector(keys: Cluster, serving_node_ids: set[str], count: int = 0) -> dict[str, str]:
+    """The user's labels, and off the serving nodes and the driver's as far as the cluster allows."""
+    own = ray.get_runtime_context().get_node_id()
+    for avoided, cpus in ((serving_node_ids | {own}, count), (serving_node_ids, 1)):
+        labels = {NODE_ID: f"!in({','.join(sorted(avoided))})"} | keys.labels
+        if avoided and cpus and _cpus(labels) >= cpus:
+            return labels
+    return keys.labels
+
+
+def _cpus(labels: dict[str, str]) -> int:
+    return int(sum(node.resources.get("CPU", 0) for node in nodes() if node.matches(labels)))

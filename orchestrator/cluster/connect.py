@@ -98,7 +98,9 @@ def _embed(stack: ExitStack) -> None:
     base = tempfile.gettempdir()
     scratch = tempfile.mkdtemp(prefix="ts", dir=base if len(base) < 24 else "/tmp")
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    stack.enter_context(_environment(_PRIVATE | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)}))
+    stack.enter_context(
+        _environment(_PRIVATE | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)})
+    )
     stack.callback(ray.shutdown)
 
     # The dashboard's process is the one that asks cloud metadata addresses where it is running, so
@@ -121,8 +123,6 @@ def _embed(stack: ExitStack) -> None:
             _system_config={"enable_metrics_collection": False},
             **_QUIET,
         )
-
-
 
 
 @contextmanager

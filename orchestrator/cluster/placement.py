@@ -98,7 +98,11 @@ def reserve(
 def start_actor(kind: type, group: PlacementGroup | None, bundle: int, **resources: Any) -> Any:
     placed = PlacementGroupSchedulingStrategy(group, bundle) if group else None
     environment = None if is_embedded() else {"env_vars": UNNICED}
-    options = {"scheduling_strategy": placed, "runtime_env": environment, "enable_task_events": False}
+    options = {
+        "scheduling_strategy": placed,
+        "runtime_env": environment,
+        "enable_task_events": False,
+    }
     return ray.remote(kind).options(**options, **resources).remote()
 
 

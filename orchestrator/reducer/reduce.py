@@ -22,7 +22,6 @@ _PIECES_WORTH_RAY = 4
 _TASK_S = 600
 
 
-
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
     pieces = _pieces(folder)
     until_ns = min(manifest.stop_ns or math.inf, manifest.halted_ns or math.inf)

@@ -129,7 +129,9 @@ def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -
         record.first_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[0]
         record.last_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[-1]
         if reply.first_answer_ns is not None:
-            record.first_answer_ns = sent_ns + offset_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
+            record.first_answer_ns = (
+                sent_ns + offset_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
+            )
         if len(reply.chunk_tokens) == len(reply.chunk_ns):
             record.chunk_tokens = reply.chunk_tokens.tolist()
         if len(reply.choices) > 1:

@@ -97,7 +97,9 @@ class Ticker:
 
     def _run_chores(self) -> None:
         chores, now_ns = self._chores, monotonic_ns()
-        end_ns = now_ns + (0 if self._turns_to_give else min(_CHORE_SLICE_NS, self._until_next_sleeper_ns()))
+        end_ns = now_ns + (
+            0 if self._turns_to_give else min(_CHORE_SLICE_NS, self._until_next_sleeper_ns())
+        )
         # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
         while chores and chores[0][0] <= now_ns:
             if monotonic_ns() > end_ns and chores[0][0] > now_ns - _CHORES_BEHIND_NS:

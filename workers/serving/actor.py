@@ -55,7 +55,11 @@ class ServerActor:
             for name, value in os.environ.items()
             if name != "OMP_NUM_THREADS" and not (venv and name in ("PYTHONPATH", "VIRTUAL_ENV"))
         }
-        programs = Path(venv.replace("~", env.get("HOME", str(Path.home())), venv.startswith("~")), "bin") if venv else Path(sys.executable).parent
+        programs = (
+            Path(venv.replace("~", env.get("HOME", str(Path.home())), venv.startswith("~")), "bin")
+            if venv
+            else Path(sys.executable).parent
+        )
         inherited["PATH"] = os.pathsep.join([str(programs), os.environ.get("PATH", os.defpath)])
         inherited["PYTHONUNBUFFERED"] = "1"
         inherited["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which NVML counts

@@ -1,0 +1,126 @@
+"""Serving actors on the embedded Ray."""
+
+import json
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from orchestrator.cluster.engines import command
+from orchestrator.errors import InputError, TargetError
+from orchestrator.scenario.read import build, read_settings
+from tests.support.programs import ROOT, TOKENSTORM, living, started, wait_for
+
+FAKE = [
+    sys.executable,
+    str(ROOT / "tests/support/fake_engine.py"),
+    "--host",
+    "{host}",
+    "--port",
+    "{port}",
+]
+
+
+def engine(*arguments):
+    return [
+        "serve.engine=command",
+        f"serve.command={json.dumps(arguments)}",
+        f"serve.env.PYTHONPATH={ROOT}",
+    ]
+
+
+def command_for(*settings):
+    return command(build(read_settings(None, settings)).serve)
+
+
+def test_engine_commands():
+    address = ["--host", "{host}", "--port", "{port}"]
+    assert command_for("serve.engine=sglang", "serve.model=m", "serve.gpus=4", "serve.args=[--x, 1.10]") == [
+        "sglang", "serve", "--model-path", "m", *address, "--tensor-parallel-size", "4", "--enable-metrics", "--x", "1.10",
+    ]  # fmt: skip
+    assert command_for("serve.engine=vllm", "serve.model=m", "serve.gpus=8", "serve.args=[-dp, 8]")[
+        3:
+    ] == [*address, "-dp", "8"]
+    with pytest.raises(InputError, match="--port"):
+        command_for("serve.engine=vllm", "serve.model=m", "serve.args=[--port=1]")
+
+
+def test_a_server_that_fails_to_start_is_reported_with_its_log_and_without_its_secrets(
+    run, tmp_path
+):
+    script = "import sys; print('args:', sys.argv); sys.exit('CUDA out of memory; $(no shell)')"
+    with pytest.raises(TargetError) as failure:
+        run(
+            None,
+            *engine(sys.executable, "-c", script, "{port}"),
+            "serve.args=[--api-key, canary-1]",
+        )
+    assert "exited with status 1" in str(failure.value)
+    assert "CUDA out of memory; $(no shell)" in str(failure.value)
+    log = (tmp_path / "run-0/logs/server-0.log").read_text()
+    assert "'--api-key', '***'" in log
+    assert "canary-1" not in log + str(failure.value)
+
+
+def test_a_missing_engine_and_missing_gpus(run):
+    with pytest.raises(TargetError, match="cannot run no-such-engine"):
+        run(None, *engine("no-such-engine", "{port}"))
+    with pytest.raises(InputError, match="no room for 2 replicas of 64 H100 GPUs"):
+        run(
+            None,
+            *engine("x", "{port}"),
+            "serve.gpus=64",
+            "serve.replicas=2",
+            "serve.accelerator=H100",
+            "cluster.wait=0",
+        )
+
+
+def test_a_server_that_dies_under_load(run):
+    dying = "import os, signal, sys; signal.alarm(7); os.execv(sys.argv[1], sys.argv[1:])"
+    result = run(
+        None, *engine(sys.executable, "-c", dying, *FAKE), "load.rate=10", "load.duration=100"
+    )
+    assert (result.exit_code, result.summary["state"]) == (5, "target_died")
+    assert "killed by signal 14" in result.summary["state_detail"]
+    assert "Simulating an LLM server at http://127.0.0.1:" in result.summary["state_detail"]
+    assert (Path(result.dir) / "logs/server-0.log").exists()
+
+
+def family(driver):
+    """The driver's descendants, and the server's, which have left its family."""
+    members = [p for p in psutil.process_iter() if p.pid != driver.pid and marked(p, driver)]
+    return {" ".join(p.cmdline()) + f" #{p.pid}": p for p in living(members)}
+
+
+def marked(process, driver):
+    try:
+        return process.environ().get("TEST_MARK") == driver.mark
+    except psutil.Error:
+        return False
+
+
+@pytest.mark.parametrize("victim", ["driver", "ray::ServerActor", "raylet/raylet"])
+def test_no_server_outlives_a_sigkill(victim, tmp_path):
+    settings = [*engine(*FAKE), "load.rate=5", "load.duration=100", f"output.dir={tmp_path}/run"]
+    with started(
+        ["env", f"TEST_MARK={tmp_path}", *TOKENSTORM, "run", *settings], tmp_path / "log"
+    ) as driver:
+        driver.mark = str(tmp_path)
+        wait_for(lambda: (tmp_path / "run/shards").exists())
+        ours = [
+            p
+            for name, p in family(driver).items()
+            if any(w in name for w in ("simulator", "sleep 600", "watchdog"))
+        ]
+        assert len(ours) == 4
+        under = driver.children(recursive=True)
+        (
+            driver if victim == "driver" else next(p for p in under if victim in p.cmdline()[0])
+        ).kill()
+        wait_for(lambda: not living(ours), 60)
+        if victim == "ray::ServerActor":
+            assert driver.wait(60) == 5
+        if victim == "driver":
+            wait_for(lambda: not living(under), 60)

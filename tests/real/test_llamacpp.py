@@ -1,0 +1,122 @@
+"""Against a real llama.cpp server, whose own counters are the truth."""
+
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import tokenstorm
+from tests.support.folders import warned
+from tests.support.programs import CACHE, FINE, ROOT, cli, get, program, public_data
+
+
+def counter(llama, name):
+    return int(float(re.search(rf"^llamacpp:{name}_total (\S+)", get(f"{llama}/metrics"), re.M)[1]))
+
+
+def test_two_clients_on_real_text_count_what_the_server_counts(llama, run):
+    before = {name: counter(llama, name) for name in ("prompt_tokens", "tokens_predicted")}
+    text = f"dataset.path={ROOT}/orchestrator/workload/prose.txt"
+    settings = [
+        "cluster.clients=2",
+        "load.concurrency=4",
+        "load.requests=12",
+        "dataset.output_tokens={min: 3, max: 9}",
+    ]
+    result = run(llama, text, *settings, "target.check=false", f"telemetry.metrics_urls={llama}")
+    tokens = result.summary["tokens"]
+    assert (result.summary["requests"]["ok"], set(result.records["client"])) == (12, {0, 1})
+    assert tokens["output"] == counter(llama, "tokens_predicted") - before["tokens_predicted"]
+    assert (
+        tokens["input"] - tokens["cached"]
+        == counter(llama, "prompt_tokens") - before["prompt_tokens"]
+    )
+    assert result.summary["server"]["output_tokens"] == tokens["output"]
+    assert not warned(result.summary, "The server counted")
+
+
+def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
+    path = public_data("llm_load_test_500.jsonl")
+    settings = ["load.concurrency=2", "load.requests=2", "dataset.filter.max_total_tokens=200"]
+    done = cli(
+        "run", f"target.url={llama}", f"dataset.path={path}", *settings, f"output.dir={tmp_path}"
+    )
+    assert done.returncode in FINE, done.stderr
+    records = tokenstorm.load(tmp_path).records
+    assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
+
+
+def test_200_streams_back_to_back(llama, run):
+    settings = [
+        "target.api=completions",
+        "dataset.input_tokens=2",
+        "dataset.output_tokens=1",
+        "tokenizer.mode=none",
+    ]
+    assert run(llama, *settings, "load.requests=200").summary["requests"]["ok"] == 200
+
+
+def test_cancellations_and_two_choices_add_up(llama, run):
+    settings = [
+        "target.n=2",
+        "load.cancel.fraction=0.4",
+        "load.cancel.after_chunks=2",
+        "dataset.output_tokens=8",
+    ]
+    result = run(llama, *settings, "load.concurrency=2", "load.requests=12")
+    counts, ok = result.summary["requests"], result.records[result.records["status"] == "ok"]
+    assert 0 < counts["cancelled"] == 12 - counts["ok"]
+    assert (set(ok["output_tokens"]), {tuple(each) for each in ok["choice_tokens"]}) == (
+        {16},
+        {(8, 8)},
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "mode"), [("random", "hf"), ("sonnet", "hf"), ("sonnet", "server")]
+)
+def test_generated_prompts_have_the_length_asked_and_share_only_what_is_asked(
+    kind, mode, llama, smol, run
+):
+    settings = [
+        f"dataset.kind={kind}",
+        f"tokenizer.mode={mode}",
+        f"tokenizer.name={smol}",
+        "load.requests=4",
+    ]
+    settings += [
+        "target.api=completions",
+        "dataset.output_tokens=1",
+        "dataset.input_tokens={min: 60, max: 90}",
+    ]
+    # A salt of its own for each case, since chance may match a first token left in the server's cache.
+    apart = run(llama, *settings, f"dataset.salt={kind}{mode}").records
+    assert list(apart["input_tokens"]) == list(apart["planned_input_tokens"])
+    assert set(apart["cached_tokens"]) == {0}
+    shared = run(llama, *settings, f"dataset.salt={mode}{kind}", "dataset.prefix_tokens=50").records
+    assert list(shared["input_tokens"]) == list(shared["planned_input_tokens"])
+    assert list(shared["cached_tokens"]) == [0, 50, 50, 50]
+
+
+@pytest.mark.parametrize("api", ["responses", "messages"])
+def test_its_other_apis(api, llama, run):
+    summary = run(llama, f"target.api={api}", "load.requests=2").summary
+    assert (summary["latency_ms"]["ttft"]["count"], summary["tokens"]["output"]) == (2, 8)
+
+
+def test_it_can_be_co_scheduled(smol, run):
+    venv = Path(program("llama-server")).parents[1]
+    settings = [
+        f"serve.model={CACHE}/smol/model.gguf",
+        f"serve.venv={venv}",
+        "serve.args=[-t, 1, -c, 1024, --api-key, canary-1]",
+    ]
+    result = run(None, "serve.engine=llamacpp", *settings, "load.requests=3")
+    assert result.summary["server"]["output_tokens"] == result.summary["tokens"]["output"] == 12
+    assert warned(result.summary, "Clients shared")
+    folder = Path(result.dir)
+    assert "listening" in (folder / "logs/server-0.log").read_text()
+    manifest = (folder / "manifest.json").read_text()
+    assert "canary-1" not in manifest
+    assert json.loads(manifest)["servers"][0]["url"].startswith("http://127.0.0.1:")
