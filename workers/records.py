@@ -34,6 +34,7 @@ class Record(Struct, gc=False):
     ready_ns: int
     started_ns: int | None = None
     sent_ns: int | None = None
+    first_byte_ns: int | None = None
     first_token_ns: int | None = None
     first_answer_ns: int | None = None
     last_token_ns: int | None = None

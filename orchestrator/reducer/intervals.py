@@ -8,6 +8,7 @@ sample. When the tail beyond a percentile holds too few of those, no method help
 """
 
 import math
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,18 +17,19 @@ from orchestrator.reducer.percentiles import Floats
 
 SECTIONS = 10
 _Z = 1.96
-# Student's t at 97.5%, by degrees of freedom.
-_T = {1: 12.706, 2: 4.303, 3: 3.182, 4: 2.776, 5: 2.571, 7: 2.365, 9: 2.262, 15: 2.131, 10**9: _Z}
 _LEAST_IN_TAIL = 10  # independent samples beyond a percentile
-_HEADROOM = 5
+_HEADROOM = 6
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
 
 Interval = tuple[float, float]
 
 
-def t_value(freedom: float) -> float:
-    known = sorted(_T, reverse=True)
-    return float(np.interp(1 / max(1, freedom), [1 / f for f in known], [_T[f] for f in known]))
+@cache
+def t_value(freedom: int, confidence: float = 0.975) -> float:
+    """A quantile of Student's t. For t = sqrt(f) tan(a), the angle's density is cos(a) ** (f - 1)."""
+    edges = np.linspace(0, math.pi / 2, 20_001)
+    mass = np.append(0, (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum())
+    return math.sqrt(freedom) * math.tan(np.interp(2 * confidence - 1, mass / mass[-1], edges))
 
 
 def in_order(times_s: Floats, values: Floats) -> Floats:
@@ -69,12 +71,12 @@ def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
 
     `strain` is each request's latency as a share of its limit. Misses come in bursts, so a short run
     can see none by luck; we therefore count only independent samples. That is needless where even
-    the worst request was nowhere near the limit, and there every request counts.
+    the slow requests were nowhere near the limit, and there every request counts.
     """
     share, finite = float(good.mean()), strain[np.isfinite(strain)]
     worth = float(len(good))
     if len(finite):
-        worst, typical = float(finite.max()), float(np.median(finite))
+        typical, worst = np.percentile(finite, [50, 98])
         if 1 - worst < _HEADROOM * (worst - typical):
             worth /= correlation_time(finite)
     low, high = _wilson(share, worth)

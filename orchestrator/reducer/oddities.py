@@ -22,7 +22,10 @@ def oddities(run: Analysis) -> Iterator[str]:
         for dataset in run.manifest.datasets:
             yield from _prompts(run, dataset)
     if steps := sum(entry.clock_steps for entry in run.manifest.clients):
-        yield f"A client's wall clock stepped {counted(steps, 'time')}; the records are corrected for it."
+        yield (
+            f"A client's wall clock stepped {counted(steps, 'time')}; "
+            "the records are corrected for it."
+        )
 
 
 def _endings(run: Analysis) -> Iterator[str]:
@@ -33,12 +36,16 @@ def _endings(run: Analysis) -> Iterator[str]:
         yield f"The run was ended early: {manifest.state_detail}."
     if unfinished := (run.measured & run.where("status", "unfinished")).sum():
         advice = " Raise load.drain to let them finish." if manifest.state == "complete" else ""
-        yield f"{counted(unfinished, 'request')} did not finish, so the percentiles are lower bounds.{advice}"
+        yield (
+            f"{counted(unfinished, 'request')} did not finish, "
+            f"so the percentiles are lower bounds.{advice}"
+        )
     waits_ms = run["cap_wait"][run.measured]
     if (waits_ms > 0).any() or (run.held_back and manifest.scenario["load"]["concurrency"]):
         held = f", and {run.held_back:,} more never got a slot" if run.held_back else ""
         yield (
-            f"The cap (load.concurrency) made {counted((waits_ms > 0).sum(), 'request')} wait, for up to "
+            "The cap (load.concurrency) made "
+            f"{counted((waits_ms > 0).sum(), 'request')} wait, for up to "
             f"{waits_ms.max(initial=0):,.0f} ms{held}. The figures from the due time include that."
         )
 
@@ -51,7 +58,8 @@ def _outputs(run: Analysis) -> Iterator[str]:
         yield f"The server ignored target.n={target['n']}: every answer has one choice."
     if estimates := (ok & run.where("token_count_source", "estimate")).sum():
         yield (
-            f"The token counts of {counted(estimates, 'request')} are estimates, since the server gave no "
+            f"The token counts of {counted(estimates, 'request')} "
+            "are estimates, since the server gave no "
             "usage for them; so are TPOT and tokens/s. Set tokenizer.name to count them."
         )
     asked = run["planned_output_tokens"] * choices
@@ -60,7 +68,8 @@ def _outputs(run: Analysis) -> Iterator[str]:
     if short.any() and target["ignore_eos"] is not False and target["api"] != "embeddings":
         yield (
             f"{short.sum():,} of {counted(ok.sum(), 'answer')} came out shorter than asked: "
-            f"{run['output_tokens'][short].mean():,.0f} tokens on average, not {asked[short].mean():,.0f}. "
+            f"{run['output_tokens'][short].mean():,.0f} tokens "
+            f"on average, not {asked[short].mean():,.0f}. "
             "The server stops early (it lacks ignore_eos, or its context is full)."
         )
 
@@ -77,9 +86,14 @@ def _delivery(run: Analysis) -> Iterator[str]:
         )
     whole = ok & (run["chunks"] == 0) & ~np.isnan(run["e2e"])
     if target["stream"] and target["api"] != "embeddings" and whole.any():
-        yield f"The server did not stream {counted(whole.sum(), 'answer')}, for which TTFT is unknown."
+        yield (
+            f"The server did not stream {counted(whole.sum(), 'answer')}, "
+            "for which TTFT is unknown."
+        )
     if (ok & run.where("clock", "user")).sum() > 0.01 * ok.sum():
-        yield "Kernel receive times were not available; chunks were timed on reading, 1 to 2 ms late."
+        yield (
+            "Kernel receive times were not available; chunks were timed on reading, 1 to 2 ms late."
+        )
 
 
 def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[str]:
@@ -97,7 +111,8 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[str]:
     leeway = 0 if dataset.exact_lengths else 0.05 * planned
     if ((counts < planned - leeway) | (counts > planned + leeway + template)).mean() > 0.1:
         yield (
-            f"The server counts {counts.mean():,.0f} tokens on average in {whose}, where the plan has "
+            f"The server counts {counts.mean():,.0f} tokens "
+            f"on average in {whose}, where the plan has "
             f"{planned.mean():,.0f}. Set tokenizer.name to the model's own tokenizer."
         )
     cached, shared = run["cached_tokens"][rows], dataset.shared_tokens

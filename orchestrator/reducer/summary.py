@@ -39,7 +39,8 @@ def summarise(run: Analysis) -> Json:
     warnings = [*manifest.warnings, *oddities(run), *disagreements, *warnings]
     if growth := slo.queue_growth(run):
         warnings.append(
-            f"The queue was still growing, by {growth:,.0f} ms of waiting each second: the server does "
+            f"The queue was still growing, by {growth:,.0f} "
+            "ms of waiting each second: the server does "
             "not keep up with this load, and a longer run would show worse latencies."
         )
     intervals, needed = slo.latency_intervals(run, bool(growth))

@@ -115,7 +115,8 @@ def _stalls(run: Analysis) -> list[str]:
         return []
     worst = max(stalled, key=lambda entry: entry.stalled_ns)
     return [
-        f"Loop lag: client {worst.client} stalled {worst.stalls} times, for {worst.stalled_ns / 1e9:.1f} s "
+        f"Loop lag: client {worst.client} stalled {worst.stalls} times, "
+        f"for {worst.stalled_ns / 1e9:.1f} s "
         f"in all and up to {worst.longest_gap_ns / 1e6:,.0f} ms at once. {MORE_CLIENTS}"
     ]
 

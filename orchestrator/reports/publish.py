@@ -8,6 +8,8 @@ import pyarrow.parquet as pq
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.reduce import reduce_shards
 from orchestrator.reducer.summary import SUMMARY, summarise
+from orchestrator.reports.page import write_page
+from orchestrator.reports.run_page import run_page
 from orchestrator.run.manifest import MANIFEST, Manifest, read_manifest
 from orchestrator.scenario.schema import Slo
 from orchestrator.storage import Folder
@@ -36,4 +38,5 @@ def publish(folder: Folder, slo: Slo | None = None, trace: Trace | None = None) 
         folder.write_json(MANIFEST, run.manifest)
     summary = summarise(run)
     folder.write_json(SUMMARY, summary)
+    write_page(folder, run_page(run, summary))
     return summary

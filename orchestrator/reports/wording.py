@@ -31,6 +31,8 @@ SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from
 class Table:
     header: list[str]
     rows: list[list[str]]
+    links: list[str | None] | None = None  # for each row, within the folder of the page
+    prose: bool = False  # the last column is text
 
 
 def number(value: float | None) -> str:
@@ -82,8 +84,10 @@ def facts(summary: Json) -> Iterator[tuple[str, str]]:
     yield (
         "Throughput",
         (
-            f"{number(rates['requests_per_s'])} requests/s of {number(rates['offered_per_s'])} offered; "
-            f"{number(rates['input_tokens_per_s'])} tokens/s in, {number(rates['output_tokens_per_s'])} out"
+            f"{number(rates['requests_per_s'])} requests/s "
+            f"of {number(rates['offered_per_s'])} offered; "
+            f"{number(rates['input_tokens_per_s'])} tokens/s in, "
+            f"{number(rates['output_tokens_per_s'])} out"
         ),
     )
     asked = f" of {streams['asked']:,} allowed" if streams["asked"] else ""
@@ -123,7 +127,8 @@ def _server_line(server: Json) -> str:
         parts.append(counted(server["preemptions"], "preemption"))
     if server["output_tokens"] is not None:
         parts.append(
-            f"counted {server['output_tokens']:,.0f} output tokens to our {server['our_output_tokens']:,.0f}"
+            f"counted {server['output_tokens']:,.0f} output "
+            f"tokens to our {server['our_output_tokens']:,.0f}"
         )
     return "; ".join(parts)
 
@@ -257,7 +262,8 @@ def slo_line(slo: Json) -> str:
     ]
     return (
         f"{result}: {percent(slo['attainment'])} of requests ({percent(slo['interval'][0])} to "
-        f"{percent(slo['interval'][1])}) had {limits_text(slo['limits'])}, and {percent(slo['target'])} "
+        f"{percent(slo['interval'][1])}) had {limits_text(slo['limits'])}, "
+        f"and {percent(slo['target'])} "
         f"must. Goodput {number(slo['goodput_per_s'])}/s."
         + (f" Misses: {', '.join(misses)}." if misses else "")
     )

@@ -126,8 +126,11 @@ class Drive:
             if ending is None and any(member.active for member in self._members):
                 ending = wanted
                 self._read_clocks(began_s + _ROUND_S)
-                while ending is None and monotonic() < began_s + _ROUND_S and not interrupted():
-                    sleep(0.05)
+                next_s = began_s + min(
+                    _ROUND_S, max(0.1, elapsed_s / 8)
+                )  # a short run ends promptly
+                while ending is None and monotonic() < next_s and not interrupted():
+                    sleep(min(0.1, max(0, next_s - monotonic())))
         if ending is None:
             for member in self._members:
                 if member.entry.lost is None:

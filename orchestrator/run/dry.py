@@ -66,4 +66,7 @@ def _text(turn: Turn) -> str:
 def _spread(counts: list[int]) -> str:
     if not counts:
         return "as the model chooses"
-    return f"{min(counts):,} to {max(counts):,}, mean {np.mean(counts):,.0f} (of the first {len(counts):,})"
+    return (
+        f"{min(counts):,} to {max(counts):,}, "
+        f"mean {np.mean(counts):,.0f} (of the first {len(counts):,})"
+    )

@@ -12,6 +12,7 @@ from orchestrator.clock import now_ns, wall_ahead_ns
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.console import counted, say
 from orchestrator.errors import InputError, StorageError, TargetError
+from orchestrator.reports.publish import publish
 from orchestrator.run import signals
 from orchestrator.run.counting import with_counts
 from orchestrator.run.liveness import Liveness
@@ -71,8 +72,6 @@ def execute(rig: Rig, scenario: Scenario, folder: Folder, referee: Referee | Non
         except BaseException:
             rig.stop_clients()
             raise
-        from orchestrator.reports.publish import publish
-
         summary = publish(folder, trace=partial(export_spans, scenario))
     if received and summary["state"] != "interrupted":
         summary["state"] = "interrupted"  # the folder is whole, but a series must still stop
@@ -94,7 +93,8 @@ def _enrol(prepared: Prepared, clients: "Clients", rig: Rig) -> None:
     serving = rig.servers.node_ids if rig.servers and not manifest.simulated else set()
     if shared := sorted({client.node for client in members if client.node_id in serving}):
         manifest.warnings.append(
-            f"Clients shared {', '.join(shared)} with the servers, and may have taken CPU from them."
+            f"Clients shared {', '.join(shared)} with the servers, "
+            "and may have taken CPU from them."
         )
     if is_embedded() and len(members) > rig.room_for_clients(prepared.scenario) + 1:
         manifest.warnings.append(f"This machine has fewer cores than the {len(members)} clients.")
@@ -114,7 +114,7 @@ def _send_load(
     target = prepared.orders[0].target
     _claim(folder, manifest)
     say(
-        f"Sending {plan.describe(size)}, from {counted(len(prepared.orders), 'client')}.\n"
+        f"Sending {manifest.load}, from {counted(len(prepared.orders), 'client')}.\n"
         f"Results go to {folder}"
     )
     scraper = Scraper(prepared.scenario, target, servers)
@@ -229,4 +229,7 @@ def _rescue(
             spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
     except (OSError, StorageError):
         return f"{told}`tokenstorm report {folder}` recovers all that was written."
-    return f"{told}copy the rest of its records into it from {spare}, then run `tokenstorm report {folder}`."
+    return (
+        f"{told}copy the rest of its records into it from {spare}, "
+        f"then run `tokenstorm report {folder}`."
+    )

@@ -77,7 +77,8 @@ class Liveness:
         (first_s, started, _, cancelled), last = self._before[0], self._before[-1]
         span_s = max(last[0] - first_s, 1e-3)
         return (
-            f"In the {span_s:.0f} s before, it was sent {(last[1] - started) / span_s:,.1f} requests/s "
+            f"In the {span_s:.0f} s before, "
+            f"it was sent {(last[1] - started) / span_s:,.1f} requests/s "
             f"with up to {max(entry[2] for entry in self._before):,} in flight, and "
             f"we cancelled {counted(last[3] - cancelled, 'request')}."
         )

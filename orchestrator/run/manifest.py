@@ -66,6 +66,7 @@ class Manifest(Struct, kw_only=True):
     start_ns: int = 0
     stop_ns: int | None = None  # when a timed run's sending was to end
     halted_ns: int | None = None  # when it was ended early
+    load: str = ""  # in words
     closed_loop: bool = False
     stages: list[Stage] = []  # the load asked for, if it changed; none for a steady one
     steady: bool = True

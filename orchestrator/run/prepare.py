@@ -70,6 +70,7 @@ def prepare(rig: Rig, scenario: Scenario) -> Prepared:
         scenario=masked(scenario),
         versions=_versions(target, ask_server=scenario.target.check),
         simulated=scenario.serve.engine == "simulator",
+        load=plan.describe(size),
         closed_loop=plan.closed_loop,
         stages=plan.stages if scenario.load.stages else [],
         steady=bool(plan.stages) and not scenario.load.stages,
@@ -101,7 +102,8 @@ def _meet_target(
     findings = probe(target, distinct, listed, run_id)
     if len(listed) > 1 and not scenario.target.model and not all(d.model for d in plan.datasets):
         findings.warnings.append(
-            f"The server lists {len(listed)} models, and {listed[0]} is used; choose with target.model."
+            f"The server lists {len(listed)} models, "
+            f"and {listed[0]} is used; choose with target.model."
         )
     findings.warnings += [
         f"The server does not list the model {model}, yet it answers; it may be serving another: "

@@ -1,5 +1,6 @@
 """The progress line: tqdm on a terminal, and a plain line now and then elsewhere."""
 
+import os
 import sys
 from collections import deque
 from statistics import median
@@ -23,7 +24,8 @@ class Progress:
         self._recent: deque[tuple[float, int, int]] = deque([(0.0, 0, 0)])
         self._next_line_s: float = _PLAIN_EVERY_S
         layout = "{percentage:3.0f}%|{bar:10}| {desc}"
-        self._bar = tqdm(total=1, bar_format=layout, leave=False) if sys.stderr.isatty() else None
+        drawn = sys.stderr.isatty() and not os.environ.get("TQDM_DISABLE")
+        self._bar = tqdm(total=1, bar_format=layout, leave=False) if drawn else None
 
     def update(self, elapsed_s: float, tallies: list[Tally]) -> None:
         started, ended = sum(t.started for t in tallies), sum(t.ended for t in tallies)

@@ -1,7 +1,9 @@
 """Before any load: find the model, and send one request to see that the target takes ours."""
 
+import math
 from dataclasses import dataclass, field
 from itertools import count
+from time import monotonic, monotonic_ns
 
 import msgspec
 from msgspec.structs import replace
@@ -33,6 +35,7 @@ _ADVICE |= {403: _ADVICE[401], 405: _ADVICE[404]}
 @dataclass
 class Findings:
     target: Target  # without the default fields that the server rejected
+    answered: bool = True
     gives_usage: bool = True
     warnings: list[str] = field(default_factory=list)
 
@@ -66,6 +69,23 @@ def probe(target: Target, models: list[str | None], listed: list[str], run_id: s
                 raise InputError(f"{_told(target, request, endpoint)}. Remove or change {blamed}.")
         _judge(findings, request, endpoint, model, listed)
     return findings
+
+
+def await_idle(target: Target, model: str | None, most_s: float) -> None:
+    """Wait until a small request stops getting quicker, as it does while a queue empties."""
+    target, deadline, before_ns = (
+        replace(target, ignore_eos=False, include_usage=False),
+        monotonic() + most_s,
+        math.inf,
+    )
+    while monotonic() < deadline:
+        request = run_async(
+            _send(target, target.endpoints[0], model, f"idle-probe-{monotonic_ns()}")
+        )
+        took_ns = request.end_ns - request.started_ns
+        if request.status != "timeout" and took_ns > 0.7 * before_ns:
+            return
+        before_ns = took_ns
 
 
 async def _send(target: Target, endpoint: Endpoint, model: str | None, name: str) -> Request:
@@ -164,4 +184,5 @@ def _judge(
         elif listed and model not in listed:
             advice = f"Set target.model to one that it lists: {one_line(', '.join(listed))}."
         raise TargetError(redact(f"{told}. {advice}", target.secrets))
+    findings.answered = False
     findings.warnings.append(f"The probe request failed ({told}); the load is sent all the same.")

@@ -209,7 +209,8 @@ class Plan:
 
     def reuse_notes(self, positions: list[int]) -> list[str]:
         return [
-            f"{f'The dataset {d.name}' if d.name else 'The dataset'} has {counted(rows, 'row')}, so "
+            f"{f'The dataset {d.name}' if d.name else 'The dataset'} "
+            f"has {counted(rows, 'row')}, so "
             f"it is reused ({used / rows:.1f} times over)."
             + (
                 ""

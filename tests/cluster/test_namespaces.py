@@ -91,9 +91,7 @@ class Cluster:
 
     def served(self, name):
         run_id = json.loads((self.disk("head") / name / "manifest.json").read_text())["run_id"]
-        log = pd.read_json(
-            self.work / "served.jsonl", lines=True, convert_dates=False, precise_float=True
-        )
+        log = pd.read_json(self.work / "served.jsonl", lines=True, dtype=False, precise_float=True)
         return log[log["request_id"].str.fullmatch(rf"{run_id}-\d+")]
 
     def kept_all_before(self, name, fault_at):
@@ -120,7 +118,8 @@ def cluster():
         shutil.copytree(ROOT / part, made.work / "job" / part)
     (made.work / "engine/bin").mkdir(parents=True)
     (engine := made.work / "engine/bin/vllm").write_text(
-        f'#!/bin/sh\nPYTHONPATH={ROOT} exec {sys.executable} {ROOT}/tests/support/fake_engine.py "$@"\n'
+        f"#!/bin/sh\nPYTHONPATH={ROOT} exec {sys.executable} "
+        f'{ROOT}/tests/support/fake_engine.py "$@"\n'
     )
     engine.chmod(0o755)
     try:
@@ -169,7 +168,11 @@ def test_a_submitted_job_loads_from_both_workers_on_one_timeline(cluster):
 
 def test_a_request_that_cannot_be_met_fails_the_job_and_says_what_there_is(cluster):
     job = cluster.submit(
-        cluster.url, "cluster.clients=3", "cluster.labels.role=client", "cluster.wait=1"
+        cluster.url,
+        "load.rate=1",
+        "cluster.clients=3",
+        "cluster.labels.role=client",
+        "cluster.wait=1",
     )
     assert job.returncode != 0
     assert "no room for 3 clients of 1 CPU each on nodes labelled role=client" in job.stdout
@@ -191,8 +194,13 @@ def test_a_stopped_job_keeps_its_records(cluster):
 
 def engine(cluster, gpus, replicas):
     return [
-        *f"serve.engine=vllm serve.model=big serve.venv={cluster.work}/engine serve.accelerator=H100".split(),
-        *f"serve.gpus={gpus} serve.replicas={replicas} load.rate=10 dataset.output_tokens=4".split(),
+        *(
+            "serve.engine=vllm serve.model=big "
+            f"serve.venv={cluster.work}/engine serve.accelerator=H100"
+        ).split(),
+        *(
+            f"serve.gpus={gpus} serve.replicas={replicas} load.rate=10 dataset.output_tokens=4"
+        ).split(),
         "tokenizer.mode=none",
     ]
 
@@ -231,10 +239,10 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
             str(gpus),
         ]
         devices.append(told["devices"].split(","))
-    assert ([len(each) for each in devices], sorted(sum(devices, []))) == (
+    assert ([len(each) for each in devices], sorted(d for each in devices for d in each)) == (
         [gpus] * replicas,
         list("01234567"),
-    )  # noqa: RUF017
+    )
     result = tokenstorm.load(folder)
     assert (result.records["url"].nunique(), result.summary["gpus"]["count"]) == (replicas, 8)
     assert {
@@ -244,9 +252,9 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
 
 
 def test_a_killed_driver_stops_the_load_and_report_recovers_the_run(cluster):
-    with cluster.driver("orphaned", cluster.url, *STEADY, "load.duration=100"):
-        for driver in cluster.processes("head", "orchestrator"):
-            driver.kill()
+    with cluster.driver("orphaned", cluster.url, *STEADY, "load.duration=100") as outer:
+        (driver,) = [p for p in outer.children(recursive=True) if p.cmdline()[0] == "python"]
+        driver.kill()
         killed_at = time.time()
         wait_for(
             lambda: (

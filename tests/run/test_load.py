@@ -389,7 +389,10 @@ def test_a_failed_turn_ends_its_conversation(serve, run):
 
 
 def test_stages_of_concurrency(serve, run):
-    stages = "load.stages=[{concurrency: 1, duration: 1}, {concurrency: 6, duration: 1}, {concurrency: 2, duration: 1}]"
+    stages = (
+        "load.stages=[{concurrency: 1, duration: 1}, {concurrency: "
+        "6, duration: 1}, {concurrency: 2, duration: 1}]"
+    )
     result = run(serve(lambda exchange: exchange.stream(1, 0.1)), stages)
     records = result.records
     open_at_send = pd.Series(
@@ -402,7 +405,10 @@ def test_stages_of_concurrency(serve, run):
 
 def test_a_mix_sends_each_tenant_its_own_model(serve, run):
     server = serve()
-    mix = "dataset.mix={chat: {weight: 3, model: base, input_tokens: 8}, code: {model: lora, input_tokens: 30}}"
+    mix = (
+        "dataset.mix={chat: {weight: 3, model: base, "
+        "input_tokens: 8}, code: {model: lora, input_tokens: 30}}"
+    )
     groups = run(
         server, mix, "dataset.output_tokens=2", "load.rate=200", "load.requests=100"
     ).summary["groups"]

@@ -32,8 +32,14 @@ def s3(tmp_path_factory):
         for part in ("master", "volume", "filer")
         for kind in ("", ".grpc")
     ]
-    options = f"-ip=127.0.0.1 -ip.bind=127.0.0.1 -dir={home} -master.telemetry=false -master.volumeSizeLimitMB=16"
-    options += f" -volume.max=50 -volume.minFreeSpace=1MiB -s3 -s3.config={home}/s3.json -s3.port={port} -s3.port.grpc={free_port()} -s3.port.iceberg=0"
+    options = (
+        f"-ip=127.0.0.1 -ip.bind=127.0.0.1 -dir={home} "
+        "-master.telemetry=false -master.volumeSizeLimitMB=16"
+    )
+    options += (
+        f" -volume.max=50 -volume.minFreeSpace=1MiB -s3 -s3.config={home}/s3.json "
+        f"-s3.port={port} -s3.port.grpc={free_port()} -s3.port.iceberg=0"
+    )
 
     def uri(path):
         return f"s3://me:canary-1@bucket/{path}?endpoint_override=127.0.0.1:{port}&scheme=http&region=us-east-1"

@@ -1,6 +1,7 @@
 import gzip
 import json
 import re
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -56,7 +57,7 @@ def body_of(case):
 
 def cut(data, places):
     bounds = [0, *sorted(place % (len(data) + 1) for place in places), len(data)]
-    return [data[a:b] for a, b in zip(bounds, bounds[1:], strict=False) if a < b]
+    return [data[a:b] for a, b in pairwise(bounds) if a < b]
 
 
 places = st.lists(st.integers(0, 10**6), max_size=40)
@@ -115,8 +116,27 @@ json_values = st.recursive(
         st.lists(inner, max_size=3)
         | st.dictionaries(
             st.sampled_from(
-                "choices delta content index usage completion_tokens finish_reason error type text "
-                "token meta_info message response output_tokens tool_calls function data details".split()
+                [
+                    "choices",
+                    "delta",
+                    "content",
+                    "index",
+                    "usage",
+                    "completion_tokens",
+                    "finish_reason",
+                    "error",
+                    "type",
+                    "text",
+                    "token",
+                    "meta_info",
+                    "message",
+                    "response",
+                    "output_tokens",
+                    "tool_calls",
+                    "function",
+                    "data",
+                    "details",
+                ]
             ),
             inner,
             max_size=4,

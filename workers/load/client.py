@@ -41,6 +41,7 @@ class Tally(Struct):
     planned: int = 0  # requests of the conversations begun after the warm-up
     started: int = 0
     ended: int = 0
+    waiting: int = 0  # open, and with no token yet
     failed: int = 0
     cancelled: int = 0
     chunks: int = 0
@@ -98,8 +99,10 @@ class Client:
         tally.heard_ns = self._receiver.heard_ns and self._receiver.heard_ns + self.offset_ns
         tally.stalls, tally.stalled_ns = ticker.stalls, ticker.stalled_ns
         tally.longest_gap_ns, tally.clock_steps = ticker.longest_gap_ns, self._receiver.clock.steps
-        streaming = sum(len(request.decoder.reply.chunk_ns) for request in self._open)
-        now = msgspec.structs.replace(tally, chunks=tally.chunks + streaming)
+        streaming = [len(request.decoder.reply.chunk_ns) for request in self._open]
+        now = msgspec.structs.replace(
+            tally, chunks=tally.chunks + sum(streaming), waiting=streaming.count(0)
+        )
         return now, self._recorder.take(everything=self._halted.is_set() or tally.done)
 
     async def run(self, start_ns: int) -> None:

@@ -120,6 +120,7 @@ class Recorder:
 def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
     reply = request.decoder.reply
     if request.arrived_ns:
+        record.first_byte_ns = sent_ns + offset_ns + ((request.first_byte_ns - sent_ns) & _GRAIN)
         record.clock = "kernel" if request.kernel_times else "user"
     if not request.decoder.streamed:
         record.last_token_ns = record.end_ns if record.status == "ok" else None

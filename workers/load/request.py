@@ -32,7 +32,7 @@ class Request:
         self.decoder = Decoder(DIALECTS[target.api], target.limits.response_bytes)
         self.status: Status = "unfinished"
         self.error: str | None = None
-        self.started_ns = self.end_ns = self.arrived_ns = 0
+        self.started_ns = self.first_byte_ns = self.end_ns = self.arrived_ns = 0
         self.sent_ns: int | None = None
         self.peer: str | None = None
         self.retries = 0
@@ -70,7 +70,7 @@ class Request:
     async def _exchange(self, pool: Pool, connection: Connection, message: bytes) -> bool:
         self._connection, self.peer = connection, connection.peer
         self._ended = asyncio.get_running_loop().create_future()
-        connection.begin(self._decode, eager=self._cancel_after_chunks is not None)
+        connection.begin(self._decode, eager=True)
         try:
             self.sent_ns = connection.send(message)
             self._check()
@@ -99,6 +99,7 @@ class Request:
         if reads:
             self._feed(reads[0::3], reads[1::3], reads[2::3], self.arrived_ns or self.sent_ns)
         wanted, reply = self._cancel_after_chunks, decoder.reply
+        connection.eager = wanted is not None or not reply.chunk_ns  # the first token is news
         if decoder.outcome is not None:
             decoder.reusable &= not closed
             self._end(*decoder.outcome, max(reply.now_ns, *reply.chunk_ns[-1:], self.sent_ns))
@@ -118,6 +119,7 @@ class Request:
         chunks = len(chunk_ns)
         decoder.feed(data, times_ns)
         self._reads += len(data)
+        self.first_byte_ns = self.first_byte_ns or times_ns[0]
         self.arrived_ns = times_ns[-1]
         self.kernel_times &= by_kernel
 

@@ -1,0 +1,193 @@
+"""Compares results, and says which differences are real.
+
+Everything is done on logarithms, so a difference is a ratio. Noise comes from within each run, or,
+given three or more results or repeats, from how they differ among themselves if that is more. The
+more measures we look at, the likelier that one strays by chance, so their intervals widen together
+(Bonferroni) to keep false alarms under 5% for the comparison as a whole.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+
+from orchestrator.capacity.outcomes import Measure, Outcome, Sample
+from orchestrator.capacity.series import differences
+from orchestrator.errors import Exit
+from orchestrator.reducer.intervals import SECTIONS, t_value
+
+_FALSE_ALARMS = 0.05
+_SHARE_TOLERANCE = 0.01
+_WORKLOAD = ("dataset.", "load.", "target.api", "target.stream", "target.n", "searched.")
+_ONLY_CHANGES = (
+    "load.duration",
+    "load.requests",
+    "load.warmup",
+    "load.drain",
+    "target.api_key_env",
+)
+_UNREMARKABLE = ("dataset.salt", "output.", "sweep.")
+
+
+@dataclass(frozen=True)
+class Difference:
+    point: str
+    measure: str
+    base: float
+    new: float
+    interval: tuple[float, float] | None  # of new / base; None if the noise is unknown
+    verdict: str  # "worse", "better" or ""
+    is_share: bool = False
+
+
+@dataclass
+class Comparison:
+    baselines: list[Outcome]
+    new: Outcome
+    tolerance: float
+    differences: list[Difference] = field(default_factory=list)
+    problems: list[tuple[Exit, str]] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+
+    @property
+    def exit_code(self) -> Exit:
+        worse = any(difference.verdict == "worse" for difference in self.differences)
+        return max([Exit.MISSED if worse else Exit.OK, *(code for code, _ in self.problems)])
+
+
+def baselines_for(new: Outcome, history: Sequence[Outcome], last: int) -> list[Outcome]:
+    """The latest sound results before `new` that have the same workload as the very latest."""
+    earlier = [o for o in history if o.start_ns < new.start_ns and o.kind == new.kind and o.sound]
+    return [outcome for outcome in earlier if _same_workload(outcome, earlier[-1])][-last:]
+
+
+def compare(baselines: list[Outcome], new: Outcome, tolerance: float) -> Comparison:
+    result = Comparison(baselines, new, tolerance)
+    if not baselines or baselines[-1].kind != new.kind:
+        found = f"is a {baselines[-1].kind}" if baselines else "has no earlier valid one"
+        result.problems.append(
+            (Exit.INVALID, f"The new result is a {new.kind}, and the baseline {found}.")
+        )
+        return result
+    pairs: list[tuple[str, str, list[list[Measure]], list[Measure]]] = []
+    for point in baselines[-1].points | new.points:
+        before = [outcome.points[point] for outcome in baselines if point in outcome.points]
+        after = new.points.get(point, [])
+        if _comparable(result, point, before[-1] if before else [], after):
+            every = [sample for samples in [*before[-1:], after] for sample in samples]
+            for name in (
+                name for name in after[0].measures if all(name in s.measures for s in every)
+            ):
+                old = [
+                    [s.measures[name] for s in samples if name in s.measures] for samples in before
+                ]
+                pairs.append(
+                    (point, name, [each for each in old if each], [s.measures[name] for s in after])
+                )
+    looks = sum(after[0].noise is not None for *_, after in pairs)
+    result.differences = [_difference(*pair, tolerance, max(2, looks)) for pair in pairs]
+    result.changes = list(dict.fromkeys(result.changes))
+    return result
+
+
+def _workload_changes(before: Sample, after: Sample) -> tuple[list[str], list[str]]:
+    """The differences in set-up that change the workload, and the others."""
+    found = {
+        k: text
+        for k, text in differences(before.setup, after.setup).items()
+        if not k.startswith(_UNREMARKABLE)
+    }
+    workload = [
+        text
+        for key, text in found.items()
+        if key.startswith(_WORKLOAD) and key not in _ONLY_CHANGES
+    ]
+    return workload, [text for text in found.values() if text not in workload]
+
+
+def _same_workload(first: Outcome, second: Outcome) -> bool:
+    return first.points.keys() == second.points.keys() and not any(
+        _workload_changes(samples[0], second.points[point][0])[0]
+        for point, samples in first.points.items()
+    )
+
+
+def _comparable(result: Comparison, point: str, before: list[Sample], after: list[Sample]) -> bool:
+    def problem(code: Exit, text: str) -> bool:
+        result.problems.append((code, f"{f'At {point}: ' if point else ''}{text.rstrip('.')}."))
+        return False
+
+    if not after or not before:
+        return problem(
+            Exit.INVALID, f"The point is missing from the {'new result' if before else 'baseline'}"
+        )
+    base_problem = next((sample.problem for sample in before if sample.problem), None)
+    for sample in sorted(after, key=lambda sample: not sample.failed):
+        if sample.failed and not any(old.failed for old in before):
+            return problem(Exit.TARGET_FAILED, f"Newly failed: {sample.problem}")
+        if sample.problem:
+            return problem(Exit.INVALID, f"The new result cannot be used: {sample.problem}")
+    if base_problem:
+        return problem(Exit.INVALID, f"The baseline cannot be used: {base_problem}")
+
+    workload, others = _workload_changes(before[0], after[0])
+    result.changes += others
+    if workload:
+        return problem(Exit.INVALID, f"The workloads differ: {'; '.join(workload)}")
+    for kind in before[0].lengths.keys() & after[0].lengths.keys():
+        old, new = (
+            fmean(sample.lengths.get(kind, 0) for sample in side) for side in (before, after)
+        )
+        chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # in lengths that vary
+        fixed = (
+            isinstance(after[0].setup["dataset"][f"{kind}_tokens"], int)
+            and not after[0].setup["dataset"]["path"]
+        )
+        if abs(new - old) > (0.05 + (0 if fixed else chance)) * old:
+            return problem(
+                Exit.INVALID,
+                f"The achieved {kind} length differs: {old:,.1f} tokens, then {new:,.1f}",
+            )
+    if all(sample.growing for sample in after) and not any(sample.growing for sample in before):
+        problem(Exit.MISSED, "The server no longer keeps up: its queue grows")
+    return True
+
+
+def _level(measures: list[Measure]) -> tuple[float, float | None]:
+    """The mean logarithm of some repeats, and its standard error."""
+    logs, noises = (
+        [math.log(m.value) for m in measures],
+        [m.noise for m in measures if m.noise is not None],
+    )
+    if len(noises) < len(measures):
+        return fmean(logs), None
+    noise = max(math.sqrt(fmean(noise**2 for noise in noises)), stdev(logs) if len(logs) > 2 else 0)
+    return fmean(logs), noise / math.sqrt(len(logs))
+
+
+def _difference(
+    point: str,
+    name: str,
+    before: list[list[Measure]],
+    after: list[Measure],
+    tolerance: float,
+    looks: int,
+) -> Difference:
+    olds, (new, new_noise) = [_level(repeats) for repeats in before], _level(after)
+    old, old_noise = fmean(level for level, _ in olds), olds[-1][1]
+    confidence, half, verdict = 1 - _FALSE_ALARMS / looks, None, ""
+    if old_noise is not None and new_noise is not None:
+        noise = math.hypot(old_noise / math.sqrt(len(olds)), new_noise)
+        half = t_value(SECTIONS - 1, confidence) * noise
+        if len(olds) > 2:
+            nightly = stdev(level for level, _ in olds) * math.sqrt(1 + 1 / len(olds))
+            half = max(half, t_value(len(olds) - 1, confidence) * nightly)
+        tolerance = min(tolerance, _SHARE_TOLERANCE) if after[0].is_share else tolerance
+        if abs(new - old) > half and abs(math.expm1(new - old)) > tolerance:
+            verdict = "better" if (new > old) == after[0].higher_is_better else "worse"
+    interval = (
+        None if half is None else (math.exp(new - old - half), math.exp(min(50, new - old + half)))
+    )
+    return Difference(
+        point, name, math.exp(old), math.exp(new), interval, verdict, after[0].is_share
+    )

@@ -1,0 +1,112 @@
+"""Plotly figures as plain data. Plotly reads some HTML in labels, so every label is escaped here."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from typing import Any
+
+import numpy as np
+
+from workers.orders import Json
+
+# Told apart by colour-blind readers, on a light page and a dark one.
+BLUE, ORANGE, GREEN, PURPLE, RED, GREY = (
+    "#3987e5",
+    "#e8833a",
+    "#2aa889",
+    "#a56ee0",
+    "#e5484d",
+    "#8b95a5",
+)
+PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#c9a227", "#d55fa0", GREY)
+_PANEL_HEIGHT = 165
+
+
+def trace(
+    name: str,
+    x: Iterable[Any],
+    y: Iterable[Any],
+    colour: str,
+    mode: str = "lines",
+    *,
+    dash: str = "solid",
+    labels: Sequence[str] = (),
+    **marker: Any,
+) -> Json:
+    return {
+        "name": escape(name),
+        "x": _plain(x),
+        "y": _plain(y),
+        "mode": mode,
+        "line": {"color": colour, "width": 2, "dash": dash},
+        "marker": {"color": colour, "size": 8, **marker},
+        "text": [escape(label) for label in labels],
+        "textposition": "top left",
+        "cliponaxis": False,
+    }
+
+
+def limit_line(name: str, x: Sequence[float], level: float) -> Json:
+    return trace(name, [min(x), max(x)], [level, level], RED, dash="dash")
+
+
+def figure(traces: list[Json], x: str | Json, y: str | Json, height: int = 320) -> Json | None:
+    if not any(value is not None for each in traces for value in each["y"]):
+        return None
+    legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
+    return {
+        "data": traces,
+        "layout": {"xaxis": _axis(x), "yaxis": _axis(y), "height": height, "legend": legend},
+    }
+
+
+def panels(
+    stack: dict[str, list[Json]], x: str, shaded: Sequence[tuple[float, float]]
+) -> Json | None:
+    """Charts one above another on a single x axis, each with its own legend."""
+    stack = {
+        title: traces
+        for title, traces in stack.items()
+        if any(v is not None for t in traces for v in t["y"])
+    }
+    if not stack:
+        return None
+    layout: Json = {"height": 70 + _PANEL_HEIGHT * len(stack), "hovermode": "x", "showlegend": True}
+    data = []
+    for place, (title, traces) in enumerate(stack.items()):
+        suffix, top = str(place + 1) if place else "", 1 - place / len(stack)
+        layout[f"yaxis{suffix}"] = _axis(title) | {
+            "domain": [top - 1 / len(stack), top - 0.22 / len(stack)]
+        }
+        layout[f"legend{suffix}"] = {"orientation": "h", "x": 0, "y": top, "yanchor": "top"}
+        layout["xaxis"] = _axis(x) | {"anchor": f"y{suffix}"}
+        data += [each | {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"} for each in traces]
+    shade = {
+        "type": "rect",
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "fillcolor": GREY,
+        "opacity": 0.12,
+        "line": {"width": 0},
+    }
+    layout["shapes"] = [
+        shade | {"x0": since, "x1": until} for since, until in shaded if until > since
+    ]
+    layout["margin"] = {"t": 8}
+    return {"data": data, "layout": layout}
+
+
+def _axis(given: str | Json) -> Json:
+    axis = {"title": given} if isinstance(given, str) else given
+    return {"rangemode": "tozero"} | axis | {"title": {"text": escape(axis["title"])}}
+
+
+def _plain(values: Iterable[Any]) -> list[Any]:
+    return [
+        escape(v)
+        if isinstance(v, str)
+        else None
+        if v is None or not np.isfinite(v)
+        else float(f"{v:.6g}")
+        for v in values
+    ]

@@ -1,0 +1,159 @@
+import re
+import tomllib
+from contextlib import suppress
+
+import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.errors import InputError
+from orchestrator.run.dry import dry_run_text
+from orchestrator.scenario.read import all_keys, build, escaped, read_settings
+from orchestrator.scenario.secrets import masked, secrets_of
+from tests.support.programs import ROOT
+
+
+def scenario(*overrides, source=None):
+    return build(read_settings(source, overrides))
+
+
+@pytest.mark.parametrize(
+    ("typo", "right"),
+    [
+        ("load.rat", "load.rate"),
+        ("laod.rate", "load.rate"),
+        ("rate", "load.rate"),
+        ("target.timeout.idle", "target.timeouts.idle"),
+        ("Load.Rate", "load.rate"),
+        ("dataset.mix.a.wieght", "dataset.mix.a.weight"),
+    ],
+)
+def test_a_mistyped_key_gets_the_nearest(typo, right):
+    with pytest.raises(InputError, match=f"Did you mean {right}"):
+        scenario(f"{typo}=1")
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("load.rate=-1", "load.rate must be a number above 0"),
+        ("load.rate=.inf", "load.rate must be"),
+        ("load.requests=1.5", "a whole number"),
+        ("load.duration=5 parsecs", "like 500ms"),
+        ("target.api=chatt", "perhaps chat"),
+        ("dataset.input_tokens={min: 9, max: 1}", "min is no more"),
+        ("dataset.input_tokens={mean: 9}", "mean, std"),
+        ("dataset.prefix_tokens=600", "cannot be longer"),
+        ("load=5", "holds further keys"),
+        ("load.stages=[{rate: 1}]", "needs a duration"),
+        ("load.rate", "key=value"),
+        ("target.headers.X=a\r\nEvil: 1", "one line"),
+        ("target.model=${oc.env:NOT_SET_ANYWHERE}", "NOT_SET_ANYWHERE"),
+        ("serve.args=--tp 8", "a list"),
+    ],
+)
+def test_bad_values(override, message):
+    with pytest.raises(InputError, match=message):
+        scenario(override)
+
+
+def test_values_as_people_type_them():
+    built = scenario(
+        "load.duration=1m30s",
+        "load.requests=1e3",
+        "target.model=1.10",
+        "dataset.salt=007",
+        "target.url=[http://[::1]:1, b:2]",
+        "target.headers.X.Y=on",
+        "dataset.input_tokens.min=1",
+        "dataset.input_tokens.max=2",
+    )
+    assert (built.load.duration, built.load.requests, built.target.model, built.dataset.salt) == (
+        90,
+        1000,
+        "1.10",
+        "007",
+    )
+    assert (built.target.urls, built.target.headers) == (["http://[::1]:1", "b:2"], {"X.Y": "on"})
+    assert built.dataset.input_tokens == {"min": 1, "max": 2}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_a_file_under_overrides(encoding, tmp_path):
+    text = (
+        "load:\r\n  rate: 5\r\n  duration: 2m\r\n\r\ntarget.model: "
+        "café\r\nslo:\r\noutput: {labels: {night: 2026-01-02}}\r\n"
+    )
+    (tmp_path / "s.yaml").write_bytes(text.encode(encoding))
+    built = scenario("load.rate=7", source=tmp_path / "s.yaml")
+    assert (built.load.rate, built.load.duration, built.target.model) == (7, 120, "café")
+    assert built.output.labels == {"night": "2026-01-02"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("load:\n\trate: 1", "line 2.*spaces"),
+        ("load: {}\nload: {}", "line 2.*twice"),
+        ("- a", "not a scenario"),
+    ],
+)
+def test_a_bad_file(text, message, tmp_path):
+    (tmp_path / "s.yaml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        scenario(source=tmp_path / "s.yaml")
+
+
+@settings(max_examples=300)
+@given(st.sampled_from(list(all_keys())), st.text("01-.e{}[]:, $\\ams?'", max_size=10))
+def test_any_value_is_taken_or_refused_plainly(key, value):
+    with suppress(InputError):
+        built = scenario(f"{key}={value}")
+        if not secrets_of(built) and "***" not in str(masked(built)) and "\\" not in value:
+            assert build(escaped(masked(built))) == built
+
+
+def test_a_preset_can_be_overridden():
+    assert scenario("slo.preset=mlperf-llama2-70b", "slo.tpot_ms=50").slo.limits == {
+        "ttft_ms": 2000,
+        "tpot_ms": 50,
+    }
+
+
+def test_secrets_are_masked_wherever_they_stand():
+    built = scenario(
+        "target.headers.Authorization=Bearer canary-1",
+        "target.extra_body.api_key=canary-2",
+        (
+            "serve={engine: vllm, model: m, args: [--api-key, canary-3, "
+            "--hf-token=canary-4, --tokenizer, t], env: {HF_TOKEN: canary-5}}"
+        ),
+        "telemetry.metrics_urls=http://u:canary-6@h/metrics?sig=canary-7",
+        "sweep.grid.target.headers.X-Key=[canary-8]",
+    )
+    assert "canary" not in str(masked(built))
+    assert masked(built)["serve"]["args"][-2:] == ["--tokenizer", "t"]
+    assert {f"canary-{n}" for n in range(1, 9)} <= set(secrets_of(built))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_scenarios_that_we_ship(path, tmp_path, monkeypatch):
+    if path.name == "runtime-env.yaml":
+        wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+        assert set(yaml.safe_load(path.read_text())["pip"]) == {
+            name for name in wanted if not name.startswith("ray")
+        }
+        return
+    monkeypatch.chdir(tmp_path)
+    built = scenario("tokenizer.mode=none", source=path)
+    for source in filter(lambda source: source.path, [built.dataset, *built.dataset.mix.values()]):
+        (tmp_path / source.path).write_text(
+            '{"question": "q", "tok_input_length": 5, "tok_output_length": 6}'
+        )
+    assert "# Load: " in dry_run_text(built)
+
+
+def test_every_key_is_documented():
+    documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/scenario.md").read_text()))
+    assert [key for key in all_keys() if key not in documented] == []
