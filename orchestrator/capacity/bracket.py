@@ -74,8 +74,9 @@ def find_limit(keys: Search, first: float, bracket: Bracket) -> Steps:
             high <= low * (1 + keys.precision) or trial.limit in ("invalid", "target_died")
         ):
             break
-        elif guess and step is None and (low or 0) < guess < high:
-            load, step = guess, keys.precision * 0.95
+        elif guess and step is None and 0.9 * (low or 0) < guess < 1.1 * high:
+            step = keys.precision * 0.95
+            load = tidy(min(max(guess, (low or 0) * (1 + step)), high / (1 + step)))
         elif low is None:
             if trial.alone or load <= _LEAST_RATE:
                 return
@@ -86,7 +87,7 @@ def find_limit(keys: Search, first: float, bracket: Bracket) -> Steps:
                 load = (
                     min(middle, low * (1 + step)) if trial.held else max(middle, high / (1 + step))
                 )
-                step *= 3
+                step *= 2
             load = tidy(middle) if tidy(load) in tried else tidy(load)
         if load in tried:
             break

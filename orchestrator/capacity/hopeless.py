@@ -50,6 +50,8 @@ class Hopeless:
         waiting, ended = sum(t.waiting for t in tallies), sum(t.ended for t in tallies)
         late = max(0, overdue(waiting, self._ttft_s), overdue(started - ended, self._e2e_s))
         load = self._load
+        if elapsed_s < load.warmup + _SOONEST_S and not (load.rate and late > started / 2):
+            late = 0  # a warm-up may be slow, as long as it is not being buried
         expected = load.requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
         misses = self._misses + late
         if elapsed_s > _SOONEST_S and misses > max(

@@ -16,6 +16,7 @@ from workers.orders import Json
 
 _LATENCIES = {"ttft_from_due": "TTFT", "tpot": "TPOT", "e2e_from_due": "End to end"}
 _FEWEST_SAMPLES = 5
+_BUSY_CORRELATION = 200  # requests that are worth one independent sample
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,14 @@ def _run_sample(summary: Json, manifest: Manifest) -> Sample:
     if ok < _FEWEST_SAMPLES:
         return Sample(setup=setup, problem=f"only {ok} requests succeeded, too few to compare")
 
-    measures = latency_measures(summary)
+    measures = latency_measures(summary, steady=manifest.steady)
     if tokens_per_s := summary["throughput"]["output_tokens_per_s"]:
         # An open loop's throughput is what we offered; a closed loop's is as noisy as its latency.
         pace = measures.get("End to end p50, ms") if manifest.closed_loop else None
         measures["Output tokens/s"] = Measure(tokens_per_s, pace.noise if pace else None, True)
-    failed = summary["failure_share"]
-    measures["Successes"] = Measure(1 - failed, math.sqrt(failed / ok), True, True)
+    unserved = summary["requests"]["unfinished"] + summary["held_back"]
+    served = ok / (ok / (1 - summary["failure_share"]) + unserved)
+    measures["Successes"] = Measure(served, math.sqrt(max(0, 1 - served) / ok), True, True)
     if slo and slo["attainment"] is not None:
         share = max(slo["attainment"], 1e-3)
         noise = (slo["interval"][1] - slo["interval"][0]) / share / 2 / t_value(SECTIONS - 1)
@@ -138,7 +140,7 @@ def _run_sample(summary: Json, manifest: Manifest) -> Sample:
     return Sample(measures, setup, lengths, ok, bool(summary["queue_growth_ms_per_s"]))
 
 
-def latency_measures(summary: Json) -> dict[str, Measure]:
+def latency_measures(summary: Json, *, steady: bool = True) -> dict[str, Measure]:
     measures = {}
     for metric, name in _LATENCIES.items():
         latency = summary["latency_ms"][metric]
@@ -154,6 +156,10 @@ def latency_measures(summary: Json) -> dict[str, Measure]:
                 noise is None and percentile == "p50"
             ):  # a short run still shows a shift past its whole spread
                 noise = math.log(latency["p90"] / latency["p50"]) / 1.28
+                if (
+                    not steady
+                ):  # then length is not what it lacks; assume a busy queue's correlation
+                    noise /= math.sqrt(max(1, latency["count"] / _BUSY_CORRELATION))
             measures[f"{name} {percentile}, ms"] = Measure(latency[percentile], noise)
     return measures
 
@@ -179,6 +185,7 @@ def _search_sample(folder: Folder) -> Sample:
     }
     setup["searched"] = {"over": found["over"], "slo": series.scenario["slo"]}
     noise = math.log((found["high"] or found["capacity"]) / found["capacity"]) / 2
-    return Sample(
-        {"Capacity": Measure(found["capacity"], noise, True)}, setup, run.lengths, run.requests
-    )
+    measures = {"Capacity": Measure(found["capacity"], noise, True)}
+    if found["over"] == "concurrency" and not found["limits"]:  # a plateau, whose height matters
+        measures |= {name: m for name, m in run.measures.items() if name == "Output tokens/s"}
+    return Sample(measures, setup, run.lengths, run.requests)

@@ -136,9 +136,7 @@ class _Runner:
         failing = (summary["failure_share"] or 0) > (
             1 - slo["target"] if slo else _FAILURES_ALLOWED
         )
-        stuck = not slo and (
-            requests["unfinished"] or (self._scenario.load.concurrency and requests["unsent"])
-        )
+        stuck = not slo and (requests["unfinished"] or summary["held_back"])
         limit = None
         if summary["state"] == "target_died" and not self._scenario.serve.engine:
             limit = "target_died"
@@ -164,7 +162,7 @@ class _Runner:
             tokens_per_s=summary["throughput"]["output_tokens_per_s"]
             or summary["throughput"]["requests_per_s"]
             or 0,
-            alone=(summary["streams"]["open"]["mean"] or 0) < 0.5,
+            alone=(summary["streams"]["open"]["mean"] or 1) < 0.5,
             too_short=bool(slo) and slo["judged"] < requests_to_show(slo["target"]),
         )
 

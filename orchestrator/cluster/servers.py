@@ -60,6 +60,10 @@ class Servers:
         return [replica.entry for replica in self._replicas]
 
     @property
+    def healthy(self) -> bool:
+        return len(self._replicas) == self.keys.replicas and self.death() is None
+
+    @property
     def node_ids(self) -> set[str]:
         return {replica.node_id for replica in self._replicas}
 

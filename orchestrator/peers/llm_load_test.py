@@ -176,6 +176,6 @@ def _users(start_s: Any, end_s: Any) -> list[int]:
 
 def _spread(values: "pd.Series[Any]") -> Json:
     known = values.dropna().astype(float)
-    figures = {name: known.agg(name) for name in ("min", "max", "median", "mean")}
+    figures: Json = {name: known.agg(name) for name in ("min", "max", "median", "mean")}
     figures |= {f"percentile_{percent}": known.quantile(percent / 100) for percent in _PERCENTS}
     return {name: float(value) for name, value in figures.items()}

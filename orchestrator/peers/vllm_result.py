@@ -93,7 +93,9 @@ def result_of(
     samples["itl"] = np.concatenate(
         [[], *(gaps for gaps, good in zip(itls, ok, strict=True) if good)]
     )
-    duration = summary["window_s"] or math.inf
+    duration = (
+        (records["end_ns"].max() - records["due_ns"].min()) / 1e9 if len(records) else math.inf
+    )
     good = np.all(
         [np.nan_to_num(samples[name]) * 1000 <= limit for name, limit in wanted.limits_ms.items()],
         axis=0,
@@ -120,7 +122,7 @@ def result_of(
         "request_rate": flags.request_rate if flags.request_rate < math.inf else "inf",
         "burstiness": flags.burstiness if flags.burstiness < math.inf else "inf",
         "max_concurrency": flags.max_concurrency,
-        "duration": summary["window_s"],
+        "duration": duration if len(records) else 0.0,
         "completed": int(ok.sum()),
         "failed": int((~ok & (records["status"] != "cancelled")).sum()),
         "total_input_tokens": int(inputs[ok].sum()),

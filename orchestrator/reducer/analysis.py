@@ -48,10 +48,6 @@ class Analysis:
         rows = rows & ~np.isnan(self[metric])
         return self["due_s"][rows], self[metric][rows]
 
-    @property
-    def timed(self) -> bool:
-        return self.manifest.stop_ns is not None
-
     @cached_property
     def window_s(self) -> tuple[float, float]:
         """From the warm-up's end to the end of sending if timed, or else to the last request's end."""
@@ -70,14 +66,11 @@ class Analysis:
         return round(float(amount) / seconds, 6) if seconds else None
 
     def inside(self, column: str) -> Mask:
-        """The requests that count toward throughput at the time in `column`.
+        """The requests whose time in `column` lies in the window, and so count toward throughput.
 
-        In a timed run those are the ones whose time lies in the window. The warm-up's stragglers
-        count there too, since they take the place of the requests that the window's end cuts off.
+        The warm-up's stragglers count too: the server was working on them then.
         """
-        if not self.timed:
-            return self.measured
-        return np.asarray((self[column] >= self.window_s[0]) & (self[column] < self.window_s[1]))
+        return np.asarray((self[column] >= self.window_s[0]) & (self[column] <= self.window_s[1]))
 
     @cached_property
     def missing(self) -> tuple[int, int]:

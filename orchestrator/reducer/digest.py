@@ -58,7 +58,7 @@ _SPANS = {  # each metric, and the times that it runs from and to
     "connect": ("started", "sent"),
     "cap_wait": ("due", "ready"),
 }
-_DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
+DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
 
 
 @dataclass(frozen=True)
@@ -90,6 +90,7 @@ def digest(table: pa.Table, start_ns: int, window_s: tuple[float, float]) -> Dig
         columns[name] = pd.Categorical(table[name].to_pandas().astype("string"))
     for name in ("due", "sent", "first_token", "last_token", "end"):
         columns[f"{name}_s"] = _floats(pc.subtract(table[f"{name}_ns"], start_ns)) / 1e9
+    columns["prefilled_s"] = np.fmin(columns["first_token_s"], columns["last_token_s"])
     for name, (since, until) in _SPANS.items():
         columns[name] = _floats(pc.subtract(table[f"{until}_ns"], table[f"{since}_ns"])) / 1e6
     columns["own_lag"] = columns["send_lag"] + _floats(table["connect_lag_ns"]) / 1e6
@@ -224,7 +225,7 @@ def _tokens_over_time(
     table: pa.Table, chunks: _Chunks, columns: dict[str, Any], window_s: tuple[float, float]
 ) -> tuple[Floats, Floats]:
     """Output tokens in each bin of time, and each row's tokens that arrived inside the window."""
-    delivering = np.asarray(columns["status"].isin(_DELIVERING))
+    delivering = np.asarray(columns["status"].isin(DELIVERING))
     totals = np.nan_to_num(columns["output_tokens"]) * delivering
     each = chunks.spread(
         table["chunk_tokens"], (totals / np.maximum(chunks.counts, 1))[chunks.rows]

@@ -18,6 +18,7 @@ from orchestrator.reducer.percentiles import Floats
 SECTIONS = 10
 _Z = 1.96
 _LEAST_IN_TAIL = 10  # independent samples beyond a percentile
+_CAUTION, _MARGINAL_WIDENING = 3, 8  # set by simulating M/M/1 queues
 _HEADROOM = 6
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
 
@@ -47,23 +48,31 @@ def correlation_time(ordered: Floats) -> float:
     return max(1.0, float(2 * correlations[: np.argmax(correlations <= 0)].sum() - 1))
 
 
+def _cautious(correlated: float) -> float:
+    """A run that missed the longest bursts looks both quicker and less correlated than it is."""
+    return 1 + _CAUTION * (correlated - 1)
+
+
 def percentile_interval(ordered: Floats, percent: float, correlated: float) -> Interval | None:
     """The 95% interval, or None if the run is too short for one."""
-    if len(ordered) < samples_needed(percent, correlated):
+    if len(ordered) < (needed := samples_needed(percent, correlated)):
         return None
     whole = float(np.percentile(ordered, percent))
     sections = np.array(
         [np.percentile(part, percent) for part in np.array_split(ordered, SECTIONS)]
     )
-    if sections.min() <= 0:
-        half = _half_width(sections, whole)
-        return max(0.0, whole - half), whole + half
-    factor = math.exp(_half_width(np.log(sections), math.log(whole)))  # latencies are skewed
-    return whole / factor, whole * factor
+    # Ten sections may agree by luck, so the interval also spans what the ranks alone allow.
+    # A run that is barely long enough may seem so by luck too, and gets a wider one.
+    worth = len(ordered) / correlated / (1 + _MARGINAL_WIDENING * needed / len(ordered))
+    low, high = np.quantile(ordered, _wilson(percent / 100, worth))
+    if sections.min() > 0:
+        factor = math.exp(_half_width(np.log(sections), math.log(whole)))  # latencies are skewed
+        low, high = min(low, whole / factor), max(high, whole * factor)
+    return float(low), float(high)
 
 
 def samples_needed(percent: float, correlated: float) -> int:
-    return math.ceil(_LEAST_IN_TAIL * correlated / (1 - percent / 100))
+    return math.ceil(_LEAST_IN_TAIL * _cautious(correlated) / (1 - percent / 100))
 
 
 def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
@@ -78,14 +87,14 @@ def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
     if len(finite):
         typical, worst = np.percentile(finite, [50, 98])
         if 1 - worst < _HEADROOM * (worst - typical):
-            worth /= correlation_time(finite)
+            worth /= _cautious(correlation_time(finite))
     low, high = _wilson(share, worth)
     if len(good) >= SECTIONS:
         half = _half_width(
             np.array([part.mean() for part in np.array_split(good, SECTIONS)]), share
         )
-        low, high = min(low, share - half), max(high, share + half)
-    return max(0.0, low), min(1.0, high)
+        low, high = max(0, min(low, share - half)), min(1, max(high, share + half))
+    return low, high
 
 
 def requests_to_show(attainment: float) -> float:
@@ -121,4 +130,6 @@ def _half_width(sections: Floats, whole: float) -> float:
 def _wilson(share: float, count: float) -> Interval:
     centre = share + _Z**2 / (2 * count)
     half = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
-    return (centre - half) / (1 + _Z**2 / count), (centre + half) / (1 + _Z**2 / count)
+    return max(0.0, (centre - half) / (1 + _Z**2 / count)), min(
+        1.0, (centre + half) / (1 + _Z**2 / count)
+    )

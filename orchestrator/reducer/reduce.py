@@ -24,7 +24,9 @@ _TASK_S = 600
 
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
     pieces = _pieces(folder)
-    until_ns = min(manifest.stop_ns or math.inf, manifest.halted_ns or math.inf)
+    until_ns = (
+        min(manifest.stop_ns, manifest.halted_ns or math.inf) if manifest.stop_ns else math.inf
+    )
     window_s = (
         (manifest.measured_from_ns - manifest.start_ns) / 1e9,
         (until_ns - manifest.start_ns) / 1e9,

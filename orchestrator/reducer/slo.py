@@ -65,6 +65,11 @@ def judge_slo(run: Analysis, growing: bool) -> Json | None:
         why = "the run did not finish"
     elif interval[1] < slo.attainment or (slo.attainment == 1 and not good.all()):
         result = "fail"
+    elif (
+        slo.limits.keys() & {"tpot_ms", "max_itl_ms"}
+        and (run.ok & (run["chunks"] < 2) & (run["output_tokens"] >= 8)).sum() > run.ok.sum() / 2
+    ):
+        why = "most answers came in one piece, with no time between tokens to judge"
     elif growing:
         why = "the queue was still growing"
     elif interval[0] >= slo.attainment or slo.attainment == 1:

@@ -7,6 +7,7 @@ import numpy as np
 from orchestrator.errors import Exit
 from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis, Mask
+from orchestrator.reducer.digest import BIN_S, DELIVERING
 from orchestrator.reducer.oddities import oddities
 from orchestrator.reducer.percentiles import Floats, distribution
 from orchestrator.reducer.server_side import gpu_figures, server_figures
@@ -67,6 +68,7 @@ def summarise(run: Analysis) -> Json:
         },
         "requests": {"planned": sum(counts.values()), **counts},
         "failure_share": failed / (failed + counts["ok"]) if failed + counts["ok"] else None,
+        "held_back": run.held_back,
         "retries": int(run["retries"][run.measured].sum()),
         "errors": _errors(run),
         "latency_ms": {metric: distribution(samples) for metric, samples in latencies.items()}
@@ -94,8 +96,11 @@ def exit_code(summary: Json) -> Exit:
     requests = summary["requests"]
     if summary["state"] == "interrupted":
         return Exit.INTERRUPTED
-    ended = requests["planned"] - requests["lost"] - requests["unsent"] - requests["client_error"]
-    if summary["state"] == "target_died" or (not requests["ok"] and ended > requests["cancelled"]):
+    excused = requests["cancelled"] + requests["client_error"] + requests["lost"]
+    ended = requests["planned"] - requests["unsent"] - excused
+    # With every slot held by the warm-up, a whole run can pass with no request of its own.
+    fruitless = not requests["ok"] and (ended or (summary["state"] == "complete" and not excused))
+    if summary["state"] == "target_died" or fruitless:
         return Exit.TARGET_FAILED
     if not summary["validity"]["valid"]:
         return Exit.INVALID
@@ -104,14 +109,8 @@ def exit_code(summary: Json) -> Exit:
 
 def _throughput(run: Analysis, rows: Mask | None = None) -> Json:
     rows = np.ones(len(run.ok), bool) if rows is None else rows
-    delivering = rows & run.where("status", "ok", "cancelled", "unfinished")
-    streamed = ~np.isnan(run["first_token_s"])
-    prefilled = np.where(streamed, run.inside("first_token_s"), run.inside("last_token_s"))
-    outputs = (
-        run["window_tokens"][delivering]
-        if run.timed
-        else run["output_tokens"][delivering & run.measured]
-    )
+    delivering = rows & run.where("status", *DELIVERING)
+    prefilled = run.inside("prefilled_s")
     offered = run.manifest.offered_per_s
     if offered is None or not rows.all() or run.manifest.state != "complete":
         offered = run.per_s((rows & run.measured).sum())
@@ -119,7 +118,33 @@ def _throughput(run: Analysis, rows: Mask | None = None) -> Json:
         "offered_per_s": offered,
         "requests_per_s": run.per_s((rows & run.where("status", "ok") & run.inside("end_s")).sum()),
         "input_tokens_per_s": run.per_s(np.nansum(run["input_tokens"][delivering & prefilled])),
-        "output_tokens_per_s": run.per_s(np.nansum(outputs)),
+        "output_tokens_per_s": run.per_s(run["window_tokens"][delivering].sum()),
+    }
+
+
+def _stage_throughput(run: Analysis, number: int) -> Json:
+    """What happened during a stage, whichever stage the requests were due in."""
+    spans = [stage for stage in run.manifest.stages if stage.number == number]
+    since_s, until_s = spans[0].start_s, min(spans[-1].end_s, run.window_s[1])
+
+    def during(column: str) -> Mask:
+        return np.asarray((run[column] >= since_s) & (run[column] < until_s))
+
+    bins = run.digest.token_bins
+    delivered = np.interp(
+        [since_s, until_s], np.arange(len(bins) + 1) * BIN_S, np.append(0, bins.cumsum())
+    )
+    amounts = {
+        "offered_per_s": during("due_s").sum(),
+        "requests_per_s": (during("end_s") & run.where("status", "ok")).sum(),
+        "input_tokens_per_s": np.nansum(
+            run["input_tokens"][during("prefilled_s") & run.where("status", *DELIVERING)]
+        ),
+        "output_tokens_per_s": delivered[1] - delivered[0],
+    }
+    return {
+        name: float(n / (until_s - since_s)) if until_s > since_s else None
+        for name, n in amounts.items()
     }
 
 
@@ -141,7 +166,7 @@ def _errors(run: Analysis) -> list[Json]:
             "status": status,
             "http_status": int(code) or None,  # type: ignore[call-overload]
             "count": len(group),
-            "message": str(group["error"].value_counts().index[0]),
+            "message": next(iter(group["error"].dropna().astype(str).mode()), ""),
         }
         for (status, code), group in kinds
     ]
@@ -187,15 +212,7 @@ def _groups(run: Analysis) -> Json:
 def _group(run: Analysis, column: str, value: Any) -> Json:
     rows = run.where(column, value)
     requests, ok = int((rows & run.measured).sum()), rows & run.ok
-    throughput = _throughput(run, rows)
-    if column == "stage":  # a stage's requests are spread over its own time, not the run's
-        stage_s = sum(s.end_s - s.start_s for s in run.manifest.stages if s.number == value)
-        amounts = (
-            requests,
-            ok.sum(),
-            *(np.nansum(run[f"{kind}_tokens"][ok]) for kind in ("input", "output")),
-        )
-        throughput = {name: float(n / stage_s) for name, n in zip(throughput, amounts, strict=True)}
+    throughput = _stage_throughput(run, value) if column == "stage" else _throughput(run, rows)
     return {
         "requests": requests,
         "ok": int(ok.sum()),

@@ -1,8 +1,10 @@
 """Comparisons and histories: as text, as Markdown for a pull request, and as report.html."""
 
+import math
 import posixpath
 import re
 from datetime import UTC, datetime
+from statistics import fmean
 
 from orchestrator.capacity.compare import Comparison, Difference, baselines_for, compare
 from orchestrator.capacity.outcomes import Outcome
@@ -17,6 +19,7 @@ from orchestrator.storage import Folder
 from workers.orders import Json
 
 _HEADLINES = ("Capacity", "TTFT p50, ms", "TPOT p50, ms", "End to end p50, ms", "Output tokens/s")
+_BLURRED = 1.2
 _MOST_BARS = 60
 
 
@@ -35,9 +38,19 @@ def conclusion(comparison: Comparison) -> str:
         if d.verdict == "worse"
     ]
     listed = "; ".join(worse[:4]) + (f"; and {len(worse) - 4} more" if len(worse) > 4 else "")
+    medians = [
+        d.interval
+        for d in comparison.differences
+        if d.interval and ("p50" in d.measure or d.measure == "Capacity")
+    ]
+    blur = max((math.sqrt(high / low) for low, high in medians), default=1)
+    caveat = f" These results are noisy: a change of up to {_change(blur)} could go unseen." * (
+        blur > _BLURRED
+    )
     return {
         Exit.OK: (
-            f"No regression beyond the noise and the tolerance of {percent(comparison.tolerance)}."
+            "No regression beyond the noise and the tolerance "
+            f"of {percent(comparison.tolerance)}.{caveat}"
         ),
         Exit.MISSED: f"REGRESSION: {listed or 'the server no longer keeps up'}.",
         Exit.INVALID: "NOT COMPARABLE: the results are missing, invalid or of different workloads.",
@@ -157,10 +170,14 @@ def history_report(
         compare(baselines_for(outcome, history, last), outcome, tolerance) for outcome in history
     ]
     levels = [
-        {(point, name): sum(s.measures[name].value for s in samples) / len(samples)
-         for point, samples in outcome.points.items() for name in _HEADLINES if all(name in s.measures for s in samples)}
+        {
+            (point, name): fmean(s.measures[name].value for s in samples)
+            for point, samples in outcome.points.items()
+            for name in _HEADLINES
+            if all(name in s.measures for s in samples)
+        }
         for outcome in history
-    ]  # fmt: skip
+    ]
     names = [
         name for name in _HEADLINES if any(name == key[1] for level in levels for key in level)
     ]

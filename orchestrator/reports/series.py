@@ -321,10 +321,18 @@ def _csv(rows: list[Row]) -> bytes:
 
 def _table(rows: list[Row]) -> Table:
     columns = {
-        "capacity": "capacity", "low": "held", "high": "missed", "capacity_per_gpu": "per GPU",
-        "requests_per_s": "requests/s", "output_tokens_per_s": "tokens/s", "ttft_from_due_p50_ms": "TTFT p50",
-        "ttft_from_due_p99_ms": "TTFT p99", "tpot_p99_ms": "TPOT p99", "cache_hit_share": "cache hits", "attainment": "attainment",
-    }  # fmt: skip
+        "capacity": "capacity",
+        "low": "held",
+        "high": "missed",
+        "capacity_per_gpu": "per GPU",
+        "requests_per_s": "requests/s",
+        "output_tokens_per_s": "tokens/s",
+        "ttft_from_due_p50_ms": "TTFT p50",
+        "ttft_from_due_p99_ms": "TTFT p99",
+        "tpot_p99_ms": "TPOT p99",
+        "cache_hit_share": "cache hits",
+        "attainment": "attainment",
+    }
     cells = [_cells(row) for row in rows]
     names = [name for name in columns if any(each.get(name) is not None for each in cells)]
     return Table(

@@ -272,7 +272,7 @@ def slo_line(slo: Json) -> str:
 def trust_lines(summary: Json) -> list[str]:
     validity, requests = summary["validity"], summary["requests"]
     lines = [summary["state_detail"]] if summary["state"] == "target_died" else []
-    if not requests["ok"] and summary["errors"]:
+    if not requests["ok"] and (summary["errors"] or not requests["cancelled"]):
         lines.append("No request succeeded.")
     if not validity["valid"]:
         return [*lines, "INVALID measurement: do not rely on these figures.", *validity["reasons"]]

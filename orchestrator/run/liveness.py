@@ -27,7 +27,7 @@ class Liveness:
         self._target, self._start_ns = target, start_ns
         self._alive_s = 0.0  # when we last knew it alive, or had no reason to ask
         self._heard_s: float | None = None
-        self._failed_when_alive = 0
+        self._failed_when_alive = self._our_errors = 0
         self._before: deque[tuple[float, int, int, int]] = deque([(0.0, 0, 0, 0)])
         self._asking: Future[list[Answer]] | None = None
         self._pool = ThreadPoolExecutor(1)
@@ -46,7 +46,9 @@ class Liveness:
             while len(self._before) > 2 and self._before[1][0] < elapsed_s - _BEFORE_S:
                 self._before.popleft()
         failing = failed > self._failed_when_alive
-        if not in_flight and not failing:
+        # When our own machine is out of ports or files, silence says nothing of the server.
+        ours, self._our_errors = self._our_errors, sum(t.our_errors for t in tallies)
+        if (not in_flight and not failing) or self._our_errors > ours:
             self._alive_s = elapsed_s
 
         silent_s = elapsed_s - self._alive_s

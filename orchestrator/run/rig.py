@@ -125,7 +125,7 @@ class Rig(ExitStack):
         self._connect(scenario)
         from orchestrator.cluster.servers import Servers
 
-        if self.servers is None or self.servers.keys != scenario.serve or self.servers.death():
+        if self.servers is None or self.servers.keys != scenario.serve or not self.servers.healthy:
             self._stop_servers()
             self.servers = Servers(scenario)
             self.servers.start()

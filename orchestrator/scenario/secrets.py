@@ -6,13 +6,15 @@ from dataclasses import asdict
 from typing import Any
 from urllib.parse import unquote
 
-from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.schema import Scenario, Target
 from workers.secrets import MASK
 
 _SECRET_NAME = re.compile(r"(^|[-_.])(api[-_]?key|key|token|secret|password|auth\w*)$", re.I)
 _PLAIN_HEADERS = re.compile(r"accept.*|content-type|user-agent|host|anthropic-version", re.I)
 _PLAIN_QUERY = re.compile(r"api-version|endpoint_override|scheme|region|allow_\w+")
-_LOGIN = re.compile(r"^(\w+://)?([^/]*)@")
+_LOGIN = re.compile(
+    r"^(\w+://|(?!\w+://))([^/?]*:(?!\d+/).*|[^/]*)@"
+)  # a password may hold a slash
 _QUERY = re.compile(r"(?<=[?&])([^=&]+)=([^&]+)")
 _URL_KEYS = ("url", "metrics_urls", "otlp_endpoint", "dir", "path", "address")
 _SHORTEST = 4  # blanking out every "1" in a message would hide the message, not the secret
@@ -55,7 +57,10 @@ def _mask(value: Any, path: str, found: set[str]) -> Any:
     ):
         found |= {value, value.rpartition(" ")[2]}  # the token in "Bearer token" too
         return MASK
-    return _mask_url(value, found) if name in _URL_KEYS else value
+    if name == "api_key_env" and value not in (Target.api_key_env, *os.environ):
+        return MASK  # people put the key itself here
+    is_url = name in _URL_KEYS or re.match(r"\w+://\S+$", value)
+    return _mask_url(value, found) if is_url else value
 
 
 def _mask_url(url: str, found: set[str]) -> str:

@@ -112,6 +112,8 @@ class Form:
             for field, names in self._names.items()
         }
         self._check_named_fields(row)
+        if "duens" in cells:  # an earlier run's record, whose `conversation` is a number
+            found["messages"] = None
         if "duens" in cells and cells.get("status") != "ok":  # an earlier run's failed request
             found["output_tokens"] = cells.get("plannedoutputtokens")
         inputs, outputs = (

@@ -207,7 +207,7 @@ def _table(
     reader = csv.reader(
         islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )
-    header = next(reader, [])
+    header: list[str] = []
     while True:
         place = f"line {skipped + reader.line_num + 1}"
         try:
@@ -216,6 +216,7 @@ def _table(
             return
         except csv.Error as error:
             raise BadRow(f"a quote is out of place ({error}).", place) from None
+        header = header or cells
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"{len(cells)} cells under a header of {len(header)}. Put text that holds "
             raise BadRow(f"{problem}{delimiter!r} in double quotes.", place)

@@ -14,7 +14,6 @@ import trustme
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
 from scripts.benchmarks.referee import referee
 
-TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Figures = dict[str, float]
 
 

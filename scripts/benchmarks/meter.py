@@ -71,7 +71,14 @@ def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: A
 
 
 def _role(process: psutil.Process) -> str:
-    return "client" if "ClientActor" in " ".join(process.cmdline()) else "other"
+    command = " ".join(process.cmdline())
+    return (
+        "client"
+        if "ClientActor" in command
+        else "driver"
+        if "-m orchestrator" in command
+        else "other"
+    )
 
 
 def _sample(

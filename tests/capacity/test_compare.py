@@ -69,13 +69,22 @@ def test_a_missing_point_is_never_green():
 @pytest.fixture
 def result(tmp_path):
     def result(
-        name, *overrides, ttft_ms=100, tokens=3, hours=0, failing=0, count=200, lag_ms=0, **manifest
+        name,
+        *overrides,
+        ttft_ms=100,
+        tokens=3,
+        hours=0,
+        failing=0,
+        fate="connect_error",
+        count=200,
+        lag_ms=0,
+        **manifest,
     ):
         noise = np.random.default_rng(list(name.encode())).normal(1, 0.02, count)
         records = [
             record(ttft_ms * each + 10 * np.arange(tokens), 3.6e6 * hours + 50 * n, lag_ms)
             if n >= failing * count
-            else record([], 3.6e6 * hours, end_ms=1, status="connect_error", error="refused")
+            else record([], 3.6e6 * hours, end_ms=1, status=fate, error="refused")
             for n, each in enumerate(noise)
         ]
         summary_of(
@@ -99,6 +108,7 @@ def result(tmp_path):
         ([], {"ttft_ms": 120}, 3),
         ([], {"ttft_ms": 150, "count": 8}, 3),
         ([], {"failing": 0.2}, 3),
+        ([], {"failing": 0.2, "fate": "unfinished"}, 3),
         ([], {"tokens": 2}, 4),
         (["load.rate=9"], {}, 4),
         ([], {"lag_ms": 50}, 4),

@@ -192,7 +192,8 @@ def test_a_low_limit_on_open_files_is_raised_and_running_out_of_ports_is_our_fau
     need_root()
     # Ray's own connections are made by the time that the load starts, so the range shrinks then.
     script = f"""ip link set lo up; ulimit -Sn 64
-      (until [ -d {tmp_path}/shards ]; do sleep 0.1; done; echo 40000 40001 >/proc/sys/net/ipv4/ip_local_port_range) &
+      (until [ -d {tmp_path}/shards ]; do sleep 0.1; done
+       echo 40000 40001 >/proc/sys/net/ipv4/ip_local_port_range) &
       exec "$@" """
     settings = [
         "load.concurrency=100",

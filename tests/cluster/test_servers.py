@@ -37,9 +37,20 @@ def command_for(*settings):
 
 def test_engine_commands():
     address = ["--host", "{host}", "--port", "{port}"]
-    assert command_for("serve.engine=sglang", "serve.model=m", "serve.gpus=4", "serve.args=[--x, 1.10]") == [
-        "sglang", "serve", "--model-path", "m", *address, "--tensor-parallel-size", "4", "--enable-metrics", "--x", "1.10",
-    ]  # fmt: skip
+    assert command_for(
+        "serve.engine=sglang", "serve.model=m", "serve.gpus=4", "serve.args=[--x, 1.10]"
+    ) == [
+        "sglang",
+        "serve",
+        "--model-path",
+        "m",
+        *address,
+        "--tensor-parallel-size",
+        "4",
+        "--enable-metrics",
+        "--x",
+        "1.10",
+    ]
     assert command_for("serve.engine=vllm", "serve.model=m", "serve.gpus=8", "serve.args=[-dp, 8]")[
         3:
     ] == [*address, "-dp", "8"]

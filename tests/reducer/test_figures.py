@@ -11,11 +11,12 @@ import tokenstorm
 from orchestrator.errors import InputError
 from orchestrator.reducer import reduce
 from orchestrator.reducer.percentiles import PERCENTILES
-from orchestrator.reducer.summary import exit_code
-from orchestrator.reports.publish import publish
+from orchestrator.reducer.summary import exit_code, summarise
+from orchestrator.reports.publish import analyse, publish
 from orchestrator.run.manifest import ClientEntry
 from tests.support.folders import START_NS, record, summary_of, warned, write_run
 from tests.support.programs import FIXTURES
+from workers.orders import Stage
 
 
 def failure(end_ms, **fields):
@@ -127,7 +128,7 @@ def test_every_percentile_is_numpys_however_the_records_are_sharded(
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(reduce, "_PIECE_BYTES", 15_000)
         patch.setattr(reduce, "_PIECES_WORTH_RAY", 10**9)
-        latency = publish(folder)["latency_ms"]
+        latency = summarise(analyse(folder))["latency_ms"]
     for metric, samples in truth.items():
         assert latency[metric]["count"] == len(samples)
         if samples:
@@ -223,3 +224,26 @@ def test_a_run_folder_of_every_format_opens_whole(fixture, tmp_path):
 def test_a_later_format_is_refused(tmp_path):
     with pytest.raises(InputError, match="upgrade"):
         summary_of(tmp_path, [], format_version=99)
+
+
+def test_a_stage_has_the_throughput_of_its_own_time(tmp_path):
+    backlog = [
+        record([50 + 40 * n], due_ms=10 * n, stage=1) for n in range(200)
+    ]  # 100/s in, 20/s out
+    summary = summary_of(
+        tmp_path, backlog, stages=[Stage(0, 2, 100, 100, 1)], stop_ns=START_NS + 2 * 10**9
+    )
+    throughput = summary["groups"]["stage"]["1"]["throughput"]
+    assert list(throughput.values()) == pytest.approx([100, 19.5, 195, 19.5])
+
+
+def test_a_counted_run_is_credited_with_the_warm_ups_stragglers(tmp_path):
+    records = [record([10_000], warmup=True), record([10_000], due_ms=10_000)]
+    assert summary_of(tmp_path, records, "load.warmup=1")["throughput"][
+        "requests_per_s"
+    ] == pytest.approx(2 / 19, abs=1e-6)
+
+
+def test_a_run_that_its_warm_up_blocked_has_not_succeeded(tmp_path):
+    stuck = record([], end_ms=9000, warmup=True, status="unfinished")
+    assert exit_code(summary_of(tmp_path, [stuck], "load.warmup=1")) == 5

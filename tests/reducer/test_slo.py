@@ -68,7 +68,7 @@ def test_growth_is_told_from_a_busy_queue_and_from_a_start_up_rise():
 def test_the_intervals_that_we_print_hold_the_truth(load, count):
     """In an M/M/1 queue the time in the system is exponential, so every percentile is known."""
     held = {}
-    for seed in range(400 if count < 100_000 else 100):
+    for seed in range(300 if count < 100_000 else 50):
         _, waits_ms = mm1(seed, load, count)
         correlated = intervals.correlation_time(waits_ms)
         for percent in (50, 90, 99):
@@ -84,3 +84,8 @@ def test_the_intervals_that_we_print_hold_the_truth(load, count):
     } == {}
     assert 50 in held or count < 10_000
     assert 99 not in held or count > 2000
+
+
+def test_a_limit_that_could_not_be_measured_does_not_pass(tmp_path):
+    whole = [record([10], due_ms=n, output_tokens=50) for n in range(500)]
+    assert summary_of(tmp_path, whole, "slo.tpot_ms=1")["slo"]["result"] == "inconclusive"

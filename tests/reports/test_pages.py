@@ -46,7 +46,9 @@ def browse(folder, tmp_path):
         check=True,
     )
     body = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S)
-    return body, [line for line in done.stderr.splitlines() if ":CONSOLE" in line]
+    return body, [
+        line for line in done.stderr.splitlines() if ":CONSOLE" in line and "chrome://" not in line
+    ]
 
 
 def check(folder, tmp_path, charts):

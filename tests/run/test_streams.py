@@ -161,4 +161,6 @@ def test_a_body_that_stays_open_after_the_end_marker(serve, run):
         exchange.write(token("a", "stop") + DONE)
         await asyncio.sleep(60)
 
-    assert list(run(serve(handler), "load.requests=2").records["status"]) == ["ok", "ok"]
+    records = run(serve(handler), "load.requests=6").records
+    assert list(records["status"]) == ["ok"] * 6
+    assert (records["started_ns"] - records["ready_ns"]).median() < 25e6  # the wait is not our lag

@@ -157,3 +157,23 @@ def test_the_scenarios_that_we_ship(path, tmp_path, monkeypatch):
 def test_every_key_is_documented():
     documented = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/scenario.md").read_text()))
     assert [key for key in all_keys() if key not in documented] == []
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "target.api_key_env=sk-canary",
+        "output.dir=s3://me:ab/canary@bucket/x",
+        "target.url=me:canary@host:1",
+        "serve.env.HTTPS_PROXY=http://me:canary@proxy:1",
+    ],
+)
+def test_secrets_in_odd_places(override):
+    assert "canary" not in str(masked(scenario(override)))
+
+
+def test_an_at_sign_in_a_path_is_no_login():
+    assert (
+        masked(scenario("target.url=http://host:80/@cf/model"))["target"]["url"]
+        == "http://host:80/@cf/model"
+    )

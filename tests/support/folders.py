@@ -30,7 +30,7 @@ def record(chunks_ms, due_ms=0, lag_ms=0, wait_ms=0, end_ms=None, **fields):
     return Record(due_ns=due_ns, ready_ns=due_ns + ns(wait_ms), **known | times | fields)
 
 
-def write_run(path, records, *overrides, per_shard=10**9, **manifest):
+def write_run(path, records, /, *overrides, per_shard=10**9, **manifest):
     folder = Folder.at(str(path))
     clients = 1 + max((each.client for each in records), default=0)
     for index, each in enumerate(records):
@@ -52,7 +52,7 @@ def write_run(path, records, *overrides, per_shard=10**9, **manifest):
     return folder
 
 
-def summary_of(path, records, *overrides, **manifest):
+def summary_of(path, records, /, *overrides, **manifest):
     return publish(write_run(path, records, *overrides, **manifest))
 
 

@@ -313,3 +313,12 @@ def test_tokens_per_chunk_come_from_running_usage_or_token_ids():
     assert list(
         decode(chunked(with_ids({"content": "a b"}, [1, 2]), with_ids({}, [3]))).reply.chunk_tokens
     ) == [2, 1]
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"), [("", "truncated"), (DONE, "ok"), (usage(1, 1), "ok")]
+)
+def test_a_choice_that_never_began(ending, status):
+    decoder = Decoder(DIALECTS["chat"], 1 << 20, choices=2)
+    decoder.feed([chunked(token("a", "stop"), ending)], [0])
+    assert decoder.outcome[0] == status

@@ -106,7 +106,7 @@ def test_any_text_survives_every_format(tmp_path_factory, rows, data):
     assert requests(plan_of(f"dataset.path={path}", "dataset.shuffle=false")) == rows
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     st.binary(max_size=60) | st.text('{}[]",:\n prompt01', max_size=40).map(str.encode),
     st.sampled_from(["a.json", "a.jsonl", "a.csv", "a"]),

@@ -169,6 +169,7 @@ def read_whole(reply: Reply, data: bytes) -> None:
             reply.totals_are_estimates = any(c.finish_reason != "length" for c in choices)
         _read_usage(reply, usage, None)
     _read_error(reply, event)
+    reply.done = bool(choices)
 
 
 def read_embeddings(reply: Reply, data: bytes) -> None:

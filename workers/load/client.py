@@ -43,6 +43,7 @@ class Tally(Struct):
     ended: int = 0
     waiting: int = 0  # open, and with no token yet
     failed: int = 0
+    our_errors: int = 0
     cancelled: int = 0
     chunks: int = 0
     recent_ttft_ms: float | None = None
@@ -297,6 +298,7 @@ class Client:
         tally, chunks = self._tally, len(request.decoder.reply.chunk_ns)
         tally.ended += 1
         tally.failed += record.status in FAILURES
+        tally.our_errors += record.status == "client_error"
         tally.cancelled += record.status == "cancelled"
         if record.status not in ("cancelled", "unfinished"):
             tally.last_unanswered = record.status in ("connect_error", "truncated")

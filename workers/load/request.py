@@ -14,7 +14,7 @@ from workers.wire.pool import ConnectError, Pool
 from workers.wire.receiver import Connection, Drain, arrival_times
 
 _DECODE_EVERY_NS = 400_000_000
-_AFTER_END_MARKER_NS = 200_000_000  # how long the body may stay open once the stream has ended
+_AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
 _STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
 _MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
 
@@ -29,7 +29,7 @@ class Request:
         cancel_after_s: float | None = None,
         cancel_after_chunks: int | None = None,
     ) -> None:
-        self.decoder = Decoder(DIALECTS[target.api], target.limits.response_bytes)
+        self.decoder = Decoder(DIALECTS[target.api], target.limits.response_bytes, target.n)
         self.status: Status = "unfinished"
         self.error: str | None = None
         self.started_ns = self.first_byte_ns = self.end_ns = self.arrived_ns = 0
@@ -107,6 +107,8 @@ class Request:
             self._on_closed(connection)
         elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
             self._end("cancelled", None, monotonic_ns())
+        elif reply.done and reads:
+            self._ticker.chore(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
 
     def _feed(
         self, data: list[bytes], stamps: list[bytes], drains: list[Drain], last_ns: int
@@ -156,7 +158,8 @@ class Request:
             pause_ns = min(_DECODE_EVERY_NS, int(self._target.limits.idle_s * 1e9))
             self._ticker.chore(min(deadline_ns, now_ns + pause_ns), self._check)
         elif self.decoder.reply.done:
-            self._on_closed(self._connection)
+            self.decoder.close(clean=False)
+            self._end(*self.decoder.outcome or (status, error), now_ns)
         else:
             self._end(status, error, now_ns)
 

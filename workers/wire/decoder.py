@@ -20,9 +20,9 @@ _UNREADABLE = (ValueError, OverflowError, RecursionError)
 class Decoder:
     """Call `feed` with the reads and `close` if the connection ends, until `outcome` is set."""
 
-    def __init__(self, dialect: Dialect, max_bytes: int) -> None:
+    def __init__(self, dialect: Dialect, max_bytes: int, choices: int = 1) -> None:
         self.http = Response()
-        self.reply = Reply()
+        self.reply = Reply(choices)
         self.outcome: tuple[Status, str | None] | None = None
         self.reusable = False  # the response ended in a way that leaves the connection fit for more
         self.streamed = False  # the body is an event stream, not one JSON document

@@ -29,7 +29,7 @@ _LONG_READS_EXPECTED = 3  # a head and an ending may not fit; past that, the eve
 _MOST_READS_AT_ONCE = 32
 _TLS_RECORD = 1 << 14
 _DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
-_MID_STREAM = b"\n\n\r\n"  # an event and its HTTP chunk end here, and the body goes on
+_MID_STREAM = b"}\n\n\r\n"  # a JSON event and its HTTP chunk end here, and the body goes on
 
 
 class Drain(Struct, gc=False):

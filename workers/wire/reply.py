@@ -23,7 +23,8 @@ class Choice:
 class Reply:
     """Dialects call the methods; the decoder sets `now_ns` to the arrival of the current bytes."""
 
-    def __init__(self) -> None:
+    def __init__(self, choices_asked: int = 1) -> None:
+        self.choices_asked = choices_asked
         self.now_ns = 0
         self.choices: dict[int, Choice] = {}
         self.chunk_ns = array("q")
@@ -89,8 +90,10 @@ class Reply:
     def finished(self) -> bool:
         """Whether every choice that began has also ended."""
         ended = [choice.finish_reason is not None for choice in self.choices.values()]
-        if any(ended):
-            return all(ended)
+        if any(ended):  # a server that ignores `n` still closes with usage or its end marker
+            return all(ended) and (
+                len(ended) >= self.choices_asked or self.done or bool(self.totals)
+            )
         return self.done and bool(self.chunk_ns or self.totals)
 
     def output_tokens(self) -> tuple[int | None, list[int] | None]:

@@ -1,0 +1,145 @@
+"""The other load generators: how each is installed, into a venv of its own, run and read."""
+
+import json
+import re
+import subprocess
+import sys
+import zipfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from scripts.benchmarks.loads import Figures, Load, Tool
+
+HOME = Path(__file__).parents[2] / ".cache/peers"
+VLLM, AIPERF, TORCH = "vllm==0.35.0", "aiperf==0.13.0", "torch==2.13.0"
+_GPU_ONLY = re.compile(
+    r"torch|nvidia|cuda|flashinfer|triton|tilelang|kernels|tvm|tokenspeed|nvtx|pynv|tensor(s\b)",
+    re.I,
+)
+_QUIET = (
+    "env",
+    "VLLM_TARGET_DEVICE=cpu",
+    "VLLM_NO_USAGE_STATS=1",
+    "DO_NOT_TRACK=1",
+    "HF_HUB_OFFLINE=1",
+)
+
+
+@cache
+def tokenizer() -> Path:
+    if not (HOME / "tokenizer/tokenizer.json").exists():
+        snapshot_download(
+            "HuggingFaceTB/SmolLM2-135M-Instruct",
+            local_dir=HOME / "tokenizer",
+            allow_patterns="*.json",
+            ignore_patterns="*/*",
+        )
+    return HOME / "tokenizer"
+
+
+def _pip(venv: str, *arguments: Any) -> None:
+    if not (HOME / venv / "bin/pip").exists():
+        subprocess.run([sys.executable, "-m", "venv", HOME / venv], check=True)
+    subprocess.run([HOME / venv / "bin/pip", "--quiet", *arguments], check=True)
+
+
+def install() -> None:
+    tokenizer()
+    if not (HOME / "vllm/vllm-rs").exists():
+        print("Installing vLLM's clients, without what only its engine needs.")
+        _pip("vllm", "download", "--no-deps", "--dest", HOME, VLLM)
+        (path,) = HOME.glob("vllm-*.whl")
+        with zipfile.ZipFile(path) as wheel:
+            about = wheel.read(
+                next(name for name in wheel.namelist() if name.endswith("METADATA"))
+            ).decode()
+            needs = [
+                n for n in re.findall(r"^Requires-Dist: (.*)", about, re.M) if "extra ==" not in n
+            ]
+            _pip(
+                "vllm",
+                "install",
+                TORCH,
+                "pandas",
+                *(
+                    n
+                    for n in needs
+                    if not _GPU_ONLY.search(n) or n.startswith(("safetensors", "compressed"))
+                ),
+            )
+            _pip("vllm", "install", "--no-deps", path)
+            (HOME / "vllm/vllm-rs").write_bytes(wheel.read("vllm/vllm-rs"))
+        (HOME / "vllm/vllm-rs").chmod(0o755)
+        path.unlink()
+    if not (HOME / "aiperf/bin/aiperf").exists():
+        print("Installing AIPerf.")
+        _pip("aiperf", "install", AIPERF)
+
+
+def vllm_flags(load: Load, url: str, folder: Path) -> list[Any]:
+    flags = (
+        f"--backend openai-chat --base-url {url} --endpoint "
+        "/v1/chat/completions --model referee --random-input-len 256 "
+    )
+    flags += (
+        f"--random-output-len {load.tokens} --request-rate "
+        f"{load.rate} --num-prompts {load.requests} --disable-tqdm"
+    )
+    return [
+        *flags.split(),
+        "--tokenizer",
+        tokenizer(),
+        "--save-result",
+        "--result-dir",
+        folder,
+        "--result-filename",
+        "result.json",
+    ]
+
+
+def _vllm_figures(folder: Path, _: object) -> Figures:
+    result = json.loads((folder / "result.json").read_text())
+    return {"ttft_p99": result["p99_ttft_ms"], "gap_p99": result["p99_itl_ms"]}
+
+
+def _aiperf_command(load: Load, url: str, folder: Path) -> list[Any]:
+    flags = (
+        f"profile --url {url} --model referee --endpoint-type "
+        f"chat --streaming --isl 256 --osl {load.tokens} --ui none "
+    )
+    flags += (
+        f"--request-rate {load.rate} --request-count "
+        f"{load.requests} --no-gpu-telemetry --no-server-metrics"
+    )
+    return [
+        "env",
+        "DO_NOT_TRACK=1",
+        HOME / "aiperf/bin/aiperf",
+        *flags.split(),
+        "--tokenizer",
+        tokenizer(),
+        "--artifact-dir",
+        folder / "aiperf",
+    ]
+
+
+def _aiperf_figures(folder: Path, _: object) -> Figures:
+    result = json.loads(next(folder.glob("aiperf/**/profile_export_aiperf.json")).read_text())
+    return {
+        "ttft_p99": result["time_to_first_token"]["p99"],
+        "gap_p99": result["inter_chunk_latency"]["p99"],
+    }
+
+
+VLLM_PYTHON = [*_QUIET, HOME / "vllm/bin/vllm", "bench", "serve"]
+PEERS = {
+    "vllm-rs": Tool(
+        lambda *at: [*_QUIET, HOME / "vllm/vllm-rs", "bench", "serve", *vllm_flags(*at)],
+        _vllm_figures,
+    ),
+    "vllm-python": Tool(lambda *at: [*VLLM_PYTHON, *vllm_flags(*at)], _vllm_figures),
+    "aiperf": Tool(_aiperf_command, _aiperf_figures),
+}
