@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass, field
 
-from orchestrator.capacity.series import read_series, shown
+from orchestrator.capacity.series import CAPACITY, read_series, shown
 from orchestrator.errors import Exit, InputError
 from orchestrator.reducer.intervals import SECTIONS, t_value
 from orchestrator.reducer.summary import SUMMARY, exit_code
 from orchestrator.reports.publish import publish
-from orchestrator.reports.series import CAPACITY
 from orchestrator.run.manifest import MANIFEST, Manifest, read_manifest
 from orchestrator.run.output import SERIES
 from orchestrator.storage import Folder

@@ -7,12 +7,13 @@ import numpy as np
 
 from orchestrator.capacity.bracket import Bracket, Trial, find_limit, find_plateau
 from orchestrator.capacity.hopeless import Hopeless
-from orchestrator.capacity.series import Point, Series, opened, run_point, shown
+from orchestrator.capacity.series import CAPACITY, Point, Series, opened, run_point, shown
 from orchestrator.console import say
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.intervals import requests_to_show
 from orchestrator.reducer.reduce import read_requests
-from orchestrator.reports.series import CAPACITY, answer, point_line
+from orchestrator.reports.points import point_line
+from orchestrator.reports.series import answer
 from orchestrator.run.manifest import FORMAT_VERSION, read_manifest
 from orchestrator.run.output import SERIES
 from orchestrator.run.rig import Rig

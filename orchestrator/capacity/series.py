@@ -26,6 +26,7 @@ from orchestrator.storage import Folder
 from orchestrator.target.probe import await_idle
 from workers.orders import Json
 
+CAPACITY = "capacity.json"
 _FREE_TO_CHANGE = ("output.dir", "output.labels", "cluster.address", "cluster.wait")
 
 

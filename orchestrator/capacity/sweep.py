@@ -9,7 +9,8 @@ from orchestrator.capacity.search import check_searchable, search
 from orchestrator.capacity.series import Point, opened, run_point, shown
 from orchestrator.console import say
 from orchestrator.errors import Exit, InputError, TokenstormError
-from orchestrator.reports.series import point_line, publish_series
+from orchestrator.reports.points import point_line
+from orchestrator.reports.series import publish_series
 from orchestrator.run.output import SERIES
 from orchestrator.run.rig import Rig
 from orchestrator.scenario.read import Settings, build, escaped, merge, nested

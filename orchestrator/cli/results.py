@@ -9,7 +9,8 @@ from orchestrator.capacity.series import read_series
 from orchestrator.console import say, show
 from orchestrator.errors import Exit, InputError, StorageError
 from orchestrator.reducer.summary import exit_code
-from orchestrator.reports import comparisons
+from orchestrator.reports.comparison import comparison_markdown, comparison_page, comparison_text
+from orchestrator.reports.history import history_report
 from orchestrator.reports.page import REPORT, Page, write_page
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
@@ -62,14 +63,14 @@ def compare(options: Namespace) -> Exit:
         else gate.baselines_for(new, _history(base), options.last)
     )
     comparison = gate.compare(baselines, new, options.tolerance)
-    markdown = comparisons.comparison_markdown(comparison)
-    show(markdown if options.markdown == "-" else comparisons.comparison_text(comparison))
+    markdown = comparison_markdown(comparison)
+    show(markdown if options.markdown == "-" else comparison_text(comparison))
     if options.markdown not in (None, "-"):
         try:
             Path(options.markdown).write_text(markdown, "utf-8")
         except OSError as error:
             raise InputError(f"cannot write {options.markdown}: {error.strerror}.") from None
-    _save(options.output, new.folder / "comparison", comparisons.comparison_page(comparison))
+    _save(options.output, new.folder / "comparison", comparison_page(comparison))
     return comparison.exit_code
 
 
@@ -77,9 +78,7 @@ def history(options: Namespace) -> Exit:
     folder = Folder.at(options.dir)
     if is_result(folder):
         raise InputError(f"{folder} is one result; history takes the folder that holds many.")
-    text, page = comparisons.history_report(
-        folder, _history(folder), options.last, options.tolerance
-    )
+    text, page = history_report(folder, _history(folder), options.last, options.tolerance)
     show(text)
     _save(None, folder, page)
     return Exit.OK

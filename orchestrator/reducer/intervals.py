@@ -19,7 +19,7 @@ SECTIONS = 10
 _Z = 1.96
 _LEAST_IN_TAIL = 10  # independent samples beyond a percentile
 _CAUTION, _MARGINAL_WIDENING = 3, 8  # set by simulating M/M/1 queues
-_HEADROOM = 6
+_SPREADS, _PEAK_DEVIATIONS = 6, (2.0, 4.0)  # likewise
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
 
 Interval = tuple[float, float]
@@ -79,22 +79,31 @@ def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
     """The 95% interval for the share of good requests, given in order of time.
 
     `strain` is each request's latency as a share of its limit. Misses come in bursts, so a short run
-    can see none by luck; we therefore count only independent samples. That is needless where even
-    the slow requests were nowhere near the limit, and there every request counts.
+    can see none by luck; we therefore count only independent samples. That matters less the further
+    the run stayed from the limit, and with room enough every request counts.
     """
     share, finite = float(good.mean()), strain[np.isfinite(strain)]
-    worth = float(len(good))
-    if len(finite):
-        typical, worst = np.percentile(finite, [50, 98])
-        if 1 - worst < _HEADROOM * (worst - typical):
-            worth /= _cautious(correlation_time(finite))
-    low, high = _wilson(share, worth)
+    correlated, near = correlation_time(finite), 1 - _headroom(finite)
+    low = _wilson(share, len(good) / _cautious(correlated) ** near)[0]
+    high = _wilson(share, len(good) / correlated**near)[1]
     if len(good) >= SECTIONS:
         half = _half_width(
             np.array([part.mean() for part in np.array_split(good, SECTIONS)]), share
         )
         low, high = max(0, min(low, share - half)), min(1, max(high, share + half))
     return low, high
+
+
+def _headroom(strain: Floats) -> float:
+    """From 0, if a burst could well have reached the limit, to 1, if that is out of the question."""
+    if len(strain) < SECTIONS or strain.min() <= 0:
+        return 0
+    typical, slow = np.percentile(strain, [50, 98])
+    if 1 - slow > _SPREADS * (slow - typical):
+        return 1
+    peaks = np.log([part.max() for part in np.array_split(strain, SECTIONS)])
+    deviations = -peaks.mean() / max(peaks.std(ddof=1), 1e-9)
+    return float(np.interp(deviations, _PEAK_DEVIATIONS, [0, 1]))
 
 
 def requests_to_show(attainment: float) -> float:

@@ -63,7 +63,9 @@ def judge_slo(run: Analysis, growing: bool) -> Json | None:
         why = "no request was judged"
     elif run.manifest.state in ("interrupted", "running", "aborted"):
         why = "the run did not finish"
-    elif interval[1] < slo.attainment or (slo.attainment == 1 and not good.all()):
+    elif interval[1] < slo.attainment or (
+        good.mean() < slo.attainment and (growing or slo.attainment == 1)
+    ):
         result = "fail"
     elif (
         slo.limits.keys() & {"tpot_ms", "max_itl_ms"}

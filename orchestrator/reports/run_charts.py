@@ -26,7 +26,7 @@ from workers.orders import Json
 from workers.records import FAILURES
 
 _MOST_BINS, _MOST_DOTS, _MOST_TICKS = 240, 3000, 600
-_NINES = {0: "p0", 0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
+_NINES = {0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
 
 
 def tails(run: Analysis) -> list[Json | None]:
@@ -46,7 +46,12 @@ def tails(run: Analysis) -> list[Json | None]:
         )
         return trace(name, nines, values, colour, dash=dash, labels=[f"p{p:.4g}" for p in percents])
 
-    axis = {"title": "percentile", "tickvals": list(_NINES), "ticktext": list(_NINES.values())}
+    axis = {
+        "title": "percentile",
+        "tickvals": list(_NINES),
+        "ticktext": list(_NINES.values()),
+        "tickangle": 0,
+    }
     charts = []
     for limit, curves in {
         "ttft_ms": [curve("TTFT", "ttft", BLUE), curve("from due", "ttft_from_due", ORANGE, "dot")],
@@ -176,5 +181,6 @@ def slowest(run: Analysis) -> Json | None:
         "ticktext": names,
         "showgrid": False,
         "zeroline": False,
+        "range": [-0.7, len(names) - 0.3],
     }
     return figure(traces, "ms from the due time", rows)

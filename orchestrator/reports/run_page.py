@@ -33,7 +33,7 @@ def run_page(run: Analysis, summary: Json) -> Page:
     )
     slo_tone = {"pass": "good", "fail": "bad"}.get(slo["result"], "unsure") if slo else "unsure"
     no_slo = (
-        "No SLO was set. Judge this run against one with `tokenstorm report DIR slo.ttft_ms=500`."
+        "No SLO was set. Judge this run against one with: tokenstorm report DIR slo.ttft_ms=500"
     )
     errors = [
         [wording.error_kind(e), f"{e['count']:,}", one_line(e["message"], 500)]
@@ -152,16 +152,13 @@ def _limit(summary: Json) -> Answer:
             "good",
             (
                 f"The {counted(streams['asked'], 'stream')} allowed. "
-                "`tokenstorm search` finds the server's own limit."
+                "A search finds the server's own limit."
             ),
         )
     else:
         tone, text = (
             "good",
-            (
-                "Nothing that shows: there was no sign of a growing queue. "
-                "`tokenstorm search` finds the limit."
-            ),
+            ("Nothing that shows: there was no sign of a growing queue. A search finds the limit."),
         )
     if (cache := server.get("kv_cache_use")) and cache["max"] > 0.95:
         text += f" The KV cache was full, with {counted(server['preemptions'] or 0, 'preemption')}."

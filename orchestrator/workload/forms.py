@@ -48,6 +48,7 @@ _REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_form
 _OURS_TO_SET = {"model", "stream", "stream_options", "n", "messages", "prompt", "input"}
 _SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, '\u00a0\u202f]\d{3})+")
+_EXPONENT = re.compile(r"\d\.?\d*[eE]\+?0?\d")
 _DECIMAL = re.compile(r"\+?(\d+)([.,](?!000$)0*)?")
 
 
@@ -262,6 +263,8 @@ def _count(field: str, value: Any) -> int | None:
         return value
     text = str(value).strip()
     digits = re.sub(r"\D", "", text) if _THOUSANDS.fullmatch(text) else text
+    if _EXPONENT.fullmatch(text) and float(text).is_integer():
+        digits = str(int(float(text)))
     if (match := _DECIMAL.fullmatch(digits)) and int(match[1]) < 2**31:
         return int(match[1])
     raise BadRow(f'{field} is "{text[:40]}"; write a plain whole number, like 1000.')
@@ -276,7 +279,7 @@ def _seconds(value: Any, per_s: float, path: str) -> float:
     except (TypeError, ValueError):
         pass
     try:
-        moment = datetime.fromisoformat(str(value).strip())
+        moment = datetime.fromisoformat(str(value).strip().replace("/", "-"))
     except ValueError:
         raise BadRow(
             f'the timestamp "{str(value)[:40]}" is neither a number like 12.5 nor a date like '

@@ -78,6 +78,12 @@ class Recorded:
                 " ".join([f"{mask_url(self._location)} has no usable rows.", *self.notes])
             )
 
+        if 0 < outputs[1] < len(turn_counts) and not self._output:
+            unset = counted(len(turn_counts) - outputs[1], "row")
+            self.notes.append(
+                f"{mask_url(self._location)}: the model chooses the length for {unset} with none."
+            )
+
         self._order = np.arange(len(turn_counts))
         self.timestamps_s: NDArray[np.float64] | None = None
         if len(times_s) == len(turn_counts):

@@ -12,7 +12,7 @@ from orchestrator.capacity.outcomes import (
 )
 from orchestrator.reducer import intervals
 from orchestrator.reducer.percentiles import PERCENTILES, distribution
-from orchestrator.reports.comparisons import comparison_markdown
+from orchestrator.reports.comparison import comparison_markdown
 from orchestrator.storage import Folder
 from tests.support.folders import START_NS, record, summary_of
 from tests.support.programs import cli

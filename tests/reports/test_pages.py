@@ -10,7 +10,8 @@ import pytest
 from orchestrator.capacity.compare import compare
 from orchestrator.capacity.outcomes import read_history
 from orchestrator.capacity.series import Point, Series
-from orchestrator.reports.comparisons import comparison_page, history_report
+from orchestrator.reports.comparison import comparison_page
+from orchestrator.reports.history import history_report
 from orchestrator.reports.page import write_page
 from orchestrator.reports.series import answer, publish_series
 from orchestrator.run.manifest import DatasetEntry, read_manifest

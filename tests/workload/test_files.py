@@ -70,6 +70,7 @@ SAVED = {
     ).encode("cp1252"),
     "title.csv": "Prompts for the test\n\n"
     + table(ROWS).replace("1200", '"1,200"').replace(",7", ",7.0"),
+    "exponent.csv": table(ROWS).replace("1200", "1.200E+03"),
     "a.tsv": table(ROWS, delimiter="\t").encode("utf-16"),
     "a.parquet": parquet(ROWS),
 }
