@@ -7,6 +7,10 @@ from pathlib import Path
 import pytest
 
 import tokenstorm
+from orchestrator.capacity.search import search
+from orchestrator.run.execute import execute
+from orchestrator.scenario.read import build, read_settings
+from orchestrator.storage import Folder
 from tests.support.folders import warned
 from tests.support.programs import CACHE, FINE, ROOT, cli, get, program, public_data
 
@@ -120,3 +124,28 @@ def test_it_can_be_co_scheduled(smol, run):
     manifest = (folder / "manifest.json").read_text()
     assert "canary-1" not in manifest
     assert json.loads(manifest)["servers"][0]["url"].startswith("http://127.0.0.1:")
+
+
+def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, rig, tmp_path):
+    """With one slot, a second stream waits for a whole answer, which a first token never takes."""
+    venv = Path(program("llama-server")).parents[1]
+    keys = [
+        "serve.engine=llamacpp",
+        f"serve.model={smol}/model.gguf",
+        f"serve.venv={venv}",
+        "serve.args=[-t, 1, -np, 1, -c, 512]",
+    ]
+    keys += [
+        "target.api=completions",
+        "dataset={input_tokens: 2, output_tokens: 24}",
+        "load.requests=3",
+        "tokenizer.mode=none",
+    ]
+    alone = execute(rig, build(read_settings(None, keys)), Folder.at(str(tmp_path / "alone")))
+    limit = f"slo={{ttft_ms: {alone['latency_ms']['e2e']['p50'] / 2}, attainment: 0.5}}"
+    found = search(
+        rig,
+        build(read_settings(None, [*keys, limit, "search={over: concurrency, max: 2}"])),
+        Folder.at(str(tmp_path / "search")),
+    )
+    assert (found["capacity"], found["high"], found["limited_by"]) == (1, 2, "ttft_ms")
