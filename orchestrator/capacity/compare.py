@@ -173,6 +173,25 @@ def _difference(
     tolerance: float,
     looks: int,
 ) -> Difference:
+    # A regression of the last night or two is no part of the baseline, or it would pass for noise.
+    for recent in (2, 1):
+        earlier = before[:-recent]
+        if len(earlier) > 2 and all(
+            _held_against(point, name, earlier, night, tolerance, looks).verdict == "worse"
+            for night in before[-recent:]
+        ):
+            return _held_against(point, name, earlier, after, tolerance, looks)
+    return _held_against(point, name, before, after, tolerance, looks)
+
+
+def _held_against(
+    point: str,
+    name: str,
+    before: list[list[Measure]],
+    after: list[Measure],
+    tolerance: float,
+    looks: int,
+) -> Difference:
     olds, (new, new_noise) = [_level(repeats) for repeats in before], _level(after)
     old, old_noise = fmean(level for level, _ in olds), olds[-1][1]
     confidence, half, verdict = 1 - _FALSE_ALARMS / looks, None, ""

@@ -8,6 +8,7 @@ from orchestrator.errors import Exit, InputError
 from orchestrator.reducer.intervals import SECTIONS, t_value
 from orchestrator.reducer.summary import SUMMARY, exit_code
 from orchestrator.reports.publish import publish
+from orchestrator.reports.wording import limits_text
 from orchestrator.run.manifest import MANIFEST, Manifest, read_manifest
 from orchestrator.run.output import SERIES
 from orchestrator.storage import Folder
@@ -134,7 +135,7 @@ def _run_sample(summary: Json, manifest: Manifest) -> Sample:
     if slo and slo["attainment"] is not None:
         share = max(slo["attainment"], 1e-3)
         noise = (slo["interval"][1] - slo["interval"][0]) / share / 2 / t_value(SECTIONS - 1)
-        measures[f"Attainment of {shown(slo['limits'])}"] = Measure(share, noise, True, True)
+        measures[f"Attainment of {limits_text(slo['limits'])}"] = Measure(share, noise, True, True)
     lengths = {kind: (summary["tokens"][kind] or 0) / ok for kind in ("input", "output")}
     return Sample(measures, setup, lengths, ok, bool(summary["queue_growth_ms_per_s"]))
 

@@ -1,7 +1,8 @@
 """Plotly figures as plain data. Plotly reads some HTML in labels, so every label is escaped here."""
 
+import html
 from collections.abc import Iterable, Sequence
-from html import escape
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ BLUE, ORANGE, GREEN, PURPLE, RED, GREY = (
 )
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#c9a227", "#d55fa0", GREY)
 _PANEL_HEIGHT = 165
+escape = partial(html.escape, quote=False)  # Plotly would show &quot; as it stands
 
 
 def trace(

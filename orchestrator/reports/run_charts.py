@@ -62,7 +62,9 @@ def tails(run: Analysis) -> list[Json | None]:
         ],
     }.items():
         if limit in run.slo.limits and curves[0]["x"]:
-            curves.append(limit_line("SLO", curves[0]["x"], run.slo.limits[limit]))
+            curves.append(
+                limit_line(f"{curves[0]['name']} SLO", curves[0]["x"], run.slo.limits[limit])
+            )
         charts.append(figure(curves, axis, "ms", 290))
     return charts
 
@@ -73,7 +75,7 @@ def over_time(run: Analysis) -> Json | None:
     bins_wanted = min(_MOST_BINS, max(12, len(run.ok) // 15))
     merged = math.ceil(end_s / bins_wanted / BIN_S)
     width_s = merged * BIN_S
-    edges = np.arange(math.ceil(end_s / width_s) + 1) * width_s
+    edges = np.arange(max(2, math.ceil(end_s / width_s)) + 1) * width_s
     at_s = edges[:-1] + width_s / 2
     ok, failed = run.where("status", "ok"), run.where("status", *FAILURES)
 

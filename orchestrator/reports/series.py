@@ -44,8 +44,8 @@ def answer(found: Json) -> str:
     if capacity is None:
         return (
             f"{load(low)} held{goal}, but no point was long enough to pass: that takes "
-            f"{requests_to_show(found['attainment']):,.0f} requests, and more near the limit. Raise load.duration, "
-            f"or lower slo.attainment. {ending}"
+            f"{requests_to_show(found['attainment']):,.0f} requests, and more near the limit. "
+            f"Raise load.duration, or lower slo.attainment. {ending}"
         )
     parts = [f"Capacity: {'' if high else 'at least '}{load(capacity)}{goal}."]
     if found["output_tokens_per_s"]:
@@ -107,7 +107,7 @@ def _answers(series: Series, rows: list[Row], found: Json | None) -> list[Answer
         advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
         return [Answer("Is it finished?", "bad", advice), trust]
     answers = [_best([row for row in sound if _held(row)]), trust]
-    if short := [f"{row.label}: {row.result}" for row in sound if not _held(row)]:
+    if short := [_shortfall(row) for row in sound if not _held(row)]:
         answers.append(Answer("Where did it fall short?", "unsure", "\n".join(short[:4])))
     return answers
 
@@ -118,6 +118,13 @@ def _held(row: Row) -> bool:
     slo = row.summary["slo"]
     within = slo is None or (slo["attainment"] or 0) >= slo["target"]
     return within and not row.summary["queue_growth_ms_per_s"]
+
+
+def _shortfall(row: Row) -> str:
+    attainment = row.cells.get("attainment")
+    return f"{row.label}: {row.result}" + (
+        "" if attainment is None else f", {percent(attainment)} attained"
+    )
 
 
 def _best(rows: list[Row]) -> Answer:

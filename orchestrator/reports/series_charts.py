@@ -38,7 +38,11 @@ def latency_charts(rows: list[Row], slo: Json) -> list[Json | None]:
                 limit_line("SLO", [0, *(at for each in traces for at in each["x"])], slo[limit])
             )
         values = [value for each in traces for value in each["y"] if value]
-        scale = {"type": "log", "dtick": "D2"} if values and max(values) > 20 * min(values) else {}
+        scale = (
+            {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
+            if values and max(values) > 20 * min(values)
+            else {}
+        )
         charts.append(
             figure(traces, title, {"title": f"{LIMIT_NAMES[limit]} p99, ms", **scale}, 360)
         )

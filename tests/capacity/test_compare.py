@@ -54,6 +54,7 @@ def test_the_spread_between_nights_is_the_noise():
     calm, wild = ([night(n, 100 + swing * (-1) ** n) for n in range(7)] for swing in (0.5, 8))
     assert [compare(nights, night(9, 88), 0.05).exit_code for nights in (calm, wild)] == [3, 0]
     assert compare(calm, night(9, 97), 0.05).exit_code == 0  # real, but within the tolerance
+    assert compare([*calm, night(8, 70)], night(9, 70), 0.05).exit_code == 3  # and the night after
     broken = Outcome(None, "search", 8, {}, {"": [Sample(problem="invalid")]})
     assert baselines_for(night(9, 1), [*calm, broken, night(10, 1)], 3) == calm[-3:]
 
