@@ -41,7 +41,9 @@ def bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
         _await_ready(rig, scenario, flags.ready_check_timeout_sec)
         if flags.num_warmups > 0:
             warmup = deepcopy(scenario)
-            warmup.load.requests = flags.num_warmups
+            warmup.load.requests, warmup.dataset.salt = flags.num_warmups, None
+            for source in (warmup.dataset, *warmup.dataset.mix.values()):
+                source.cache_bust = True  # or it would cache the run's first prompts
             if execute(rig, warmup, folder / "warmup")["state"] == "interrupted":
                 return Exit.INTERRUPTED
         run = Result(execute(rig, scenario, folder), folder)

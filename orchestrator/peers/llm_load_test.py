@@ -72,7 +72,7 @@ def translate(config: Json) -> tuple[Json, list[Any]]:
         target["url"] = url = host.rstrip("/") + str(options.get("endpoint") or "")
         target["api"] = (
             "chat"
-            if options.get("api", "chat" if "chat" in url else "") == "chat"
+            if options.get("api", "chat" if "/chat/completions" in url else "") == "chat"
             else "completions"
         )
         target |= {"model": options.get("model_name"), "stream": bool(options.get("streaming"))}

@@ -150,6 +150,8 @@ def translate(flags: argparse.Namespace) -> Settings:
         for name in (*_SAMPLING, "chat_template_kwargs")
         if (value := getattr(flags, name)) is not None
     }
+    if body and flags.backend == "tgi":
+        body = {"parameters": body}
     name = flags.dataset_name or ("sharegpt" if flags.dataset or flags.dataset_path else "random")
     forced = name in ("random", "timed_trace")  # vLLM turns ignore_eos on for these
     dataset = _dataset(flags, name)

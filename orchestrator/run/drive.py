@@ -23,7 +23,7 @@ from workers.load.client import Tally
 from workers.load.recorder import Batch
 from workers.orders import Orders
 
-_ROUND_S = 0.5
+_ROUND_S = 0.75
 _LOST_S = 10
 _PREPARE_S = 120
 _CLOCK_EVERY_S = 10
@@ -126,9 +126,8 @@ class Drive:
             if ending is None and any(member.active for member in self._members):
                 ending = wanted
                 self._read_clocks(began_s + _ROUND_S)
-                next_s = began_s + min(
-                    _ROUND_S, max(0.1, elapsed_s / 8)
-                )  # a short run ends promptly
+                # Early rounds are shorter, so that a short run ends promptly.
+                next_s = began_s + min(_ROUND_S, max(0.1, elapsed_s / 8))
                 while ending is None and monotonic() < next_s and not interrupted():
                     sleep(min(0.1, max(0, next_s - monotonic())))
         if ending is None:

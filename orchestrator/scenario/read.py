@@ -23,6 +23,9 @@ from orchestrator.scenario.schema import Scenario
 Settings = dict[str, Any]
 # Values here are never quoted in an error.
 _PRIVATE = ("target.url", "target.headers", "target.extra_body", "serve", "telemetry", "output.dir")
+_URLS = (values.text_or_texts, values.texts)
+_LENGTH_FORMS = ({"min", "max"}, {"mean", "std"})
+_TEXT_KEYS = ("args", "command", "env", "headers", "labels", "model", "salt")
 _VERBATIM = (values.text, values.text_mapping, values.headers)
 
 
@@ -59,7 +62,10 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
         name, dot, rest = str(name).partition(".") if shape else (str(name), "", "")
         value = {rest: value} if dot else value
         if isinstance(value, Mapping):
-            below = merged.get(name)
+            whole_length = name.endswith("put_tokens") and any(
+                value.keys() >= form for form in _LENGTH_FORMS
+            )
+            below = None if whole_length else merged.get(name)  # one distribution replaces another
             found = _fields(shape).get(name)
             inner = None if found is None else found.metadata.get("section")
             inner = None if found is None or "container" in found.metadata else inner
@@ -74,16 +80,14 @@ def parse_override(override: str) -> Settings:
         name = override if override.replace(".", "").replace("_", "").isalpha() else "an argument"
         raise InputError(f"{name} is not of the form key=value, like load.rate=20.")
     names, parser = _split(path.strip().lstrip("+"))
-    verbatim = parser in _VERBATIM or (parser is values.text_or_texts and text[:1] != "[")
+    verbatim = parser in _VERBATIM or (parser in _URLS and text[:1] + text[-1:] != "[]")
     value: Any
     if text in ("", "null"):
         value = None
     elif verbatim:
         quoted = len(text) > 1 and text[0] == text[-1] in "'\""
         value = text[1:-1] if quoted else text
-    elif (
-        parser in (values.text_or_texts, values.texts) and text.startswith("[") and "'" not in text
-    ):
+    elif parser in _URLS and "'" not in text:
         value = [item.strip(' "') for item in text[1:].removesuffix("]").split(",") if item.strip()]
     else:
         try:
@@ -129,11 +133,13 @@ def escaped(value: Any) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without its surprises: a repeated key is an error, and dates and 007 stay text."""
+    """YAML without its surprises: a repeated key is an error, and dates, 007 and text keys' values stay text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
-        for name, _ in node.value:
+        for name, value in node.value:
+            if str(name.value).rpartition(".")[2] in _TEXT_KEYS:
+                _keep_as_text(value)
             if isinstance(name, yaml.ScalarNode) and name.value in seen:
                 problem = f'"{name.value}" appears twice; join the two'
                 raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
@@ -147,6 +153,15 @@ class _Loader(yaml.SafeLoader):
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
+
+
+def _keep_as_text(node: yaml.Node) -> None:
+    """So that the argument `on` does not become True, nor the label 0.10 become 0.1."""
+    if not isinstance(node, yaml.ScalarNode):
+        for child in node.value:
+            _keep_as_text(child[1] if isinstance(child, tuple) else child)
+    elif not node.tag.endswith(":null"):
+        node.tag = "tag:yaml.org,2002:str"
 
 
 def _plain(value: Any) -> Any:

@@ -9,13 +9,16 @@ from urllib.parse import unquote
 from orchestrator.scenario.schema import Scenario, Target
 from workers.secrets import MASK
 
-_SECRET_NAME = re.compile(r"(^|[-_.])(api[-_]?key|key|token|secret|password|auth\w*)$", re.I)
+_SECRET_NAME = re.compile(
+    r"(^|[-_.])(api[-_]?key|key|token|secret|password|auth|authorization)$", re.I
+)
 _PLAIN_HEADERS = re.compile(r"accept.*|content-type|user-agent|host|anthropic-version", re.I)
 _PLAIN_QUERY = re.compile(r"api-version|endpoint_override|scheme|region|allow_\w+")
 _LOGIN = re.compile(
     r"^(\w+://|(?!\w+://))([^/?]*:(?!\d+/).*|[^/]*)@"
 )  # a password may hold a slash
 _QUERY = re.compile(r"(?<=[?&])([^=&]+)=([^&]+)")
+_FLAG_AND_VALUE = re.compile(r"""(-[\w-]+(?= )|[\w-]+(?==))([ =]+["']?)([^\s"'-][^\s"']*)""")
 _URL_KEYS = ("url", "metrics_urls", "otlp_endpoint", "dir", "path", "address")
 _SHORTEST = 4  # blanking out every "1" in a message would hide the message, not the secret
 
@@ -78,16 +81,24 @@ def _mask_url(url: str, found: set[str]) -> str:
 
 
 def _mask_arguments(arguments: list[str], found: set[str]) -> list[str]:
+    def within(match: re.Match[str]) -> str:
+        """In an argument that is itself a command line, as after `bash -c`."""
+        if not _SECRET_NAME.search(match[1]):
+            return match[0]
+        found.add(match[3])
+        return f"{match[1]}{match[2]}{MASK}"
+
     shown, after_secret_flag = [], False
     for argument in arguments:
         flag, equals, value = argument.partition("=")
         if after_secret_flag and not argument.startswith("--"):  # vLLM's --api-key takes several
             found.add(argument)
             shown.append(MASK)
-        elif equals and _SECRET_NAME.search(flag):
+        elif equals and " " not in flag and _SECRET_NAME.search(flag):
             found.add(value)
             shown.append(f"{flag}={MASK}")
         else:
             after_secret_flag = flag.startswith("-") and bool(_SECRET_NAME.search(flag))
+            argument = _FLAG_AND_VALUE.sub(within, argument)
             shown.append(_mask_url(argument, found) if "://" in argument else argument)
     return shown

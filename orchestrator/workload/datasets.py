@@ -63,8 +63,6 @@ def load_datasets(scenario: Scenario, tokenizer: Callable[[], Tokenizer]) -> lis
             conversations = Recorded(source, scenario.seed, name, tokenizer, text_only=text_only)
             notes += conversations.notes
             corpus = random_corpus(words()) if conversations.needs_corpus else None
-            if conversations.needs_tokenizer:
-                tokenizer()
 
         dataset = Dataset(name or None, source, conversations, corpus=corpus, notes=notes)
         if isinstance(source, Tenant):

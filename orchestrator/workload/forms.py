@@ -113,9 +113,12 @@ class Form:
             for field, names in self._names.items()
         }
         self._check_named_fields(row)
-        if "duens" in cells:  # an earlier run's record, whose `conversation` is a number
-            found["messages"] = None
-        if "duens" in cells and cells.get("status") != "ok":  # an earlier run's failed request
+        if ("duens" in cells or found["prompt"]) and not isinstance(
+            _parsed(found["messages"]), list
+        ):
+            found["messages"] = None  # a `conversation` or `turns` that is only an id or a count
+        if "duens" in cells and (cells.get("status") != "ok" or "chunkchoice" in cells):
+            # An earlier run's request that failed, or whose count is of several choices.
             found["output_tokens"] = cells.get("plannedoutputtokens")
         inputs, outputs = (
             _count(field, found[field]) for field in ("input_tokens", "output_tokens")
@@ -134,15 +137,13 @@ class Form:
             raise BadRow(self._no_prompt(row))
         if not entry.turns:
             return None
-        if outputs == 0:
+        if outputs == 0 and not self._source.output_tokens:
             raise BadRow("the output length is 0; it must be at least 1.")
         for turn in entry.turns:
             turn.output_tokens, turn.body = outputs, body or None
         entry.turns[0].input_tokens = inputs
         if entry.turns[0].passages or self._source.kind == "trace":
-            per_s = (
-                1e9 if "duens" in cells else 1e3 if "inputlength" in cells else 1
-            )  # Mooncake: ms
+            per_s = 1e9 if "duens" in cells else 1e3 if "hashids" in cells else 1  # Mooncake: ms
             entry.timestamp_s = _seconds(found["timestamp"], per_s, self._path)
         return entry
 
@@ -193,7 +194,7 @@ class Form:
 
         entry, waiting = Entry([], []), []
         for message in messages:
-            if message["role"] in ("system", "user"):
+            if message["role"] in ("system", "developer", "user"):
                 waiting.append(message)
             elif waiting and waiting[-1]["role"] == "user":
                 entry.turns.append(Turn(messages=waiting))

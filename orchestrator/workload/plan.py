@@ -193,7 +193,8 @@ class Plan:
     def describe(self, size: Size | None) -> str:
         load = self.load
         if self._trace_s is not None:
-            shape = "a trace" + (f" at {load.speedup:g} times its speed" if load.speedup else "")
+            shape = f"a trace of {self._trace_s[-1]:,.1f} s"
+            shape += f" at {load.speedup:g} times its speed" if load.speedup else ""
         else:
             level = (
                 counted(self.peak, "stream") if self.closed_loop else f"{self.peak:,.4g} requests/s"

@@ -23,7 +23,7 @@ from orchestrator.scenario.secrets import mask_url
 from orchestrator.workload.draws import generator, lengths, mean_length
 from orchestrator.workload.forms import Entry, Form
 from orchestrator.workload.rows import BadRow, bad_row, read_rows
-from orchestrator.workload.tokenizer import Tokenizer
+from orchestrator.workload.tokenizer import NONE, Tokenizer
 from workers.dialects.ask import text_of
 from workers.orders import Turn
 
@@ -42,14 +42,14 @@ class Recorded:
         text_only: bool,
     ) -> None:
         self.notes: list[str] = []
-        self.needs_corpus = self.needs_tokenizer = False
+        self.needs_corpus = self._has_replies = False
         self._source, self._tokenizer, self._text_only = source, tokenizer, text_only
         self._key = f"dataset.mix.{name}" if name else "dataset"
         self._location = source.path or ""
         self._output = source.output_tokens and lengths(
             source.output_tokens, seed, f"output/{name}"
         )
-        self._reply_tokens = lru_cache(maxsize=4096)(lambda reply: tokenizer().count(reply))
+        self._reply_tokens = lru_cache(maxsize=4096)(lambda reply: self._local().count(reply))
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
         self._common_start: str | None = None
 
@@ -78,6 +78,13 @@ class Recorded:
                 " ".join([f"{mask_url(self._location)} has no usable rows.", *self.notes])
             )
 
+        if self._has_replies and not self._local().exact:
+            self.notes.append(
+                (
+                    "Output lengths are estimated from the recorded answers; "
+                    "set tokenizer.name to count them."
+                )
+            )
         if 0 < outputs[1] < len(turn_counts) and not self._output:
             unset = counted(len(turn_counts) - outputs[1], "row")
             self.notes.append(
@@ -124,6 +131,10 @@ class Recorded:
                 _insert(first, -1, shared * (shared >= _SHORTEST_PREFIX_CHARS), f"({repeat}) ")
             _insert(first, 0, 0, f"{salt} ")
         return entry.turns
+
+    def _local(self) -> Tokenizer:
+        """Answers are counted while the load runs, when the server must not be asked."""
+        return NONE if (tokenizer := self._tokenizer()).mode == "server" else tokenizer
 
     def _entries(self) -> Iterator[tuple[Entry, bytes]]:
         form, left_out = Form(self._source, self._key), Counter[str]()
@@ -180,7 +191,7 @@ class Recorded:
     def _inspect(self, entry: Entry) -> None:
         first = entry.turns[0]
         self.needs_corpus |= bool(first.passages)
-        self.needs_tokenizer |= any(entry.replies) and not self._output
+        self._has_replies |= any(entry.replies) and not self._output
         if first.passages:
             return
         asked = _texts(first)[-1]

@@ -52,7 +52,9 @@ def read_rows(
         suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
         known = suffix in ("csv", "tsv", "txt", "text", "md")
         lines = chain(opening, lines)
-        if suffix in ("json", "jsonl", "ndjson") or (first[:1] in ("{", "[") and not known):
+        if suffix in ("json", "jsonl", "ndjson") or (
+            first.startswith('{"') if known else first[:1] in ("{", "[")
+        ):
             whole_lines = suffix != "json" and first not in ("{", "[") and first[:1] != "["
             yield from _json_lines(lines) if whole_lines else _json_values(lines)
         elif suffix in ("csv", "tsv") or (not known and _find_header(opening, is_header)):
@@ -120,7 +122,11 @@ def _parquet(file: IO[bytes]) -> Iterator[Row]:
     import pyarrow.parquet as pq
 
     parquet = pq.ParquetFile(file)
-    wanted = [name for name in parquet.schema_arrow.names if not name.startswith("chunk_")]
+    wanted = [
+        name
+        for name in parquet.schema_arrow.names
+        if name not in ("chunk_offset_ns", "chunk_tokens")
+    ]
     rows = (
         row for batch in parquet.iter_batches(1024, columns=wanted) for row in batch.to_pylist()
     )
@@ -175,15 +181,24 @@ def _find_header(
     opening: list[str], is_header: Callable[[list[str]], bool]
 ) -> tuple[int, str] | None:
     """The header's line and the delimiter. Titles, blank lines and `sep=;` may come before it."""
-    found = []
+    widest = dict.fromkeys((_NO_DELIMITER, ",", "\t", ";", "|"), 0)
     for position, line in enumerate(opening[:_TITLE_ROWS]):
-        for delimiter in (_NO_DELIMITER, ",", "\t", ";", "|"):
+        for delimiter in widest:
             cells = next(
                 csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
             )
-            if is_header(cells):
-                found.append((position, delimiter))
-    return found[0] if found else None
+            filled = sum(bool(cell.strip()) for cell in cells)
+            # Straight under a row as wide as itself, it is data that happens to say "text".
+            if is_header(cells) and (
+                filled == 1
+                or widest[delimiter] < filled
+                or not opening[position - 1].strip(",;\t \n")
+            ):
+                return position, delimiter
+            widest[delimiter] = max(
+                widest[delimiter], filled if filled > 1 and "=" not in line[:4] else 0
+            )
+    return None
 
 
 def _table(
@@ -215,7 +230,10 @@ def _table(
         except StopIteration:
             return
         except csv.Error as error:
-            raise BadRow(f"a quote is out of place ({error}).", place) from None
+            problem = (
+                f'a quote is out of place ({error}). Wrap the cell in ", and double those in it.'
+            )
+            raise BadRow(problem, place) from None
         header = header or cells
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"{len(cells)} cells under a header of {len(header)}. Put text that holds "

@@ -163,6 +163,10 @@ def test_every_key_is_documented():
     "override",
     [
         "target.api_key_env=sk-canary",
+        (
+            "serve={engine: command, command: [sh, -c, "
+            "'HF_TOKEN=canary x --api-key canary --port {port}']}"
+        ),
         "output.dir=s3://me:ab/canary@bucket/x",
         "target.url=me:canary@host:1",
         "serve.env.HTTPS_PROXY=http://me:canary@proxy:1",
@@ -177,3 +181,26 @@ def test_an_at_sign_in_a_path_is_no_login():
         masked(scenario("target.url=http://host:80/@cf/model"))["target"]["url"]
         == "http://host:80/@cf/model"
     )
+
+
+def test_one_length_distribution_replaces_another():
+    source = {"dataset": {"input_tokens": {"min": 100, "max": 900}}}
+    assert scenario(
+        "dataset.input_tokens={mean: 4000, std: 1}", source=source
+    ).dataset.input_tokens == {"mean": 4000, "std": 1}
+    assert scenario("dataset.input_tokens.max=200", source=source).dataset.input_tokens == {
+        "min": 100,
+        "max": 200,
+    }
+
+
+def test_text_in_a_file_stays_as_written(tmp_path):
+    (tmp_path / "s.yaml").write_text(
+        "serve: {engine: simulator, args: [-fa, on]}\noutput: {labels: {v: 0.10, author: me}}"
+    )
+    built = masked(scenario(source=tmp_path / "s.yaml"))
+    assert (built["serve"]["args"], built["output"]["labels"]) == (
+        ["-fa", "on"],
+        {"v": "0.10", "author": "me"},
+    )
+    assert scenario("target.url=[::1]:9000").target.urls == ["[::1]:9000"]

@@ -63,6 +63,8 @@ SAVED = {
     "lines.json": lines(ROWS),
     "array.jsonl": json.dumps(ROWS),
     "wrapped.json": json.dumps({"data": ROWS}, indent=1),
+    "lines.txt": lines(ROWS),
+    "counted.jsonl": lines([row | {"turns": 1} for row in ROWS]),
     "no-suffix": lines(ROWS),
     "a.csv": table(ROWS),
     "excel.csv": (
@@ -146,6 +148,7 @@ def test_a_json_array_longer_than_the_buffer(read):
         ("a.csv", table(ROWS) + '"open,3\nx,4\n', "line 5: a quote"),
         ("a.csv", "prompt;output_tokens\nx;1.200\n", 'line 2: output_tokens is "1.200"'),
         ("a.csv", "TIMESTAMP,ContextTokens\n01/02/2024 10:00,5\n", "line 2: the timestamp"),
+        ("a.csv", "ask,type\nHi,chat\nA poem,text\nSum up,code\n", "line 2: no prompt"),
         ("a.xlsx", b"PK\x03\x04...", "Excel"),
         ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-9], "cannot read the dataset"),
     ],

@@ -69,7 +69,7 @@ class Recorder:
 
         self._records.append(record)
         if len(self._records) == 1:
-            self._ticker.chore(monotonic_ns() + _SEAL_WITHIN_NS, self._seal)
+            self._ticker.long_chore(monotonic_ns() + _SEAL_WITHIN_NS, self._seal)
         elif len(self._records) >= _BATCH_ROWS:
             self._seal()
 
@@ -86,7 +86,7 @@ class Recorder:
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted))
             self._records, self._uncounted = [], {}
-            self._ticker.chore(monotonic_ns(), self._compress)
+            self._ticker.long_chore(monotonic_ns(), self._compress)
 
     def _compress(self) -> None:
         if self._sealed:

@@ -7,6 +7,7 @@ precisely. Chores, which is mostly decoding, get a slice of each tick and never 
 import asyncio
 import time
 from collections.abc import Callable
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from time import monotonic_ns
@@ -16,6 +17,7 @@ from workers.wire.receiver import Receiver
 _PERIOD_NS = 1_000_000
 _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
 _CHORE_SLICE_NS = 500_000
+_LULL_PATIENCE_NS = 20_000_000
 _CHORES_BEHIND_NS = 250_000_000
 _LATE_NS = 3_000_000  # a gap between drains that the period and one tick's work do not explain
 _STALL_NS = 50_000_000
@@ -49,6 +51,16 @@ class Ticker:
 
     def chore(self, when_ns: int, chore: Callable[[], None]) -> None:
         heappush(self._chores, (when_ns, next(self._order), chore))
+
+    def long_chore(self, when_ns: int, chore: Callable[[], None]) -> None:
+        """One that outlasts a slice, and so waits a little for a moment with no send near."""
+        self.chore(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, chore))
+
+    def _in_a_lull(self, latest_ns: int, chore: Callable[[], None]) -> None:
+        if self._until_next_sleeper_ns() > _LATE_NS or monotonic_ns() > latest_ns:
+            chore()
+        else:
+            self.chore(monotonic_ns() + _PERIOD_NS, partial(self._in_a_lull, latest_ns, chore))
 
     def lag_so_far_ns(self) -> int:
         return self.lag_ns + max(0, monotonic_ns() - self._drained_ns - _LATE_NS)
