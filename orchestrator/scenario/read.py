@@ -133,7 +133,7 @@ def escaped(value: Any) -> Any:
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML without its surprises: a repeated key is an error, and dates, 007 and text keys' values stay text."""
+    """YAML without its surprises: a repeated key is an error, and dates, 007 and text stay text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

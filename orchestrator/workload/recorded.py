@@ -80,10 +80,8 @@ class Recorded:
 
         if self._has_replies and not self._local().exact:
             self.notes.append(
-                (
-                    "Output lengths are estimated from the recorded answers; "
-                    "set tokenizer.name to count them."
-                )
+                "Output lengths are estimated from the recorded answers; "
+                "set tokenizer.name to count them."
             )
         if 0 < outputs[1] < len(turn_counts) and not self._output:
             unset = counted(len(turn_counts) - outputs[1], "row")
