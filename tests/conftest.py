@@ -28,6 +28,24 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ.pop("OPENAI_API_KEY", None)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under `scripts/test` the namespace cluster has a process of its own, and all else shares one.
+
+    Tests that send no load come first, so that they are the ones that run beside it.
+    """
+    items.sort(
+        key=lambda item: (
+            bool({"rig", "serve", "llama"} & set(item.fixturenames))
+            or item.path.parent.name in ("cli", "cluster")
+        )
+    )
+    for item in items:
+        item.add_marker(
+            pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else "local")
+        )
+
+
 @pytest.fixture(scope="session")
 def rig():
     """One Ray, and clients that last from test to test."""

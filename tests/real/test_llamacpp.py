@@ -51,12 +51,12 @@ def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 
 
-def test_200_streams_back_to_back(llama, run):
+def test_200_streams_back_to_back(llama, run, tmp_path):
+    (tmp_path / "one.txt").write_text("1")
     settings = [
         "target.api=completions",
-        "dataset.input_tokens=2",
+        f"dataset.path={tmp_path}/one.txt",
         "dataset.output_tokens=1",
-        "tokenizer.mode=none",
     ]
     assert run(llama, *settings, "load.requests=200").summary["requests"]["ok"] == 200
 

@@ -34,7 +34,7 @@ def s3(tmp_path_factory):
     ]
     options = (
         f"-ip=127.0.0.1 -ip.bind=127.0.0.1 -dir={home} "
-        "-master.telemetry=false -master.volumeSizeLimitMB=16"
+        "-master.telemetry=false -master.peers=none -master.volumeSizeLimitMB=16"
     )
     options += (
         f" -volume.max=50 -volume.minFreeSpace=1MiB -s3 -s3.config={home}/s3.json "

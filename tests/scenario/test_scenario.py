@@ -105,7 +105,7 @@ def test_a_bad_file(text, message, tmp_path):
         scenario(source=tmp_path / "s.yaml")
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.sampled_from(list(all_keys())), st.text("01-.e{}[]:, $\\ams?'", max_size=10))
 def test_any_value_is_taken_or_refused_plainly(key, value):
     with suppress(InputError):

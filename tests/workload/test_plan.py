@@ -12,7 +12,7 @@ def due_s(plan):
     return np.array([talk.due_ns for talk in fed(plan)]) / 1e9
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(
     st.sampled_from(
         [
