@@ -1,5 +1,6 @@
 """Messages for the person at the terminal. Results go to stdout, and all else to stderr."""
 
+import json
 import re
 import sys
 
@@ -18,6 +19,17 @@ def one_line(text: str, most: int = 200) -> str:
 
 def counted(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
+
+
+def shown(value: object) -> str:
+    """A setting's value, as short text."""
+    if value is None:
+        return "not set"
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    if not isinstance(value, str):
+        value = json.dumps(value, separators=(",", ":"), ensure_ascii=False)
+    return one_line(value)
 
 
 def say(message: str) -> None:

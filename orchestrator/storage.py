@@ -45,9 +45,7 @@ class Folder:
         return mask_url(self.location)
 
     def __truediv__(self, name: str) -> "Folder":
-        base, mark, query = (
-            self.location.partition("?") if not self.local else (self.location, "", "")
-        )
+        base, mark, query = (self.location, "", "") if self.local else self.location.partition("?")
         return Folder(f"{base.rstrip('/')}/{name}{mark}{query}", self.filesystem, self.file(name))
 
     @property

@@ -15,6 +15,7 @@ _MOST_POINTS = 40
 _CONFIRMATIONS = 4
 _LEAST_RATE = 0.01
 _PLATEAU = 0.95
+_CANNOT_GO_ON = ("invalid", "target_died")
 
 
 @dataclass(frozen=True)
@@ -64,15 +65,13 @@ def find_limit(keys: Search, first: float, bracket: Bracket) -> Steps:
     for _ in range(_MOST_POINTS):
         bracket.note(trial := (yield load, False))
         low, high, tried = bracket.low, bracket.high, {each.load for each in bracket.trials}
-        if trial.limit in ("clients", "invalid", "target_died") and low is None:
+        if trial.limit in ("clients", *_CANNOT_GO_ON) and low is None:
             return
         guess = trial.finished_per_s and tidy(trial.finished_per_s * (1 - keys.precision / 2))
         if high is None:
             unloaded_ms = bracket.trials[0].typical_ms or 0
             load = tidy(load * (4 if (trial.typical_ms or 0) <= 1.5 * unloaded_ms else 2))
-        elif low and (
-            high <= low * (1 + keys.precision) or trial.limit in ("invalid", "target_died")
-        ):
+        elif low and (high <= low * (1 + keys.precision) or trial.limit in _CANNOT_GO_ON):
             break
         elif guess and step is None and 0.9 * (low or 0) < guess < 1.1 * high:
             step = keys.precision * 0.95
@@ -84,14 +83,13 @@ def find_limit(keys: Search, first: float, bracket: Bracket) -> Steps:
         else:
             load = middle = math.sqrt(low * high)
             if step is not None:
-                load = (
-                    min(middle, low * (1 + step)) if trial.held else max(middle, high / (1 + step))
-                )
+                outward = low * (1 + step) if trial.held else high / (1 + step)
+                load = min(middle, outward) if trial.held else max(middle, outward)
                 step *= 2
             load = tidy(middle) if tidy(load) in tried else tidy(load)
         if load in tried:
             break
-    if bracket.limited_by not in ("invalid", "target_died"):
+    if bracket.limited_by not in _CANNOT_GO_ON:
         yield from _confirm(keys, bracket)
 
 
@@ -119,20 +117,15 @@ def find_plateau(keys: Search, first: float, bracket: Bracket) -> Steps:
             for t in bracket.trials
             if t.held and t.load <= (bracket.low or 0)
         }
-        if not rates or bracket.limited_by in ("invalid", "target_died"):
+        if not rates or bracket.limited_by in _CANNOT_GO_ON:
             return
-        knee = min(
-            streams for streams, rate in rates.items() if rate >= _PLATEAU * max(rates.values())
-        )
+        enough = _PLATEAU * max(rates.values())
+        knee = min(streams for streams, rate in rates.items() if rate >= enough)
         beyond = min((streams for streams in rates if streams > knee), default=None)
         below = max((streams for streams in rates if streams < knee), default=knee)
         if beyond is not None:
-            bracket.capacity, bracket.low, bracket.high, bracket.limited_by = (
-                knee,
-                knee,
-                beyond,
-                "throughput",
-            )
+            bracket.capacity = bracket.low = knee
+            bracket.high, bracket.limited_by = beyond, "throughput"
         if beyond is None and bracket.high is None:
             load = tidy(2 * load)
         else:

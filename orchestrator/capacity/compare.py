@@ -17,7 +17,7 @@ from orchestrator.errors import Exit
 from orchestrator.reducer.intervals import SECTIONS, t_value
 
 _FALSE_ALARMS = 0.05
-_SHARE_TOLERANCE = 0.01
+_SHARE_TOLERANCE, _LENGTH_TOLERANCE = 0.01, 0.05
 _WORKLOAD = ("dataset.", "load.", "target.api", "target.stream", "target.n", "searched.")
 _ONLY_CHANGES = (
     "load.duration",
@@ -75,19 +75,18 @@ def compare(baselines: list[Outcome], new: Outcome, tolerance: float) -> Compari
         after = new.points.get(point, [])
         if _comparable(result, point, before[-1] if before else [], after):
             every = [sample for samples in [*before[-1:], after] for sample in samples]
-            for name in (
-                name for name in after[0].measures if all(name in s.measures for s in every)
-            ):
-                old = [
-                    [s.measures[name] for s in samples if name in s.measures] for samples in before
-                ]
-                pairs.append(
-                    (point, name, [each for each in old if each], [s.measures[name] for s in after])
-                )
+            for name in after[0].measures:
+                if all(name in sample.measures for sample in every):
+                    old = [measures for each in before if (measures := _measures(each, name))]
+                    pairs.append((point, name, old, _measures(after, name)))
     looks = sum(after[0].noise is not None for *_, after in pairs)
     result.differences = [_difference(*pair, tolerance, max(2, looks)) for pair in pairs]
     result.changes = list(dict.fromkeys(result.changes))
     return result
+
+
+def _measures(repeats: list[Sample], name: str) -> list[Measure]:
+    return [sample.measures[name] for sample in repeats if name in sample.measures]
 
 
 def _workload_changes(before: Sample, after: Sample) -> tuple[list[str], list[str]]:
@@ -118,9 +117,8 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
         return False
 
     if not after or not before:
-        return problem(
-            Exit.INVALID, f"The point is missing from the {'new result' if before else 'baseline'}"
-        )
+        side = "new result" if before else "baseline"
+        return problem(Exit.INVALID, f"The point is missing from the {side}")
     base_problem = next((sample.problem for sample in before if sample.problem), None)
     for sample in sorted(after, key=lambda sample: not sample.failed):
         if sample.failed and not any(old.failed for old in before):
@@ -139,15 +137,11 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
             fmean(sample.lengths.get(kind, 0) for sample in side) for side in (before, after)
         )
         chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # in lengths that vary
-        fixed = (
-            isinstance(after[0].setup["dataset"][f"{kind}_tokens"], int)
-            and not after[0].setup["dataset"]["path"]
-        )
-        if abs(new - old) > (0.05 + (0 if fixed else chance)) * old:
-            return problem(
-                Exit.INVALID,
-                f"The achieved {kind} length differs: {old:,.1f} tokens, then {new:,.1f}",
-            )
+        dataset = after[0].setup["dataset"]
+        fixed = isinstance(dataset[f"{kind}_tokens"], int) and not dataset["path"]
+        if abs(new - old) > (_LENGTH_TOLERANCE + (0 if fixed else chance)) * old:
+            lengths = f"{old:,.1f} tokens, then {new:,.1f}"
+            return problem(Exit.INVALID, f"The achieved {kind} length differs: {lengths}")
     if all(sample.growing for sample in after) and not any(sample.growing for sample in before):
         problem(Exit.MISSED, "The server no longer keeps up: its queue grows")
     return True
@@ -155,10 +149,8 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
 
 def _level(measures: list[Measure]) -> tuple[float, float | None]:
     """The mean logarithm of some repeats, and its standard error."""
-    logs, noises = (
-        [math.log(m.value) for m in measures],
-        [m.noise for m in measures if m.noise is not None],
-    )
+    logs = [math.log(m.value) for m in measures]
+    noises = [m.noise for m in measures if m.noise is not None]
     if len(noises) < len(measures):
         return fmean(logs), None
     noise = max(math.sqrt(fmean(noise**2 for noise in noises)), stdev(logs) if len(logs) > 2 else 0)
@@ -194,19 +186,17 @@ def _held_against(
 ) -> Difference:
     olds, (new, new_noise) = [_level(repeats) for repeats in before], _level(after)
     old, old_noise = fmean(level for level, _ in olds), olds[-1][1]
-    confidence, half, verdict = 1 - _FALSE_ALARMS / looks, None, ""
+    confidence, interval, verdict = 1 - _FALSE_ALARMS / looks, None, ""
     if old_noise is not None and new_noise is not None:
         noise = math.hypot(old_noise / math.sqrt(len(olds)), new_noise)
         half = t_value(SECTIONS - 1, confidence) * noise
         if len(olds) > 2:
             nightly = stdev(level for level, _ in olds) * math.sqrt(1 + 1 / len(olds))
             half = max(half, t_value(len(olds) - 1, confidence) * nightly)
+        interval = math.exp(new - old - half), math.exp(min(50, new - old + half))
         tolerance = min(tolerance, _SHARE_TOLERANCE) if after[0].is_share else tolerance
         if abs(new - old) > half and abs(math.expm1(new - old)) > tolerance:
             verdict = "better" if (new > old) == after[0].higher_is_better else "worse"
-    interval = (
-        None if half is None else (math.exp(new - old - half), math.exp(min(50, new - old + half)))
-    )
     return Difference(
         point, name, math.exp(old), math.exp(new), interval, verdict, after[0].is_share
     )

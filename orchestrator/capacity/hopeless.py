@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from orchestrator.reducer.digest import digest
-from orchestrator.reducer.slo import worst_strain
+from orchestrator.reducer.slo import FAILURES_ALLOWED, worst_strain
 from orchestrator.scenario.schema import Scenario
 from workers.load.client import Tally
 from workers.load.recorder import Batch
@@ -14,7 +14,6 @@ from workers.records import decode
 _FEWEST_MISSES = 10
 _MARGIN = 2  # times the misses that the whole point may have
 _SOONEST_S = 1.5
-_FAILURES_ALLOWED = 0.01  # with no SLO
 
 
 class Hopeless:
@@ -22,11 +21,12 @@ class Hopeless:
 
     def __init__(self, scenario: Scenario, longest_wait_s: float) -> None:
         self._load, self._limits = scenario.load, scenario.slo.limits
-        self._allowed = 1 - scenario.slo.attainment if self._limits else _FAILURES_ALLOWED
-        patience_s = (
-            longest_wait_s if scenario.load.rate and "e2e_ms" not in self._limits else math.inf
-        )
-        self._ttft_s = self._limits.get("ttft_ms", patience_s * 1000) / 1000
+        self._allowed = 1 - scenario.slo.attainment if self._limits else FAILURES_ALLOWED
+        self._ttft_s = math.inf
+        if "ttft_ms" in self._limits:
+            self._ttft_s = self._limits["ttft_ms"] / 1000
+        elif scenario.load.rate and "e2e_ms" not in self._limits:
+            self._ttft_s = longest_wait_s
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
         self._misses = 0
@@ -43,9 +43,8 @@ class Hopeless:
 
         def overdue(still: int, limit_s: float) -> float:
             """If more are still waiting than began within the limit, the rest are past it."""
-            return still - (
-                started - float(np.interp(elapsed_s - limit_s, self._times_s, self._started))
-            )
+            before = float(np.interp(elapsed_s - limit_s, self._times_s, self._started))
+            return still - (started - before)
 
         waiting, ended = sum(t.waiting for t in tallies), sum(t.ended for t in tallies)
         late = max(0, overdue(waiting, self._ttft_s), overdue(started - ended, self._e2e_s))
@@ -54,8 +53,7 @@ class Hopeless:
             late = 0  # a warm-up may be slow, as long as it is not being buried
         expected = load.requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
         misses = self._misses + late
-        if elapsed_s > _SOONEST_S and misses > max(
-            _FEWEST_MISSES, _MARGIN * self._allowed * expected
-        ):
+        most = max(_FEWEST_MISSES, _MARGIN * self._allowed * expected)
+        if elapsed_s > _SOONEST_S and misses > most:
             return f"{misses:,.0f} requests had already missed, so it could not pass"
         return None

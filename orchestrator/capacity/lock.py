@@ -67,7 +67,6 @@ def _by_lease(folder: Folder) -> Iterator[None]:
 
 def _busy(folder: Folder, until: str) -> InputError:
     return InputError(
-        f"another tokenstorm is writing to {folder}. "
-        "Choose another output.dir, or wait: the folder "
-        f"is free when that one {until}."
+        f"another tokenstorm is writing to {folder}. Choose another output.dir, or wait: "
+        f"the folder is free when that one {until}."
     )

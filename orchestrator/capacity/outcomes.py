@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass, field
 
-from orchestrator.capacity.series import CAPACITY, read_series, shown
+from orchestrator.capacity.series import CAPACITY, read_series
+from orchestrator.console import shown
 from orchestrator.errors import Exit, InputError
 from orchestrator.reducer.intervals import SECTIONS, t_value
 from orchestrator.reducer.summary import SUMMARY, exit_code
@@ -99,9 +100,8 @@ def _sample(folder: Folder) -> Sample:
         return Sample(problem="its folder is missing")
     if (manifest := read_manifest(folder)).state == "running":
         return Sample(problem="the run is incomplete")
-    return _run_sample(
-        folder.read_json(SUMMARY) if folder.has(SUMMARY) else publish(folder), manifest
-    )
+    summary = folder.read_json(SUMMARY) if folder.has(SUMMARY) else publish(folder)
+    return _run_sample(summary, manifest)
 
 
 def _run_sample(summary: Json, manifest: Manifest) -> Sample:
@@ -113,14 +113,11 @@ def _run_sample(summary: Json, manifest: Manifest) -> Sample:
     setup = manifest.scenario | {"versions": manifest.versions, "nodes": nodes}
     setup["models"] = [dataset.model for dataset in manifest.datasets]
     if code == Exit.TARGET_FAILED:
-        return Sample(
-            setup=setup, problem=summary["state_detail"] or "no request succeeded", failed=True
-        )
+        problem = summary["state_detail"] or "no request succeeded"
+        return Sample(setup=setup, problem=problem, failed=True)
     if code in (Exit.INVALID, Exit.INTERRUPTED):
-        return Sample(
-            setup=setup,
-            problem=next(iter(summary["validity"]["reasons"]), "the run was interrupted"),
-        )
+        problem = next(iter(summary["validity"]["reasons"]), "the run was interrupted")
+        return Sample(setup=setup, problem=problem)
     if ok < _FEWEST_SAMPLES:
         return Sample(setup=setup, problem=f"only {ok} requests succeeded, too few to compare")
 
@@ -147,18 +144,12 @@ def latency_measures(summary: Json, *, steady: bool = True) -> dict[str, Measure
         for percentile, interval in summary["intervals_ms"][metric].items():
             if not latency[percentile]:
                 continue
-            noise = (
-                math.log(interval[1] / interval[0]) / 2 / t_value(SECTIONS - 1)
-                if interval and interval[0]
-                else None
-            )
-            if (
-                noise is None and percentile == "p50"
-            ):  # a short run still shows a shift past its whole spread
+            noise = None
+            if interval and interval[0]:
+                noise = math.log(interval[1] / interval[0]) / 2 / t_value(SECTIONS - 1)
+            elif percentile == "p50":  # a short run still shows a shift past its whole spread
                 noise = math.log(latency["p90"] / latency["p50"]) / 1.28
-                if (
-                    not steady
-                ):  # then length is not what it lacks; assume a busy queue's correlation
+                if not steady:  # then length is not what it lacks; assume a busy queue
                     noise /= math.sqrt(max(1, latency["count"] / _BUSY_CORRELATION))
             measures[f"{name} {percentile}, ms"] = Measure(latency[percentile], noise)
     return measures
@@ -170,14 +161,10 @@ def _search_sample(folder: Folder) -> Sample:
         died = any(point.exit_code == Exit.TARGET_FAILED for point in series.points[-1:])
         return Sample(setup=series.scenario, problem="the search did not finish", failed=died)
     found = folder.read_json(CAPACITY)
-    if found["exit_code"] or (found["capacity"] is None and found["low"] is not None):
-        return Sample(
-            setup=series.scenario,
-            problem=found["answer"],
-            failed=found["exit_code"] == Exit.TARGET_FAILED,
-        )
-    if found["capacity"] is None:
-        return Sample(setup=series.scenario, problem=found["answer"], failed=True)
+    if found["exit_code"] or found["capacity"] is None:
+        nothing_held = not found["exit_code"] and found["low"] is None
+        failed = nothing_held or found["exit_code"] == Exit.TARGET_FAILED
+        return Sample(setup=series.scenario, problem=found["answer"], failed=failed)
     best = [p for p in series.points if p.dir and found["capacity"] in p.settings.values()][-1]
     run = _sample(folder / (best.dir or ""))
     setup = series.scenario | {

@@ -7,11 +7,12 @@ import numpy as np
 
 from orchestrator.capacity.bracket import Bracket, Trial, find_limit, find_plateau
 from orchestrator.capacity.hopeless import Hopeless
-from orchestrator.capacity.series import CAPACITY, Point, Series, opened, run_point, shown
-from orchestrator.console import say
+from orchestrator.capacity.series import CAPACITY, Point, Series, opened, run_point
+from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.intervals import requests_to_show
 from orchestrator.reducer.reduce import read_requests
+from orchestrator.reducer.slo import FAILURES_ALLOWED
 from orchestrator.reports.points import point_line
 from orchestrator.reports.series import answer
 from orchestrator.run.manifest import FORMAT_VERSION, read_manifest
@@ -23,7 +24,6 @@ from orchestrator.workload.plan import DEFAULT_DURATION_S
 from workers.orders import Json
 
 _LONGEST_CONFIRMATION = 20  # times a point's length
-_FAILURES_ALLOWED = 0.01  # with no SLO
 
 
 def check_searchable(scenario: Scenario) -> None:
@@ -39,10 +39,8 @@ def search(rig: Rig, scenario: Scenario, folder: Folder) -> Json:
     with opened(folder, "search", scenario) as series:
         runner, bracket = _Runner(rig, scenario, folder, series), Bracket()
         first = getattr(scenario.load, keys.over) or keys.min or 1
-        find = (
-            find_plateau if keys.over == "concurrency" and not scenario.slo.limits else find_limit
-        )
-        steps = find(keys, first, bracket)
+        plateau = keys.over == "concurrency" and not scenario.slo.limits
+        steps = (find_plateau if plateau else find_limit)(keys, first, bracket)
         with suppress(StopIteration):
             wanted = next(steps)
             while True:
@@ -70,21 +68,16 @@ class _Runner:
             if summary is None:
                 if not bracket.trials or point.exit_code == Exit.BAD_INPUT:
                     raise _point_error(point)
-                return Trial(
-                    load,
-                    False,
-                    limit="target_died" if point.exit_code == Exit.TARGET_FAILED else "invalid",
-                )
+                died = point.exit_code == Exit.TARGET_FAILED
+                return Trial(load, False, limit="target_died" if died else "invalid")
             run_folder = self._folder / (point.dir or "")
             if summary["validity"]["valid"] or summary["state"] == "target_died":
                 self.summaries[load] = summary
                 return self._judge(load, summary, run_folder)
             limited = summary["validity"]["client_limited"]
-            clients = len(read_manifest(run_folder).clients)
-            if limited and (room := self._rig.room_for_clients(scenario)) > max(
-                clients, self._fewest_clients or 0
-            ):
-                self._fewest_clients = min(room, 2 * max(clients, self._fewest_clients or 0))
+            clients = max(len(read_manifest(run_folder).clients), self._fewest_clients or 0)
+            if limited and (room := self._rig.room_for_clients(scenario)) > clients:
+                self._fewest_clients = min(room, 2 * clients)
                 say(f"Our clients limited that point; trying it with {self._fewest_clients}.")
             elif retried:
                 return Trial(load, False, limit="clients" if limited else "invalid")
@@ -98,16 +91,10 @@ class _Runner:
         scenario.cluster.clients = self._fewest_clients or scenario.cluster.clients
         keys.duration = keys.duration or (None if keys.requests else DEFAULT_DURATION_S)
         if confirming:
-            judged = max(
-                1,
-                self.summaries[min(self.summaries, key=lambda tried: abs(tried - load))][
-                    "requests"
-                ]["ok"],
-            )
+            nearest = self.summaries[min(self.summaries, key=lambda tried: abs(tried - load))]
             needed = requests_to_show(scenario.slo.attainment) if scenario.slo.limits else 0
-            longer = min(
-                _LONGEST_CONFIRMATION, max(2, 1.3 * needed / judged if needed < np.inf else 0)
-            )
+            wanted = 1.3 * needed / max(1, nearest["requests"]["ok"]) if needed < np.inf else 0
+            longer = min(_LONGEST_CONFIRMATION, max(2, wanted))
             keys.duration = keys.duration and round(keys.duration * longer, 1)
             keys.requests = keys.requests and round(keys.requests * longer)
         return scenario
@@ -125,47 +112,45 @@ class _Runner:
         if summary is not None:
             say(point_line(summary))
             latency = summary["latency_ms"]
-            if self._unloaded_wait_s is None and (
-                wait_ms := latency["ttft"]["p50"] or latency["e2e"]["p50"]
-            ):
+            wait_ms = latency["ttft"]["p50"] or latency["e2e"]["p50"]
+            if wait_ms and self._unloaded_wait_s is None:
                 self._unloaded_wait_s = wait_ms / 1000
         return point, summary
 
     def _judge(self, load: float, summary: Json, folder: Folder) -> Trial:
-        slo, requests = summary["slo"], summary["requests"]
-        overloaded = bool(summary["queue_growth_ms_per_s"]) or summary["state"] == "cut_short"
-        failing = (summary["failure_share"] or 0) > (
-            1 - slo["target"] if slo else _FAILURES_ALLOWED
-        )
-        stuck = not slo and (requests["unfinished"] or summary["held_back"])
-        limit = None
-        if summary["state"] == "target_died" and not self._scenario.serve.engine:
-            limit = "target_died"
-        elif failing or summary["state"] == "target_died":
-            limit = "errors"
-        elif (
-            slo
-            and (slo["attainment"] or 0) < slo["target"]
-            and (own := slo["misses"].keys() & slo["limits"].keys())
-        ):
-            limit = max(sorted(own), key=lambda name: slo["misses"][name])
-        elif overloaded or stuck or (slo and (slo["attainment"] or 0) < slo["target"]):
-            limit = "throughput"
+        slo, throughput = summary["slo"], summary["throughput"]
+        limit = self._limit(summary)
+        by_rate = self._scenario.search.over == "rate"
         return Trial(
             load,
             held=limit is None,
             passed=limit is None and (slo is None or slo["result"] == "pass"),
             limit=limit,
             typical_ms=summary["latency_ms"]["e2e_from_due"]["p50"],
-            finished_per_s=_finished_per_s(folder)
-            if overloaded and self._scenario.search.over == "rate"
-            else None,
-            tokens_per_s=summary["throughput"]["output_tokens_per_s"]
-            or summary["throughput"]["requests_per_s"]
-            or 0,
+            finished_per_s=_finished_per_s(folder) if by_rate and _overloaded(summary) else None,
+            tokens_per_s=throughput["output_tokens_per_s"] or throughput["requests_per_s"] or 0,
             alone=(summary["streams"]["open"]["mean"] or 1) < 0.5,
             too_short=bool(slo) and slo["judged"] < requests_to_show(slo["target"]),
         )
+
+    def _limit(self, summary: Json) -> str | None:
+        """What a point ran into, if anything."""
+        slo = summary["slo"]
+        if (
+            summary["state"] == "target_died"
+        ):  # a server of ours is restarted, and the search goes on
+            return "errors" if self._scenario.serve.engine else "target_died"
+        if (summary["failure_share"] or 0) > (1 - slo["target"] if slo else FAILURES_ALLOWED):
+            return "errors"
+        if slo and (slo["attainment"] or 0) < slo["target"]:
+            missed = sorted(slo["misses"].keys() & slo["limits"].keys())
+            return str(max(missed, key=slo["misses"].get, default="throughput"))
+        stuck = not slo and (summary["requests"]["unfinished"] or summary["held_back"])
+        return "throughput" if stuck or _overloaded(summary) else None
+
+
+def _overloaded(summary: Json) -> bool:
+    return bool(summary["queue_growth_ms_per_s"]) or summary["state"] == "cut_short"
 
 
 def _point_error(point: Point) -> Exception:

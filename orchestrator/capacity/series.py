@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from orchestrator.capacity.lock import locked
 from orchestrator.clock import now_ns
-from orchestrator.console import one_line, say
+from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.summary import SUMMARY, exit_code
 from orchestrator.reports.publish import publish
@@ -66,21 +66,22 @@ def opened(
         # Until a point has been run there is nothing to protect, so a typo can still be put right.
         if folder.has(SERIES) and _has_runs(folder):
             earlier = read_series(folder)
-            given = msgspec.json.decode(msgspec.json.encode(series.scenario))
-            changes = differences(
-                earlier.scenario | {"command": earlier.kind}, given | {"command": kind}
-            )
-            if changed := [
-                text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)
-            ]:
-                raise InputError(
-                    f"{folder} holds a {earlier.kind} of another scenario: {'; '.join(changed)}. "
-                    "Undo that to resume it, or choose another output.dir."
-                )
+            _check_unchanged(folder, earlier, series)
             series.start_ns = earlier.start_ns
             say(f"Resuming the {kind} in {folder}")
         folder.write_json(SERIES, series)
         yield series
+
+
+def _check_unchanged(folder: Folder, earlier: Series, series: Series) -> None:
+    before = earlier.scenario | {"command": earlier.kind}
+    after = msgspec.json.decode(msgspec.json.encode(series.scenario)) | {"command": series.kind}
+    changes = differences(before, after)
+    if changed := [text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)]:
+        raise InputError(
+            f"{folder} holds a {earlier.kind} of another scenario: {'; '.join(changed)}. "
+            "Undo that to resume it, or choose another output.dir."
+        )
 
 
 def _has_runs(folder: Folder) -> bool:
@@ -100,19 +101,6 @@ def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
     return found
 
 
-def shown(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.10g}"
-    text = (
-        "not set"
-        if value is None
-        else value
-        if isinstance(value, str)
-        else msgspec.json.encode(value).decode()
-    )
-    return one_line(text)
-
-
 def run_point(
     rig: Rig, scenario: Scenario, parent: Folder, point: Point, referee: Referee | None = None
 ) -> Json | None:
@@ -126,9 +114,8 @@ def run_point(
             return summary
 
     scenario = deepcopy(scenario)
-    scenario.dataset.salt = (
-        scenario.dataset.salt and f"{scenario.dataset.salt}-{parent.name}-{folder.name}"
-    )
+    if scenario.dataset.salt:
+        scenario.dataset.salt += f"-{parent.name}-{folder.name}"
     for source in (scenario.dataset, *scenario.dataset.mix.values()):
         source.cache_bust = source.cache_bust is not False
     try:
@@ -140,10 +127,8 @@ def run_point(
     point.dir, point.exit_code = folder.name, exit_code(summary)
     if point.exit_code == Exit.INTERRUPTED:
         raise KeyboardInterrupt
-    if (
-        summary["state"] != "target_died"
-        and summary["requests"]["planned"] > summary["requests"]["ok"]
-    ):
+    requests = summary["requests"]
+    if requests["ok"] < requests["planned"] and summary["state"] != "target_died":
         # The server may still be working on what we hung up on.
         sleep(1)
         if scenario.target.check:
@@ -158,8 +143,5 @@ def _finished(folder: Folder) -> Json | None:
     except InputError:  # killed as it wrote its first manifest
         return None
     summary: Json = folder.read_json(SUMMARY) if folder.has(SUMMARY) else publish(folder)
-    return (
-        summary
-        if exit_code(summary) != Exit.TARGET_FAILED or summary["state"] == "cut_short"
-        else None
-    )
+    failed = exit_code(summary) == Exit.TARGET_FAILED and summary["state"] != "cut_short"
+    return None if failed else summary

@@ -6,8 +6,8 @@ from itertools import product
 from typing import Any
 
 from orchestrator.capacity.search import check_searchable, search
-from orchestrator.capacity.series import Point, opened, run_point, shown
-from orchestrator.console import say
+from orchestrator.capacity.series import Point, opened, run_point
+from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reports.points import point_line
 from orchestrator.reports.series import publish_series
@@ -45,9 +45,8 @@ def points_of(settings: Settings) -> list[tuple[Point, Scenario]]:
     if not grid and not keys.variants and keys.repeats == 1:
         raise InputError("nothing to sweep. Give a grid, like sweep.grid.load.rate=[5,10,20].")
     points: list[tuple[Point, Scenario]] = []
-    for (variant, overrides), *values in product(
-        (keys.variants or {"": {}}).items(), *grid.values()
-    ):
+    variants = keys.variants or {"": {}}
+    for (variant, overrides), *values in product(variants.items(), *grid.values()):
         if not isinstance(overrides, dict | None):
             raise InputError(
                 f"sweep.variants.{variant} must hold settings, like {{serve.gpus: 4}}."
@@ -64,15 +63,10 @@ def points_of(settings: Settings) -> list[tuple[Point, Scenario]]:
                 check_searchable(scenario)
         except InputError as error:
             raise InputError(f"at the sweep's point {label}: {error}") from None
+        slug = re.sub(r"[^\w.]+", "-", label, flags=re.ASCII).removeprefix("variant-")[:80]
         for repeat in range(1, keys.repeats + 1):
-            words = [re.sub(r"[^\w.]+", "-", label, flags=re.ASCII).removeprefix("variant-")[:80]]
-            words += [f"repeat-{repeat}"] * (keys.repeats > 1)
-            points.append(
-                (
-                    Point("-".join([f"{len(points) + 1:03}", *filter(None, words)]), apart, repeat),
-                    scenario,
-                )
-            )
+            words = [f"{len(points) + 1:03}", slug, f"repeat-{repeat}" if keys.repeats > 1 else ""]
+            points.append((Point("-".join(filter(None, words)), apart, repeat), scenario))
             if len(points) > _MOST_POINTS:
                 raise InputError(f"the sweep has over {_MOST_POINTS:,} points; shorten sweep.grid.")
     return points

@@ -17,13 +17,12 @@ from orchestrator.run.execute import execute
 from orchestrator.run.output import SERIES, choose_folder
 from orchestrator.run.rig import Rig
 from orchestrator.scenario.read import Settings, build, merge, read_settings, read_yaml
+from orchestrator.scenario.rules import section_of
 
 
 def demo(options: Namespace) -> Exit:
     given = read_settings(None, options.settings)
-    load, dataset = (
-        part if isinstance(part := given.get(name), dict) else {} for name in ("load", "dataset")
-    )
+    load, dataset = section_of(given, "load"), section_of(given, "dataset")
     defaults: Settings = {"serve": {"engine": "simulator"}, "load": {}}
     if not load.keys() & {"rate", "concurrency", "stages", "speedup"}:
         defaults["load"]["rate"] = 15
@@ -46,10 +45,8 @@ def sweep(options: Namespace) -> Exit:
     points = sweeping.points_of(settings)
     if options.dry_run:
         names = "".join(f"\n#   {point.name}" for point, _ in points)
-        show(
-            f"{dry_run_text(points[0][1])}\n# That is the "
-            f"first of {counted(len(points), 'point')}:{names}"
-        )
+        show(dry_run_text(points[0][1]))
+        show(f"# That is the first of {counted(len(points), 'point')}:{names}")
         return Exit.OK
     return _series(settings, "sweep")
 

@@ -11,7 +11,7 @@ import yaml
 from orchestrator.api import Result
 from orchestrator.console import say, show
 from orchestrator.errors import Exit, TargetError
-from orchestrator.peers import llm_load_test, vllm_flags, vllm_result
+from orchestrator.peers import llm_load_test, vllm_result, vllm_scenario
 from orchestrator.reports.terminal import run_text, verdict_text
 from orchestrator.reports.wording import SIMULATED
 from orchestrator.run.dry import dry_run_text
@@ -28,7 +28,7 @@ from orchestrator.target.probe import list_models, probe
 
 def bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
     wanted = vllm_result.Wanted(flags)
-    settings = read_settings(escaped(vllm_flags.translate(flags)), overrides)
+    settings = read_settings(escaped(vllm_scenario.translate(flags)), overrides)
     scenario = build(settings)
     if flags.print_scenario:
         show(yaml.safe_dump(masked_setting("", settings), sort_keys=False))
@@ -51,9 +51,8 @@ def bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
     result = vllm_result.result_of(flags, wanted, run.records, run.summary, model)
     if run.summary["simulated"]:
         show(SIMULATED)
-    show(
-        f"{vllm_result.result_text(result, wanted)}\n{verdict_text(run.summary)}\nResults: {folder}"
-    )
+    show(vllm_result.result_text(result, wanted))
+    show(f"{verdict_text(run.summary)}\nResults: {folder}")
     if flags.save_result or flags.append_result:
         show(f"vLLM's result file: {vllm_result.save(flags, result)}")
     return Exit(run.exit_code)
@@ -64,10 +63,9 @@ def _await_ready(rig: Rig, scenario: Scenario, most_s: float) -> None:
     while monotonic() < deadline:
         target = rig.target(scenario)
         listed = list_models(target)
+        model = scenario.target.model or next(iter(listed), None)
         with suppress(TargetError):
-            if probe(
-                target, [scenario.target.model or next(iter(listed), None)], listed, "ready"
-            ).answered:
+            if probe(target, [model], listed, "ready").answered:
                 return
         say("Waiting for the server to be ready.")
         sleep(2)
@@ -83,10 +81,7 @@ def run_llm_load_test(config: Settings, overrides: list[str], *, dry: bool) -> E
     if dry:
         show("\n---\n".join(map(dry_run_text, scenarios)))
         return Exit.OK
-    given, theirs = (
-        scenarios[0].output.dir,
-        str((config.get("output") or {}).get("dir") or "output"),
-    )
+    given, theirs = scenarios[0].output.dir, llm_load_test.output_dir(config)
     ours = choose_folder(given or f"{theirs.rstrip('/')}/tokenstorm-{{date}}-{{time}}")
     beside = ours if given else Folder.at(os.path.dirname(ours.location))
 
@@ -97,13 +92,10 @@ def run_llm_load_test(config: Settings, overrides: list[str], *, dry: bool) -> E
             folder = ours / f"concurrency-{level}" if len(scenarios) > 1 else ours
             run = Result(execute(rig, scenario, folder), folder)
             name = llm_load_test.output_name(config, level, scenario.load.duration or 0)
-            beside.write_json(
-                name, llm_load_test.output_of(config, level, run.records, run.summary)
-            )
-            show(
-                f"{run_text(run.summary)}\nResults: {folder}\n"
-                f"llm-load-test's output: {beside / name}"
-            )
+            output = llm_load_test.output_of(config, level, run.records, run.summary)
+            beside.write_json(name, output)
+            show(f"{run_text(run.summary)}\nResults: {folder}")
+            show(f"llm-load-test's output: {beside / name}")
             codes.append(Exit(run.exit_code))
             if codes[-1] == Exit.INTERRUPTED:
                 break

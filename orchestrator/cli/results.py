@@ -18,6 +18,7 @@ from orchestrator.reports.terminal import run_text
 from orchestrator.run.manifest import MANIFEST, read_manifest
 from orchestrator.run.output import SERIES
 from orchestrator.scenario.read import Settings, build, merge, read_settings
+from orchestrator.scenario.rules import section_of
 from orchestrator.scenario.schema import Slo
 from orchestrator.storage import Folder
 
@@ -34,10 +35,9 @@ def report(options: Namespace) -> Exit:
 def _rebuild(folder: Folder, given: Settings) -> tuple[str, Exit]:
     if not folder.has(SERIES):
         summary = publish(folder, _changed_slo(read_manifest(folder).scenario, given))
-        # The report itself was not interrupted, even if its run was.
-        return run_text(summary), exit_code(
-            summary | {"state": summary["state"].replace("interrupted", "")}
-        )
+        if summary["state"] == "interrupted":  # the run was, but this command was not
+            return run_text(summary), exit_code(summary | {"state": None})
+        return run_text(summary), exit_code(summary)
     series = read_series(folder)
     if given and (series.kind == "search" or series.scenario["sweep"]["search"]):
         raise InputError("a search chose its points by its own SLO; for another, search again.")
@@ -49,7 +49,7 @@ def _rebuild(folder: Folder, given: Settings) -> tuple[str, Exit]:
 
 def _changed_slo(scenario: Settings, given: Settings) -> Slo:
     kept = scenario["slo"]
-    if isinstance(given.get("slo"), dict) and "preset" in given["slo"]:
+    if "preset" in section_of(given, "slo"):
         kept = {name: value for name, value in kept.items() if name not in ("ttft_ms", "tpot_ms")}
     target = {name: scenario["target"][name] for name in ("api", "stream")}
     return build(merge({"slo": kept, "target": target}, given)).slo
@@ -57,11 +57,10 @@ def _changed_slo(scenario: Settings, given: Settings) -> Slo:
 
 def compare(options: Namespace) -> Exit:
     base, new = Folder.at(options.base), read_outcome(Folder.at(options.new))
-    baselines = (
-        [read_outcome(base)]
-        if is_result(base)
-        else gate.baselines_for(new, _history(base), options.last)
-    )
+    if is_result(base):
+        baselines = [read_outcome(base)]
+    else:
+        baselines = gate.baselines_for(new, _history(base), options.last)
     comparison = gate.compare(baselines, new, options.tolerance)
     markdown = comparison_markdown(comparison)
     show(markdown if options.markdown == "-" else comparison_text(comparison))

@@ -68,18 +68,14 @@ class Clients:
         if is_embedded() and keys.labels:
             raise InputError("cluster.labels chooses among a cluster's nodes; see cluster.address.")
         if not is_embedded():  # our own machine we may oversubscribe
-            where = " on nodes labelled " + ", ".join(f"{k}={v}" for k, v in keys.labels.items())
             labels = _selector(keys, serving_node_ids, count)
-            where = where if keys.labels else ""
-            self._group = reserve(
-                [{"CPU": 1}] * count,
-                labels,
-                "SPREAD",
-                keys.wait,
-                f"{counted(count, 'client')} of 1 CPU each{where}"
-                + (", away from the servers" if serving_node_ids and labels != keys.labels else ""),
-                "Change cluster.clients or cluster.labels, add nodes",
-            )
+            needed = f"{counted(count, 'client')} of 1 CPU each"
+            if keys.labels:
+                needed += " on nodes labelled " + ", ".join(map("=".join, keys.labels.items()))
+            if serving_node_ids and labels != keys.labels:
+                needed += ", away from the servers"
+            remedy = "Change cluster.clients or cluster.labels, add nodes"
+            self._group = reserve([{"CPU": 1}] * count, labels, "SPREAD", keys.wait, needed, remedy)
         cpus = 1 if self._group else 0
         self._actors = [
             start_actor(ClientActor, self._group, k, num_cpus=cpus) for k in range(count)

@@ -24,7 +24,8 @@ def command(serve: Serve) -> list[str]:
     # Whoever lays out the GPUs in serve.args has the last word.
     parallel = [] if flags & _PARALLELISM else ["--tensor-parallel-size", str(max(1, gpus))]
     weights = ["--model" if model.endswith(".gguf") else "--hf-repo", model]
-    return {
+    alias = ["--alias", PurePath(model).name]
+    commands = {
         "vllm": ["vllm", "serve", model, *_ADDRESS, *parallel],
         "sglang": [
             "sglang",
@@ -35,22 +36,16 @@ def command(serve: Serve) -> list[str]:
             *parallel,
             "--enable-metrics",
         ],
-        "llamacpp": [
-            "llama-server",
-            *weights,
-            "--alias",
-            PurePath(model).name,
-            *_ADDRESS,
-            "--metrics",
-        ],
+        "llamacpp": ["llama-server", *weights, *alias, *_ADDRESS, "--metrics"],
         "simulator": ["{python}", "-m", "workers.serving.simulator", *_ADDRESS],
-    }[serve.engine or ""] + serve.args
+    }
+    return commands[serve.engine or ""] + serve.args
 
 
 def api_key(serve: Serve) -> str | None:
     """The key that the engine is told to require, which our requests must then carry."""
     words = [part for argument in serve.command + serve.args for part in argument.split("=", 1)]
     flagged = [words[i + 1] for i, word in enumerate(words[:-1]) if word == "--api-key"]
-    return (
-        flagged[0] if flagged else serve.env.get("VLLM_API_KEY") or serve.env.get("LLAMA_API_KEY")
-    )
+    if flagged:
+        return flagged[0]
+    return serve.env.get("VLLM_API_KEY") or serve.env.get("LLAMA_API_KEY")

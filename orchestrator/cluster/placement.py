@@ -114,9 +114,8 @@ def _values(selector: str) -> list[str]:
 def _default_wait_s() -> float:
     launcher = Path("~/ray_bootstrap_config.yaml").expanduser()
     launched = launcher.is_file() and "provider" in launcher.read_text()
-    return (
-        _AUTOSCALER_WAIT_S if (on_kubernetes() or launched) and not is_embedded() else _FIXED_WAIT_S
-    )
+    autoscaled = (on_kubernetes() or launched) and not is_embedded()
+    return _AUTOSCALER_WAIT_S if autoscaled else _FIXED_WAIT_S
 
 
 def _describe_cluster() -> str:

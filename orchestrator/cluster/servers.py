@@ -88,10 +88,8 @@ class Servers:
         bundle: dict[str, float] = {"GPU": gpus} if gpus else {"memory": 1}
         if serve.accelerator:
             bundle[f"accelerator_type:{serve.accelerator}"] = 0.001
-        needed = counted(serve.replicas, "replica")
-        needed += (
-            f" of {counted(gpus, f'{serve.accelerator or str()} GPU'.strip())} on one node each"
-        )
+        each = counted(gpus, f"{serve.accelerator} GPU" if serve.accelerator else "GPU")
+        needed = f"{counted(serve.replicas, 'replica')} of {each} on one node each"
         remedy = "Change serve.gpus, serve.replicas or serve.accelerator, add nodes"
         self._group = reserve([bundle] * serve.replicas, {}, "PACK", self._wait_s, needed, remedy)
         placed = placement_group_table(self._group)["bundles_to_node_id"]
@@ -155,9 +153,8 @@ class Servers:
                 r for r, a in zip(waiting, answers, strict=True) if a.status not in (200, 404)
             ]
             if waiting and monotonic() - began > serve.start_timeout:
-                waiting[
-                    0
-                ].ending = f"was not healthy within {serve.start_timeout:g} s (serve.start_timeout)"
+                limit = f"{serve.start_timeout:g} s (serve.start_timeout)"
+                waiting[0].ending = f"was not healthy within {limit}"
             if (death := self.death()) is not None:
                 raise TargetError(death)
             if not waiting:
@@ -180,13 +177,13 @@ class Servers:
                 redact(line.decode(errors="replace"), self._secrets) for line in poll.log
             ]
             replica.gpus = poll.gpus
-            if (status := poll.exit_status) is not None:
-                how = (
-                    f"was killed by signal {-status}"
-                    if status < 0
-                    else f"exited with status {status}"
-                )
-                replica.ending = how + (
-                    " (is it installed? see serve.venv)" if status == 127 else ""
-                )
+            if poll.exit_status is not None:
+                replica.ending = _ending(poll.exit_status)
         self._one_ended.set()
+
+
+def _ending(status: int) -> str:
+    if status < 0:
+        return f"was killed by signal {-status}"
+    advice = " (is it installed? see serve.venv)" if status == 127 else ""
+    return f"exited with status {status}{advice}"

@@ -16,15 +16,8 @@ _KEYS = {
     "dataset": {"file", "max_queries", "custom_prompt_format", "max_sequence_tokens"}
     | {f"{end}_{kind}_tokens" for end in ("min", "max") for kind in ("input", "output")},
     "load_options": {"type", "concurrency", "duration"},
-    "plugin_options": {
-        "use_tls",
-        "streaming",
-        "model_name",
-        "host",
-        "endpoint",
-        "authorization",
-        "api",
-    },
+    "plugin_options": {"host", "endpoint", "use_tls", "authorization"}
+    | {"api", "model_name", "streaming"},
 }
 _PERCENTS = (80, 90, 95, 99)
 
@@ -42,10 +35,8 @@ def translate(config: Json) -> tuple[Json, list[Any]]:
         for key in set(part) - _KEYS[name] if isinstance(part, dict) else ["(not a mapping)"]:
             raise InputError(f"we cannot honour llm-load-test's {name}.{key}; remove it.")
     dataset, load, options = parts["dataset"], parts["load_options"], parts["plugin_options"]
-    if (
-        config["plugin"] not in ("openai_plugin", "hf_tgi_plugin")
-        or load.get("type", "constant") != "constant"
-    ):
+    constant = load.get("type", "constant") == "constant"
+    if not constant or config["plugin"] not in ("openai_plugin", "hf_tgi_plugin"):
         raise InputError(
             "of llm-load-test we can run openai_plugin and hf_tgi_plugin, under a constant load."
         )
@@ -70,11 +61,8 @@ def translate(config: Json) -> tuple[Json, list[Any]]:
     target: Json = {"url": host, "api": "tgi", "insecure": True}  # it never checks certificates
     if config["plugin"] == "openai_plugin":
         target["url"] = url = host.rstrip("/") + str(options.get("endpoint") or "")
-        target["api"] = (
-            "chat"
-            if options.get("api", "chat" if "/chat/completions" in url else "") == "chat"
-            else "completions"
-        )
+        chat = options["api"] == "chat" if "api" in options else "/chat/completions" in url
+        target["api"] = "chat" if chat else "completions"
         target |= {"model": options.get("model_name"), "stream": bool(options.get("streaming"))}
         target["extra_body"] = {"temperature": 0.0, "seed": 42}
     if options.get("authorization"):
@@ -94,6 +82,10 @@ def translate(config: Json) -> tuple[Json, list[Any]]:
     return settings, levels if isinstance(levels, list) else [levels]
 
 
+def output_dir(config: Json) -> str:
+    return str((config.get("output") or {}).get("dir") or "output")
+
+
 def output_name(config: Json, concurrency: int, duration_s: float) -> str:
     pattern = str((config.get("output") or {}).get("file") or "output-{concurrency:03d}.json")
     return pattern.format(concurrency=concurrency, duration=int(duration_s))
@@ -106,10 +98,8 @@ def output_of(config: Json, concurrency: int, records: pd.DataFrame, summary: Js
         records[f"{name}_ns"].to_numpy(float, na_value=np.nan) / 1e9
         for name in ("started", "first_token", "end", "first_byte")
     )
-    tokens, ok = (
-        records["output_tokens"].to_numpy(float, na_value=np.nan),
-        (records["status"] == "ok").to_numpy(),
-    )
+    tokens = records["output_tokens"].to_numpy(float, na_value=np.nan)
+    ok = (records["status"] == "ok").to_numpy()
     duration_s = summary["window_s"] or np.nan
     deadline_s = start_s.min(initial=np.inf) + duration_s
     shares = [
@@ -167,9 +157,8 @@ def _users(start_s: Any, end_s: Any) -> list[int]:
     free_at: list[tuple[float, int]] = []
     users = []
     for began, ended in zip(start_s, end_s, strict=True):
-        users.append(
-            heapq.heappop(free_at)[1] if free_at and free_at[0][0] <= began else len(free_at)
-        )
+        one_is_free = free_at and free_at[0][0] <= began
+        users.append(heapq.heappop(free_at)[1] if one_is_free else len(free_at))
         heapq.heappush(free_at, (ended, users[-1]))
     return users
 

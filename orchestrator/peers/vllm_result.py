@@ -4,6 +4,7 @@ import json
 import math
 from argparse import Namespace
 from datetime import datetime
+from itertools import compress
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -54,11 +55,8 @@ class Wanted:
             }
         except ValueError:
             raise InputError("--metric-percentiles and --goodput take numbers.") from None
-        if not all(0 <= p <= 100 for p in self.percents) or self.limits_ms.keys() - {
-            "ttft",
-            "tpot",
-            "e2el",
-        }:
+        unknown = self.limits_ms.keys() - {"ttft", "tpot", "e2el"}
+        if unknown or not all(0 <= percent <= 100 for percent in self.percents):
             raise InputError(
                 "--metric-percentiles go from 0 to 100, and --goodput takes ttft, tpot and e2el."
             )
@@ -71,44 +69,25 @@ def result_of(
     ok = (records["status"] == "ok").to_numpy()
 
     def span_s(since: str, until: str) -> Any:
-        return (records[f"{until}_ns"] - records[f"{since}_ns"]).to_numpy(
-            float, na_value=np.nan
-        ) / 1e9
+        span_ns = records[f"{until}_ns"] - records[f"{since}_ns"]
+        return span_ns.to_numpy(float, na_value=np.nan) / 1e9
 
-    inputs, outputs = (
-        records[f"{kind}_tokens"].to_numpy(int, na_value=0) for kind in ("input", "output")
-    )
+    inputs = records["input_tokens"].to_numpy(int, na_value=0)
+    outputs = records["output_tokens"].to_numpy(int, na_value=0)
     ttfts, latencies = span_s("sent", "first_token"), span_s("sent", "last_token")
-    itls = [
-        _gaps_s(*row)
-        for row in zip(records["chunk_offset_ns"], records["chunk_choice"], strict=True)
-    ]
-    choices = np.array(
-        [1 if each is None else len(set(each)) for each in records["chunk_choice"]], int
-    )
+    itls = list(map(_gaps_s, records["chunk_offset_ns"], records["chunk_choice"]))
+    choices = [1 if each is None else len(set(each)) for each in records["chunk_choice"]]
+    later_tokens = outputs - np.array(choices, int)
     tpots = np.array([gaps.sum() for gaps in itls]) / np.where(
-        outputs > choices, outputs - choices, np.nan
+        later_tokens > 0, later_tokens, np.nan
     )
     samples = {"ttft": ttfts[ok], "tpot": tpots[ok], "e2el": latencies[ok]}
-    samples["itl"] = np.concatenate(
-        [[], *(gaps for gaps, good in zip(itls, ok, strict=True) if good)]
-    )
-    duration = (
-        (records["end_ns"].max() - records["due_ns"].min()) / 1e9 if len(records) else math.inf
-    )
-    good = np.all(
-        [np.nan_to_num(samples[name]) * 1000 <= limit for name, limit in wanted.limits_ms.items()],
-        axis=0,
-    )
-    ticks = [
-        sent + offsets
-        for sent, offsets in zip(
-            records["sent_ns"][ok], records["chunk_offset_ns"][ok], strict=True
-        )
-    ]
-    seconds = (np.concatenate([np.zeros(0, np.int64), *ticks]) - summary["start_ns"]).clip(
-        0
-    ) // 10**9
+    samples["itl"] = np.concatenate([[], *compress(itls, ok)])
+    duration = math.inf
+    if len(records):
+        duration = (records["end_ns"].max() - records["due_ns"].min()) / 1e9
+    limits = wanted.limits_ms.items()
+    good = np.all([np.nan_to_num(samples[name]) * 1000 <= ms for name, ms in limits], axis=0)
 
     result = {
         "date": f"{datetime.now():%Y%m%d-%H%M%S}",
@@ -133,28 +112,13 @@ def result_of(
         "total_token_throughput": (inputs + outputs)[ok].sum() / duration,
         "latencies": np.nan_to_num(latencies).tolist(),
         "queue_times": span_s("due", "ready").tolist(),
-        "max_output_tokens_per_s": float(np.bincount(seconds, minlength=1).max()),
+        "max_output_tokens_per_s": _peak_chunks_per_s(records[ok], summary["start_ns"]),
         "max_concurrent_requests": summary["streams"]["open"]["max"],
         "rtfx": 0.0,
         "tokenstorm_valid": summary["validity"]["valid"],
     }
     for metric in wanted.metrics:
-        values = samples[metric][~np.isnan(samples[metric])] * 1000
-        figures = (
-            [
-                values.mean(),
-                np.median(values),
-                values.std(),
-                *np.percentile(values, wanted.percents),
-            ]
-            if len(values)
-            else []
-        )
-        names = [
-            f"{name}_{metric}_ms"
-            for name in ("mean", "median", "std", *(f"p{p:g}" for p in wanted.percents))
-        ]
-        result |= dict.fromkeys(names) | dict(zip(names, figures, strict=False))
+        result |= _figures(metric, samples[metric], wanted.percents)
     if flags.save_detailed:
         result |= {
             "input_lens": inputs.tolist(),
@@ -168,21 +132,31 @@ def result_of(
     return result
 
 
+def _figures(metric: str, samples_s: Any, percents: list[float]) -> Json:
+    names = [f"{name}_{metric}_ms" for name in ("mean", "median", "std")]
+    names += [f"p{percent:g}_{metric}_ms" for percent in percents]
+    if not len(known_ms := samples_s[~np.isnan(samples_s)] * 1000):
+        return dict.fromkeys(names)
+    figures = [known_ms.mean(), np.median(known_ms), known_ms.std()]
+    return dict(zip(names, [*figures, *np.percentile(known_ms, percents)], strict=True))
+
+
+def _peak_chunks_per_s(records: pd.DataFrame, start_ns: int) -> float:
+    arrivals_ns = map(np.add, records["sent_ns"], records["chunk_offset_ns"])
+    seconds = (np.concatenate([np.zeros(0, np.int64), *arrivals_ns]) - start_ns).clip(0) // 10**9
+    return float(np.bincount(seconds, minlength=1).max())
+
+
 def _gaps_s(offsets_ns: Any, choices: Any) -> Any:
-    each = (
-        [offsets_ns]
-        if choices is None
-        else [offsets_ns[choices == choice] for choice in set(choices)]
-    )
-    return np.concatenate([np.diff(offsets) for offsets in each]) / 1e9
+    if choices is None:
+        return np.diff(offsets_ns) / 1e9
+    return np.concatenate([np.diff(offsets_ns[choices == choice]) for choice in set(choices)]) / 1e9
 
 
 def result_text(result: Json, wanted: Wanted) -> str:
     def line(label: str, value: Any) -> str:
-        return (
-            f"{label:<40} "
-            f"{'n/a' if value is None else f'{value:.2f}' if isinstance(value, float) else value}"
-        )
+        text = f"{value:.2f}" if isinstance(value, float) else value
+        return f"{label:<40} {'n/a' if value is None else text}"
 
     lines = [" Serving Benchmark Result ".center(50, "=")]
     lines += [
@@ -192,29 +166,22 @@ def result_text(result: Json, wanted: Wanted) -> str:
     ]
     for metric, (title, short) in _TITLES.items():
         if metric in wanted.metrics:
-            names = ("mean", "median", *(f"p{p:g}" for p in wanted.percents))
-            lines += [
-                title.center(50, "-"),
-                *(
-                    line(f"{n.capitalize()} {short} (ms):", result[f"{n}_{metric}_ms"])
-                    for n in names
-                ),
-            ]
+            lines.append(title.center(50, "-"))
+            for name in ("mean", "median", *(f"p{percent:g}" for percent in wanted.percents)):
+                label = f"{name.capitalize()} {short} (ms):"
+                lines.append(line(label, result[f"{name}_{metric}_ms"]))
     return "\n".join([*lines, "=" * 50])
 
 
 def save(flags: Namespace, result: Json) -> Path:
     cap = f"-concurrency{flags.max_concurrency}" if flags.max_concurrency else ""
     model = PurePath(result["model_id"] or "model").name
-    name = (
-        flags.result_filename
-        or f"{flags.label or flags.backend}-{flags.request_rate}qps{cap}-{model}-{result['date']}.json"
-    )
-    path = Path(flags.result_dir or "", name)
+    usual = f"{flags.label or flags.backend}-{flags.request_rate}qps{cap}-{model}-{result['date']}"
+    path = Path(flags.result_dir or "", flags.result_filename or f"{usual}.json")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a" if flags.append_result else "w", encoding="utf-8") as file:
-            file.write("\n" * bool(file.tell()) + json.dumps(result))
+            file.write(("\n" if file.tell() else "") + json.dumps(result))
     except OSError as error:
         raise StorageError(
             f"cannot write {path}: {error.strerror}. The run folder has all the results."

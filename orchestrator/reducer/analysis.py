@@ -51,14 +51,9 @@ class Analysis:
     @cached_property
     def window_s(self) -> tuple[float, float]:
         """From the warm-up's end to the end of sending if timed, or else to the last request's end."""
-        manifest = self.manifest
-        since_s = (manifest.measured_from_ns - manifest.start_ns) / 1e9
-        until_s = float(self["end_s"][self.measured].max(initial=since_s))
-        if manifest.stop_ns is not None:
-            stop_s = (
-                min(manifest.stop_ns, manifest.halted_ns or math.inf) - manifest.start_ns
-            ) / 1e9
-            until_s = min(stop_s, until_s) if manifest.state == "running" else stop_s
+        since_s, until_s = self.manifest.window_s
+        if math.isinf(until_s) or self.manifest.state == "running":
+            until_s = min(until_s, float(self["end_s"][self.measured].max(initial=since_s)))
         return since_s, max(since_s, until_s)
 
     def per_s(self, amount: float) -> float | None:
@@ -90,13 +85,7 @@ class Analysis:
     @cached_property
     def held_back(self) -> int:
         """Conversations that fell due, but were still waiting for a slot when the sending ended."""
-        manifest = self.manifest
-        if (
-            manifest.state != "complete"
-            or self.missing[0]
-            or manifest.planned_conversations is None
-        ):
+        planned = self.manifest.planned_conversations
+        if planned is None or self.manifest.state != "complete" or self.missing[0]:
             return 0
-        return max(
-            0, manifest.planned_conversations - int((self.measured & (self["turn"] == 1)).sum())
-        )
+        return max(0, planned - int((self.measured & (self["turn"] == 1)).sum()))

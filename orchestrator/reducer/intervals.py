@@ -87,9 +87,8 @@ def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
     low = _wilson(share, len(good) / _cautious(correlated) ** near)[0]
     high = _wilson(share, len(good) / correlated**near)[1]
     if len(good) >= SECTIONS:
-        half = _half_width(
-            np.array([part.mean() for part in np.array_split(good, SECTIONS)]), share
-        )
+        sections = np.array([part.mean() for part in np.array_split(good, SECTIONS)])
+        half = _half_width(sections, share)
         low, high = max(0, min(low, share - half)), min(1, max(high, share + half))
     return low, high
 
@@ -124,11 +123,9 @@ def growth_ms_per_s(times_s: Floats, delays_ms: Floats) -> float | None:
     slope, level = np.polyfit(at_s, medians, 1)
     scatter = np.sqrt(((medians - level - slope * at_s) ** 2).sum() / (SECTIONS - 2))
     late_slope = np.polyfit(at_s[SECTIONS // 2 :], medians[SECTIONS // 2 :], 1)[0]
-    steady = (
-        slope * at_s.std() * math.sqrt(SECTIONS) > _GROWTH_T * scatter and late_slope > slope / 2
-    )
+    significant = slope * at_s.std() * math.sqrt(SECTIONS) > _GROWTH_T * scatter
     matters = slope > _LEAST_SLOPE * 1000 and medians[-1] > (1 + _LEAST_GROWTH) * medians[0]
-    return float(slope) if steady and matters else None
+    return float(slope) if significant and matters and late_slope > slope / 2 else None
 
 
 def _half_width(sections: Floats, whole: float) -> float:
@@ -139,6 +136,5 @@ def _half_width(sections: Floats, whole: float) -> float:
 def _wilson(share: float, count: float) -> Interval:
     centre = share + _Z**2 / (2 * count)
     half = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
-    return max(0.0, (centre - half) / (1 + _Z**2 / count)), min(
-        1.0, (centre + half) / (1 + _Z**2 / count)
-    )
+    scale = 1 + _Z**2 / count
+    return max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)

@@ -10,7 +10,7 @@ from orchestrator.run.manifest import DatasetEntry
 from workers.dialects import DIALECTS
 
 _BURST_US = 100
-_TEMPLATE_TOKENS = {True: 128, False: 2}  # what a chat template may add, and a BOS token
+_TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
 _SHORTEST_CACHED = 64
 
 
@@ -44,9 +44,9 @@ def _endings(run: Analysis) -> Iterator[str]:
     if (waits_ms > 0).any() or (run.held_back and manifest.scenario["load"]["concurrency"]):
         held = f", and {run.held_back:,} more never got a slot" if run.held_back else ""
         yield (
-            "The cap (load.concurrency) made "
-            f"{counted((waits_ms > 0).sum(), 'request')} wait, for up to "
-            f"{waits_ms.max(initial=0):,.0f} ms{held}. The figures from the due time include that."
+            f"The cap (load.concurrency) made {counted((waits_ms > 0).sum(), 'request')} wait, "
+            f"for up to {waits_ms.max(initial=0):,.0f} ms{held}. "
+            "The figures from the due time include that."
         )
 
 
@@ -58,9 +58,8 @@ def _outputs(run: Analysis) -> Iterator[str]:
         yield f"The server ignored target.n={target['n']}: every answer has one choice."
     if estimates := (ok & run.where("token_count_source", "estimate")).sum():
         yield (
-            f"The token counts of {counted(estimates, 'request')} "
-            "are estimates, since the server gave no "
-            "usage for them; so are TPOT and tokens/s. Set tokenizer.name to count them."
+            f"The token counts of {counted(estimates, 'request')} are estimates, since the server "
+            "gave no usage for them; so are TPOT and tokens/s. Set tokenizer.name to count them."
         )
     asked = run["planned_output_tokens"] * choices
     leeway = np.where(run.where("token_count_source", "server"), 1, 0.9)
@@ -99,34 +98,29 @@ def _delivery(run: Analysis) -> Iterator[str]:
 def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[str]:
     if dataset.shared_tokens is None and dataset.kind != "trace":
         return
-    rows = (
-        run.ok & run.where("token_count_source", "server") & ~np.isnan(run["planned_input_tokens"])
-    )
-    rows &= run.where("dataset", dataset.name) if dataset.name else True
+    rows = run.ok & run.where("token_count_source", "server")
+    rows &= ~np.isnan(run["planned_input_tokens"])
+    if dataset.name:
+        rows &= run.where("dataset", dataset.name)
     if not rows.any():
         return
     whose = f"the prompts of {dataset.name}" if dataset.name else "the prompts"
-    template = _TEMPLATE_TOKENS[DIALECTS[run.manifest.scenario["target"]["api"]].takes_messages]
+    chat = DIALECTS[run.manifest.scenario["target"]["api"]].takes_messages
+    template = _TEMPLATE_TOKENS if chat else _SPECIAL_TOKENS
     planned, counts = run["planned_input_tokens"][rows], run["input_tokens"][rows]
     leeway = 0 if dataset.exact_lengths else 0.05 * planned
     if ((counts < planned - leeway) | (counts > planned + leeway + template)).mean() > 0.1:
         yield (
-            f"The server counts {counts.mean():,.0f} tokens "
-            f"on average in {whose}, where the plan has "
-            f"{planned.mean():,.0f}. Set tokenizer.name to the model's own tokenizer."
+            f"The server counts {counts.mean():,.0f} tokens on average in {whose}, where the plan "
+            f"has {planned.mean():,.0f}. Set tokenizer.name to the model's own tokenizer."
         )
     cached, shared = run["cached_tokens"][rows], dataset.shared_tokens
     if shared is None or np.isnan(cached).all() or rows.sum() < 4:
         return
     typical = np.nanmedian(cached)
     added = np.clip(np.median(counts - planned), 0, None)  # the template is shared too
-    if typical > shared + added + 2 or (shared >= _SHORTEST_CACHED and typical < shared / 2):
-        advice = (
-            "Is dataset.salt being reused?"
-            if typical > shared
-            else "Is its prefix cache on, and large enough?"
-        )
-        yield (
-            f"The server had {typical:,.0f} tokens of {whose} cached, "
-            f"where the plan shares {shared:,}. {advice}"
-        )
+    told = f"The server had {typical:,.0f} tokens of {whose} cached, where the plan shares"
+    if typical > shared + added + _SPECIAL_TOKENS:
+        yield f"{told} {shared:,}. Is dataset.salt being reused?"
+    elif shared >= _SHORTEST_CACHED and typical < shared / 2:
+        yield f"{told} {shared:,}. Is its prefix cache on, and large enough?"

@@ -38,12 +38,10 @@ class Histogram:
         )
 
     def plus(self, other: "Histogram", times: int = 1) -> "Histogram":
-        values, places = np.unique(
-            np.concatenate([self.values_us, other.values_us]), return_inverse=True
-        )
-        counts = np.bincount(places, np.concatenate([self.counts, times * other.counts])).astype(
-            np.int64
-        )
+        both_us = np.concatenate([self.values_us, other.values_us])
+        values, places = np.unique(both_us, return_inverse=True)
+        weights = np.concatenate([self.counts, times * other.counts])
+        counts = np.bincount(places, weights).astype(np.int64)
         return Histogram(values[counts > 0], counts[counts > 0])
 
     @property

@@ -1,6 +1,5 @@
 """Reads a run folder's shards piece by piece, writes requests.parquet, and merges the digests."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -24,13 +23,7 @@ _TASK_S = 600
 
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
     pieces = _pieces(folder)
-    until_ns = (
-        min(manifest.stop_ns, manifest.halted_ns or math.inf) if manifest.stop_ns else math.inf
-    )
-    window_s = (
-        (manifest.measured_from_ns - manifest.start_ns) / 1e9,
-        (until_ns - manifest.start_ns) / 1e9,
-    )
+    window_s = manifest.window_s
     digests: list[Digest] = []
     with ExitStack() as stack:
         write = stack.enter_context(_parquet(folder))

@@ -38,10 +38,8 @@ def server_figures(run: Analysis) -> tuple[Json | None, list[str]]:
     pairs = {"output": (figures["output_tokens"], outputs)}
     if run.manifest.scenario["target"]["n"] == 1:  # engines differ on a prompt with several choices
         pairs["prompt"] = figures["prompt_tokens"], prompts
-        pairs["uncached prompt"] = (
-            figures["uncached_prompt_tokens"],
-            prompts - np.nansum(run["cached_tokens"]),
-        )
+        uncached = prompts - np.nansum(run["cached_tokens"])
+        pairs["uncached prompt"] = figures["uncached_prompt_tokens"], uncached
     comparable = run.manifest.state == "complete" and run.where("status", "ok").all()
     return figures, [
         f"The server counted {theirs:,.0f} {kind} tokens, and we {ours:,.0f}. It may have other "
@@ -64,6 +62,7 @@ def gpu_figures(run: Analysis, output_tokens_per_s: float | None) -> Json | None
         for name in ("gpu_utilization", "gpu_memory_bytes", "gpu_power_w")
     )
     rate = output_tokens_per_s
+    cost = price * count / 3600 / rate * 1e6 if price and rate else None
     return {
         "count": count,
         "sampled": sampled,
@@ -72,9 +71,7 @@ def gpu_figures(run: Analysis, output_tokens_per_s: float | None) -> Json | None
         "memory_bytes": memory,
         "power_w": power,
         "joules_per_output_token": power["mean"] / rate if power and rate else None,
-        "cost_per_million_output_tokens": price * count / 3600 / rate * 1e6
-        if price and rate
-        else None,
+        "cost_per_million_output_tokens": cost,
     }
 
 

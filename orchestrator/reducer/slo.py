@@ -11,6 +11,7 @@ from workers.records import FAILURES
 
 HEADLINE_METRICS = ("ttft", "tpot", "e2e", "ttft_from_due", "e2e_from_due")
 HEADLINE_PERCENTILES = ("p50", "p90", "p99")
+FAILURES_ALLOWED = 0.01  # the share that counts as coping, where no SLO says
 
 
 def strains(requests: pd.DataFrame, limits: dict[str, float]) -> dict[str, Floats]:
@@ -44,9 +45,8 @@ def judge_slo(run: Analysis, growing: bool) -> Json | None:
         return None
     judged = run.measured & ~run.where("status", "cancelled")
     strain = worst_strain(requests, slo.limits)
-    ordered = np.append(
-        intervals.in_order(run["due_s"][judged], strain[judged]), [np.inf] * run.held_back
-    )
+    ordered = intervals.in_order(run["due_s"][judged], strain[judged])
+    ordered = np.append(ordered, [np.inf] * run.held_back)
     good = ordered <= 1
     misses = {
         name: int((run.ok & (each > 1)).sum())
@@ -58,26 +58,7 @@ def judge_slo(run: Analysis, growing: bool) -> Json | None:
 
     share = float(good.mean()) if len(good) else None
     interval = intervals.attainment_interval(good, ordered) if len(good) else None
-    result, why = "inconclusive", None
-    if interval is None:
-        why = "no request was judged"
-    elif run.manifest.state in ("interrupted", "running", "aborted"):
-        why = "the run did not finish"
-    elif interval[1] < slo.attainment or (
-        good.mean() < slo.attainment and (growing or slo.attainment == 1)
-    ):
-        result = "fail"
-    elif (
-        slo.limits.keys() & {"tpot_ms", "max_itl_ms"}
-        and (run.ok & (run["chunks"] < 2) & (run["output_tokens"] >= 8)).sum() > run.ok.sum() / 2
-    ):
-        why = "most answers came in one piece, with no time between tokens to judge"
-    elif growing:
-        why = "the queue was still growing"
-    elif interval[0] >= slo.attainment or slo.attainment == 1:
-        result = "pass"
-    else:
-        why = "the run is too short to tell"
+    result, why = _verdict(run, share, interval, growing)
     return {
         "attainment": share,
         "goodput_per_s": run.per_s(((strain <= 1) & run.inside("end_s")).sum()),
@@ -91,6 +72,28 @@ def judge_slo(run: Analysis, growing: bool) -> Json | None:
     }
 
 
+def _verdict(
+    run: Analysis, share: float | None, interval: intervals.Interval | None, growing: bool
+) -> tuple[str, str | None]:
+    """The result, and why if it is inconclusive."""
+    target, limits = run.slo.attainment, run.slo.limits
+    if share is None or interval is None:
+        return "inconclusive", "no request was judged"
+    if run.manifest.state in ("interrupted", "running", "aborted"):
+        return "inconclusive", "the run did not finish"
+    if interval[1] < target or (share < target and (growing or target == 1)):
+        return "fail", None
+    in_one_piece = run.ok & (run["chunks"] < 2) & (run["output_tokens"] >= 8)
+    if limits.keys() & {"tpot_ms", "max_itl_ms"} and in_one_piece.sum() > run.ok.sum() / 2:
+        why = "most answers came in one piece, with no time between tokens to judge"
+        return "inconclusive", why
+    if growing:
+        return "inconclusive", "the queue was still growing"
+    if interval[0] >= target or target == 1:
+        return "pass", None
+    return "inconclusive", "the run is too short to tell"
+
+
 def queue_growth(run: Analysis) -> float | None:
     """The milliseconds that waiting gained each second, if a steady open loop never settled."""
     if run.manifest.closed_loop or not run.manifest.steady:
@@ -101,10 +104,8 @@ def queue_growth(run: Analysis) -> float | None:
         np.where(np.isnan(run[m][rows]), waited_ms, run[m][rows])
         for m in ("ttft_from_due", "e2e_from_due")
     ]
-    return max(
-        filter(None, [intervals.growth_ms_per_s(run["due_s"][rows], d) for d in delays]),
-        default=None,
-    )
+    slopes = [intervals.growth_ms_per_s(run["due_s"][rows], delay) for delay in delays]
+    return max(filter(None, slopes), default=None)
 
 
 def latency_intervals(run: Analysis, growing: bool) -> tuple[Json, Json]:

@@ -27,9 +27,8 @@ _METRICS = (
     "e2e_from_due",
     "connect",
 )
-_GROUPINGS = {"header": "header_value"} | {
-    n: n for n in ("url", "peer", "dataset", "stage", "turn")
-}
+_GROUPINGS = {"header": "header_value"}  # and the column that each goes by
+_GROUPINGS |= {name: name for name in ("url", "peer", "dataset", "stage", "turn")}
 _MOST_GROUPS = 64
 
 
@@ -40,9 +39,8 @@ def summarise(run: Analysis) -> Json:
     warnings = [*manifest.warnings, *oddities(run), *disagreements, *warnings]
     if growth := slo.queue_growth(run):
         warnings.append(
-            f"The queue was still growing, by {growth:,.0f} "
-            "ms of waiting each second: the server does "
-            "not keep up with this load, and a longer run would show worse latencies."
+            f"The queue was still growing, by {growth:,.0f} ms of waiting each second: the server "
+            "does not keep up with this load, and a longer run would show worse latencies."
         )
     intervals, needed = slo.latency_intervals(run, bool(growth))
     counts: dict[str, int] = {

@@ -54,17 +54,15 @@ def _moved(measured: Floats, ideal: Floats, floor_ms: float) -> tuple[int, float
 
 
 def _without(values: Floats, delays: Floats, floor_ms: float) -> tuple[int, float, int] | None:
+    """What `_moved` finds once the delays are taken out, and how many requests they matter to."""
     known = ~np.isnan(values)
     values, delays = values[known], delays[known]
     if not len(values):
         return None
-    moved = _moved(
-        np.percentile(values, _PERCENTS), np.percentile(values - delays, _PERCENTS), floor_ms
-    )
-    return moved and (
-        *moved,
-        int((delays > np.maximum(floor_ms, _SHARE * (values - delays))).sum()),
-    )
+    ideal = values - delays
+    moved = _moved(np.percentile(values, _PERCENTS), np.percentile(ideal, _PERCENTS), floor_ms)
+    affected = int((delays > np.maximum(floor_ms, _SHARE * ideal)).sum())
+    return moved and (*moved, affected)
 
 
 def _late_sends(run: Analysis) -> _Shift | None:
@@ -116,8 +114,8 @@ def _stalls(run: Analysis) -> list[str]:
     worst = max(stalled, key=lambda entry: entry.stalled_ns)
     return [
         f"Loop lag: client {worst.client} stalled {worst.stalls} times, "
-        f"for {worst.stalled_ns / 1e9:.1f} s "
-        f"in all and up to {worst.longest_gap_ns / 1e6:,.0f} ms at once. {MORE_CLIENTS}"
+        f"for {worst.stalled_ns / 1e9:.1f} s in all "
+        f"and up to {worst.longest_gap_ns / 1e6:,.0f} ms at once. {MORE_CLIENTS}"
     ]
 
 
@@ -149,9 +147,8 @@ def _incompleteness(run: Analysis) -> list[str]:
                 f"Client {entry.client} on {entry.node} was lost: {entry.lost}. Its share of the "
                 "load was missing from then on; run again."
             )
-    if (
-        starved_ns := max((entry.starved_ns for entry in manifest.clients), default=0)
-    ) > _STARVED_NS:
+    starved_ns = max((entry.starved_ns for entry in manifest.clients), default=0)
+    if starved_ns > _STARVED_NS:
         reasons.append(
             f"A client was starved of requests for {starved_ns / 1e9:.1f} s: the driver could not "
             "prepare them fast enough. Give the driver a free core, or the dataset its own lengths."

@@ -10,16 +10,12 @@ import numpy as np
 from workers.orders import Json
 
 # Told apart by colour-blind readers, on a light page and a dark one.
-BLUE, ORANGE, GREEN, PURPLE, RED, GREY = (
-    "#3987e5",
-    "#e8833a",
-    "#2aa889",
-    "#a56ee0",
-    "#e5484d",
-    "#8b95a5",
-)
+BLUE, ORANGE, GREEN = "#3987e5", "#e8833a", "#2aa889"
+PURPLE, RED, GREY = "#a56ee0", "#e5484d", "#8b95a5"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#c9a227", "#d55fa0", GREY)
 _PANEL_HEIGHT = 165
+_SHADE = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": GREY, "opacity": 0.12}
+NO_LEGEND = {"showlegend": False}
 escape = partial(html.escape, quote=False)  # Plotly would show &quot; as it stands
 
 
@@ -36,8 +32,8 @@ def trace(
 ) -> Json:
     return {
         "name": escape(name),
-        "x": _plain(x),
-        "y": _plain(y),
+        "x": list(map(_plain, x)),
+        "y": list(map(_plain, y)),
         "mode": mode,
         "line": {"color": colour, "width": 2, "dash": dash},
         "marker": {"color": colour, "size": 8, **marker},
@@ -51,8 +47,14 @@ def limit_line(name: str, x: Sequence[float], level: float) -> Json:
     return trace(name, [min(x), max(x)], [level, level], RED, dash="dash")
 
 
+def row_axis(title: str, names: list[str]) -> Json:
+    """For a chart with a named row at each whole number."""
+    ticks = {"tickvals": list(range(len(names))), "ticktext": list(map(escape, names))}
+    return {"title": title, "zeroline": False, **ticks}
+
+
 def figure(traces: list[Json], x: str | Json, y: str | Json, height: int = 320) -> Json | None:
-    if not any(value is not None for each in traces for value in each["y"]):
+    if not _have_points(traces):
         return None
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
     return {
@@ -65,34 +67,23 @@ def panels(
     stack: dict[str, list[Json]], x: str, shaded: Sequence[tuple[float, float]]
 ) -> Json | None:
     """Charts one above another on a single x axis, each with its own legend."""
-    stack = {
-        title: traces
-        for title, traces in stack.items()
-        if any(v is not None for t in traces for v in t["y"])
-    }
+    stack = {title: traces for title, traces in stack.items() if _have_points(traces)}
     if not stack:
         return None
     layout: Json = {"height": 70 + _PANEL_HEIGHT * len(stack), "hovermode": "x", "showlegend": True}
     data = []
     for place, (title, traces) in enumerate(stack.items()):
         suffix, top = str(place + 1) if place else "", 1 - place / len(stack)
-        layout[f"yaxis{suffix}"] = _axis(title) | {
-            "domain": [top - 1 / len(stack), top - 0.22 / len(stack)]
-        }
+        domain = [top - 1 / len(stack), top - 0.22 / len(stack)]
+        layout[f"yaxis{suffix}"] = _axis(title) | {"domain": domain}
         layout[f"legend{suffix}"] = {"orientation": "h", "x": 0, "y": top, "yanchor": "top"}
         layout["xaxis"] = _axis(x) | {"anchor": f"y{suffix}"}
-        data += [each | {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"} for each in traces]
-    shade = {
-        "type": "rect",
-        "yref": "paper",
-        "y0": 0,
-        "y1": 1,
-        "fillcolor": GREY,
-        "opacity": 0.12,
-        "line": {"width": 0},
-    }
+        placed = {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"}
+        data += [each | placed for each in traces if each["y"]]
     layout["shapes"] = [
-        shade | {"x0": since, "x1": until} for since, until in shaded if until > since
+        _SHADE | {"x0": since, "x1": until, "line": {"width": 0}}
+        for since, until in shaded
+        if until > since
     ]
     layout["margin"] = {"t": 8}
     return {"data": data, "layout": layout}
@@ -103,12 +94,11 @@ def _axis(given: str | Json) -> Json:
     return {"rangemode": "tozero"} | axis | {"title": {"text": escape(axis["title"])}}
 
 
-def _plain(values: Iterable[Any]) -> list[Any]:
-    return [
-        escape(v)
-        if isinstance(v, str)
-        else None
-        if v is None or not np.isfinite(v)
-        else float(f"{v:.6g}")
-        for v in values
-    ]
+def _have_points(traces: list[Json]) -> bool:
+    return any(value is not None for each in traces for value in each["y"])
+
+
+def _plain(value: Any) -> str | float | None:
+    if isinstance(value, str):
+        return escape(value)
+    return float(f"{value:.6g}") if value is not None and np.isfinite(value) else None

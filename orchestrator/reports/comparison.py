@@ -6,49 +6,49 @@ import re
 from orchestrator.capacity.compare import Comparison, Difference
 from orchestrator.console import counted, one_line
 from orchestrator.errors import Exit
-from orchestrator.reports.charts import BLUE, GREEN, GREY, RED, figure, trace
+from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Answer, Page, Section
 from orchestrator.reports.run_page import subtitle
-from orchestrator.reports.terminal import aligned
-from orchestrator.reports.wording import Table, number, percent
+from orchestrator.reports.tables import Table, aligned
+from orchestrator.reports.wording import number, percent
+from workers.orders import Json
 
 _BLURRED = 1.2
 _MOST_BARS = 60
 
 
-def change(ratio: float) -> str:
+def _change(ratio: float) -> str:
     return f"{ratio - 1:+.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 
-def measure_name(difference: Difference) -> str:
+def _name(difference: Difference) -> str:
     return ": ".join(filter(None, [difference.point, difference.measure]))
 
 
+def headline(difference: Difference) -> str:
+    return f"{_name(difference).removesuffix(', ms')} {_change(difference.new / difference.base)}"
+
+
+def tone(comparison: Comparison) -> str:
+    return {Exit.OK: "good", Exit.INVALID: "unsure"}.get(comparison.exit_code, "bad")
+
+
 def conclusion(comparison: Comparison) -> str:
-    worse = [
-        f"{measure_name(d).removesuffix(', ms')} {change(d.new / d.base)}"
-        for d in comparison.differences
-        if d.verdict == "worse"
-    ]
-    listed = "; ".join(worse[:4]) + (f"; and {len(worse) - 4} more" if len(worse) > 4 else "")
-    medians = [
-        d.interval
-        for d in comparison.differences
-        if d.interval and ("p50" in d.measure or d.measure == "Capacity")
-    ]
-    blur = max((math.sqrt(high / low) for low, high in medians), default=1)
-    caveat = f" These results are noisy: a change of up to {change(blur)} could go unseen." * (
-        blur > _BLURRED
-    )
-    return {
-        Exit.OK: (
-            "No regression beyond the noise and the tolerance "
-            f"of {percent(comparison.tolerance)}.{caveat}"
-        ),
-        Exit.MISSED: f"REGRESSION: {listed or 'the server no longer keeps up'}.",
-        Exit.INVALID: "NOT COMPARABLE: the results are missing, invalid or of different workloads.",
-        Exit.TARGET_FAILED: "FAILED: the server failed where it did not before.",
-    }[comparison.exit_code]
+    differences, code = comparison.differences, comparison.exit_code
+    if code == Exit.INVALID:
+        return "NOT COMPARABLE: the results are missing, invalid or of different workloads."
+    if code == Exit.TARGET_FAILED:
+        return "FAILED: the server failed where it did not before."
+    if code == Exit.MISSED:
+        worse = [headline(d) for d in differences if d.verdict == "worse"]
+        listed = "; ".join(worse[:4]) + (f"; and {len(worse) - 4} more" if len(worse) > 4 else "")
+        return f"REGRESSION: {listed or 'the server no longer keeps up'}."
+    text = f"No regression beyond the noise and the tolerance of {percent(comparison.tolerance)}."
+    central = [d.interval for d in differences if "p50" in d.measure or d.measure == "Capacity"]
+    blur = max((math.sqrt(high / low) for low, high in filter(None, central)), default=1)
+    if blur > _BLURRED:
+        text += f" These results are noisy: a change of up to {_change(blur)} could go unseen."
+    return text
 
 
 def _against(comparison: Comparison) -> str:
@@ -62,10 +62,10 @@ def _table(comparison: Comparison) -> Table:
         ["Measure", "base", "new", "change", "interval", "verdict"],
         [
             [
-                measure_name(d),
+                _name(d),
                 *map(percent if d.is_share else number, (d.base, d.new)),
-                change(d.new / d.base),
-                " to ".join(map(change, d.interval)) if d.interval else "not judged",
+                _change(d.new / d.base),
+                " to ".join(map(_change, d.interval)) if d.interval else "not judged",
                 d.verdict,
             ]
             for d in comparison.differences
@@ -98,7 +98,8 @@ def comparison_markdown(comparison: Comparison) -> str:
         *(list(map(inert, row)) for row in table.rows),
     ]
     parts = [f"**{inert(conclusion(comparison))}**", inert(_against(comparison))]
-    parts += ["\n".join(f"| {' | '.join(row)} |" for row in rows)] * bool(table.rows)
+    if table.rows:
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
     parts += [
         "\n- ".join([f"{title}:\n", *map(inert, lines)])
         for title, lines in _notes(comparison).items()
@@ -108,48 +109,30 @@ def comparison_markdown(comparison: Comparison) -> str:
 
 
 def comparison_page(comparison: Comparison) -> Page:
-    judged = [d for d in comparison.differences if d.interval]
-    judged = (
-        sorted(judged, key=lambda d: not d.verdict)[:_MOST_BARS]
-        if len(judged) > _MOST_BARS
-        else judged
-    )
-    traces = []
-    for row, difference in enumerate(reversed(judged)):
-        colour = {"worse": RED, "better": GREEN}.get(difference.verdict, GREY)
-        ends = [min(300, 100 * (ratio - 1)) for ratio in difference.interval or ()]
-        dot = trace(
-            measure_name(difference),
-            [100 * (difference.new / difference.base - 1)],
-            [row],
-            colour,
-            "markers",
-        )
-        traces += [
-            each | {"showlegend": False}
-            for each in (trace("interval", ends, [row, row], colour), dot)
-        ]
-    rows = {
-        "title": "",
-        "tickvals": list(range(len(judged))),
-        "ticktext": [t["name"] for t in traces[1::2]],
-        "zeroline": False,
-    }
-    chart = figure(
-        traces, {"title": "change, %", "zerolinecolor": BLUE}, rows, 110 + 26 * len(judged)
-    )
-    tone = {Exit.OK: "good", Exit.INVALID: "unsure"}.get(comparison.exit_code, "bad")
+    legend = "Grey is within the noise or the tolerance."
     return Page(
         "Comparison",
         subtitle(comparison.new.start_ns, comparison.new.labels, _against(comparison)),
-        [Answer("Did it get worse?", tone, conclusion(comparison))],
+        [Answer("Did it get worse?", tone(comparison), conclusion(comparison))],
         [
             *(Section(title, lines=lines) for title, lines in _notes(comparison).items()),
-            Section(
-                "Changes, with their intervals",
-                "Grey is within the noise or the tolerance.",
-                charts=[chart],
-            ),
+            Section("Changes, with their intervals", legend, charts=[_chart(comparison)]),
             Section("Figures", "Latencies are from the due time.", [_table(comparison)]),
         ],
     )
+
+
+def _chart(comparison: Comparison) -> Json | None:
+    judged = [d for d in comparison.differences if d.interval]
+    if len(judged) > _MOST_BARS:
+        judged = sorted(judged, key=lambda d: not d.verdict)[:_MOST_BARS]
+    judged.reverse()
+    traces = []
+    for row, difference in enumerate(judged):
+        colour = {"worse": RED, "better": GREEN}.get(difference.verdict, GREY)
+        ends = [min(300, 100 * (ratio - 1)) for ratio in difference.interval or ()]
+        change = 100 * (difference.new / difference.base - 1)
+        traces.append(trace("interval", ends, [row, row], colour) | NO_LEGEND)
+        traces.append(trace(_name(difference), [change], [row], colour, "markers") | NO_LEGEND)
+    across = {"title": "change, %", "zerolinecolor": BLUE}
+    return figure(traces, across, row_axis("", list(map(_name, judged))), 110 + 26 * len(judged))

@@ -1,93 +1,79 @@
 """A history of results, as text and as report.html."""
 
 import posixpath
+from collections import defaultdict
 from datetime import UTC, datetime
+from itertools import cycle
 from statistics import fmean
 
 from orchestrator.capacity.compare import Comparison, baselines_for, compare
 from orchestrator.capacity.outcomes import Outcome
 from orchestrator.console import counted, one_line
-from orchestrator.errors import Exit
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace
-from orchestrator.reports.comparison import change, conclusion, measure_name
+from orchestrator.reports.comparison import conclusion, headline, tone
 from orchestrator.reports.page import REPORT, Answer, Page, Section
-from orchestrator.reports.terminal import aligned
-from orchestrator.reports.wording import Table, number
+from orchestrator.reports.tables import Table, aligned
+from orchestrator.reports.wording import number
 from orchestrator.storage import Folder
 from workers.orders import Json
 
 _HEADLINES = ("Capacity", "TTFT p50, ms", "TPOT p50, ms", "End to end p50, ms", "Output tokens/s")
+_RING: Json = {"symbol": "circle-open", "size": 18, "line": {"width": 2}}
 
 
 def history_report(
     folder: Folder, history: list[Outcome], last: int, tolerance: float
 ) -> tuple[str, Page]:
     """Each result is held against those before it."""
-    judged = [
-        compare(baselines_for(outcome, history, last), outcome, tolerance) for outcome in history
+    judged = [compare(baselines_for(each, history, last), each, tolerance) for each in history]
+    names = [name for name in _HEADLINES if any(_levels(each, name) for each in history)]
+    table, answers = _table(folder, judged, names), _answers(judged)
+    charts = [_chart(name, judged) for name in names]
+    sections = [
+        Section("" if at else "Over time", charts=charts[at : at + 2])
+        for at in range(0, len(charts), 2)
     ]
-    levels = [
-        {
-            (point, name): fmean(s.measures[name].value for s in samples)
-            for point, samples in outcome.points.items()
-            for name in _HEADLINES
-            if all(name in s.measures for s in samples)
-        }
-        for outcome in history
-    ]
-    names = [
-        name for name in _HEADLINES if any(name == key[1] for level in levels for key in level)
-    ]
-    single = all(len(outcome.points) == 1 for outcome in history)
-    rows, links = [], []
-    for outcome, comparison, level in zip(history, judged, levels, strict=True):
-        place = posixpath.relpath(outcome.folder.path, folder.path)
-        links.append(f"{place}/{REPORT}")
-        figures = (
-            [number(level.get((next(iter(outcome.points)), name))) for name in names]
-            if single
-            else []
-        )
-        labels = " ".join(f"{name}={value}" for name, value in outcome.labels.items())
-        rows.append([place, _when(outcome)[:16], one_line(labels, 50), *figures, _mark(comparison)])
-    table = Table(
-        ["Result", "UTC", "labels", *(names if single else []), "change"],
-        rows,
-        list(links),
-        prose=True,
-    )
+    sections.append(Section("Results", tables=[table]))
+    page = Page("History", f"{counted(len(history), 'result')} in {folder}", answers, sections)
+    return f"{aligned(table)}\n\nThe latest: {answers[0].text}", page
 
+
+def _levels(outcome: Outcome, name: str) -> dict[str, float]:
+    """A measure at each point that has it, as the mean of the repeats."""
+    return {
+        point: fmean(sample.measures[name].value for sample in samples)
+        for point, samples in outcome.points.items()
+        if all(name in sample.measures for sample in samples)
+    }
+
+
+def _table(folder: Folder, judged: list[Comparison], names: list[str]) -> Table:
+    if any(len(comparison.new.points) > 1 for comparison in judged):
+        names = []  # a sweep has no one figure
+    rows = []
+    for comparison in judged:
+        outcome = comparison.new
+        place = posixpath.relpath(outcome.folder.path, folder.path)
+        labels = " ".join(f"{name}={value}" for name, value in outcome.labels.items())
+        figures = [number(next(iter(_levels(outcome, name).values()), None)) for name in names]
+        rows.append([place, _when(outcome)[:16], one_line(labels, 50), *figures, _mark(comparison)])
+    header = ["Result", "UTC", "labels", *names, "change"]
+    return Table(header, rows, [f"{row[0]}/{REPORT}" for row in rows], prose=True)
+
+
+def _answers(judged: list[Comparison]) -> list[Answer]:
+    latest, alone = judged[-1], "It has no earlier valid result to be held against."
+    told = conclusion(latest) if latest.baselines else alone
     marked = sum(any(d.verdict for d in comparison.differences) for comparison in judged)
-    latest = judged[-1]
-    told = (
-        conclusion(latest)
-        if latest.baselines
-        else "It has no earlier valid result to be held against."
-    )
-    tone = {Exit.OK: "good", Exit.INVALID: "unsure"}.get(latest.exit_code, "bad")
-    answers = [Answer("How is the latest result?", tone, told)]
-    answers.append(
+    changed = f"{marked} of {counted(len(judged), 'result')} differed from those before"
+    return [
+        Answer("How is the latest result?", tone(latest), told),
         Answer(
             "Has it changed over time?",
             "unsure" if marked else "good",
-            (
-                f"{marked} of {counted(len(history), 'result')} "
-                "differed from those before by more than noise."
-            ),
-        )
-    )
-    charts = [_history_chart(name, history, judged, levels) for name in names]
-    sections = [
-        Section("Over time" if not at else "", charts=charts[at : at + 2])
-        for at in range(0, len(charts), 2)
+            f"{changed} by more than noise.",
+        ),
     ]
-    page = Page(
-        "History",
-        f"{counted(len(history), 'result')} in {folder}",
-        answers,
-        [*sections, Section("Results", tables=[table])],
-    )
-    return f"{aligned(table)}\n\nThe latest: {told}", page
 
 
 def _when(outcome: Outcome) -> str:
@@ -96,62 +82,36 @@ def _when(outcome: Outcome) -> str:
 
 def _mark(comparison: Comparison) -> str:
     if not comparison.new.sound:
-        return (
-            "failed"
-            if any(s.failed for each in comparison.new.points.values() for s in each)
-            else "invalid"
-        )
+        samples = [sample for repeats in comparison.new.points.values() for sample in repeats]
+        return "failed" if any(sample.failed for sample in samples) else "invalid"
     if not comparison.baselines:
         return "first"
-    real = sorted(
-        (d for d in comparison.differences if d.verdict), key=lambda d: d.verdict != "worse"
-    )
-    marks = [
-        f"{d.verdict.upper()}: {measure_name(d).removesuffix(', ms')} {change(d.new / d.base)}"
-        for d in real[:1]
-    ]
-    marks += [f"{len(real) - 1} more"] * (len(real) > 1)
+    marks = []
+    if real := [d for d in comparison.differences if d.verdict]:
+        first = min(real, key=lambda d: d.verdict != "worse")
+        marks.append(f"{first.verdict.upper()}: {headline(first)}")
+    if len(real) > 1:
+        marks.append(f"{len(real) - 1} more")
     return ", ".join(marks + [one_line(text, 90) for _, text in comparison.problems[:1]])
 
 
-def _history_chart(
-    name: str,
-    history: list[Outcome],
-    judged: list[Comparison],
-    levels: list[dict[tuple[str, str], float]],
-) -> Json | None:
+def _chart(name: str, judged: list[Comparison]) -> Json | None:
+    lines: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    marks: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    for comparison in judged:
+        when = _when(comparison.new)
+        for point, level in _levels(comparison.new, name).items():
+            lines[point].append((when, level))
+        for difference in comparison.differences:
+            if difference.measure == name and difference.verdict:
+                marks[difference.verdict].append((when, difference.new))
     traces = []
-    for place, point in enumerate(dict.fromkeys(point for level in levels for point, _ in level)):
-        seen = [
-            (_when(o), level[point, name])
-            for o, level in zip(history, levels, strict=True)
-            if (point, name) in level
-        ]
-        line = trace(
-            point or name,
-            [at for at, _ in seen],
-            [v for _, v in seen],
-            PALETTE[place % len(PALETTE)],
-            "lines+markers",
-        )
+    for (point, dots), colour in zip(lines.items(), cycle(PALETTE), strict=False):
+        times, levels = zip(*dots, strict=True)
+        line = trace(point or name, times, levels, colour, "lines+markers")
         traces.append(line | {"showlegend": bool(point)})
-    for verdict, colour in (("worse", RED), ("better", GREEN)):
-        real = [
-            (_when(c.new), d.new)
-            for c in judged
-            for d in c.differences
-            if (d.measure, d.verdict) == (name, verdict)
-        ]
-        traces.append(
-            trace(
-                verdict,
-                [at for at, _ in real],
-                [v for _, v in real],
-                colour,
-                "markers",
-                symbol="circle-open",
-                size=18,
-                line={"width": 2},
-            )
-        )
+    for verdict, dots in marks.items():
+        times, levels = zip(*dots, strict=True)
+        colour = RED if verdict == "worse" else GREEN
+        traces.append(trace(verdict, times, levels, colour, "markers", **_RING))
     return figure(traces, {"title": "", "type": "date"}, name, 280)

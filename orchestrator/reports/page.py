@@ -9,7 +9,7 @@ from pathlib import Path
 import jinja2
 import msgspec
 
-from orchestrator.reports.wording import Table
+from orchestrator.reports.tables import Table
 from orchestrator.storage import Folder
 from workers.orders import Json
 
@@ -33,6 +33,10 @@ class Section:
     code: str | None = None
     folded: bool = False
 
+    @property
+    def empty(self) -> bool:
+        return not (self.lines or self.code or any(self.charts) or any(t.rows for t in self.tables))
+
 
 @dataclass(frozen=True)
 class Page:
@@ -44,11 +48,7 @@ class Page:
 
 
 def write_page(folder: Folder, page: Page) -> None:
-    sections = [
-        s
-        for s in page.sections
-        if s.lines or s.code or any(s.charts) or any(t.rows for t in s.tables)
-    ]
+    sections = [section for section in page.sections if not section.empty]
     figures = [chart for section in sections for chart in section.charts if chart]
     # No "<" is left, so that nothing in the data can end its script element.
     data = msgspec.json.encode(figures).decode().replace("<", "\\u003c")
@@ -61,9 +61,8 @@ def write_page(folder: Folder, page: Page) -> None:
 @cache
 def _template() -> jinja2.Template:
     source = files(__package__).joinpath("page.html").read_text("utf-8")
-    return jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(
-        source
-    )
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return environment.from_string(source)
 
 
 @cache

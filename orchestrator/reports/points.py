@@ -6,17 +6,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from orchestrator.capacity.series import CAPACITY, Point, shown
-from orchestrator.console import one_line
+from orchestrator.capacity.series import CAPACITY, Point
+from orchestrator.console import one_line, shown
 from orchestrator.errors import Exit
 from orchestrator.reducer.summary import SUMMARY
 from orchestrator.reports.page import REPORT
-from orchestrator.reports.wording import Table, number, percent, trust_lines
+from orchestrator.reports.tables import Table
+from orchestrator.reports.wording import number, percent, trust_lines
 from orchestrator.storage import Folder
 from workers.orders import Json
 
 _OF_A_SEARCH = ("capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu")
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
+_EARLY_ENDINGS = {"cut_short": "hopeless, so ended early", "interrupted": "interrupted"}
 _COLUMNS = {
     "capacity": ("capacity", number),
     "low": ("held", number),
@@ -91,16 +93,16 @@ def verdict(summary: Json) -> str:
         return "server died"
     if not summary["validity"]["valid"]:
         return "INVALID"
-    notes = [
-        None if summary["requests"]["ok"] else "nothing succeeded",
-        summary["slo"]["result"] if summary["slo"] and summary["state"] != "cut_short" else None,
-        summary["queue_growth_ms_per_s"] and "queue growing",
-        {"cut_short": "hopeless, so ended early", "interrupted": "interrupted"}.get(
-            summary["state"]
-        ),
-        summary["failure_share"] and f"{percent(summary['failure_share'])} failed",
-    ]
-    return ", ".join(filter(None, notes)) or "ok"
+    notes = [] if summary["requests"]["ok"] else ["nothing succeeded"]
+    if summary["slo"] and summary["state"] != "cut_short":
+        notes.append(summary["slo"]["result"])
+    if summary["queue_growth_ms_per_s"]:
+        notes.append("queue growing")
+    if ending := _EARLY_ENDINGS.get(summary["state"]):
+        notes.append(ending)
+    if summary["failure_share"]:
+        notes.append(f"{percent(summary['failure_share'])} failed")
+    return ", ".join(notes) or "ok"
 
 
 def point_line(summary: Json) -> str:
@@ -121,26 +123,20 @@ def points_table(rows: list[Row]) -> Table:
         for name, column in _COLUMNS.items()
         if any(row.cells.get(name) is not None for row in rows)
     }
-    return Table(
-        ["Point", *(title for title, _ in used.values()), "result"],
-        [
-            [
-                row.label,
-                *(form(row.cells.get(name)) for name, (_, form) in used.items()),
-                row.result,
-            ]
-            for row in rows
-        ],
-        [row.point.dir and f"{row.point.dir}/{REPORT}" for row in rows],
-        prose=True,
-    )
+
+    def cells(row: Row) -> list[str]:
+        figures = [form(row.cells.get(name)) for name, (_, form) in used.items()]
+        return [row.label, *figures, row.result]
+
+    header = ["Point", *(title for title, _ in used.values()), "result"]
+    links = [row.point.dir and f"{row.point.dir}/{REPORT}" for row in rows]
+    return Table(header, list(map(cells, rows)), links, prose=True)
 
 
 def points_csv(rows: list[Row]) -> bytes:
     records = [_record(row) for row in rows]
-    names = list(
-        dict.fromkeys(name for each in sorted(records, key=len, reverse=True) for name in each)
-    )
+    fullest_first = sorted(records, key=len, reverse=True)
+    names = list(dict.fromkeys(name for record in fullest_first for name in record))
     writer = csv.writer(text := io.StringIO())
     writer.writerow(map(_inert, names))
     writer.writerows([_inert(record.get(name)) for name in names] for record in records)
@@ -149,15 +145,15 @@ def points_csv(rows: list[Row]) -> bytes:
 
 def _record(row: Row) -> Json:
     point = row.point
-    about = {
+    return {
         "point": point.name,
         **point.settings,
         "repeat": point.repeat,
         "exit_code": point.exit_code,
+        **row.cells,
+        "dir": point.dir,
+        "error": point.error and one_line(point.error, 400),
     }
-    return (
-        about | row.cells | {"dir": point.dir, "error": point.error and one_line(point.error, 400)}
-    )
 
 
 def _inert(value: Any) -> Any:

@@ -8,7 +8,7 @@ from orchestrator.reports.page import Answer, Page, Section, write_page
 from orchestrator.reports.points import Row, points_csv, points_table
 from orchestrator.reports.run_page import scenario_sections, subtitle
 from orchestrator.reports.series_charts import capacity_chart, interactivity_chart, latency_charts
-from orchestrator.reports.terminal import aligned
+from orchestrator.reports.tables import aligned
 from orchestrator.reports.wording import LIMIT_NAMES, SIMULATED, limits_text, number, percent
 from orchestrator.storage import Folder
 from workers.orders import Json
@@ -35,9 +35,8 @@ def answer(found: Json) -> str:
 
     goal = ""
     if found["limits"]:
-        goal = (
-            f" with {limits_text(found['limits'])} for {percent(found['attainment'])} of requests"
-        )
+        share = percent(found["attainment"])
+        goal = f" with {limits_text(found['limits'])} for {share} of requests"
     ending = _STOPS[cause] if high is None else f"At {load(high)}, {_MISSES[cause]}."
     if low is None:
         return f"No load held{goal}. {ending}"
@@ -122,9 +121,8 @@ def _held(row: Row) -> bool:
 
 def _shortfall(row: Row) -> str:
     attainment = row.cells.get("attainment")
-    return f"{row.label}: {row.result}" + (
-        "" if attainment is None else f", {percent(attainment)} attained"
-    )
+    attained = "" if attainment is None else f", {percent(attainment)} attained"
+    return f"{row.label}: {row.result}{attained}"
 
 
 def _best(rows: list[Row]) -> Answer:

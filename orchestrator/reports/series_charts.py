@@ -4,21 +4,24 @@ import math
 from collections.abc import Iterator
 from itertools import cycle
 
-from orchestrator.reports.charts import BLUE, PALETTE, RED, figure, limit_line, trace
+from orchestrator.reports.charts import BLUE, NO_LEGEND, PALETTE, RED, figure, limit_line, trace
 from orchestrator.reports.points import Row, label_of
 from orchestrator.reports.wording import LIMIT_NAMES
 from workers.orders import Json
 
 _LOADS = ("load.rate", "load.concurrency")
+_LOGARITHMIC = {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
 _STREAMED = {"ttft_ms": "ttft_from_due_p99_ms", "tpot_ms": "tpot_p99_ms"}
+
+
+def _load(row: Row) -> list[float]:
+    return [float(row.point.settings.get(key) or 0) for key in _LOADS]
 
 
 def _lines(rows: list[Row]) -> Iterator[tuple[str, str, list[Row]]]:
     """The runs that served something, in lines along which only the load changes."""
     lines: dict[str, list[Row]] = {}
-    for row in sorted(
-        rows, key=lambda row: [float(row.point.settings.get(key) or 0) for key in _LOADS]
-    ):
+    for row in sorted(rows, key=_load):
         if row.sound and row.cells.get("requests_per_s"):
             rest = {key: value for key, value in row.point.settings.items() if key not in _LOADS}
             lines.setdefault(label_of(rest) or "points", []).append(row)
@@ -34,18 +37,12 @@ def latency_charts(rows: list[Row], slo: Json) -> list[Json | None]:
     for limit, y in columns.items():
         traces = [each for line in _lines(rows) for each in _line_and_knee(*line, x, y)]
         if traces and slo[limit]:
-            traces.append(
-                limit_line("SLO", [0, *(at for each in traces for at in each["x"])], slo[limit])
-            )
+            across = [0, *(at for each in traces for at in each["x"])]
+            traces.append(limit_line("SLO", across, slo[limit]))
         values = [value for each in traces for value in each["y"] if value]
-        scale = (
-            {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
-            if values and max(values) > 20 * min(values)
-            else {}
-        )
-        charts.append(
-            figure(traces, title, {"title": f"{LIMIT_NAMES[limit]} p99, ms", **scale}, 360)
-        )
+        scale = _LOGARITHMIC if values and max(values) > 20 * min(values) else {}
+        axis = {"title": f"{LIMIT_NAMES[limit]} p99, ms", **scale}
+        charts.append(figure(traces, title, axis, 360))
     return charts
 
 
@@ -55,9 +52,7 @@ def _line_and_knee(name: str, colour: str, line: list[Row], x: str, y: str) -> I
     if len(line) > 2:
         knee = max(line, key=lambda row: row.cells[x] / (row.cells["e2e_p50_ms"] or math.inf)).cells
         ring: Json = {"labels": ["knee"], "symbol": "circle-open", "size": 18}
-        yield trace("knee", [knee[x]], [knee[y]], colour, "markers+text", **ring) | {
-            "showlegend": False
-        }
+        yield trace("knee", [knee[x]], [knee[y]], colour, "markers+text", **ring) | NO_LEGEND
 
 
 def _dots_and_line(
@@ -67,7 +62,7 @@ def _dots_and_line(
     joined = [at for at, value in enumerate(rising) if value >= max(rising[: at + 1])]
     dots = trace(name, xs, ys, colour, "markers", labels=[row.label for row in line])
     path = trace(name, [xs[at] for at in joined], [ys[at] for at in joined], colour)
-    return [path | {"showlegend": False, "hoverinfo": "skip"}, dots]
+    return [path | NO_LEGEND | {"hoverinfo": "skip"}, dots]
 
 
 def interactivity_chart(rows: list[Row]) -> Json | None:

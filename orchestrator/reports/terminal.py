@@ -2,38 +2,21 @@
 
 from orchestrator.console import one_line
 from orchestrator.reports import wording
-from orchestrator.reports.wording import Table
+from orchestrator.reports.tables import aligned, group_tables, latency_table, traced_table
 from workers.orders import Json
 
-_MOST_ROWS = 16
-
-
-def aligned(table: Table, most_rows: int | None = None) -> str:
-    rows = [table.header, *table.rows[:most_rows]]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    sides = [str.ljust, *[str.rjust] * (len(widths) - 2), str.ljust if table.prose else str.rjust]
-    lines = [
-        "  ".join(
-            side(cell, width) for side, cell, width in zip(sides, row, widths, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
-    more = len(table.rows) + 1 - len(rows)
-    return "\n".join(lines + [f"and {more} more in summary.json"] * bool(more))
+_MOST_ROWS, _MOST_TRACES = 16, 5
 
 
 def run_text(summary: Json) -> str:
     parts = [wording.SIMULATED] if summary["simulated"] else []
     parts.append("\n".join(f"{name:<11} {text}" for name, text in wording.facts(summary)))
     if summary["requests"]["ok"]:
-        table = aligned(wording.latency_table(summary, full=False))
+        table = aligned(latency_table(summary, full=False))
         parts.append("\n".join(filter(None, [table, wording.intervals_note(summary)])))
-    parts += [aligned(table, _MOST_ROWS) for table in wording.group_tables(summary)]
-    if traced := [request for request in summary["slowest"] if request["trace_id"]][:5]:
-        rows = [
-            [r["request_id"], wording.number(r["e2e_from_due_ms"]), r["trace_id"]] for r in traced
-        ]
-        parts.append(aligned(Table(["Slowest traced", "ms", "trace id"], rows)))
+    parts += [aligned(table, _MOST_ROWS) for table in group_tables(summary)]
+    if (traced := traced_table(summary)).rows:
+        parts.append(aligned(traced, _MOST_TRACES))
     return "\n" + "\n\n".join([*parts, verdict_text(summary)])
 
 
@@ -44,4 +27,6 @@ def verdict_text(summary: Json) -> str:
     ]
     lines += [f"warning: {warning}" for warning in summary["validity"]["warnings"]]
     lines += wording.trust_lines(summary)
-    return "\n".join(lines + ([wording.slo_line(summary["slo"])] if summary["slo"] else []))
+    if summary["slo"]:
+        lines.append(wording.slo_line(summary["slo"]))
+    return "\n".join(lines)

@@ -1,22 +1,10 @@
-"""A summary in plain words and tables, for the terminal and the HTML report alike."""
+"""A summary in plain words, for the terminal and the HTML report alike."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from orchestrator.console import counted, one_line
+from orchestrator.console import counted
 from workers.orders import Json
 
-METRIC_NAMES = {
-    "ttft": "TTFT",
-    "first_answer": "First answer token",
-    "tpot": "TPOT",
-    "itl": "ITL",
-    "e2e": "End to end",
-    "ttft_from_due": "TTFT from due",
-    "e2e_from_due": "End to end from due",
-    "send_lag": "Send lag (ours)",
-    "connect": "Connect",
-}
 LIMIT_NAMES = {
     "ttft_ms": "TTFT",
     "tpot_ms": "TPOT",
@@ -27,91 +15,72 @@ _OTHER_MISSES = {"failed": "failed", "unfinished": "unfinished", "held_back": "n
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."
 
 
-@dataclass(frozen=True)
-class Table:
-    header: list[str]
-    rows: list[list[str]]
-    links: list[str | None] | None = None  # for each row, within the folder of the page
-    prose: bool = False  # the last column is text
-
-
 def number(value: float | None) -> str:
     """About three significant digits, and every whole one."""
     if value is None:
         return "-"
-    size = abs(value)
-    return (
-        f"{value:,.0f}"
-        if size >= 100 or not size
-        else f"{value:.1f}"
-        if size >= 10
-        else f"{value:.2f}"
-        if size >= 0.1
-        else f"{value:.2g}"
-    )
+    if abs(value) >= 100 or not value:
+        return f"{value:,.0f}"
+    if abs(value) >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
 
 
 def percent(share: float | None) -> str:
     """Never rounded to 0% or 100% unless it is."""
     if share is None:
         return "-"
-    places = next(
-        (p for p in (1, 2, 3) if 0 < round(share * 100, p) < 100), 4 if 0 < share < 1 else 0
-    )
+    if not 0 < share < 1:
+        return f"{share:.0%}"
+    places = next((places for places in (1, 2, 3) if 0 < round(share * 100, places) < 100), 4)
     return f"{share * 100:.{places}f}".removesuffix(".0") + "%"
 
 
-def requests_line(summary: Json) -> str:
-    counts = {
-        name: count for name, count in summary["requests"].items() if count and name != "planned"
-    }
-    parts = ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items())
-    failed = (
-        f" ({percent(summary['failure_share'])} failed)"
-        if summary["failure_share"] is not None
-        else ""
-    )
-    retries = (
-        f"; {summary['retries']:,} retried on a fresh connection" if summary["retries"] else ""
-    )
-    whole = f"{summary['requests']['planned']:,} in {number(summary['window_s'])} s"
-    return f"{whole}: {parts or 'none'}{failed}{retries}"
-
-
 def facts(summary: Json) -> Iterator[tuple[str, str]]:
-    rates, streams, tokens = summary["throughput"], summary["streams"], summary["tokens"]
-    yield "Requests", requests_line(summary)
-    yield (
-        "Throughput",
-        (
-            f"{number(rates['requests_per_s'])} requests/s "
-            f"of {number(rates['offered_per_s'])} offered; "
-            f"{number(rates['input_tokens_per_s'])} tokens/s in, "
-            f"{number(rates['output_tokens_per_s'])} out"
-        ),
-    )
-    asked = f" of {streams['asked']:,} allowed" if streams["asked"] else ""
-    yield (
-        "Streams",
-        (
-            f"{number(streams['waiting']['mean'])} waiting and "
-            f"{number(streams['decoding']['mean'])} decoding "
-            f"on average; at most {streams['open']['max']:,} open{asked}"
-        ),
-    )
+    yield "Requests", _requests_line(summary)
+    yield "Throughput", _throughput_line(summary["throughput"])
+    yield "Streams", _streams_line(summary["streams"])
     if ok := summary["requests"]["ok"]:
-        names = {"input": "in", "output": "out", "cached": "cached", "reasoning": "reasoning"}
-        each = [
-            f"{number(tokens[kind] / ok)} {name}" for kind, name in names.items() if tokens[kind]
-        ]
-        yield (
-            "Tokens",
-            f"{', '.join(each) or 'none'} per request (counts: {', '.join(tokens['sources'])})",
-        )
+        yield "Tokens", _tokens_line(summary["tokens"], ok)
     if server := summary["server"]:
         yield "Server", _server_line(server)
     if gpus := summary["gpus"]:
         yield "GPUs", _gpu_line(gpus)
+
+
+def _requests_line(summary: Json) -> str:
+    counts = dict(summary["requests"])
+    line = f"{counts.pop('planned'):,} in {number(summary['window_s'])} s: "
+    parts = [f"{count:,} {name.replace('_', ' ')}" for name, count in counts.items() if count]
+    line += ", ".join(parts) or "none"
+    if summary["failure_share"] is not None:
+        line += f" ({percent(summary['failure_share'])} failed)"
+    if summary["retries"]:
+        line += f"; {summary['retries']:,} retried on a fresh connection"
+    return line
+
+
+def _throughput_line(throughput: Json) -> str:
+    rate = {name.removesuffix("_per_s"): number(value) for name, value in throughput.items()}
+    return (
+        f"{rate['requests']} requests/s of {rate['offered']} offered; "
+        f"{rate['input_tokens']} tokens/s in, {rate['output_tokens']} out"
+    )
+
+
+def _streams_line(streams: Json) -> str:
+    waiting, decoding = (number(streams[phase]["mean"]) for phase in ("waiting", "decoding"))
+    asked = f" of {streams['asked']:,} allowed" if streams["asked"] else ""
+    return (
+        f"{waiting} waiting and {decoding} decoding on average; "
+        f"at most {streams['open']['max']:,} open{asked}"
+    )
+
+
+def _tokens_line(tokens: Json, requests: int) -> str:
+    names = {"input": "in", "output": "out", "cached": "cached", "reasoning": "reasoning"}
+    each = [f"{number(tokens[k] / requests)} {name}" for k, name in names.items() if tokens[k]]
+    return f"{', '.join(each) or 'none'} per request (counts: {', '.join(tokens['sources'])})"
 
 
 def _server_line(server: Json) -> str:
@@ -125,10 +94,9 @@ def _server_line(server: Json) -> str:
         parts.append(f"{percent(server['prefix_cache_hit_share'])} prefix-cache hits")
     if server["preemptions"]:
         parts.append(counted(server["preemptions"], "preemption"))
-    if server["output_tokens"] is not None:
+    if (theirs := server["output_tokens"]) is not None:
         parts.append(
-            f"counted {server['output_tokens']:,.0f} output "
-            f"tokens to our {server['our_output_tokens']:,.0f}"
+            f"counted {theirs:,.0f} output tokens to our {server['our_output_tokens']:,.0f}"
         )
     return "; ".join(parts)
 
@@ -148,44 +116,6 @@ def _gpu_line(gpus: Json) -> str:
     return "; ".join(parts)
 
 
-def latency_table(summary: Json, *, full: bool) -> Table:
-    """The short form leaves out the rows that only repeat another."""
-    latencies = summary["latency_ms"]
-    columns = (
-        ["mean", "p50", "p90", "p95", "p99", "p99_9", "max"]
-        if full
-        else ["mean", "p50", "p90", "p99", "max"]
-    )
-    twins = {"first_answer": "ttft", "ttft_from_due": "ttft", "e2e_from_due": "e2e"}
-
-    def shown(metric: str) -> bool:
-        if full or not latencies[metric]["count"]:
-            return bool(latencies[metric]["count"])
-        twin = latencies.get(twins.get(metric, ""), {}).get("mean")
-        return metric != "connect" and not (twin and latencies[metric]["mean"] < 1.05 * twin)
-
-    def cell(metric: str, column: str) -> str:
-        bound = "≥" if summary["lower_bounds"] and metric not in ("send_lag", "connect") else ""
-        text, interval = (
-            number(latencies[metric][column]),
-            summary["intervals_ms"].get(metric, {}).get(column),
-        )
-        return (
-            bound
-            + text
-            + (f" ({number(interval[0])} to {number(interval[1])})" if interval else "")
-        )
-
-    return Table(
-        ["Latency, ms", *(column.replace("_", ".") for column in columns)],
-        [
-            [name, *(cell(m, column) for column in columns)]
-            for m, name in METRIC_NAMES.items()
-            if shown(m)
-        ],
-    )
-
-
 def intervals_note(summary: Json) -> str | None:
     notes = []
     if any(any(each.values()) for each in summary["intervals_ms"].values()):
@@ -198,52 +128,10 @@ def intervals_note(summary: Json) -> str | None:
     return " ".join(notes) or None
 
 
-def group_tables(summary: Json) -> Iterator[Table]:
-    groups = summary["groups"]
-    for grouping, members in groups.items():
-        if grouping == "peer" and len(members) == len(groups.get("url", ())):
-            continue
-        judged = summary["slo"] is not None
-        header = [
-            f"By {grouping}",
-            "requests",
-            "failed",
-            "TTFT p50",
-            "TTFT p99",
-            "TPOT p50",
-            "E2E p50",
-            "tokens/s",
-        ]
-        yield Table(
-            header + ["attainment"] * judged,
-            [
-                [
-                    one_line(name, 60),
-                    f"{group['requests']:,}",
-                    f"{group['failed']:,}",
-                    *(
-                        number(group["latency_ms"][m][p])
-                        for m, p in (
-                            ("ttft", "p50"),
-                            ("ttft", "p99"),
-                            ("tpot", "p50"),
-                            ("e2e", "p50"),
-                        )
-                    ),
-                    number(group["throughput"]["output_tokens_per_s"]),
-                    *[percent(group["attainment"])] * judged,
-                ]
-                for name, group in members.items()
-            ],
-        )
-
-
 def error_kind(error: Json) -> str:
-    return (
-        f"HTTP {error['http_status']}"
-        if error["status"] == "http_error"
-        else error["status"].replace("_", " ")
-    )
+    if error["status"] == "http_error":
+        return f"HTTP {error['http_status']}"
+    return str(error["status"]).replace("_", " ")
 
 
 def limits_text(limits: dict[str, float]) -> str:
@@ -251,22 +139,21 @@ def limits_text(limits: dict[str, float]) -> str:
 
 
 def slo_line(slo: Json) -> str:
-    result = {"pass": "SLO met", "fail": "SLO MISSED"}.get(
-        slo["result"], f"SLO inconclusive, since {slo['why']}"
-    )
+    results = {"pass": "SLO met", "fail": "SLO MISSED"}
+    result = results.get(slo["result"], f"SLO inconclusive, since {slo['why']}")
     if slo["attainment"] is None:
         return f"{result}."
+    low, high = map(percent, slo["interval"])
+    line = (
+        f"{result}: {percent(slo['attainment'])} of requests ({low} to {high}) "
+        f"had {limits_text(slo['limits'])}, and {percent(slo['target'])} must. "
+        f"Goodput {number(slo['goodput_per_s'])}/s."
+    )
     misses = [
         f"{count:,} " + (_OTHER_MISSES.get(name) or f"over the {LIMIT_NAMES[name]} limit")
         for name, count in slo["misses"].items()
     ]
-    return (
-        f"{result}: {percent(slo['attainment'])} of requests ({percent(slo['interval'][0])} to "
-        f"{percent(slo['interval'][1])}) had {limits_text(slo['limits'])}, "
-        f"and {percent(slo['target'])} "
-        f"must. Goodput {number(slo['goodput_per_s'])}/s."
-        + (f" Misses: {', '.join(misses)}." if misses else "")
-    )
+    return f"{line} Misses: {', '.join(misses)}." if misses else line
 
 
 def trust_lines(summary: Json) -> list[str]:

@@ -22,31 +22,27 @@ def dry_run_text(scenario: Scenario) -> str:
     """Valid YAML: the workload's shape follows as comments."""
     with Rig(offline=True) as rig:
         shape = list(_shape(rig, scenario))
-    return yaml.safe_dump(masked(scenario), sort_keys=False) + "".join(
-        f"\n# {line}" for line in shape
-    )
+    comments = "".join(f"\n# {line}" for line in shape)
+    return yaml.safe_dump(masked(scenario), sort_keys=False) + comments
 
 
 def _shape(rig: Rig, scenario: Scenario) -> Iterator[str]:
     for endpoint in resolve_target(scenario, scenario.target.urls).endpoints:
         yield f"Target: {endpoint.label}"
     if scenario.serve.engine:
-        yield "Server: " + one_line(
-            " ".join(masked_setting("command", engines.command(scenario.serve))), 2000
-        )
+        command = masked_setting("command", engines.command(scenario.serve))
+        yield f"Server: {one_line(' '.join(command), 2000)}"
     plan = Plan(scenario, rig.datasets(scenario))
     size = plan.size(1)
     planned = f"; {counted(sum(size.requests_by_client), 'request')} planned" if size else ""
     yield f"Load: {'closed' if plan.closed_loop else 'open'} loop, {plan.describe(size)}{planned}"
 
-    talks = [
-        plan.conversation(n) for n in range(min(_SAMPLE, sum(size.positions) if size else _SAMPLE))
-    ]
+    sampled = min(_SAMPLE, sum(size.positions)) if size else _SAMPLE
+    talks = [plan.conversation(number) for number in range(sampled)]
     for which, dataset in enumerate(plan.datasets):
+        title = f"Dataset {dataset.name}" if dataset.name else "Dataset"
         rows = dataset.conversations.rows
-        yield f"Dataset{f' {dataset.name}' if dataset.name else ''}: {dataset.kind}" + (
-            f", {counted(rows, 'row')}" if rows else ""
-        )
+        yield f"{title}: {dataset.kind}" + (f", {counted(rows, 'row')}" if rows else "")
         if not (turns := [turn for talk in talks if talk.dataset == which for turn in talk.turns]):
             continue
         inputs = [turn.input_tokens or rig.tokenizer(scenario).count(_text(turn)) for turn in turns]

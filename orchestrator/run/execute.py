@@ -1,12 +1,9 @@
 """One run, from a scenario to a reduced run folder."""
 
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
-
-import msgspec
 
 from orchestrator.clock import now_ns, wall_ahead_ns
 from orchestrator.cluster.connect import is_embedded
@@ -16,8 +13,8 @@ from orchestrator.reports.publish import publish
 from orchestrator.run import signals
 from orchestrator.run.counting import with_counts
 from orchestrator.run.liveness import Liveness
-from orchestrator.run.manifest import MANIFEST, ClientEntry, Manifest
-from orchestrator.run.output import check_vacant, occupied
+from orchestrator.run.manifest import MANIFEST, ClientEntry
+from orchestrator.run.output import check_vacant, claim, rescue
 from orchestrator.run.prepare import Prepared, prepare
 from orchestrator.run.progress import Progress
 from orchestrator.run.rig import Rig
@@ -31,13 +28,13 @@ from workers.load.client import Tally
 from workers.load.recorder import Batch
 from workers.load.slots import share
 from workers.orders import Json
-from workers.records import SHARD_HEADER
 
 if TYPE_CHECKING:
     from orchestrator.cluster.clients import Clients
     from orchestrator.run.drive import Drive, Ending
 
 _SPARE_FILES = 128
+_LEAD_S, _LEAD_PER_CLIENT_S, _LEAD_FOR_STORE_S = 0.15, 0.001, 1  # time to tell all of the start
 _CLOCK_STEP_NS = 50_000_000
 
 # Sees a run as it goes: the time, the clients' counts and the new records. It may give a reason to stop.
@@ -112,15 +109,16 @@ def _send_load(
 
     manifest, plan, size, servers = prepared.manifest, prepared.plan, prepared.size, rig.servers
     target = prepared.orders[0].target
-    _claim(folder, manifest)
+    claim(folder, manifest)
     say(
         f"Sending {manifest.load}, from {counted(len(prepared.orders), 'client')}.\n"
         f"Results go to {folder}"
     )
     scraper = Scraper(prepared.scenario, target, servers)
     scraper.start()
-    manifest.start_ns = (
-        now_ns() + 150_000_000 + 1_000_000 * len(prepared.orders) + (not folder.local) * 10**9
+    lead_s = _LEAD_S + _LEAD_PER_CLIENT_S * len(prepared.orders)
+    manifest.start_ns = now_ns() + int(
+        (lead_s if folder.local else lead_s + _LEAD_FOR_STORE_S) * 1e9
     )
     if plan.stop_s is not None and plan.is_timed(size):
         manifest.stop_ns = manifest.start_ns + int(plan.stop_s * 1e9)
@@ -140,9 +138,8 @@ def _send_load(
         fresh.clear()
         death = liveness.death(elapsed_s, tallies)
         if servers and (exited := servers.death()):
-            death = (
-                f"The target died {elapsed_s:.1f} s into the run. {liveness.lately()} The {exited}"
-            )
+            when = f"{elapsed_s:.1f} s into the run"
+            death = f"The target died {when}. {liveness.lately()} The {exited}"
         if death:
             return Ending("target_died", death)
         if problem := writer.problem():
@@ -150,7 +147,7 @@ def _send_load(
         return Ending("cut_short", hopeless) if hopeless else None
 
     ending = Ending("aborted", "an error in tokenstorm ended the run")
-    total = (size.end_index if size else None) if manifest.stop_ns is None else None
+    total = size.end_index if size and manifest.stop_ns is None else None
     with ExitStack() as stack:
         stack.callback(lambda: _save(folder, prepared, drive, ending, writer, scraper, rig))
         liveness = stack.enter_context(closing(Liveness(target, manifest.start_ns)))
@@ -161,14 +158,6 @@ def _send_load(
         if ending.state == "complete" and (death := liveness.death_at_end(drive.tallies)):
             exited = servers and servers.death(wait_s=2)
             ending = Ending("target_died", f"{death} The {exited}" if exited else death)
-
-
-def _claim(folder: Folder, manifest: Manifest) -> None:
-    try:
-        if not folder.create(MANIFEST, msgspec.json.encode(manifest)):
-            raise occupied(folder)
-    except StorageError as error:
-        raise InputError(f"{error}. Check output.dir.") from None
 
 
 def _save(
@@ -206,30 +195,10 @@ def _save(
         folder.write_json(MANIFEST, manifest)
     except StorageError as error:
         scraper.stop(settle=False)
-        raise StorageError(_rescue(folder, manifest, unwritten, error)) from None
+        raise StorageError(rescue(folder, manifest, unwritten, error)) from None
 
     if warnings := scraper.finish(folder, settle=ending.state == "complete"):
         manifest.warnings += warnings
         folder.write_json(MANIFEST, manifest)
     if rig.servers is not None:
         rig.servers.save_logs(folder)
-
-
-def _rescue(
-    folder: Folder, manifest: Manifest, unwritten: dict[str, list[bytes]], error: StorageError
-) -> str:
-    """Put what the run folder would not take somewhere else, and say how to make it whole."""
-    told = f"{error}. The run has ended; once {folder} can be written again, "
-    try:
-        spare = Folder.at(tempfile.mkdtemp(prefix="tokenstorm-rescue-"))
-        spare.write_json(MANIFEST, manifest)
-        for name, messages in unwritten.items():
-            # A store may yet take the write that we gave up on; the same name then replaces it.
-            name = f"rescued-{name}" if folder.local else name
-            spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
-    except (OSError, StorageError):
-        return f"{told}`tokenstorm report {folder}` recovers all that was written."
-    return (
-        f"{told}copy the rest of its records into it from {spare}, "
-        f"then run `tokenstorm report {folder}`."
-    )

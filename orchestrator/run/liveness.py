@@ -8,6 +8,7 @@ judge, since a simple server cannot answer while it works on a long request.
 
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from orchestrator.console import counted
 from orchestrator.target.endpoints import side_url
@@ -22,28 +23,34 @@ _SILENT_WITH_FAILURES_S = 15  # requests are timing out, so the user's own limit
 _BEFORE_S = 5
 
 
+class _Moment(NamedTuple):
+    elapsed_s: float
+    started: int
+    in_flight: int
+    cancelled: int
+
+
 class Liveness:
     def __init__(self, target: Target, start_ns: int) -> None:
         self._target, self._start_ns = target, start_ns
         self._alive_s = 0.0  # when we last knew it alive, or had no reason to ask
         self._heard_s: float | None = None
         self._failed_when_alive = self._our_errors = 0
-        self._before: deque[tuple[float, int, int, int]] = deque([(0.0, 0, 0, 0)])
+        self._before = deque([_Moment(0, 0, 0, 0)])
         self._asking: Future[list[Answer]] | None = None
         self._pool = ThreadPoolExecutor(1)
 
     def death(self, elapsed_s: float, tallies: list[Tally]) -> str | None:
         failed = sum(t.failed for t in tallies)
-        started, in_flight = (
-            sum(t.started for t in tallies),
-            sum(t.started - t.ended for t in tallies),
-        )
+        started = sum(t.started for t in tallies)
+        in_flight = started - sum(t.ended for t in tallies)
         heard_s = (max((t.heard_ns for t in tallies), default=0) - self._start_ns) / 1e9
         if heard_s > (self._heard_s or 0):
             self._heard_s, self._alive_s = heard_s, max(heard_s, self._alive_s)
             self._failed_when_alive = failed
-            self._before.append((elapsed_s, started, in_flight, sum(t.cancelled for t in tallies)))
-            while len(self._before) > 2 and self._before[1][0] < elapsed_s - _BEFORE_S:
+            cancelled = sum(t.cancelled for t in tallies)
+            self._before.append(_Moment(elapsed_s, started, in_flight, cancelled))
+            while len(self._before) > 2 and self._before[1].elapsed_s < elapsed_s - _BEFORE_S:
                 self._before.popleft()
         failing = failed > self._failed_when_alive
         # When our own machine is out of ports or files, silence says nothing of the server.
@@ -52,19 +59,15 @@ class Liveness:
             self._alive_s = elapsed_s
 
         silent_s = elapsed_s - self._alive_s
-        if self._asking is not None and self._asking.done():
+        if self._asking is None:
+            if silent_s > (_WONDER_S if failing else _SILENT_S / 2):
+                self._asking = self._pool.submit(self._ask)
+        elif self._asking.done():
             answers, self._asking = self._asking.result(), None
-            hung_s = _SILENT_WITH_FAILURES_S if failing else _SILENT_S
             if any(answer.status for answer in answers):
                 self._alive_s, self._failed_when_alive = elapsed_s, failed
-            elif silent_s > (
-                hung_s if any(a.timed_out for a in answers) or not failing else _REFUSED_S
-            ):
+            elif silent_s > _patience_s(answers, failing):
                 return self._obituary()
-        elif (
-            self._asking is None and silent_s > _WONDER_S and (failing or silent_s > _SILENT_S / 2)
-        ):
-            self._asking = self._pool.submit(self._ask)
         return None
 
     def death_at_end(self, tallies: list[Tally]) -> str | None:
@@ -76,26 +79,30 @@ class Liveness:
 
     def lately(self) -> str:
         """What the load was doing when the server was last heard."""
-        (first_s, started, _, cancelled), last = self._before[0], self._before[-1]
-        span_s = max(last[0] - first_s, 1e-3)
+        first, last = self._before[0], self._before[-1]
+        span_s = max(last.elapsed_s - first.elapsed_s, 1e-3)
         return (
             f"In the {span_s:.0f} s before, "
-            f"it was sent {(last[1] - started) / span_s:,.1f} requests/s "
-            f"with up to {max(entry[2] for entry in self._before):,} in flight, and "
-            f"we cancelled {counted(last[3] - cancelled, 'request')}."
+            f"it was sent {(last.started - first.started) / span_s:,.1f} requests/s "
+            f"with up to {max(moment.in_flight for moment in self._before):,} in flight, and "
+            f"we cancelled {counted(last.cancelled - first.cancelled, 'request')}."
         )
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
     def _ask(self) -> list[Answer]:
-        return fetch(
-            self._target, [Call(e, side_url(e, "/v1/models")) for e in self._target.endpoints]
-        )
+        calls = [Call(each, side_url(each, "/v1/models")) for each in self._target.endpoints]
+        return fetch(self._target, calls)
 
     def _obituary(self) -> str:
         if self._heard_s is None:
             return "The target never answered."
-        return (
-            f"The target died: it last answered {self._heard_s:.1f} s into the run. {self.lately()}"
-        )
+        when = f"{self._heard_s:.1f} s into the run"
+        return f"The target died: it last answered {when}. {self.lately()}"
+
+
+def _patience_s(answers: list[Answer], failing: bool) -> float:
+    if not failing:
+        return _SILENT_S
+    return _SILENT_WITH_FAILURES_S if any(answer.timed_out for answer in answers) else _REFUSED_S

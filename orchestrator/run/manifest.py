@@ -1,5 +1,6 @@
 """manifest.json: all that the reducer must know of a run besides its records."""
 
+import math
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -82,8 +83,10 @@ class Manifest(Struct, kw_only=True):
     warnings: list[str] = []
 
     @property
-    def measured_from_ns(self) -> int:
-        return self.start_ns + int(self.scenario["load"]["warmup"] * 1e9)
+    def window_s(self) -> tuple[float, float]:
+        """Seconds from the start to the warm-up's end, and to the end of sending if it is timed."""
+        until_ns = min(self.stop_ns, self.halted_ns or math.inf) if self.stop_ns else math.inf
+        return self.scenario["load"]["warmup"], (until_ns - self.start_ns) / 1e9
 
 
 def read_manifest(folder: Folder) -> Manifest:

@@ -1,14 +1,18 @@
-"""Chooses the folder for results, so that they last and overwrite nothing."""
+"""Finds a place for results where they last and overwrite nothing."""
 
 import os
+import tempfile
 from datetime import datetime, timedelta
 from itertools import count
 from pathlib import Path
 
+import msgspec
+
 from orchestrator.cluster.connect import in_job, on_kubernetes
 from orchestrator.errors import InputError, StorageError
-from orchestrator.run.manifest import MANIFEST
+from orchestrator.run.manifest import MANIFEST, Manifest
 from orchestrator.storage import Folder
+from workers.records import SHARD_HEADER
 
 SERIES = "series.json"  # marks the folder of a sweep or a search
 
@@ -42,10 +46,39 @@ def check_vacant(folder: Folder) -> None:
     except StorageError as error:
         raise InputError(f"{error}. Check output.dir.") from None
     if taken & {MANIFEST, SERIES, "shards", "summary.json", "requests.parquet"}:
-        raise occupied(folder)
+        raise _occupied(folder)
 
 
-def occupied(folder: Folder) -> InputError:
+def claim(folder: Folder, manifest: Manifest) -> None:
+    """Write the first manifest, unless another run has got there since the check."""
+    try:
+        if not folder.create(MANIFEST, msgspec.json.encode(manifest)):
+            raise _occupied(folder)
+    except StorageError as error:
+        raise InputError(f"{error}. Check output.dir.") from None
+
+
+def rescue(
+    folder: Folder, manifest: Manifest, unwritten: dict[str, list[bytes]], error: StorageError
+) -> str:
+    """Put what the run folder would not take somewhere else, and say how to make it whole."""
+    told = f"{error}. The run has ended; once {folder} can be written again, "
+    try:
+        spare = Folder.at(tempfile.mkdtemp(prefix="tokenstorm-rescue-"))
+        spare.write_json(MANIFEST, manifest)
+        for name, messages in unwritten.items():
+            # A store may yet take the write that we gave up on; the same name then replaces it.
+            name = f"rescued-{name}" if folder.local else name
+            spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
+    except (OSError, StorageError):
+        return f"{told}`tokenstorm report {folder}` recovers all that was written."
+    return (
+        f"{told}copy the rest of its records into it from {spare}, "
+        f"then run `tokenstorm report {folder}`."
+    )
+
+
+def _occupied(folder: Folder) -> InputError:
     return InputError(
         f"{folder} already holds a run, which we never overwrite. Choose another output.dir; "
         "{date} and {time} in it are filled in."

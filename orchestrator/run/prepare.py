@@ -102,8 +102,8 @@ def _meet_target(
     findings = probe(target, distinct, listed, run_id)
     if len(listed) > 1 and not scenario.target.model and not all(d.model for d in plan.datasets):
         findings.warnings.append(
-            f"The server lists {len(listed)} models, "
-            f"and {listed[0]} is used; choose with target.model."
+            f"The server lists {len(listed)} models, and {listed[0]} is used; "
+            "choose with target.model."
         )
     findings.warnings += [
         f"The server does not list the model {model}, yet it answers; it may be serving another: "
@@ -117,10 +117,9 @@ def _meet_target(
 def wanted_clients(scenario: Scenario, plan: Plan) -> int:
     if plan.closed_loop:
         return math.ceil(plan.peak * scenario.target.n / _STREAMS)
-    tokens = (
-        max(d.conversations.mean_output_tokens or 512 for d in plan.datasets) * scenario.target.n
-    )
-    wanted = math.ceil(plan.peak * max(tokens / _CHUNKS_PER_S, 1 / _REQUESTS_PER_S))
+    tokens = max(dataset.conversations.mean_output_tokens or 512 for dataset in plan.datasets)
+    chunks_per_s = plan.peak * tokens * scenario.target.n
+    wanted = math.ceil(max(chunks_per_s / _CHUNKS_PER_S, plan.peak / _REQUESTS_PER_S))
     return min(wanted, math.ceil(plan.cap / _STREAMS)) if plan.cap else wanted
 
 
@@ -145,6 +144,8 @@ def _orders(
     if trace_share is None:
         trace_share = min(1, _TRACES / sum(size.requests_by_client)) if size else 0.1
     after_chunks = load.cancel.after_chunks
+    if after_chunks is None and load.cancel.after is None:
+        after_chunks = 1
     common = o.Orders(
         run_id=run_id,
         target=target,
@@ -161,9 +162,7 @@ def _orders(
         drain_s=load.drain,
         think_s=load.think_time,
         cancel_after_s=load.cancel.after,
-        cancel_after_chunks=1
-        if load.cancel.after is None and after_chunks is None
-        else after_chunks,
+        cancel_after_chunks=after_chunks,
         keep_text=scenario.output.text,
         trace_share=trace_share if telemetry.otlp_endpoint else 0,
     )

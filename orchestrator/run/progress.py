@@ -16,11 +16,8 @@ _RATES_OVER_S = 3
 
 class Progress:
     def __init__(self, seconds: float | None, requests: int | None, warmup_s: float) -> None:
-        self._timed, self._total, self._warmup_s = (
-            seconds is not None,
-            seconds or requests,
-            warmup_s,
-        )
+        self._timed, self._total = seconds is not None, seconds or requests
+        self._warmup_s = warmup_s
         self._recent: deque[tuple[float, int, int]] = deque([(0.0, 0, 0)])
         self._next_line_s: float = _PLAIN_EVERY_S
         layout = "{percentage:3.0f}%|{bar:10}| {desc}"

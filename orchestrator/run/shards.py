@@ -20,7 +20,7 @@ from workers.records import SCHEMA, SHARD_HEADER
 
 _SHARD_BYTES = 16 << 20
 _MOST_WAITING_BYTES = 256 << 20
-_OUTAGE_S = {True: 3, False: 60}  # how long writes may fail, on a local disk and in a store
+_DISK_ERRORS_S, _OUTAGE_S = 3, 60  # how long a local disk may refuse writes, and anything else fail
 
 
 class ShardWriter:
@@ -54,7 +54,7 @@ class ShardWriter:
         """Why the run cannot go on, if it cannot."""
         if self._error is not None and not isinstance(self._error, StorageError):
             raise self._error
-        patience_s = _OUTAGE_S[self._shards.local and self._error is not None]
+        patience_s = _DISK_ERRORS_S if self._shards.local and self._error else _OUTAGE_S
         stuck = (self._incoming or self._unwritten) and monotonic() - self._progress_s > patience_s
         if stuck or self._added_bytes - self._written_bytes > _MOST_WAITING_BYTES:
             return str(self._error or f"writing to {self._shards} does not keep up with the run")
@@ -107,7 +107,8 @@ class ShardWriter:
             self._written_bytes += _size(batch)
             if (taken := taken + len(batch.message)) > _SHARD_BYTES:
                 break
-        self._serials["clients"] += not local
+        if not local:
+            self._serials["clients"] += 1
         self._write_unwritten()
 
     def _write_unwritten(self) -> None:

@@ -21,16 +21,20 @@ def api_of(url: str) -> str | None:
     return next((api for route, api in _ROUTES.items() if path.endswith(route)), None)
 
 
+def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
+    """Empty if it is missing, or malformed, which parsing will then report."""
+    section = settings.get(name)
+    return section if isinstance(section, dict) else {}
+
+
 def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     """Fill in what follows from the keys that were given."""
     target, load, dataset, slo = (
-        section if isinstance(section := settings.get(name), dict) else {}
-        for name in ("target", "load", "dataset", "slo")
+        section_of(settings, name) for name in ("target", "load", "dataset", "slo")
     )
-    url = target.get("url")
-    if not target.get("api") and (
-        api := api_of(str(url[0] if url and isinstance(url, list) else url))
-    ):
+    urls = target.get("url")
+    first_url = urls[0] if urls and isinstance(urls, list) else urls
+    if not target.get("api") and (api := api_of(str(first_url))):
         target["api"] = api
     if load.get("burstiness") is not None and not load.get("arrivals"):
         load["arrivals"] = "gamma"
@@ -104,8 +108,9 @@ def _check_load(load: Load) -> None:
         raise InputError("load.stages must all have a rate, or all a concurrency.")
     if not any(stage.rate or stage.concurrency for stage in load.stages):
         raise InputError("load.stages sends nothing: every stage is at 0.")
-    for name in ("rate", "duration", "requests", *([] if True in by_rate else ["concurrency"])):
-        if getattr(load, name) is not None:
+    allowed = ["concurrency"] if True in by_rate else []  # as a cap
+    for name in ("rate", "duration", "requests", "concurrency"):
+        if name not in allowed and getattr(load, name) is not None:
             raise InputError(f"load.stages already sets what load.{name} would; remove one.")
 
 

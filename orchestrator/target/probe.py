@@ -73,15 +73,11 @@ def probe(target: Target, models: list[str | None], listed: list[str], run_id: s
 
 def await_idle(target: Target, model: str | None, most_s: float) -> None:
     """Wait until a small request stops getting quicker, as it does while a queue empties."""
-    target, deadline, before_ns = (
-        replace(target, ignore_eos=False, include_usage=False),
-        monotonic() + most_s,
-        math.inf,
-    )
+    target = replace(target, ignore_eos=False, include_usage=False)
+    deadline, before_ns = monotonic() + most_s, math.inf
     while monotonic() < deadline:
-        request = run_async(
-            _send(target, target.endpoints[0], model, f"idle-probe-{monotonic_ns()}")
-        )
+        name = f"idle-probe-{monotonic_ns()}"
+        request = run_async(_send(target, target.endpoints[0], model, name))
         took_ns = request.end_ns - request.started_ns
         if request.status != "timeout" and took_ns > 0.7 * before_ns:
             return
@@ -125,9 +121,8 @@ def _drop_rejected_default(findings: Findings, request: Request) -> bool:
 
     error = error.replace("include_usage", "stream_options")
     named = [name for name in options if name in error]
-    blames_other = request.status == "stream_error" or any(
-        f in error for f in _explicit_fields(target)
-    )
+    blames_other = request.status == "stream_error"
+    blames_other |= any(name in error for name in _explicit_fields(target))
     for name in named or ([] if blames_other else options):
         findings.target, consequence = options[name]
         findings.warnings.append(f"The server rejected {name}, so it is left out: {consequence}.")
@@ -146,9 +141,8 @@ def _explicit_fields(target: Target) -> dict[str, str]:
 def _told(target: Target, request: Request, endpoint: Endpoint) -> str:
     error = one_line(redact(request.error or "", target.secrets), 300).rstrip(".")
     status = request.decoder.http.status
-    return (
-        f"{endpoint.label} answered {status}: {error}" if status else f"{endpoint.label}: {error}"
-    )
+    answered = f" answered {status}" if status else ""
+    return f"{endpoint.label}{answered}: {error}"
 
 
 def _judge(
@@ -168,11 +162,8 @@ def _judge(
             "only slow, skip the probe with target.check=false."
         )
     if status is None:
-        advice = (
-            ""
-            if "target." in (request.error or "")
-            else " Is the server up, and is target.url right?"
-        )
+        advised = "target." in (request.error or "")
+        advice = "" if advised else " Is the server up, and is target.url right?"
         raise TargetError(f"{told}.{advice}")
     is_page = b"html" in request.decoder.http.headers.get(b"content-type", b"")
     if (300 <= status < 500 and status not in (408, 429)) or (status < 300 and is_page):

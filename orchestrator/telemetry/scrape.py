@@ -94,9 +94,8 @@ class Scraper:
         at_ns = now_ns()
         self._rounds += 1
         for label, answer in zip(self._labels, fetch(self._target, self._calls, 2), strict=True):
-            found = (
-                read_metrics(answer.body.decode(errors="replace")) if answer.status == 200 else []
-            )
+            text = answer.body.decode(errors="replace") if answer.status == 200 else ""
+            found = read_metrics(text)
             self._rows += [(at_ns, gpu or label, name, value) for gpu, name, value in found]
             if not found:
                 self._failures[label] += 1

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
 
+from orchestrator.console import counted
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Scenario, Source, Tenant
 from orchestrator.scenario.secrets import mask_url
@@ -31,15 +32,28 @@ class Dataset:
 
     @property
     def kind(self) -> str:
-        traced = self.conversations.timestamps_s is not None
-        return self.source.kind or (
-            "random" if self.source.generated else "trace" if traced else "file"
-        )
+        if self.source.kind or self.source.generated:
+            return self.source.kind or "random"
+        return "file" if self.conversations.timestamps_s is None else "trace"
 
     @property
     def shared_tokens(self) -> int | None:
         """How much of a first prompt others also have, where the plan decides that."""
         return self.source.prefix_tokens if self.source.generated else None
+
+    def reuse_note(self, conversations: int) -> str | None:
+        rows = self.conversations.rows
+        if rows is None or conversations <= rows:
+            return None
+        title = f"The dataset {self.name}" if self.name else "The dataset"
+        times = f"{conversations / rows:.1f} times over"
+        note = f"{title} has {counted(rows, 'row')}, so it is reused ({times})."
+        if self.source.cache_bust or self.corpus:
+            return note
+        return (
+            f"{note} Repeats may hit the server's prefix cache; "
+            "dataset.cache_bust=true prevents that."
+        )
 
 
 def load_datasets(scenario: Scenario, tokenizer: Callable[[], Tokenizer]) -> list[Dataset]:

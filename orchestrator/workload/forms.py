@@ -1,14 +1,13 @@
 """Recognises the form of a dataset's row, and turns it into the turns of a conversation."""
 
-import json
 import math
 import re
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
 
 from orchestrator.scenario.schema import Source
+from orchestrator.workload.cells import from_json, is_blank, seconds, token_count
 from orchestrator.workload.rows import BadRow
 from workers.corpus import Passage
 from workers.dialects.ask import text_of
@@ -47,9 +46,6 @@ _NAMES = {
 _REQUEST_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "response_format")
 _OURS_TO_SET = {"model", "stream", "stream_options", "n", "messages", "prompt", "input"}
 _SHAREGPT_ROLES = {"human": "user", "user": "user", "system": "system"}
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}([, '\u00a0\u202f]\d{3})+")
-_EXPONENT = re.compile(r"\d\.?\d*[eE]\+?0?\d")
-_DECIMAL = re.compile(r"\+?(\d+)([.,](?!000$)0*)?")
 
 
 @dataclass
@@ -107,29 +103,27 @@ class Form:
             row = {"prompt": row["body"].get("input")} | row["body"]
             ours = _OURS_TO_SET.union(_NAMES["output_tokens"])
             body = {name: value for name, value in row.items() if name not in ours}
-        cells = {_plain(name): value for name, value in row.items() if not _blank(value)}
+        cells = {_plain(name): value for name, value in row.items() if not is_blank(value)}
         found = {
             field: next((cells[name] for name in names if name in cells), None)
             for field, names in self._names.items()
         }
         self._check_named_fields(row)
-        if ("duens" in cells or found["prompt"]) and not isinstance(
-            _parsed(found["messages"]), list
-        ):
+        of_a_run = "duens" in cells  # a record of an earlier run
+        if (of_a_run or found["prompt"]) and not isinstance(from_json(found["messages"]), list):
             found["messages"] = None  # a `conversation` or `turns` that is only an id or a count
-        if "duens" in cells and (cells.get("status") != "ok" or "chunkchoice" in cells):
-            # An earlier run's request that failed, or whose count is of several choices.
+        if of_a_run and (cells.get("status") != "ok" or "chunkchoice" in cells):
+            # It failed, or its count is of several choices.
             found["output_tokens"] = cells.get("plannedoutputtokens")
-        inputs, outputs = (
-            _count(field, found[field]) for field in ("input_tokens", "output_tokens")
-        )
+        inputs = token_count("input_tokens", found["input_tokens"])
+        outputs = token_count("output_tokens", found["output_tokens"])
 
         self.single_prompt = found["messages"] is None and found["prompt"] is not None
         if found["messages"] is not None:
-            entry = self._chat(_parsed(found["messages"]), found["system"])
+            entry = self._chat(from_json(found["messages"]), found["system"])
         elif found["prompt"] is not None:
             entry = self._prompt(found["prompt"], found["system"])
-        elif found["timestamp"] is not None and (inputs is not None or "duens" in cells):
+        elif found["timestamp"] is not None and (inputs is not None or of_a_run):
             if not inputs or outputs == 0:
                 return None
             entry = Entry([Turn(self._passages(inputs, cells.get("hashids")))], [None])
@@ -143,8 +137,8 @@ class Form:
             turn.output_tokens, turn.body = outputs, body or None
         entry.turns[0].input_tokens = inputs
         if entry.turns[0].passages or self._source.kind == "trace":
-            per_s = 1e9 if "duens" in cells else 1e3 if "hashids" in cells else 1  # Mooncake: ms
-            entry.timestamp_s = _seconds(found["timestamp"], per_s, self._path)
+            per_s = 1e9 if of_a_run else 1e3 if "hashids" in cells else 1  # Mooncake: ms
+            entry.timestamp_s = seconds(found["timestamp"], per_s, self._path)
         return entry
 
     def _check_named_fields(self, row: Json) -> None:
@@ -216,7 +210,7 @@ class Form:
 
     def _passages(self, tokens: int, block_ids: Any) -> list[Passage]:
         """A trace's prompt. Each block id stands for the same text wherever it appears."""
-        block_ids, size, passages = _parsed(block_ids or []), self._source.block_tokens, []
+        block_ids, size, passages = from_json(block_ids or []), self._source.block_tokens, []
         if not isinstance(block_ids, list) or not all(isinstance(i, int) for i in block_ids):
             raise BadRow("hash_ids must be a list of whole numbers.")
         if len(block_ids) > math.ceil(tokens / size) + 1:
@@ -230,22 +224,8 @@ class Form:
         return [*passages, Passage(OWN, self._rows, tokens)] if tokens else passages
 
 
-def _blank(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value))
-
-
 def _listed(row: Json) -> str:
     return ", ".join(f'"{name[:40]}"' for name in list(row)[:20]) or "none"
-
-
-def _parsed(value: Any) -> Any:
-    """A list that a table's cell holds as JSON."""
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
-        return value
 
 
 def _message(message: Any) -> Json:
@@ -257,33 +237,3 @@ def _message(message: Any) -> Json:
         role = _SHAREGPT_ROLES.get(str(message.get("from")).lower(), "assistant")
         return {"role": role, "content": message["value"]}
     raise BadRow('each message needs "role" and "content", or ShareGPT\'s "from" and "value".')
-
-
-def _count(field: str, value: Any) -> int | None:
-    if value is None or (type(value) is int and 0 <= value < 2**31):
-        return value
-    text = str(value).strip()
-    digits = re.sub(r"\D", "", text) if _THOUSANDS.fullmatch(text) else text
-    if _EXPONENT.fullmatch(text) and float(text).is_integer():
-        digits = str(int(float(text)))
-    if (match := _DECIMAL.fullmatch(digits)) and int(match[1]) < 2**31:
-        return int(match[1])
-    raise BadRow(f'{field} is "{text[:40]}"; write a plain whole number, like 1000.')
-
-
-def _seconds(value: Any, per_s: float, path: str) -> float:
-    if value is None:
-        raise BadRow(f"no timestamp; name its field with {path}.fields.timestamp=FIELD.")
-    try:
-        if math.isfinite(number := float(value)):
-            return number / per_s
-    except (TypeError, ValueError):
-        pass
-    try:
-        moment = datetime.fromisoformat(str(value).strip().replace("/", "-"))
-    except ValueError:
-        raise BadRow(
-            f'the timestamp "{str(value)[:40]}" is neither a number like 12.5 nor a date like '
-            "2024-01-31 18:15:46.5."
-        ) from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

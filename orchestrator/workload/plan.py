@@ -63,9 +63,8 @@ class Plan:
         self._seed, self._salt = scenario.seed, scenario.dataset.salt
         paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
         driven = paced or load.stages or (load.concurrency is not None and load.speedup is None)
-        self._trace_s = (
-            None if driven or len(datasets) > 1 else datasets[0].conversations.timestamps_s
-        )
+        replayed = not driven and len(datasets) == 1
+        self._trace_s = datasets[0].conversations.timestamps_s if replayed else None
         if load.speedup is not None and self._trace_s is None:
             raise InputError(
                 "load.speedup is for replaying one trace on its own timestamps, with no load.rate, "
@@ -85,11 +84,8 @@ class Plan:
             else:
                 self.duration_s = DEFAULT_DURATION_S
         self.stop_s = None if self.duration_s is None else load.warmup + self.duration_s
-        if (
-            not self.closed_loop
-            and self.peak * (self.duration_s or 0) > _MOST_REQUESTS
-            and not self.requests
-        ):
+        uncounted = not self.closed_loop and not self.requests
+        if uncounted and self.peak * (self.duration_s or 0) > _MOST_REQUESTS:
             raise InputError(
                 "the plan has over a billion requests; lower load.rate or load.duration."
             )
@@ -105,9 +101,8 @@ class Plan:
     def peak(self) -> float:
         """The highest concurrency of a closed loop, or rate of an open one."""
         if self._trace_s is not None:
-            return (
-                len(self._trace_s) * (self.load.speedup or 1) / max(1.0, float(self._trace_s[-1]))
-            )
+            length_s = max(1.0, float(self._trace_s[-1]))
+            return len(self._trace_s) * (self.load.speedup or 1) / length_s
         return max(max(stage.first, stage.last) for stage in self.stages)
 
     @property
@@ -151,9 +146,8 @@ class Plan:
             measured = np.where(frame.due_ns >= warmup_ns, frame.turns, 0)
             room = (self.requests or math.inf) - by_client.sum() - (measured.cumsum() - measured)
             sent = int(((frame.due_ns < stop_ns) & (room > 0)).sum())
-            turns = np.minimum(frame.turns, np.where(measured, room, np.inf))[:sent].astype(
-                np.int64
-            )
+            allowed = np.where(measured, room, np.inf)  # the last conversation may be cut short
+            turns = np.minimum(frame.turns, allowed)[:sent].astype(np.int64)
             measured = np.minimum(measured[:sent], turns)
             owners = (block * BLOCK + np.arange(sent)) % (self.slots or clients) % clients
             by_client += np.bincount(owners, measured, clients).astype(np.int64)
@@ -196,12 +190,9 @@ class Plan:
             shape = f"a trace of {self._trace_s[-1]:,.1f} s"
             shape += f" at {load.speedup:g} times its speed" if load.speedup else ""
         else:
-            level = (
-                counted(self.peak, "stream") if self.closed_loop else f"{self.peak:,.4g} requests/s"
-            )
-            shape = (
-                f"{counted(len(load.stages), 'stage')} of up to {level}" if load.stages else level
-            )
+            rate, streams = f"{self.peak:,.4g} requests/s", counted(self.peak, "stream")
+            shape = f"{counted(len(load.stages), 'stage')} of up to " if load.stages else ""
+            shape += streams if self.closed_loop else rate
         shape += f" (at most {self.cap:,} at once)" if self.cap else ""
         timed = self.duration_s is not None and self.is_timed(size)
         requests = sum(size.requests_by_client) if size else 0
@@ -209,19 +200,8 @@ class Plan:
         return shape + (f" after {load.warmup:g} s of warm-up" if load.warmup else "")
 
     def reuse_notes(self, positions: list[int]) -> list[str]:
-        return [
-            f"{f'The dataset {d.name}' if d.name else 'The dataset'} "
-            f"has {counted(rows, 'row')}, so "
-            f"it is reused ({used / rows:.1f} times over)."
-            + (
-                ""
-                if d.source.cache_bust or d.corpus
-                else " Repeats may hit the server's prefix "
-                "cache; dataset.cache_bust=true prevents that."
-            )
-            for d, used in zip(self.datasets, positions, strict=True)
-            if (rows := d.conversations.rows) is not None and used > rows
-        ]
+        notes = [d.reuse_note(used) for d, used in zip(self.datasets, positions, strict=True)]
+        return [note for note in notes if note]
 
     def expected_positions(self, conversations: int) -> list[int]:
         return [round(conversations * weight) for weight in self._weights]

@@ -46,19 +46,14 @@ class Recorded:
         self._source, self._tokenizer, self._text_only = source, tokenizer, text_only
         self._key = f"dataset.mix.{name}" if name else "dataset"
         self._location = source.path or ""
-        self._output = source.output_tokens and lengths(
-            source.output_tokens, seed, f"output/{name}"
-        )
+        fixed = source.output_tokens
+        self._output = fixed and lengths(fixed, seed, f"output/{name}")
         self._reply_tokens = lru_cache(maxsize=4096)(lambda reply: self._local().count(reply))
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
         self._common_start: str | None = None
 
-        self._offsets, turn_counts, times_s, outputs = (
-            array("q", [0]),
-            array("H"),
-            array("d"),
-            [0, 0],
-        )
+        self._offsets, turn_counts, times_s = array("q", [0]), array("H"), array("d")
+        output_tokens = rows_with_length = 0
         try:
             for entry, data in self._entries():
                 self._offsets.append(self._offsets[-1] + self._spool.write(data))
@@ -66,7 +61,8 @@ class Recorded:
                 if entry.timestamp_s is not None:
                     times_s.append(entry.timestamp_s)
                 if tokens := entry.turns[0].output_tokens:
-                    outputs = [outputs[0] + tokens, outputs[1] + 1]
+                    output_tokens += tokens
+                    rows_with_length += 1
             self._spool.flush()
         except OSError as error:
             raise InputError(
@@ -83,8 +79,8 @@ class Recorded:
                 "Output lengths are estimated from the recorded answers; "
                 "set tokenizer.name to count them."
             )
-        if 0 < outputs[1] < len(turn_counts) and not self._output:
-            unset = counted(len(turn_counts) - outputs[1], "row")
+        if 0 < rows_with_length < len(turn_counts) and not self._output:
+            unset = counted(len(turn_counts) - rows_with_length, "row")
             self.notes.append(
                 f"{mask_url(self._location)}: the model chooses the length for {unset} with none."
             )
@@ -100,7 +96,7 @@ class Recorded:
         self._turn_counts = np.asarray(turn_counts)[self._order]
         self.rows = len(self._order)
         self.mean_turns = float(self._turn_counts.mean())
-        self.mean_output_tokens = outputs[0] / outputs[1] if outputs[1] else None
+        self.mean_output_tokens = output_tokens / rows_with_length if rows_with_length else None
         if source.output_tokens:
             self.mean_output_tokens = mean_length(source.output_tokens)
 
@@ -126,7 +122,8 @@ class Recorded:
         elif salt:
             if repeat:  # after what all rows share, so that only the row's own text is new again
                 shared = len(self._common_start or "")
-                _insert(first, -1, shared * (shared >= _SHORTEST_PREFIX_CHARS), f"({repeat}) ")
+                at = shared if shared >= _SHORTEST_PREFIX_CHARS else 0
+                _insert(first, -1, at, f"({repeat}) ")
             _insert(first, 0, 0, f"{salt} ")
         return entry.turns
 
@@ -160,14 +157,10 @@ class Recorded:
             except BadRow as error:
                 raise bad_row(self._location, place, error) from None
             except (UnicodeError, TypeError, OverflowError):
-                raise bad_row(
-                    self._location, place, BadRow("it holds a value that JSON cannot carry.")
-                ) from None
-            talk = (
-                entry
-                if form.single_prompt and len(entry.turns) < (self._source.turns or 1)
-                else None
-            )
+                problem = BadRow("it holds a value that JSON cannot carry.")
+                raise bad_row(self._location, place, problem) from None
+            unfinished = form.single_prompt and len(entry.turns) < (self._source.turns or 1)
+            talk = entry if unfinished else None
             if talk is None:
                 yield entry, data
         if talk is not None:
@@ -176,9 +169,8 @@ class Recorded:
             self.notes.append(f"{mask_url(self._location)}: left out {counted(rows, 'row')} {why}.")
 
     def _rows(self, form: Form) -> Iterator[tuple[str, object]]:
-        for number, (place, row) in enumerate(
-            read_rows(self._location, form.is_header, self.notes)
-        ):
+        rows = read_rows(self._location, form.is_header, self.notes)
+        for number, (place, row) in enumerate(rows):
             if number > 0:
                 yield place, row
             elif len(inner := form.unwrapped(row)) > 1 or inner[0] is not row:
@@ -223,9 +215,9 @@ class Recorded:
 
 
 def _texts(turn: Turn) -> list[str]:
-    return (
-        [text_of(m.get("content")) for m in turn.messages] if turn.messages else [turn.prompt or ""]
-    )
+    if turn.messages:
+        return [text_of(message.get("content")) for message in turn.messages]
+    return [turn.prompt or ""]
 
 
 def _insert(turn: Turn, message: int, at: int, mark: str) -> None:

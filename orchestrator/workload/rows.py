@@ -52,10 +52,9 @@ def read_rows(
         suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
         known = suffix in ("csv", "tsv", "txt", "text", "md")
         lines = chain(opening, lines)
-        if suffix in ("json", "jsonl", "ndjson") or (
-            first.startswith('{"') if known else first[:1] in ("{", "[")
-        ):
-            whole_lines = suffix != "json" and first not in ("{", "[") and first[:1] != "["
+        looks_like_json = first.startswith('{"' if known else ("{", "["))
+        if suffix in ("json", "jsonl", "ndjson") or looks_like_json:
+            whole_lines = suffix != "json" and first != "{" and not first.startswith("[")
             yield from _json_lines(lines) if whole_lines else _json_values(lines)
         elif suffix in ("csv", "tsv") or (not known and _find_header(opening, is_header)):
             yield from _table(location, opening, lines, is_header, notes)
@@ -184,21 +183,20 @@ def _find_header(
     widest = dict.fromkeys((_NO_DELIMITER, ",", "\t", ";", "|"), 0)
     for position, line in enumerate(opening[:_TITLE_ROWS]):
         for delimiter in widest:
-            cells = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
+            reader = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
+            cells = next(reader, [])
             filled = sum(bool(cell.strip()) for cell in cells)
             # Straight under a row as wide as itself, it is data that happens to say "text".
-            if is_header(cells) and (
-                filled == 1
-                or widest[delimiter] < filled
-                or not opening[position - 1].strip(",;\t \n")
-            ):
+            under_its_like = 1 < filled <= widest[delimiter] and _has_text(opening[position - 1])
+            if is_header(cells) and not under_its_like:
                 return position, delimiter
-            widest[delimiter] = max(
-                widest[delimiter], filled if filled > 1 and "=" not in line[:4] else 0
-            )
+            if filled > 1 and "=" not in line[:4]:
+                widest[delimiter] = max(widest[delimiter], filled)
     return None
+
+
+def _has_text(line: str) -> bool:
+    return bool(line.strip(",;\t \n"))
 
 
 def _table(
@@ -211,14 +209,12 @@ def _table(
     first = next((n for n, line in enumerate(opening) if line.strip()), 0)
     guess = max(",\t;|", key=opening[first].count) if opening else ","
     skipped, delimiter = _find_header(opening, is_header) or (first, guess)
-    if any(line.strip(",;\t \n") for line in opening[:skipped]):
+    if any(map(_has_text, opening[:skipped])):
         notes.append(
             f"{mask_url(location)}: the header is on line {skipped + 1}; rows start below it."
         )
     csv.field_size_limit(1 << 30)
-    spaced = any(
-        cell.startswith(" ") for cell in "".join(opening[skipped:][:1]).split(delimiter)[1:]
-    )
+    spaced = bool(opening) and f"{delimiter} " in opening[skipped]
     reader = csv.reader(
         islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
     )

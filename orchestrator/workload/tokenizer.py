@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from orchestrator.console import one_line
 from orchestrator.errors import InputError, TargetError
@@ -219,9 +218,8 @@ def server_tokenizer(target: Target, model: str | None) -> Tokenizer | None:
 
 
 def _token_count(answer: Answer) -> int | None:
-    listed = answer.status == 200 and answer.body.lstrip().startswith(b"[")
-    body: dict[str, Any] = (
-        Answer(200, b'{"tokens":%b}' % answer.body) if listed else answer
-    ).json()
+    if answer.status == 200 and answer.body.lstrip().startswith(b"["):  # TGI's bare list
+        answer = Answer(200, b'{"tokens":%b}' % answer.body)
+    body = answer.json()
     tokens, count = body.get("tokens"), body.get("count")
     return len(tokens) if isinstance(tokens, list) else count if isinstance(count, int) else None

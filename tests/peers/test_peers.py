@@ -7,14 +7,14 @@ import yaml
 
 from orchestrator.cli.peers import bench_serve, run_llm_load_test
 from orchestrator.errors import InputError
-from orchestrator.peers import llm_load_test, vllm_flags
+from orchestrator.peers import llm_load_test, vllm_flags, vllm_scenario
 from orchestrator.scenario.read import build, read_settings
 from tests.support.programs import FINE, ROOT, cli
 
 
 def translated(line):
     flags, overrides = vllm_flags.parse(shlex.split(line))
-    return build(read_settings(vllm_flags.translate(flags), overrides))
+    return build(read_settings(vllm_scenario.translate(flags), overrides))
 
 
 def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):

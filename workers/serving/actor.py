@@ -49,20 +49,7 @@ class ServerActor:
         filled = [a.replace("{host}", host).replace("{port}", str(port)) for a in arguments]
         filled[0] = filled[0].replace("{python}", sys.executable)
 
-        # The actor's own thread limit and Ray address are not the engine's.
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if name != "OMP_NUM_THREADS" and not (venv and name in ("PYTHONPATH", "VIRTUAL_ENV"))
-        }
-        programs = (
-            Path(venv.replace("~", env.get("HOME", str(Path.home())), venv.startswith("~")), "bin")
-            if venv
-            else Path(sys.executable).parent
-        )
-        inherited["PATH"] = os.pathsep.join([str(programs), os.environ.get("PATH", os.defpath)])
-        inherited["PYTHONUNBUFFERED"] = "1"
-        inherited["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # the order in which NVML counts
+        inherited = _environment(venv, env.get("HOME", str(Path.home())))
         if "workers.serving.simulator" in arguments:
             inherited["PYTHONPATH"] = os.pathsep.join(sys.path)
 
@@ -114,3 +101,16 @@ class ServerActor:
         while time.monotonic() - self._polled_s < LEASE_S:
             time.sleep(1)
         self._release()
+
+
+def _environment(venv: str | None, home: str) -> dict[str, str]:
+    """The actor's own, less what is not the engine's: its thread limit, and perhaps its packages."""
+    ours = ("OMP_NUM_THREADS", "PYTHONPATH", "VIRTUAL_ENV") if venv else ("OMP_NUM_THREADS",)
+    programs = Path(sys.executable).parent
+    if venv:
+        programs = Path(home + venv[1:] if venv.startswith("~") else venv, "bin")
+    return {name: value for name, value in os.environ.items() if name not in ours} | {
+        "PATH": os.pathsep.join([str(programs), os.environ.get("PATH", os.defpath)]),
+        "PYTHONUNBUFFERED": "1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # the order in which NVML counts
+    }
