@@ -7,8 +7,8 @@ import numpy as np
 from orchestrator.reducer.digest import digest
 from orchestrator.reducer.slo import FAILURES_ALLOWED, worst_strain
 from orchestrator.scenario.schema import Scenario
-from workers.load.client import Tally
 from workers.load.recorder import Batch
+from workers.load.tally import Tally
 from workers.records import decode
 
 _FEWEST_MISSES = 10

@@ -76,7 +76,7 @@ def _outputs(run: Analysis) -> Iterator[str]:
 def _delivery(run: Analysis) -> Iterator[str]:
     target, ok, gaps = run.manifest.scenario["target"], run.ok, run.digest.itl
     long = ok & (run["output_tokens"] >= 8)
-    in_bursts = gaps.count >= 8 and gaps.counts[gaps.values_us <= _BURST_US].sum() > gaps.count / 2
+    in_bursts = len(gaps) >= 8 and gaps.counts[gaps.values_us <= _BURST_US].sum() > len(gaps) / 2
     in_one_chunk = long.any() and (run["chunks"][long] == 1).mean() > 0.5
     if in_bursts or in_one_chunk:
         yield (

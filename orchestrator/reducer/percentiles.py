@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +20,10 @@ def _none() -> Ints:
 
 @dataclass(frozen=True)
 class Histogram:
-    """How often each whole microsecond occurred. Histograms merge with no loss."""
+    """How often each whole microsecond occurred. Histograms merge with no loss.
+
+    Like an array of samples, it has a length, and gives its mean and percentiles in milliseconds.
+    """
 
     values_us: Ints = field(default_factory=_none)
     counts: Ints = field(default_factory=_none)
@@ -44,16 +46,14 @@ class Histogram:
         counts = np.bincount(places, weights).astype(np.int64)
         return Histogram(values[counts > 0], counts[counts > 0])
 
-    @property
-    def count(self) -> int:
+    def __len__(self) -> int:
         return int(self.counts.sum())
 
-    @property
-    def mean_ms(self) -> float:
+    def mean(self) -> float:
         return float(np.average(self.values_us, weights=self.counts)) / 1000
 
-    def percentiles_ms(self, percents: Sequence[float] | Floats) -> Floats:
-        ranks = np.asarray(percents) / 100 * (self.count - 1)
+    def percentiles(self, percents: Sequence[float] | Floats) -> Floats:
+        ranks = np.asarray(percents) / 100 * (len(self) - 1)
         passed = self.counts.cumsum()
         below, above = (
             self.values_us[np.searchsorted(passed, rounded(ranks), side="right")]
@@ -62,16 +62,19 @@ class Histogram:
         return np.asarray((below + (above - below) * (ranks % 1)) / 1000)
 
 
-def distribution(samples: NDArray[Any] | Histogram) -> Json:
-    """The count, mean and percentiles of milliseconds. With no samples they are null, not 0."""
-    percents = list(PERCENTILES.values())
+def percentiles(samples: Floats | Histogram, percents: Sequence[float] | Floats) -> Floats:
     if isinstance(samples, Histogram):
-        count = samples.count
-        figures = [samples.mean_ms, *samples.percentiles_ms(percents)] if count else []
-    else:
-        known = samples[~np.isnan(samples)]
-        count = len(known)
-        figures = [known.mean(), *np.percentile(known, percents)] if count else []
+        return samples.percentiles(percents)
+    return np.asarray(np.percentile(samples, percents))
+
+
+def distribution(samples: Floats | Histogram) -> Json:
+    """The count, mean and percentiles of milliseconds. With no samples they are null, not 0."""
+    if not isinstance(samples, Histogram):
+        samples = samples[~np.isnan(samples)]
     names = ["mean", *PERCENTILES]
-    known_figures = {name: round(float(f), 6) for name, f in zip(names, figures, strict=False)}
-    return {"count": count, **dict.fromkeys(names), **known_figures}
+    if not len(samples):
+        return {"count": 0, **dict.fromkeys(names)}
+    figures = [samples.mean(), *percentiles(samples, list(PERCENTILES.values()))]
+    rounded = [round(float(figure), 6) for figure in figures]
+    return {"count": len(samples), **dict(zip(names, rounded, strict=True))}

@@ -86,10 +86,10 @@ def _late_reads(run: Analysis) -> _Shift | None:
         if found := _without(run[metric][run.ok], run[f"{metric}_slack"][run.ok], _READ_FLOOR_MS):
             shifts.append((found[2], metric, *found[:2]))
     gaps, doubtful = run.digest.itl, run.digest.doubtful_itl
-    if doubtful.count:
+    if len(doubtful):
         sound = gaps.plus(doubtful, -1)
-        measured = gaps.percentiles_ms(_PERCENTS)
-        ideal = sound.percentiles_ms(_PERCENTS) if sound.count else np.zeros(len(_PERCENTS))
+        measured = gaps.percentiles(_PERCENTS)
+        ideal = sound.percentiles(_PERCENTS) if len(sound) else np.zeros(len(_PERCENTS))
         if moved := _moved(measured, ideal, _READ_FLOOR_MS):
             shifts.append((int(run["read_late"][run.ok].sum()), "itl", *moved))
     if not shifts:

@@ -1,16 +1,13 @@
 """A run's charts. Each draws a bounded number of points, whatever the size of the run."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from orchestrator.reducer.analysis import Analysis, Mask
 from orchestrator.reducer.digest import BIN_S
-from orchestrator.reducer.percentiles import Floats
+from orchestrator.reducer.percentiles import Floats, percentiles
 from orchestrator.reducer.server_side import gauge
 from orchestrator.reducer.summary import phases
 from orchestrator.reports.charts import (
@@ -53,19 +50,14 @@ def tails(run: Analysis) -> list[Json | None]:
 
 
 def _tail(run: Analysis, name: str, metric: str, colour: str) -> Json:
-    percentiles: Callable[[Any], Any]
-    if metric == "itl":
-        count, percentiles = run.digest.itl.count, run.digest.itl.percentiles_ms
-    else:
-        samples = run.samples(metric)[1]
-        count, percentiles = len(samples), partial(np.percentile, samples)
-    if not count:
+    samples = run.digest.itl if metric == "itl" else run.samples(metric)[1]
+    if not len(samples):
         return trace(name, [], [], colour)
-    nines = np.linspace(0, min(5, math.log10(max(2, count))), 80)
+    nines = np.linspace(0, min(5, math.log10(max(2, len(samples)))), 80)
     percents = 100 - 100 / 10**nines
     labels = [f"p{percent:.4g}" for percent in percents]
     dash = "dot" if metric.endswith("_from_due") else "solid"
-    return trace(name, nines, percentiles(percents), colour, dash=dash, labels=labels)
+    return trace(name, nines, percentiles(samples, percents), colour, dash=dash, labels=labels)
 
 
 def over_time(run: Analysis) -> Json | None:

@@ -19,8 +19,8 @@ from orchestrator.console import say
 from orchestrator.errors import TokenstormError
 from orchestrator.run.manifest import ClientEntry, ClockReading, State
 from orchestrator.workload.feed import Feed
-from workers.load.client import Tally
 from workers.load.recorder import Batch
+from workers.load.tally import Tally
 from workers.orders import Orders
 
 _ROUND_S = 0.75

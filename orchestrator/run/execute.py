@@ -24,9 +24,9 @@ from orchestrator.storage import Folder
 from orchestrator.telemetry.scrape import Scraper, metrics_calls
 from orchestrator.telemetry.spans import check_tracing, export_spans
 from orchestrator.workload.feed import Feed
-from workers.load.client import Tally
 from workers.load.recorder import Batch
 from workers.load.slots import share
+from workers.load.tally import Tally
 from workers.orders import Json
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from orchestrator.console import counted
 from orchestrator.target.endpoints import side_url
 from orchestrator.target.side import Answer, Call, fetch
-from workers.load.client import Tally
+from workers.load.tally import Tally
 from workers.orders import Target
 
 _WONDER_S = 2

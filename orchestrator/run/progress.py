@@ -8,7 +8,7 @@ from statistics import median
 from tqdm import tqdm
 
 from orchestrator.console import say
-from workers.load.client import Tally
+from workers.load.tally import Tally
 
 _PLAIN_EVERY_S = 5
 _RATES_OVER_S = 3

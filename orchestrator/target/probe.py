@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from itertools import count
 from time import monotonic, monotonic_ns
 
-import msgspec
 from msgspec.structs import replace
 
 from orchestrator.console import one_line
@@ -89,13 +88,12 @@ async def _send(target: Target, endpoint: Endpoint, model: str | None, name: str
     limits = replace(target.limits, connect_s=connect_s, total_s=_LIMIT_S)
     target = replace(target, limits=replace(limits, first_token_s=_LIMIT_S, idle_s=_LIMIT_S))
     ask = Ask(model, [{"role": "user", "content": f"{name}: count to twenty."}], _TOKENS)
-    body = msgspec.json.encode(request_body(ask, target))
     receiver = Receiver()
     ticker, pool = Ticker(receiver), Pool(endpoint, target, receiver)
-    head = pool.head + f"X-Request-Id: {name}\r\nContent-Length: {len(body)}\r\n\r\n".encode()
+    message = pool.message(f"X-Request-Id: {name}\r\n", request_body(ask, target))
     request = Request(target, ticker)
     try:
-        await request.run(pool, head + body)
+        await request.run(pool, message)
     finally:
         ticker.stop()
         receiver.close()

@@ -17,9 +17,9 @@ from orchestrator.run.manifest import Manifest
 from orchestrator.scenario.schema import Scenario, Telemetry
 from orchestrator.scenario.secrets import mask_url
 from orchestrator.target.endpoints import parse_url
-from workers.load.client import trace_ids
 from workers.orders import Json
 from workers.records import FAILURES
+from workers.tracing import trace_ids
 
 _OPERATIONS = {"chat": "chat", "responses": "chat", "messages": "chat", "embeddings": "embeddings"}
 _SPANS_AT_ONCE = 512

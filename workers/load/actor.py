@@ -16,8 +16,9 @@ from time import monotonic_ns, time_ns
 import pyarrow as pa
 import ray
 
-from workers.load.client import Client, Tally
+from workers.load.client import Client
 from workers.load.recorder import Batch
+from workers.load.tally import Tally
 from workers.orders import Orders
 from workers.records import Record, encode, to_batch
 

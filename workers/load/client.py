@@ -9,21 +9,21 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
-from hashlib import blake2b
 from statistics import median
 from time import monotonic_ns
 
 import msgspec
-from msgspec import Struct
 
 from workers.dialects import request_body
 from workers.dialects.ask import Ask
 from workers.load.recorder import Batch, Recorder
 from workers.load.request import Request
 from workers.load.slots import Slots, share
+from workers.load.tally import Tally
 from workers.load.ticker import Ticker
-from workers.orders import SIMULATOR, Conversation, Dataset, Json, Orders, Turn, level_at, stage_at
+from workers.orders import Conversation, Dataset, Json, Orders, Turn, level_at, stage_at
 from workers.records import FAILURES, Record
+from workers.tracing import trace_ids
 from workers.wire.pool import Pool
 from workers.wire.receiver import Receiver
 
@@ -31,33 +31,6 @@ LEASE_S = 12  # a client that has not heard from the driver for this long stops 
 _FIRST_BACKOFF_NS, _MAX_BACKOFF_NS = 20_000_000, 500_000_000
 _LATE_SENDS_S = 1  # how long after the stop a request that was ready before it may still leave
 _decode_block = msgspec.msgpack.Decoder(list[Conversation]).decode
-_encode_body = msgspec.json.Encoder().encode
-
-
-class Tally(Struct):
-    """Running counts, for the progress line and the client's entry in the manifest."""
-
-    taken: int = 0  # conversations
-    planned: int = 0  # requests of the conversations begun after the warm-up
-    started: int = 0
-    ended: int = 0
-    waiting: int = 0  # open, and with no token yet
-    failed: int = 0
-    our_errors: int = 0
-    cancelled: int = 0
-    chunks: int = 0
-    recent_ttft_ms: float | None = None
-    heard_ns: int = 0  # when a server last sent anything, on the driver's clock
-    starved_ns: int = 0
-    stalls: int = 0
-    stalled_ns: int = 0
-    longest_gap_ns: int = 0
-    clock_steps: int = 0
-    cpu_ns: int = 0
-    last_unanswered: bool = False  # the latest request lost its connection, or found none
-    simulated: bool = False
-    lease_expired: bool = False
-    done: bool = False
 
 
 class Client:
@@ -232,15 +205,13 @@ class Client:
         history: list[Json] = []
         for position, turn in enumerate(talk.turns):
             index = talk.first_index + position
-            record = Record(
-                f"{orders.run_id}-{index}", index, orders.client, warmup, due_ns, ready_ns
-            )
+            name = f"{orders.run_id}-{index}"
+            record = Record(name, index, orders.client, warmup, due_ns, ready_ns)
             record.conversation, record.turn = talk.number, position + 1
             record.dataset, record.url = dataset.name, pool.label
             history += _messages(turn, dataset)
-            request = await self._send(
-                record, turn, Ask(dataset.model, history, turn.output_tokens), pool
-            )
+            ask = Ask(dataset.model, history, turn.output_tokens)
+            request = await self._send(record, turn, ask, pool)
             due_ns = ready_ns = record.end_ns + int(orders.think_s * 1e9)
             if request.status != "ok" or turn is talk.turns[-1] or due_ns >= self._stop_ns:
                 break
@@ -274,13 +245,7 @@ class Client:
         if orders.trace_share and (ids := trace_ids(record.request_id, orders.trace_share)):
             record.trace_id = ids[0]
             headers += f"traceparent: 00-{ids[0]}-{ids[1]}-01\r\n"
-        body = _encode_body(request_body(ask, orders.target, turn.body))
-        message = b"%b%bContent-Length: %d\r\n\r\n%b" % (
-            pool.head,
-            headers.encode(),
-            len(body),
-            body,
-        )
+        message = pool.message(headers, request_body(ask, orders.target, turn.body))
 
         hang_up = (orders.cancel_after_s, orders.cancel_after_chunks) if turn.cancel else ()
         request = Request(orders.target, self._ticker, *hang_up)
@@ -291,29 +256,10 @@ class Client:
         finally:
             self._open.discard(request)
             self._recorder.add(record, request, ask, offset_ns)
-            self._count(record, request)
+            tally.count_ended(record, request)
+            if record.first_token_ns and record.sent_ns:
+                self._ttfts_ns.append(record.first_token_ns - record.sent_ns)
         return request
-
-    def _count(self, record: Record, request: Request) -> None:
-        tally, chunks = self._tally, len(request.decoder.reply.chunk_ns)
-        tally.ended += 1
-        tally.failed += record.status in FAILURES
-        tally.our_errors += record.status == "client_error"
-        tally.cancelled += record.status == "cancelled"
-        if record.status not in ("cancelled", "unfinished"):
-            tally.last_unanswered = record.status in ("connect_error", "truncated")
-        tally.chunks += max(chunks, record.output_tokens or 0)
-        tally.simulated |= request.decoder.http.headers.get(b"server") == SIMULATOR.encode()
-        if record.first_token_ns and record.sent_ns:
-            self._ttfts_ns.append(record.first_token_ns - record.sent_ns)
-
-
-def trace_ids(request_id: str, sampled_share: float = 1) -> tuple[str, str] | None:
-    """A sampled request's trace id and span id. They follow from its id, so no span id is kept."""
-    digest = blake2b(request_id.encode(), digest_size=28).digest()
-    if int.from_bytes(digest[24:]) >= sampled_share * 2**32:
-        return None
-    return digest[:16].hex(), digest[16:24].hex()
 
 
 def _messages(turn: Turn, dataset: Dataset) -> list[Json]:

@@ -118,21 +118,19 @@ class Recorder:
 
 
 def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
-    reply = request.decoder.reply
+    reply, zero_ns = request.decoder.reply, sent_ns + offset_ns
     if request.arrived_ns:
-        record.first_byte_ns = sent_ns + offset_ns + ((request.first_byte_ns - sent_ns) & _GRAIN)
+        record.first_byte_ns = zero_ns + ((request.first_byte_ns - sent_ns) & _GRAIN)
         record.clock = "kernel" if request.kernel_times else "user"
     if not request.decoder.streamed:
         record.last_token_ns = record.end_ns if record.status == "ok" else None
     elif reply.chunk_ns:
         offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & _GRAIN
         record.chunk_offset_ns = array("q", offsets.tobytes())
-        record.first_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[0]
-        record.last_token_ns = sent_ns + offset_ns + record.chunk_offset_ns[-1]
+        record.first_token_ns = zero_ns + record.chunk_offset_ns[0]
+        record.last_token_ns = zero_ns + record.chunk_offset_ns[-1]
         if reply.first_answer_ns is not None:
-            record.first_answer_ns = (
-                sent_ns + offset_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
-            )
+            record.first_answer_ns = zero_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
         if len(reply.chunk_tokens) == len(reply.chunk_ns):
             record.chunk_tokens = reply.chunk_tokens.tolist()
         if len(reply.choices) > 1:

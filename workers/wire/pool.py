@@ -16,9 +16,10 @@ from time import monotonic_ns
 from typing import Any
 
 import aiohttp
+import msgspec
 from yarl import URL
 
-from workers.orders import Endpoint, Target
+from workers.orders import Endpoint, Json, Target
 from workers.records import Status
 from workers.wire.clock import ask_for_stamps
 from workers.wire.receiver import Connection, Receiver, Tls
@@ -75,7 +76,13 @@ class Pool:
         self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
         self._request: aiohttp.ClientRequest | None = None
         self._idle: deque[Connection] = deque()
-        self.head = self._head(endpoint.headers)
+        self._head = self._common_head(endpoint.headers)
+
+    def message(self, own_headers: str, body: Json) -> bytes:
+        """A whole request, given the header lines that it alone has."""
+        data = msgspec.json.encode(body)
+        head = self._head + own_headers.encode()
+        return b"%bContent-Length: %d\r\n\r\n%b" % (head, len(data), data)
 
     def take(self) -> Connection | None:
         """The idle connection that was used last, if there is one."""
@@ -143,7 +150,7 @@ class Pool:
             return {}
         return {"Proxy-Authorization": basic_login(self._proxy)}
 
-    def _head(self, extra: dict[str, str]) -> bytes:
+    def _common_head(self, extra: dict[str, str]) -> bytes:
         url = self._url
         forwarded = self._proxy is not None and self._tls is None
         headers = {
