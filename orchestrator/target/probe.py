@@ -14,6 +14,7 @@ from orchestrator.target.side import Call, fetch, run_async
 from workers.dialects import request_body
 from workers.dialects.ask import Ask
 from workers.load.request import Request
+from workers.load.tally import Tally
 from workers.load.ticker import Ticker
 from workers.orders import Endpoint, Target
 from workers.secrets import redact
@@ -91,7 +92,7 @@ async def _send(target: Target, endpoint: Endpoint, model: str | None, name: str
     receiver = Receiver()
     ticker, pool = Ticker(receiver), Pool(endpoint, target, receiver)
     message = pool.message(f"X-Request-Id: {name}\r\n", request_body(ask, target))
-    request = Request(target, ticker)
+    request = Request(target, ticker, Tally())
     try:
         await request.run(pool, message)
     finally:

@@ -1,37 +1,28 @@
 """The Ray actor around a client. It outlives a run, so that a sweep starts its clients once."""
 
 import asyncio
-import ctypes
 import gc
 import os
-import platform
-import resource
 import socket
-import struct
-import sys
-from contextlib import suppress
-from itertools import count
 from time import monotonic_ns, time_ns
 
 import pyarrow as pa
 import ray
 
+from workers.load import tuning
 from workers.load.client import Client
 from workers.load.recorder import Batch
 from workers.load.tally import Tally
 from workers.orders import Orders
 from workers.records import Record, encode, to_batch
 
-_MOST_FILES = 1 << 20
-_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
-_SPARE_BLOCKS = 4_000_000
-_SLICE_NS = 500_000
-
 
 class ClientActor:
     def __init__(self) -> None:
         self._client: Client | None = None
         self._running: asyncio.Task[None] | None = None
+        self._open_files = tuning.raise_file_limit()
+        tuning.grow_file_table(self._open_files)
         pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own faults in megabytes at a time
         encode(to_batch([Record("", 0, 0, False, 0, 0)]))  # Arrow's first call is slow
         gc.collect()
@@ -42,7 +33,7 @@ class ClientActor:
             "node": socket.gethostname(),
             "node_id": ray.get_runtime_context().get_node_id(),
             "pid": os.getpid(),
-            "open_files": _raise_file_limit(),
+            "open_files": self._open_files,
         }
 
     async def clocks_ns(self) -> tuple[int, int]:
@@ -53,7 +44,7 @@ class ClientActor:
             await self._client.close()
         self._running = None
         gc.collect()
-        _ask_for_short_slices()
+        tuning.ask_for_short_slices()
         self._client = Client(orders)
         self._client.supply(blocks)
 
@@ -61,7 +52,7 @@ class ClientActor:
         client = self._prepared()
         client.offset_ns = offset_ns
         self._running = asyncio.create_task(client.run(start_ns))
-        self._sweeping = asyncio.create_task(_collect_garbage(self._running))
+        self._sweeping = asyncio.create_task(tuning.collect_garbage(self._running))
 
     async def exchange(
         self, blocks: list[bytes | None], offset_ns: int, halt: bool
@@ -82,44 +73,3 @@ class ClientActor:
         if self._client is None:
             raise RuntimeError("the client has no orders")
         return self._client
-
-
-async def _collect_garbage(running: asyncio.Task[None]) -> None:
-    """Little and often, where Python would stop the loop for tens of milliseconds now and then.
-
-    The client makes no reference cycles that last, so older objects are left alone unless they
-    pile up after all.
-    """
-    gc.disable()
-    most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
-    for turn in count():
-        await asyncio.sleep(0.02)
-        if running.done():
-            break
-        gc.collect(0)
-        if turn % 500 == 0 and sys.getallocatedblocks() > most_blocks:
-            gc.collect()
-            most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
-    gc.enable()
-
-
-def _ask_for_short_slices() -> None:
-    """Linux 6.12 and later wake a thread that asks for short time slices ahead of any other.
-
-    It gets no more CPU for that, only sooner. Older kernels ignore the request.
-    """
-    if sys.platform == "linux" and (call := _SCHED_SETATTR.get(platform.machine())):
-        nice = os.getpriority(os.PRIO_PROCESS, 0)
-        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, nice, 0, _SLICE_NS, 0, 0)
-        ctypes.CDLL(None).syscall(call, 0, attributes, 0)
-
-
-def _raise_file_limit() -> int:
-    """Raise the open-file limit as far as we may, and return it."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    most = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
-    for limit in (most, 10240):  # macOS refuses much more, whatever its hard limit says
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
-            break
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

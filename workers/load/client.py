@@ -9,6 +9,7 @@ import asyncio
 import time
 from collections import deque
 from contextlib import suppress
+from copy import copy
 from statistics import median
 from time import monotonic_ns
 
@@ -45,7 +46,6 @@ class Client:
         self._conversations: deque[Conversation] = deque()
         self._supplied = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._open: set[Request] = set()
         self._tally = Tally()
         self._ttfts_ns: list[int] = []
         self._backoff_ns = 0
@@ -73,11 +73,7 @@ class Client:
         tally.heard_ns = self._receiver.heard_ns and self._receiver.heard_ns + self.offset_ns
         tally.stalls, tally.stalled_ns = ticker.stalls, ticker.stalled_ns
         tally.longest_gap_ns, tally.clock_steps = ticker.longest_gap_ns, self._receiver.clock.steps
-        streaming = [len(request.decoder.reply.chunk_ns) for request in self._open]
-        now = msgspec.structs.replace(
-            tally, chunks=tally.chunks + sum(streaming), waiting=streaming.count(0)
-        )
-        return now, self._recorder.take(everything=self._halted.is_set() or tally.done)
+        return copy(tally), self._recorder.take(everything=self._halted.is_set() or tally.done)
 
     async def run(self, start_ns: int) -> None:
         """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""
@@ -101,6 +97,8 @@ class Client:
         self._tally.done = True
 
     async def close(self) -> None:
+        if self._receiver.mid_pass:
+            self._receiver.drain()
         self._receiver.drain()
         self._ticker.stop()
         # In batches, since a driver that waits for the records must still be answered.
@@ -248,15 +246,13 @@ class Client:
         message = pool.message(headers, request_body(ask, orders.target, turn.body))
 
         hang_up = (orders.cancel_after_s, orders.cancel_after_chunks) if turn.cancel else ()
-        request = Request(orders.target, self._ticker, *hang_up)
-        tally.started += 1
-        self._open.add(request)
+        request = Request(orders.target, self._ticker, tally, *hang_up)
+        tally.count_started()
         try:
             await request.run(pool, message)
         finally:
-            self._open.discard(request)
             self._recorder.add(record, request, ask, offset_ns)
-            tally.count_ended(record, request)
+            tally.count_ended(record, request.decoder)
             if record.first_token_ns and record.sent_ns:
                 self._ttfts_ns.append(record.first_token_ns - record.sent_ns)
         return request

@@ -6,6 +6,7 @@ from itertools import accumulate
 from time import monotonic_ns
 
 from workers.dialects import DIALECTS
+from workers.load.tally import Tally
 from workers.load.ticker import Ticker
 from workers.orders import Target
 from workers.records import Status
@@ -13,7 +14,8 @@ from workers.wire.decoder import Decoder
 from workers.wire.pool import ConnectError, Pool
 from workers.wire.receiver import Connection, Drain, arrival_times
 
-_DECODE_EVERY_NS = 400_000_000
+_READS_AT_ONCE = 64  # decoded together: fewer cost more each, and more would hold up a send
+_LEAST_PAUSE_NS, _MOST_PAUSE_NS = 200_000_000, 2_000_000_000
 _AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
 _STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
 _MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
@@ -26,6 +28,7 @@ class Request:
         self,
         target: Target,
         ticker: Ticker,
+        tally: Tally,
         cancel_after_s: float | None = None,
         cancel_after_chunks: int | None = None,
     ) -> None:
@@ -39,7 +42,7 @@ class Request:
         self.connect_lag_ns = 0
         self.kernel_times = True
         self.merged: list[tuple[int, int]] = []  # (chunk, how much earlier it may have come)
-        self._target, self._ticker = target, ticker
+        self._target, self._ticker, self._tally = target, ticker, tally
         self._cancel_after_s, self._cancel_after_chunks = cancel_after_s, cancel_after_chunks
         self._connection: Connection | None = None
         self._reads = 0
@@ -120,6 +123,7 @@ class Request:
         decoder, chunk_ns = self.decoder, self.decoder.reply.chunk_ns
         chunks = len(chunk_ns)
         decoder.feed(data, times_ns)
+        self._tally.count_chunks(chunks, len(chunk_ns))
         self._reads += len(data)
         self.first_byte_ns = self.first_byte_ns or times_ns[0]
         self.arrived_ns = times_ns[-1]
@@ -154,8 +158,10 @@ class Request:
         now_ns = monotonic_ns()
         deadline_ns, status, error = self._deadline(self.sent_ns)
         if now_ns < deadline_ns:
+            pause_ns = (now_ns - self.sent_ns) * _READS_AT_ONCE // max(1, self._reads)
+            pause_ns = min(max(pause_ns, _LEAST_PAUSE_NS), _MOST_PAUSE_NS)
             # The idle limit may be the nearer one by the time that the first token has come.
-            pause_ns = min(_DECODE_EVERY_NS, int(self._target.limits.idle_s * 1e9))
+            pause_ns = min(pause_ns, int(self._target.limits.idle_s * 1e9))
             self._ticker.chore(min(deadline_ns, now_ns + pause_ns), self._check)
         elif self.decoder.reply.done:
             self.decoder.close(clean=False)

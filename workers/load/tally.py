@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from workers.load.request import Request
 from workers.orders import SIMULATOR
 from workers.records import FAILURES, Record
+from workers.wire.decoder import Decoder
 
 
 class Tally(Struct):
@@ -30,12 +30,23 @@ class Tally(Struct):
     lease_expired: bool = False
     done: bool = False
 
-    def count_ended(self, record: Record, request: Request) -> None:
+    def count_started(self) -> None:
+        self.started += 1
+        self.waiting += 1
+
+    def count_chunks(self, before: int, after: int) -> None:
+        """One stream has grown from `before` chunks."""
+        self.chunks += after - before
+        self.waiting -= before == 0 < after
+
+    def count_ended(self, record: Record, decoder: Decoder) -> None:
+        chunks = len(decoder.reply.chunk_ns)
         self.ended += 1
+        self.waiting -= not chunks
         self.failed += record.status in FAILURES
         self.our_errors += record.status == "client_error"
         self.cancelled += record.status == "cancelled"
         if record.status not in ("cancelled", "unfinished"):
             self.last_unanswered = record.status in ("connect_error", "truncated")
-        self.chunks += max(len(request.decoder.reply.chunk_ns), record.output_tokens or 0)
-        self.simulated |= request.decoder.http.headers.get(b"server") == SIMULATOR.encode()
+        self.chunks += max(0, (record.output_tokens or 0) - chunks)
+        self.simulated |= decoder.http.headers.get(b"server") == SIMULATOR.encode()

@@ -1,7 +1,8 @@
 """The client's heartbeat: it drains the sockets, wakes sleepers on time and runs chores between.
 
-The event loop's timers are good to a millisecond, so the last stretch before a send is slept out
-precisely. Chores, which is mostly decoding, get a slice of each tick and never hold up a send.
+Sends come first. The event loop's timers are good to a millisecond, so the last stretch before a
+send is slept out precisely. Reads, and then chores, which are mostly decoding, are done in slices
+that end when a send is due.
 """
 
 import asyncio
@@ -16,10 +17,11 @@ from workers.wire.receiver import Receiver
 
 _PERIOD_NS = 1_000_000
 _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
-_CHORE_SLICE_NS = 500_000
+_SLICE_NS = 500_000
+_PATIENCE_NS = 1_500_000  # how long a run of sends may keep reads waiting
 _LULL_PATIENCE_NS = 20_000_000
 _CHORES_BEHIND_NS = 250_000_000
-_LATE_NS = 3_000_000  # a gap between drains that the period and one tick's work do not explain
+_LATE_NS = 3_000_000  # a gap between ticks that the period and one slice do not explain
 _STALL_NS = 50_000_000
 
 
@@ -36,7 +38,7 @@ class Ticker:
         self._chores: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
         self._turns_to_give = 0
-        self._drained_ns = monotonic_ns()
+        self._ticked_ns = self._worked_ns = self._passed_ns = monotonic_ns()
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
     def stop(self) -> None:
@@ -63,20 +65,20 @@ class Ticker:
             self.chore(monotonic_ns() + _PERIOD_NS, partial(self._in_a_lull, latest_ns, chore))
 
     def lag_so_far_ns(self) -> int:
-        return self.lag_ns + max(0, monotonic_ns() - self._drained_ns - _LATE_NS)
+        return self.lag_ns + max(0, monotonic_ns() - self._ticked_ns - _LATE_NS)
 
     def _tick(self) -> None:
+        busy = True
         try:
+            self._note_lag()
             if self._wake_sleepers():
                 self._turns_to_give = _TURNS_TO_SEND
-            waited_ns = monotonic_ns() - self._drained_ns
-            if self._turns_to_give and waited_ns < _LATE_NS - _PERIOD_NS:
+            if self._turns_to_give and monotonic_ns() - self._worked_ns < _PATIENCE_NS:
                 self._turns_to_give -= 1
-            elif waited_ns >= _PERIOD_NS // 2:
-                self._drain()
-                self._run_chores()
+            else:
+                busy = self._work() or self._turns_to_give > 0
         finally:
-            if self._turns_to_give or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
+            if busy or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
                 self._handle = self._loop.call_soon(self._tick)
             else:
                 self._handle = self._loop.call_later(_PERIOD_NS / 1e9, self._tick)
@@ -96,24 +98,29 @@ class Ticker:
                 woke = True
         return woke
 
-    def _drain(self) -> None:
+    def _note_lag(self) -> None:
         now_ns = monotonic_ns()
-        gap_ns, self._drained_ns = now_ns - self._drained_ns, now_ns
+        gap_ns, self._ticked_ns = now_ns - self._ticked_ns, now_ns
         if gap_ns > _LATE_NS:
             self.lag_ns += gap_ns - _LATE_NS
             self.longest_gap_ns = max(self.longest_gap_ns, gap_ns)
             if gap_ns > _STALL_NS:
                 self.stalls += 1
                 self.stalled_ns += gap_ns
-        self._receiver.drain()
 
-    def _run_chores(self) -> None:
-        chores, now_ns = self._chores, monotonic_ns()
-        end_ns = now_ns + (
-            0 if self._turns_to_give else min(_CHORE_SLICE_NS, self._until_next_sleeper_ns())
-        )
+    def _work(self) -> bool:
+        """One slice. Returns whether there is more to do."""
+        receiver, chores = self._receiver, self._chores
+        now_ns = self._worked_ns = monotonic_ns()
+        end_ns = now_ns + min(_SLICE_NS, self._until_next_sleeper_ns())
+        if receiver.mid_pass:
+            receiver.drain(end_ns)
+        elif now_ns - self._passed_ns >= 0.8 * _PERIOD_NS:
+            self._passed_ns = now_ns
+            receiver.drain(end_ns)
         # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
         while chores and chores[0][0] <= now_ns:
             if monotonic_ns() > end_ns and chores[0][0] > now_ns - _CHORES_BEHIND_NS:
-                break
+                return True
             heappop(chores)[2]()
+        return receiver.mid_pass

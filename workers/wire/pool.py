@@ -10,8 +10,10 @@ import errno
 import os
 import socket
 import ssl
+import sys
 from base64 import b64encode
 from collections import deque
+from contextlib import suppress
 from time import monotonic_ns
 from typing import Any
 
@@ -25,6 +27,7 @@ from workers.wire.clock import ask_for_stamps
 from workers.wire.receiver import Connection, Receiver, Tls
 
 _MAX_IDLE_NS = 4 * 10**9  # vLLM, SGLang and llama.cpp hang up after 5 s
+_IP_LOCAL_PORT_RANGE, _ANY_PORT = 51, 1  # from port 1 up, which the kernel narrows to its own range
 _NO_LIMITS = aiohttp.ClientTimeout()
 _OUR_LIMITS = {
     errno.EADDRNOTAVAIL: "no source port is left on the client's machine; add machines, keep "
@@ -73,7 +76,7 @@ class Pool:
         self._keepalive = target.keepalive
         self._connect_s = target.limits.connect_s
         self._receiver = receiver
-        self._connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._connector = aiohttp.TCPConnector(limit=0, force_close=True, socket_factory=_socket)
         self._request: aiohttp.ClientRequest | None = None
         self._idle: deque[Connection] = deque()
         self._head = self._common_head(endpoint.headers)
@@ -141,7 +144,6 @@ class Pool:
                 transport.abort()  # says nothing to the server, since our copy keeps the socket
             opened.close()
         sock.setblocking(False)
-        ask_for_stamps(sock)
         peer = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         return Connection(sock, peer, session and Tls(session, *session.buffers))
 
@@ -167,6 +169,17 @@ class Pool:
         lines = [f"POST {url if forwarded else url.raw_path_qs} HTTP/1.1"]
         lines += [f"{name}: {value}" for name, value in headers.items()]
         return "".join(line + "\r\n" for line in lines).encode()
+
+
+def _socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    sock = socket.socket(*address[:3])
+    ask_for_stamps(sock)
+    # Linux takes even source ports first, and once those are gone, at 14,000 connections, searches
+    # them all for each new one. From 6.8 on it takes any port if the socket names a range.
+    if sys.platform == "linux":
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_IP, _IP_LOCAL_PORT_RANGE, _ANY_PORT)
+    return sock
 
 
 def basic_login(url: URL) -> str:

@@ -10,6 +10,7 @@ have come: its slack. The reducer judges from that whether the figures can be tr
 """
 
 import asyncio
+import math
 import select
 import socket
 import ssl
@@ -26,14 +27,15 @@ from workers.wire.clock import STAMP_SPACE, TIMESPEC, PacketClock
 _SMALL_READ = 479  # the most that Python's quick allocator serves; a token's event is smaller
 _LARGE_READ = 1 << 16
 _LONG_READS_EXPECTED = 3  # a head and an ending may not fit; past that, the events are large too
-_MOST_READS_AT_ONCE = 32
+_MOST_READS_OF_ONE = 32
+_READS_AT_ONCE = 24  # between two looks at the clock
 _TLS_RECORD = 1 << 14
 _DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
 _MID_STREAM = b"}\n\n\r\n"  # a JSON event and its HTTP chunk end here, and the body goes on
 
 
 class Drain(Struct, gc=False):
-    """One pass over the ready sockets. All that it read arrived after `previous_ns`."""
+    """A pass over the ready sockets, or a slice of one. All that it read arrived after `previous_ns`."""
 
     previous_ns: int
     ended_ns: int = 0
@@ -113,7 +115,7 @@ class Connection:
         """Finish a read that filled its buffer, lest flow control slow a server with much to say."""
         parts = [data]
         with suppress(OSError):  # nothing more, or a reset, which the next drain will meet
-            while len(parts[-1]) == self.read_bytes and len(parts) < _MOST_READS_AT_ONCE:
+            while len(parts[-1]) == self.read_bytes and len(parts) < _MOST_READS_OF_ONE:
                 self.read_bytes = _LARGE_READ
                 more, later, _, _ = self.recvmsg(_LARGE_READ, STAMP_SPACE)
                 parts.append(more)
@@ -128,8 +130,10 @@ class Connection:
         assert tls is not None
         tls.incoming.write(data)
         try:
-            while tls.incoming.pending and (record := tls.session.read(_TLS_RECORD)):
-                plain += record
+            plain = tls.session.read(_SMALL_READ)
+            more = len(plain) == _SMALL_READ or tls.incoming.pending
+            while more and (record := tls.session.read(_TLS_RECORD)):
+                plain, more = plain + record, tls.incoming.pending
         except ssl.SSLWantReadError:
             pass
         except ssl.SSLError:
@@ -168,7 +172,8 @@ class Receiver:
         self._connections: dict[int, Connection] = {}
         self._epoll = select.epoll() if hasattr(select, "epoll") else None
         self._poller = self._epoll or select.poll()
-        self._began_ns = monotonic_ns()
+        self._previous_ns = self._began_ns = monotonic_ns()
+        self._ready: list[tuple[int, int]] = []  # what is left of the current pass
 
     def add(self, connection: Connection) -> None:
         self._connections[connection.socket.fileno()] = connection
@@ -188,17 +193,40 @@ class Receiver:
         if self._epoll is not None:
             self._epoll.close()
 
-    def drain(self) -> None:
-        connections = self._connections
-        drain = Drain(self._began_ns)
-        self._began_ns = monotonic_ns()
-        ready = self._epoll.poll(0, len(connections) + 1) if self._epoll else self._poller.poll(0)
-        urgent = []
+    @property
+    def mid_pass(self) -> bool:
+        return bool(self._ready)
+
+    def drain(self, until_ns: float = math.inf) -> None:
+        """Read every ready socket. If time runs out, the next call finishes the pass."""
+        if not self._ready:
+            self._previous_ns, self._began_ns = self._began_ns, monotonic_ns()
+            most = len(self._connections) + 1
+            self._ready = self._epoll.poll(0, most) if self._epoll else self._poller.poll(0)
+        drain, reads = Drain(self._previous_ns), 0
+        urgent: list[Connection] = []
+        while self._ready and (not reads or monotonic_ns() < until_ns):
+            some = self._ready[:_READS_AT_ONCE]
+            del self._ready[:_READS_AT_ONCE]
+            urgent += self._read(some, drain)
+            reads += len(some)
+        drain.ended_ns, drain.packet_offset_ns = monotonic_ns(), self.clock.offset_ns()
+        if reads > sum(not connection.reads[-3] for connection in urgent):
+            self.heard_ns = drain.ended_ns
+        for connection in urgent:
+            if connection.on_urgent is None:
+                self.drop(connection)  # an idle connection only ever hears that it is closed
+            else:
+                connection.on_urgent()
+
+    def _read(self, ready: list[tuple[int, int]], drain: Drain) -> list[Connection]:
+        """The hot loop. Returns the connections whose reads should be decoded at once."""
+        connections, urgent = self._connections, []
         for fd, _ in ready:
-            connection = connections[fd]
             try:
+                connection = connections[fd]
                 data, stamps, _, _ = connection.recvmsg(connection.read_bytes, STAMP_SPACE)
-            except BlockingIOError:
+            except (KeyError, BlockingIOError):  # it was dropped since the pass began
                 continue
             except OSError:
                 data, stamps, connection.reset = b"", [], True
@@ -209,15 +237,7 @@ class Receiver:
             connection.reads += data, stamps[0][2] if stamps else b"", drain
             if connection.eager or not data.endswith(_MID_STREAM):
                 urgent.append(connection)
-        drain.ended_ns = monotonic_ns()
-        drain.packet_offset_ns = self.clock.offset_ns()
-        if len(ready) > sum(not connection.reads[-3] for connection in urgent):
-            self.heard_ns = drain.ended_ns
-        for connection in urgent:
-            if connection.on_urgent is None:
-                self.drop(connection)  # an idle connection only ever hears that it is closed
-            else:
-                connection.on_urgent()
+        return urgent
 
 
 def arrival_times(stamps: list[bytes], drains: list[Drain]) -> tuple[list[int], bool]:

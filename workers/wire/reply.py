@@ -65,7 +65,7 @@ class Reply:
     def outputs(self, times_ns: list[int], text: str, *, answer: bool) -> None:
         """Many chunks of the first choice, with all their text."""
         choice = self.choice(0)
-        self.chunk_ns.extend(times_ns)
+        self.chunk_ns.fromlist(times_ns)
         self.chunk_choice.frombytes(bytes(len(times_ns) * self.chunk_choice.itemsize))
         (choice.answer if answer else choice.other).extend(text.encode())
 

@@ -1,0 +1,67 @@
+"""Keeps Python and the kernel from pausing a client's loop."""
+
+import asyncio
+import ctypes
+import fcntl
+import gc
+import os
+import platform
+import resource
+import socket
+import struct
+import sys
+from contextlib import suppress
+from itertools import count
+
+_MOST_FILES = 1 << 20
+_EXPECTED_FILES = 1 << 16
+_SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
+_SPARE_BLOCKS = 4_000_000
+_SLICE_NS = 500_000
+
+
+async def collect_garbage(running: asyncio.Task[None]) -> None:
+    """Little and often, where Python would stop the loop for tens of milliseconds now and then.
+
+    The client makes no reference cycles that last, so older objects are left alone unless they
+    pile up after all.
+    """
+    gc.disable()
+    most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
+    for turn in count():
+        await asyncio.sleep(0.02)
+        if running.done():
+            break
+        gc.collect(0)
+        if turn % 500 == 0 and sys.getallocatedblocks() > most_blocks:
+            gc.collect()
+            most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
+    gc.enable()
+
+
+def ask_for_short_slices() -> None:
+    """Linux 6.12 and later wake a thread that asks for short time slices ahead of any other.
+
+    It gets no more CPU for that, only sooner. Older kernels ignore the request.
+    """
+    if sys.platform == "linux" and (call := _SCHED_SETATTR.get(platform.machine())):
+        nice = os.getpriority(os.PRIO_PROCESS, 0)
+        attributes = struct.pack("IIQiIQQQ", 48, os.SCHED_OTHER, 0, nice, 0, _SLICE_NS, 0, 0)
+        ctypes.CDLL(None).syscall(call, 0, attributes, 0)
+
+
+def raise_file_limit() -> int:
+    """Raise the open-file limit as far as we may, and return it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    for limit in (most, 10240):  # macOS refuses much more, whatever its hard limit says
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, limit), hard))
+            break
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def grow_file_table(limit: int) -> None:
+    """Linux doubles the table whenever it fills, and stops the thread for 10 ms or so each time."""
+    with socket.socket() as sock, suppress(OSError):
+        os.close(fcntl.fcntl(sock, fcntl.F_DUPFD, min(limit, _EXPECTED_FILES) - 1))
