@@ -16,6 +16,7 @@ from time import monotonic_ns
 from workers.wire.receiver import Receiver
 
 _PERIOD_NS = 1_000_000
+_NEAR_NS = 1.2 * _PERIOD_NS  # too soon for the event loop's timer
 _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
 _SLICE_NS = 500_000
 _PATIENCE_NS = 1_500_000  # how long a run of sends may keep reads waiting
@@ -37,7 +38,7 @@ class Ticker:
         self._sleepers: list[tuple[int, int, asyncio.Future[None]]] = []
         self._chores: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
-        self._turns_to_give = 0
+        self._turns_to_give, self._busy = 0, False
         self._ticked_ns = self._worked_ns = self._passed_ns = monotonic_ns()
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
@@ -68,17 +69,18 @@ class Ticker:
         return self.lag_ns + max(0, monotonic_ns() - self._ticked_ns - _LATE_NS)
 
     def _tick(self) -> None:
-        busy = True
         try:
             self._note_lag()
+            if not self._busy and not self._turns_to_give:
+                self._sleep_until_near_sleeper()
             if self._wake_sleepers():
                 self._turns_to_give = _TURNS_TO_SEND
             if self._turns_to_give and monotonic_ns() - self._worked_ns < _PATIENCE_NS:
                 self._turns_to_give -= 1
             else:
-                busy = self._work() or self._turns_to_give > 0
+                self._busy = self._work()
         finally:
-            if busy or self._until_next_sleeper_ns() < 1.2 * _PERIOD_NS:
+            if self._busy or self._turns_to_give or self._until_next_sleeper_ns() < _NEAR_NS:
                 self._handle = self._loop.call_soon(self._tick)
             else:
                 self._handle = self._loop.call_later(_PERIOD_NS / 1e9, self._tick)
@@ -86,10 +88,11 @@ class Ticker:
     def _until_next_sleeper_ns(self) -> float:
         return self._sleepers[0][0] - monotonic_ns() if self._sleepers else float("inf")
 
+    def _sleep_until_near_sleeper(self) -> None:
+        if 0 < (wait_ns := self._until_next_sleeper_ns()) < _NEAR_NS:
+            time.sleep((min(wait_ns, 50_000) if self.connecting else wait_ns) / 1e9)
+
     def _wake_sleepers(self) -> bool:
-        wait_ns = self._until_next_sleeper_ns()
-        if 0 < wait_ns < 1.2 * _PERIOD_NS and not self._turns_to_give:
-            time.sleep(min(wait_ns, 50_000) / 1e9 if self.connecting else wait_ns / 1e9)
         woke = False
         while self._until_next_sleeper_ns() <= 0:
             woken = heappop(self._sleepers)[2]
