@@ -10,11 +10,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from orchestrator.reducer.digest import Digest
-from orchestrator.reducer.percentiles import Floats
+from orchestrator.reducer.percentiles import Floats, Mask
 from orchestrator.run.manifest import Manifest
 from orchestrator.scenario.schema import Slo
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,8 @@ def correlation_time(ordered: Floats) -> float:
     """The sum of the autocorrelations of the ranks, up to where they first vanish."""
     if len(ordered) < 2 or ordered.min() == ordered.max():
         return 1.0
-    ranks = np.searchsorted(np.sort(ordered), ordered).astype(float)
+    _, kinds, counts = np.unique(ordered, return_inverse=True, return_counts=True)
+    ranks = (counts.cumsum() - counts)[kinds].astype(float)
     size = 1 << (2 * len(ranks)).bit_length()
     covariances = np.fft.irfft(np.abs(np.fft.rfft(ranks - ranks.mean(), size)) ** 2)[: len(ranks)]
     correlations = covariances / covariances[0]

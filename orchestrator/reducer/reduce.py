@@ -2,9 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,27 +18,31 @@ from workers.records import SCHEMA
 
 REQUESTS = "requests.parquet"
 _PIECE_BYTES = 16 << 20  # about 4 million token times
-_PIECES_WORTH_RAY = 4
+_PIECES_WORTH_RAY = 16  # fewer are done sooner than Ray starts
+_MOST_AT_ONCE = 8
 _TASK_S = 600
 
 
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
-    pieces = _pieces(folder)
-    window_s = manifest.window_s
-    digests: list[Digest] = []
+    """Pieces are digested on a thread, or as Ray tasks, while this one writes their Parquet."""
+    pieces, digests = _pieces(folder), []
+    pending: deque[Future[Digest]] = deque()
     with ExitStack() as stack:
         write = stack.enter_context(_parquet(folder))
-        readers = stack.enter_context(ThreadPoolExecutor(16))  # a store has many small shards
-        tasks = _Tasks(stack, digests) if len(pieces) >= _PIECES_WORTH_RAY else None
+        threads = stack.enter_context(ThreadPoolExecutor(16))  # a store has many small shards
+        task = stack.enter_context(_ray_task()) if len(pieces) >= _PIECES_WORTH_RAY else None
+        at_once = max(1, min(_MOST_AT_ONCE, cores() - 1)) if task else 1
         for names in pieces:
-            shards = list(readers.map((folder / "shards").read, names))
-            if tasks is not None:
-                tasks.submit(shards, manifest.start_ns, window_s)
-            write(table := table_of(shards))
-            if tasks is None:
-                digests.append(digest(table, manifest.start_ns, window_s))
-        if tasks is not None:
-            tasks.collect(0)
+            shards = list(threads.map((folder / "shards").read, names))
+            table = table_of(shards)
+            if len(pending) == at_once:
+                digests.append(_result(pending.popleft()))
+            if task is None:
+                pending.append(threads.submit(digest, table, manifest.start_ns, manifest.window_s))
+            else:
+                pending.append(task.remote(shards, manifest.start_ns, manifest.window_s).future())
+            write(table)
+        digests += map(_result, pending)
     return merge(digests)
 
 
@@ -73,26 +78,14 @@ def _parquet(folder: Folder) -> Iterator[Callable[[pa.Table], None]]:
         yield writer.write_table
 
 
-class _Tasks:
-    """Digests pieces as Ray tasks, a bounded number at a time, while the driver writes Parquet."""
-
-    def __init__(self, stack: ExitStack, digests: list[Digest]) -> None:
-        stack.enter_context(connected())
+@contextmanager
+def _ray_task() -> Iterator[Any]:
+    with connected():
         import ray
 
-        # They ask for no CPU, since a sweep's idle clients may hold every one.
-        self._task = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(digest_shards)
-        self._most = max(1, min(8, cores() - 1))
-        self._pending: deque[ray.ObjectRef[Digest]] = deque()
-        self._digests = digests
+        # It asks for no CPU, since a sweep's idle clients may hold every one.
+        yield ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(digest_shards)
 
-    def submit(self, shards: list[bytes], start_ns: int, window_s: tuple[float, float]) -> None:
-        self.collect(self._most - 1)
-        self._pending.append(self._task.remote(shards, start_ns, window_s))
 
-    def collect(self, leave: int) -> None:
-        import ray
-
-        while len(self._pending) > leave:
-            found = ray.get(self._pending.popleft(), timeout=_TASK_S)
-            self._digests.append(deepcopy(found))  # out of Ray's object store
+def _result(future: Future[Digest]) -> Digest:
+    return deepcopy(future.result(_TASK_S))  # out of Ray's object store

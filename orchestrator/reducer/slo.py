@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.reducer import intervals
-from orchestrator.reducer.analysis import Analysis, Mask
-from orchestrator.reducer.percentiles import PERCENTILES, Floats
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.percentiles import PERCENTILES, Floats, Mask
 from workers.orders import Json
 from workers.records import FAILURES
 

@@ -6,10 +6,11 @@ import numpy as np
 
 from orchestrator.errors import Exit
 from orchestrator.reducer import slo
-from orchestrator.reducer.analysis import Analysis, Mask
-from orchestrator.reducer.digest import BIN_S, DELIVERING
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.chunks import BIN_S
+from orchestrator.reducer.digest import DELIVERING
 from orchestrator.reducer.oddities import oddities
-from orchestrator.reducer.percentiles import Floats, distribution
+from orchestrator.reducer.percentiles import Floats, Mask, distribution
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.validity import judge_validity
 from orchestrator.run.manifest import FORMAT_VERSION

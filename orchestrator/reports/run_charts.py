@@ -5,9 +5,9 @@ import math
 import numpy as np
 import pandas as pd
 
-from orchestrator.reducer.analysis import Analysis, Mask
-from orchestrator.reducer.digest import BIN_S
-from orchestrator.reducer.percentiles import Floats, percentiles
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.chunks import BIN_S
+from orchestrator.reducer.percentiles import Floats, Mask, percentiles
 from orchestrator.reducer.server_side import gauge
 from orchestrator.reducer.summary import phases
 from orchestrator.reports.charts import (

@@ -147,6 +147,7 @@ def test_ray_tasks_give_the_same_summary(rig, tmp_path, monkeypatch):
     )
     in_one_piece = publish(folder)
     monkeypatch.setattr(reduce, "_PIECE_BYTES", 1)
+    monkeypatch.setattr(reduce, "_PIECES_WORTH_RAY", 2)
     assert publish(folder) == in_one_piece
     assert pq.read_metadata(tmp_path / "requests.parquet").num_rows == 200
 
