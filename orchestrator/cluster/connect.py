@@ -31,7 +31,6 @@ UNNICED = {"RAY_worker_niceness": "0"}  # Ray would run our actors at a low prio
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
-_STORE_BYTES_PER_CORE = 64 << 20  # Ray comes to use all that it is given
 _EMBEDDED = "tokenstorm-embedded"  # a label on the node of a Ray that we started
 
 
@@ -118,7 +117,7 @@ def _embed(stack: ExitStack) -> None:
             address="local",
             num_cpus=1,  # as many workers start at once; our actors here ask for no CPU
             include_dashboard=False,
-            object_store_memory=min(max(2, cores()), 8) * _STORE_BYTES_PER_CORE,
+            object_store_memory=512 << 20,
             labels={_EMBEDDED: "true"},
             _temp_dir=scratch,
             _system_config={"enable_metrics_collection": False},

@@ -58,10 +58,6 @@ def table_of(shards: Sequence[bytes]) -> pa.Table:
     return pa.Table.from_batches(batches, SCHEMA).sort_by("request_index").combine_chunks()
 
 
-def digest_shards(shards: Sequence[bytes], start_ns: int, window_s: tuple[float, float]) -> Digest:
-    return digest(table_of(shards), start_ns, window_s)
-
-
 def digest(table: pa.Table, start_ns: int, window_s: tuple[float, float]) -> Digest:
     columns: dict[str, Any] = {name: _floats(table[name]) for name in _NUMBERS}
     columns["warmup"] = table["warmup"].to_numpy()

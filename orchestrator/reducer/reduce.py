@@ -1,17 +1,17 @@
 """Reads a run folder's shards piece by piece, writes requests.parquet, and merges the digests."""
 
+import pickle
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.cluster.connect import connected, cores
-from orchestrator.reducer.digest import Digest, digest, digest_shards, merge, table_of
+from orchestrator.reducer.digest import Digest, digest, merge, table_of
 from orchestrator.run.manifest import Manifest
 from orchestrator.storage import Folder
 from workers.records import SCHEMA
@@ -26,7 +26,7 @@ _TASK_S = 600
 def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
     """Pieces are digested on a thread, or as Ray tasks, while this one writes their Parquet."""
     pieces, digests = _pieces(folder), []
-    pending: deque[Future[Digest]] = deque()
+    pending: deque[Future[Any]] = deque()
     with ExitStack() as stack:
         write = stack.enter_context(_parquet(folder))
         threads = stack.enter_context(ThreadPoolExecutor(16))  # a store has many small shards
@@ -84,8 +84,15 @@ def _ray_task() -> Iterator[Any]:
         import ray
 
         # It asks for no CPU, since a sweep's idle clients may hold every one.
-        yield ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(digest_shards)
+        yield ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_digest_shards)
 
 
-def _result(future: Future[Digest]) -> Digest:
-    return deepcopy(future.result(_TASK_S))  # out of Ray's object store
+def _digest_shards(shards: list[bytes], start_ns: int, window_s: tuple[float, float]) -> bytes:
+    """Pickled, since arrays that Ray delivers would each pin a piece of its object store."""
+    return pickle.dumps(digest(table_of(shards), start_ns, window_s))
+
+
+def _result(future: Future[Any]) -> Digest:
+    result = future.result(_TASK_S)
+    found: Digest = pickle.loads(result) if isinstance(result, bytes) else result
+    return found

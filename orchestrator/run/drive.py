@@ -24,10 +24,12 @@ from workers.load.tally import Tally
 from workers.orders import Orders
 
 _ROUND_S = 0.75
+_LEAST_PLANNING_S = 0.003  # for each client, so that in a huge run the round stretches instead
 _LOST_S = 10
 _PREPARE_S = 120
 _CLOCK_EVERY_S = 10
 _MOST_CLOCK_READINGS = 32
+_HEALTH = ("starved_ns", "stalls", "stalled_ns", "longest_gap_ns", "clock_steps", "cpu_ns")
 
 
 @dataclass(frozen=True)
@@ -147,15 +149,14 @@ class Drive:
     def _exchange(self, keep: Callable[[int, list[Batch]], None], *, halt: bool) -> None:
         elapsed_s = (now_ns() - self._start_ns) / 1e9
         active = [member for member in self._members if member.active]
+        budget_s = max(0.7 * _ROUND_S / len(active), _LEAST_PLANNING_S)
         for member in active:
             if member.pending is None:
-                budget_s = 0.7 * _ROUND_S / len(active)
                 blocks = [] if halt else member.feed.top_up(member.tally.taken, elapsed_s, budget_s)
                 member.pending = member.client.actor.exchange.remote(blocks, member.offset_ns, halt)
                 member.asked_s = monotonic()
-        ready = set(
-            ray.wait([m.pending for m in active], num_returns=len(active), timeout=_ROUND_S)[0]
-        )
+        calls = [member.pending for member in active]
+        ready = set(ray.wait(calls, num_returns=len(calls), timeout=_ROUND_S)[0])
         for member in active:
             if member.pending in ready:
                 self._receive(member, keep)
@@ -172,14 +173,7 @@ class Drive:
             self._lose(member, "it or its node died")
             return
         keep(entry.client, batches)
-        for name in (
-            "starved_ns",
-            "stalls",
-            "stalled_ns",
-            "longest_gap_ns",
-            "clock_steps",
-            "cpu_ns",
-        ):
+        for name in _HEALTH:
             setattr(entry, name, getattr(member.tally, name))
         if member.tally.lease_expired and member.tally.done:
             self._lose(member, "it stopped, having not heard from the driver")

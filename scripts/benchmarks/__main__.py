@@ -1,4 +1,5 @@
 import argparse
+import sys
 
 from scripts.benchmarks import scale, speed
 
@@ -22,5 +23,6 @@ parser = argparse.ArgumentParser(
 parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="for peers and limits (default: 3)")
 parser.add_argument("--only", help="for peers: the tools to run, like tokenstorm,vllm-rs")
+sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()
 BENCHMARKS[options.name](options)

@@ -72,13 +72,9 @@ def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: A
 
 def _role(process: psutil.Process) -> str:
     command = " ".join(process.cmdline())
-    return (
-        "client"
-        if "ClientActor" in command
-        else "driver"
-        if "-m orchestrator" in command
-        else "other"
-    )
+    if "ClientActor" in command:
+        return "client"
+    return "driver" if "-m orchestrator" in command else "other"
 
 
 def _sample(

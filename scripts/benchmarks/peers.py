@@ -46,6 +46,11 @@ def _pip(venv: str, *arguments: Any) -> None:
     subprocess.run([HOME / venv / "bin/pip", "--quiet", *arguments], check=True)
 
 
+def _client_needs(requirement: str) -> bool:
+    for_the_cpu = requirement.startswith(("safetensors", "compressed"))
+    return "extra ==" not in requirement and (for_the_cpu or not _GPU_ONLY.search(requirement))
+
+
 def install() -> None:
     tokenizer()
     if not (HOME / "vllm/vllm-rs").exists():
@@ -53,23 +58,9 @@ def install() -> None:
         _pip("vllm", "download", "--no-deps", "--dest", HOME, VLLM)
         (path,) = HOME.glob("vllm-*.whl")
         with zipfile.ZipFile(path) as wheel:
-            about = wheel.read(
-                next(name for name in wheel.namelist() if name.endswith("METADATA"))
-            ).decode()
-            needs = [
-                n for n in re.findall(r"^Requires-Dist: (.*)", about, re.M) if "extra ==" not in n
-            ]
-            _pip(
-                "vllm",
-                "install",
-                TORCH,
-                "pandas",
-                *(
-                    n
-                    for n in needs
-                    if not _GPU_ONLY.search(n) or n.startswith(("safetensors", "compressed"))
-                ),
-            )
+            (about,) = [name for name in wheel.namelist() if name.endswith(".dist-info/METADATA")]
+            needs = re.findall(r"^Requires-Dist: (.*)", wheel.read(about).decode(), re.M)
+            _pip("vllm", "install", TORCH, "pandas", *filter(_client_needs, needs))
             _pip("vllm", "install", "--no-deps", path)
             (HOME / "vllm/vllm-rs").write_bytes(wheel.read("vllm/vllm-rs"))
         (HOME / "vllm/vllm-rs").chmod(0o755)
@@ -80,24 +71,11 @@ def install() -> None:
 
 
 def vllm_flags(load: Load, url: str, folder: Path) -> list[Any]:
-    flags = (
-        f"--backend openai-chat --base-url {url} --endpoint "
-        "/v1/chat/completions --model referee --random-input-len 256 "
-    )
-    flags += (
-        f"--random-output-len {load.tokens} --request-rate "
-        f"{load.rate} --num-prompts {load.requests} --disable-tqdm"
-    )
-    return [
-        *flags.split(),
-        "--tokenizer",
-        tokenizer(),
-        "--save-result",
-        "--result-dir",
-        folder,
-        "--result-filename",
-        "result.json",
-    ]
+    flags = f"""--backend openai-chat --base-url {url} --endpoint /v1/chat/completions
+        --model referee --random-input-len 256 --random-output-len {load.tokens}
+        --request-rate {load.rate} --num-prompts {load.requests}
+        --disable-tqdm --save-result --result-filename result.json"""
+    return [*flags.split(), "--tokenizer", tokenizer(), "--result-dir", folder]
 
 
 def _vllm_figures(folder: Path, _: object) -> Figures:
@@ -106,24 +84,11 @@ def _vllm_figures(folder: Path, _: object) -> Figures:
 
 
 def _aiperf_command(load: Load, url: str, folder: Path) -> list[Any]:
-    flags = (
-        f"profile --url {url} --model referee --endpoint-type "
-        f"chat --streaming --isl 256 --osl {load.tokens} --ui none "
-    )
-    flags += (
-        f"--request-rate {load.rate} --request-count "
-        f"{load.requests} --no-gpu-telemetry --no-server-metrics"
-    )
-    return [
-        "env",
-        "DO_NOT_TRACK=1",
-        HOME / "aiperf/bin/aiperf",
-        *flags.split(),
-        "--tokenizer",
-        tokenizer(),
-        "--artifact-dir",
-        folder / "aiperf",
-    ]
+    flags = f"""profile --url {url} --model referee --endpoint-type chat --streaming
+        --isl 256 --osl {load.tokens} --request-rate {load.rate} --request-count {load.requests}
+        --ui none --no-gpu-telemetry --no-server-metrics"""
+    places = ["--tokenizer", tokenizer(), "--artifact-dir", folder / "aiperf"]
+    return ["env", "DO_NOT_TRACK=1", HOME / "aiperf/bin/aiperf", *flags.split(), *places]
 
 
 def _aiperf_figures(folder: Path, _: object) -> Figures:

@@ -14,10 +14,7 @@ from scripts.benchmarks.referee import referee
 
 
 def _show(title: str, table: pd.DataFrame) -> None:
-    print(
-        f"\n{title}\n{table.to_string(float_format=lambda value: f'{value:,.3f}', na_rep='-')}",
-        flush=True,
-    )
+    print(f"\n{title}\n{table.to_string(float_format='{:,.3f}'.format, na_rep='-')}")
 
 
 def peers(options: Namespace) -> None:
@@ -35,25 +32,14 @@ def peers(options: Namespace) -> None:
                     print(f"{name} failed at {rate * 256:,} chunks/s: {error}")
     trials = pd.DataFrame(rows).set_index(["chunks/s", "tool"]).astype(float)
     shared = ["cpu_us", "ttft_error", "gap_error"]
-    wanted = [
-        *shared,
-        "rate",
-        "planned_rate",
-        "ttft_error_from_start",
-        "each_ttft_error",
-        "send_lag",
-        "start_s",
-        "valid",
-    ]
-    trials = trials.reindex(columns=wanted)
+    ours = "rate planned_rate ttft_error_from_start each_ttft_error send_lag start_s valid"
+    trials = trials.reindex(columns=shared + ours.split())
     medians = trials.groupby(["chunks/s", "tool"], sort=False).median()
     _show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", trials)
     _show("Medians", medians)
     if "vllm-rs" in tools:
-        _show(
-            "As a ratio to vllm-rs",
-            medians[shared].div(medians[shared].xs("vllm-rs", level="tool"), level="chunks/s"),
-        )
+        rival = medians[shared].xs("vllm-rs", level="tool")
+        _show("As a ratio to vllm-rs", medians[shared].div(rival, level="chunks/s"))
 
 
 def limits(options: Namespace) -> None:
@@ -71,48 +57,31 @@ def limits(options: Namespace) -> None:
     }
     rows = [
         {"load": name, **trial(OURS, load)}
-        for name, load in loads.items()
         for _ in range(options.repeats)
+        for name, load in loads.items()
     ]
     trials = pd.DataFrame(rows).set_index("load").astype(float)
     off = [
         (trials[f"{kind}_error"] > 2) & (trials[f"{kind}_error"] > 0.05 * trials[f"true_{kind}"])
         for kind in ("ttft", "gap")
     ]
-    columns = [
-        "valid",
-        "ok_share",
-        "cpu_us",
-        "each_ttft_error",
-        "ttft_error",
-        "gap_error",
-        "send_lag",
-        "rate",
-        "streams",
-        "client_mb",
-        "kernel_share",
-    ]
-    _show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", trials[columns])
-    print(
-        "\nValid, yet with a p99 off by both 5% and 2 ms: "
-        f"{((off[0] | off[1]) & (trials['valid'] == 1)).sum()}"
-    )
+    columns = "valid ok_share cpu_us each_ttft_error ttft_error gap_error send_lag rate streams"
+    shown = trials[[*columns.split(), "client_mb", "kernel_share"]]
+    _show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", shown)
+    _show("Medians", shown.groupby("load", sort=False).median())
+    wrong = (off[0] | off[1]) & (trials["valid"] == 1)
+    print(f"\nValid, yet with a p99 off by both 5% and 2 ms: {wrong.sum()}")
 
 
 def agreement(_: Namespace) -> None:
     """`bench-serve` and vLLM's own client, given the same flags at a light load."""
     others.install()
     results = {}
-    for name, program in {
-        "tokenstorm": [*TOKENSTORM, "bench-serve"],
-        "vllm": others.VLLM_PYTHON,
-    }.items():
+    programs = {"tokenstorm": [*TOKENSTORM, "bench-serve"], "vllm": others.VLLM_PYTHON}
+    for name, program in programs.items():
         with tempfile.TemporaryDirectory() as scratch, referee(folder := Path(scratch)) as server:
-            measure(
-                [*program, *others.vllm_flags(Load(5, 64, 10), server.url, folder)],
-                folder / "log",
-                cwd=folder,
-            )
+            flags = others.vllm_flags(Load(5, 64, 10), server.url, folder)
+            measure([*program, *flags], folder / "log", cwd=folder)
             results[name] = json.loads((folder / "result.json").read_text())
     keys = [
         "completed",
