@@ -157,17 +157,20 @@ class Request:
             return
         now_ns = monotonic_ns()
         deadline_ns, status, error = self._deadline(self.sent_ns)
-        if now_ns < deadline_ns:
-            pause_ns = (now_ns - self.sent_ns) * _READS_AT_ONCE // max(1, self._reads)
-            pause_ns = min(max(pause_ns, _LEAST_PAUSE_NS), _MOST_PAUSE_NS)
-            # The idle limit may be the nearer one by the time that the first token has come.
-            pause_ns = min(pause_ns, int(self._target.limits.idle_s * 1e9))
-            self._ticker.chore(min(deadline_ns, now_ns + pause_ns), self._check)
+        # What waits unread in the socket is not the server's silence.
+        if deadline_ns > (now_ns if status == "cancelled" else self._ticker.receiver.read_until_ns):
+            next_ns = min(deadline_ns, now_ns + self._pause_ns(now_ns - self.sent_ns))
+            self._ticker.chore(max(now_ns, next_ns), self._check)
         elif self.decoder.reply.done:
             self.decoder.close(clean=False)
             self._end(*self.decoder.outcome or (status, error), now_ns)
         else:
             self._end(status, error, now_ns)
+
+    def _pause_ns(self, open_ns: int) -> int:
+        pause_ns = max(_LEAST_PAUSE_NS, open_ns * _READS_AT_ONCE // max(1, self._reads))
+        # The idle limit may be the nearer one by the time that the first token has come.
+        return min(pause_ns, _MOST_PAUSE_NS, int(self._target.limits.idle_s * 1e9))
 
     def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
         limits, reply = self._target.limits, self.decoder.reply

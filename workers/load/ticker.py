@@ -33,13 +33,13 @@ class Ticker:
         self.stalled_ns = 0
         self.longest_gap_ns = 0
         self.connecting = 0  # connections being opened, which need the event loop to be awake
-        self._receiver = receiver
+        self.receiver = receiver
         self._loop = asyncio.get_running_loop()
         self._sleepers: list[tuple[int, int, asyncio.Future[None]]] = []
         self._chores: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
         self._turns_to_give, self._busy = 0, False
-        self._ticked_ns = self._worked_ns = self._passed_ns = monotonic_ns()
+        self._ticked_ns = self._worked_ns = monotonic_ns()
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
     def stop(self) -> None:
@@ -113,13 +113,10 @@ class Ticker:
 
     def _work(self) -> bool:
         """One slice. Returns whether there is more to do."""
-        receiver, chores = self._receiver, self._chores
+        receiver, chores = self.receiver, self._chores
         now_ns = self._worked_ns = monotonic_ns()
         end_ns = now_ns + min(_SLICE_NS, self._until_next_sleeper_ns())
-        if receiver.mid_pass:
-            receiver.drain(end_ns)
-        elif now_ns - self._passed_ns >= 0.8 * _PERIOD_NS:
-            self._passed_ns = now_ns
+        if receiver.mid_pass or now_ns - receiver.read_until_ns >= 0.8 * _PERIOD_NS:
             receiver.drain(end_ns)
         # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
         while chores and chores[0][0] <= now_ns:

@@ -197,6 +197,11 @@ class Receiver:
     def mid_pass(self) -> bool:
         return bool(self._ready)
 
+    @property
+    def read_until_ns(self) -> int:
+        """All that had arrived by this time has been read."""
+        return self._previous_ns if self._ready else self._began_ns
+
     def drain(self, until_ns: float = math.inf) -> None:
         """Read every ready socket. If time runs out, the next call finishes the pass."""
         if not self._ready:
