@@ -28,22 +28,22 @@ os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ.pop("OPENAI_API_KEY", None)
 
 
+def shares_ray(item):
+    return bool({"rig", "llama"} & set(item.fixturenames))
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `scripts/test` the namespace cluster has a process of its own, and all else shares one.
-
-    Tests that send no load come first, so that they are the ones that run beside it.
-    """
-    items.sort(
-        key=lambda item: (
-            bool({"rig", "serve", "llama"} & set(item.fixturenames))
-            or item.path.parent.name in ("cli", "cluster")
-        )
-    )
+    """Under `scripts/test`, the tests that share one Ray have one process, and the rest another."""
+    items.sort(key=lambda item: "cluster" not in item.fixturenames)
     for item in items:
-        item.add_marker(
-            pytest.mark.xdist_group("cluster" if "cluster" in item.fixturenames else "local")
-        )
+        item.add_marker(pytest.mark.xdist_group("ray" if shares_ray(item) else "rest"))
+
+
+def pytest_runtest_setup(item):
+    """The rest give way, since some of the first kind need a valid measurement."""
+    if "PYTEST_XDIST_WORKER" in os.environ and not shares_ray(item):
+        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
 
 
 @pytest.fixture(scope="session")

@@ -16,9 +16,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 TOKENSTORM = [sys.executable, "-m", "orchestrator"]
-CACHE = Path(
-    os.environ.get("TOKENSTORM_TEST_CACHE", ROOT / ".cache")
-)  # see scripts/fetch-test-servers
+# See scripts/fetch-test-servers.
+CACHE = Path(os.environ.get("TOKENSTORM_TEST_CACHE", ROOT / ".cache"))
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "AWS_EC2_METADATA_DISABLED": "true"}
 FINE = (0, 4)  # a machine that is busy with other work may rightly call any timing invalid
 

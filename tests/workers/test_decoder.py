@@ -96,10 +96,14 @@ token_events = st.sampled_from(
     st.lists(st.tuples(token_events, st.integers(1, 4)), max_size=8),
     st.integers(2, 6),
     st.booleans(),
+    st.lists(st.integers(2, 12), max_size=3),
 )
-def test_reads_decoded_in_batches_mean_the_same_as_one_by_one(runs, size, ended):
+def test_reads_decoded_in_batches_mean_the_same_as_one_by_one(runs, size, ended, merged):
     events = [token("first"), *(each for each, times in runs for _ in range(times))]
     reads = [HEAD, *(chunked(each, head=b"", end=b"") for each in events), *[b"0\r\n\r\n"] * ended]
+    for at in merged:
+        if at < len(reads):
+            reads[at : at + 2] = [b"".join(reads[at : at + 2])]
     batched = Decoder(DIALECTS["chat"], 1 << 20)
     for at in range(0, len(reads), size):
         batched.feed(reads[at : at + size], list(range(len(reads)))[at : at + size])

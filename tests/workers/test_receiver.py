@@ -57,6 +57,16 @@ def test_our_own_stall_is_never_the_servers_timeout(serve, monkeypatch):
     assert tally.stalls >= 1
 
 
+def test_an_answer_that_only_its_connection_ends_is_no_longer_waited_for(serve):
+    async def handler(exchange):
+        body = b'{"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}'
+        exchange.writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + body)
+        exchange.writer.close()
+
+    tally, records = send(serve(handler), 3, stream=False)
+    assert ([record["status"] for record in records], tally.waiting) == (["ok"] * 3, 0)
+
+
 def test_a_pass_that_runs_out_of_time_is_finished_by_the_next_call():
     receiver, pairs = Receiver(), [socket.socketpair() for _ in range(60)]
     connections = [Connection(ours, "peer", None) for ours, _ in pairs]

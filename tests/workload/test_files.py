@@ -150,7 +150,11 @@ def test_a_json_array_longer_than_the_buffer(read):
         ("a.csv", "TIMESTAMP,ContextTokens\n01/02/2024 10:00,5\n", "line 2: the timestamp"),
         ("a.csv", "ask,type\nHi,chat\nA poem,text\nSum up,code\n", "line 2: no prompt"),
         ("a.xlsx", b"PK\x03\x04...", "Excel"),
-        ("a.jsonl.gz", gzip.compress(lines(ROWS).encode())[:-9], "cannot read the dataset"),
+        (
+            "a.jsonl.gz",
+            gzip.compress(lines(ROWS).encode(), mtime=0)[:-9],
+            "cannot read the dataset",
+        ),
     ],
 )
 def test_a_bad_row_is_named(name, content, message, read):

@@ -146,9 +146,14 @@ class Request:
             if self._ended is not None and not self._ended.done():
                 self._ended.set_result(True)
             return
-        decoder.close(clean=not connection.reset)
+        self._close(clean=not connection.reset)
         status, error = decoder.outcome or ("truncated", None)
         self._end(status, error, self.arrived_ns if status == "ok" else now_ns)
+
+    def _close(self, *, clean: bool) -> None:
+        chunks = len(self.decoder.reply.chunk_ns)
+        self.decoder.close(clean=clean)  # which reads a body that had no other end
+        self._tally.count_chunks(chunks, len(self.decoder.reply.chunk_ns))
 
     def _check(self) -> None:
         """Catch up on the reads, enforce the nearest limit, and arrange to look again."""
@@ -162,8 +167,8 @@ class Request:
             next_ns = min(deadline_ns, now_ns + self._pause_ns(now_ns - self.sent_ns))
             self._ticker.chore(max(now_ns, next_ns), self._check)
         elif self.decoder.reply.done:
-            self.decoder.close(clean=False)
-            self._end(*self.decoder.outcome or (status, error), now_ns)
+            self._close(clean=False)
+            self._end(*self.decoder.outcome or (status, error), deadline_ns)  # any later is our lag
         else:
             self._end(status, error, now_ns)
 

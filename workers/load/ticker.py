@@ -19,7 +19,7 @@ _PERIOD_NS = 1_000_000
 _NEAR_NS = 1.2 * _PERIOD_NS  # too soon for the event loop's timer
 _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
 _SLICE_NS = 500_000
-_PATIENCE_NS = 1_500_000  # how long a run of sends may keep reads waiting
+_PATIENCE_NS = 1_000_000  # how long a run of sends may keep reads waiting
 _LULL_PATIENCE_NS = 20_000_000
 _CHORES_BEHIND_NS = 250_000_000
 _LATE_NS = 3_000_000  # a gap between ticks that the period and one slice do not explain
@@ -28,7 +28,6 @@ _STALL_NS = 50_000_000
 
 class Ticker:
     def __init__(self, receiver: Receiver) -> None:
-        self.lag_ns = 0  # the sum of all lateness
         self.stalls = 0
         self.stalled_ns = 0
         self.longest_gap_ns = 0
@@ -39,7 +38,8 @@ class Ticker:
         self._chores: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
         self._turns_to_give, self._busy = 0, False
-        self._ticked_ns = self._worked_ns = monotonic_ns()
+        self._ticked_ns, self._lag_ns = monotonic_ns(), 0
+        self._sending_since_ns: int | None = None  # while sends keep the work waiting
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
     def stop(self) -> None:
@@ -60,24 +60,28 @@ class Ticker:
         self.chore(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, chore))
 
     def _in_a_lull(self, latest_ns: int, chore: Callable[[], None]) -> None:
-        if self._until_next_sleeper_ns() > _LATE_NS or monotonic_ns() > latest_ns:
+        lull = not self._turns_to_give and self._until_next_sleeper_ns() > _LATE_NS
+        if lull or monotonic_ns() > latest_ns:
             chore()
         else:
             self.chore(monotonic_ns() + _PERIOD_NS, partial(self._in_a_lull, latest_ns, chore))
 
     def lag_so_far_ns(self) -> int:
-        return self.lag_ns + max(0, monotonic_ns() - self._ticked_ns - _LATE_NS)
+        """The sum of all the lateness of the event loop."""
+        return self._lag_ns + max(0, monotonic_ns() - self._ticked_ns - _LATE_NS)
 
     def _tick(self) -> None:
         try:
-            self._note_lag()
+            self._lag_ns, self._ticked_ns = self.lag_so_far_ns(), monotonic_ns()
             if not self._busy and not self._turns_to_give:
                 self._sleep_until_near_sleeper()
             if self._wake_sleepers():
                 self._turns_to_give = _TURNS_TO_SEND
-            if self._turns_to_give and monotonic_ns() - self._worked_ns < _PATIENCE_NS:
+            self._sending_since_ns = self._sending_since_ns or monotonic_ns()
+            if self._turns_to_give and monotonic_ns() - self._sending_since_ns < _PATIENCE_NS:
                 self._turns_to_give -= 1
             else:
+                self._sending_since_ns = None
                 self._busy = self._work()
         finally:
             if self._busy or self._turns_to_give or self._until_next_sleeper_ns() < _NEAR_NS:
@@ -101,22 +105,23 @@ class Ticker:
                 woke = True
         return woke
 
-    def _note_lag(self) -> None:
-        now_ns = monotonic_ns()
-        gap_ns, self._ticked_ns = now_ns - self._ticked_ns, now_ns
+    def _note_wait(self, gap_ns: int) -> None:
+        """The sockets have waited this long between two passes."""
         if gap_ns > _LATE_NS:
-            self.lag_ns += gap_ns - _LATE_NS
             self.longest_gap_ns = max(self.longest_gap_ns, gap_ns)
-            if gap_ns > _STALL_NS:
-                self.stalls += 1
-                self.stalled_ns += gap_ns
+        if gap_ns > _STALL_NS:
+            self.stalls += 1
+            self.stalled_ns += gap_ns
 
     def _work(self) -> bool:
         """One slice. Returns whether there is more to do."""
         receiver, chores = self.receiver, self._chores
-        now_ns = self._worked_ns = monotonic_ns()
+        now_ns = monotonic_ns()
         end_ns = now_ns + min(_SLICE_NS, self._until_next_sleeper_ns())
-        if receiver.mid_pass or now_ns - receiver.read_until_ns >= 0.8 * _PERIOD_NS:
+        if receiver.mid_pass:
+            receiver.drain(end_ns)
+        elif (gap_ns := now_ns - receiver.read_until_ns) >= 0.8 * _PERIOD_NS:
+            self._note_wait(gap_ns)
             receiver.drain(end_ns)
         # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
         while chores and chores[0][0] <= now_ns:

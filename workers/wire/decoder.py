@@ -43,12 +43,7 @@ class Decoder:
         while position < len(counts) and self.outcome is None:
             if plain_until - position > 1 and self.reply.chunk_ns:
                 until, plain_until = plain_until, 0
-                one_each = counts[position:until] == list(
-                    range(taken + 1, taken + 1 + until - position)
-                )
-                if one_each and self._read_tokens(
-                    pieces[taken : counts[until - 1]], times_ns[position:until]
-                ):
+                if self._read_run(taken, counts[position:until], times_ns[position:until]):
                     position, taken = until, counts[until - 1]
                     continue
             self._read_pieces(pieces[taken : counts[position]], times_ns[position])
@@ -66,22 +61,36 @@ class Decoder:
         else:
             self._conclude(whole=clean and not self.http.framed)
 
+    def _read_run(self, taken: int, counts: list[int], times_ns: list[int]) -> bool:
+        """Try the fast path on a run of reads, given how many pieces there were after each.
+
+        It must take merged reads too, or one stall would slow the decoding enough to cause more.
+        """
+        pieces = self.http.pieces[taken : counts[-1]]
+        if counts == list(range(taken + 1, taken + 1 + len(counts))):
+            return self._read_tokens(pieces, times_ns)
+        first = len(self.reply.chunk_ns) - taken
+        spans = list(zip([taken, *counts], counts, strict=False))
+        shared_ns = [at for at, span in zip(times_ns, spans, strict=True) for _ in range(*span)]
+        if not self._read_tokens(pieces, shared_ns):
+            return False
+        self.overtaken += [first + piece for start, end in spans for piece in range(start, end - 1)]
+        return True
+
     def _read_tokens(self, pieces: list[Any], times_ns: list[int]) -> bool:
-        """The fast path: reads of one plain token each, decoded as one JSON array.
+        """The fast path: pieces of one plain token each, decoded as one JSON array.
 
         Returns False, having changed nothing, if they are anything else.
         """
-        read, count = self._dialect.read_tokens, len(pieces)
+        read = self._dialect.read_tokens
         if read is None or not self._sse.idle or self._inflater or self.reply.done:
             return False
         joined = b",".join(pieces) if self.streamed and None not in pieces else b""
         array = joined.replace(b"\n\n,data: ", b",")
-        single_lines = (
-            len(joined) - len(array) == 8 * (count - 1) and array.find(b"\n") == len(array) - 2
-        )
-        if (
-            not (single_lines and array.startswith(b"data: ") and array.endswith(b"\n"))
-            or b"\r" in array
+        one_event_each = len(joined) - len(array) == 8 * (len(pieces) - 1)
+        one_line = array.find(b"\n") == len(array) - 2 and b"\r" not in array
+        if not (
+            one_event_each and one_line and array.startswith(b"data: ") and array[-1:] == b"\n"
         ):
             return False
         try:
