@@ -92,7 +92,7 @@ class Request:
         connection, decoder = self._connection, self.decoder
         if connection is None or self.sent_ns is None:
             return
-        reads, connection.reads = connection.reads, []
+        reads = connection.take_reads()
         if self.end_ns:
             decoder.reusable &= not reads
             return

@@ -144,7 +144,11 @@ class Connection:
 
     def begin(self, on_urgent: Callable[[], None], *, eager: bool) -> None:
         self.on_urgent, self.eager = on_urgent, eager
-        self.read_bytes, self.long_reads = _SMALL_READ, 0
+
+    def take_reads(self) -> list[Any]:
+        reads, self.reads = self.reads, []
+        self.read_bytes, self.long_reads = _SMALL_READ, 0  # the long ones may have been a stall's
+        return reads
 
     def stop_writing(self) -> None:
         if self._unsent is not None:
