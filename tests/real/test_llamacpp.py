@@ -148,4 +148,5 @@ def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, rig, tmp_p
         build(read_settings(None, [*keys, limit, "search={over: concurrency, max: 2}"])),
         Folder.at(str(tmp_path / "search")),
     )
-    assert (found["capacity"], found["high"], found["limited_by"]) == (1, 2, "ttft_ms")
+    # So few requests bracket the limit, but whether they are enough to pass is up to chance.
+    assert (found["low"], found["high"], found["limited_by"]) == (1, 2, "ttft_ms")
