@@ -10,10 +10,12 @@ dataset:
 load:
   rate: 4 # where each search starts
   warmup: 15s
-  duration: 90s # of each point
 slo:
   ttft_ms: 1000
   tpot_ms: 50
+search:
+  budget: 20m # for each layout
+  demand: 200 # requests/s
 sweep:
   search: true
   variants:

@@ -2,22 +2,27 @@
 #   ray job submit --working-dir . --runtime-env conf/runtime-env.yaml -- python -m orchestrator ...
 # The code travels as the working directory. Ray is left out, since it must be the cluster's own.
 pip:
+  - aiohappyeyeballs>=2.5
   - aiohttp>=3.12,<4
+  - chardet>=7.8,<8
   - httptools>=0.6
+  - huggingface-hub>=0.25
   - jinja2>=3.1
   - msgspec>=0.19
   - numpy>=1.26
   - nvidia-ml-py>=12
   - omegaconf>=2.4
-  - pandas>=2.1
+  - pandas>=2.2
+  - pillow>=10.2
   - plotly>=6
-  - prometheus-client>=0.17
+  - prometheus-client>=0.20
   - pyarrow>=16
   - pyyaml>=6
-  - tqdm>=4.66
+  - rich>=13
+  - scipy>=1.11
   - transformers>=4.45
   - uvloop>=0.19
-  - yarl>=1.17
+  - yarl>=1.18
   # For tokenizer.mode=mistral:
   # - mistral-common>=1.8
   # For telemetry.otlp_endpoint:

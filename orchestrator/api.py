@@ -1,67 +1,197 @@
-"""What the `tokenstorm` package exports."""
+"""What the `tokenstorm` package exports, and how the layers below are joined for it and the commands."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+import atexit
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from os import PathLike
-from typing import Any
+from time import sleep
+from typing import Any, Literal, Self
 
 import pandas as pd
-import pyarrow as pa
 
-from orchestrator.reducer.reduce import REQUESTS, read_requests
-from orchestrator.reducer.summary import SUMMARY, exit_code
+from orchestrator import results
+from orchestrator.console import say, waiting
+from orchestrator.deployment.probe import await_idle
+from orchestrator.errors import InputError
+from orchestrator.reducer.summary import Summary
+from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
+from orchestrator.reports.series import publish_series
+from orchestrator.results import Result
 from orchestrator.run.execute import execute
-from orchestrator.run.manifest import read_manifest
 from orchestrator.run.output import choose_folder
-from orchestrator.run.rig import Rig
-from orchestrator.scenario.read import build, read_settings
-from orchestrator.storage import Folder
+from orchestrator.run.resources import Resources
+from orchestrator.run.setup import Setup
+from orchestrator.run.watch import StopRule
+from orchestrator.scenario.read import Settings, build, merge, read_settings
+from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import SERIES
+from orchestrator.study import compare as gate
+from orchestrator.study import search as searching
+from orchestrator.study import sweep as sweeping
+from orchestrator.study.outcomes import is_result, read_history, read_outcome
+from orchestrator.study.series import Bench
+from orchestrator.workload.own import lent
+
+Given = str | PathLike[str] | Mapping[str, Any] | None
+Prompts = Iterable[Any] | pd.DataFrame | None
+_connections: list["Connection"] = []
 
 
-@dataclass(frozen=True)
-class Result:
-    """A run: `summary` is its summary.json, and `records` its requests.parquet."""
-
-    summary: dict[str, Any] = field(repr=False)
-    _folder: Folder = field(repr=False)
-
-    def __repr__(self) -> str:
-        return f"<Result in {self._folder}, exit code {self.exit_code}>"
-
-    @property
-    def dir(self) -> str:
-        return self._folder.path if self._folder.local else self._folder.location
-
-    @property
-    def exit_code(self) -> int:
-        """What the command line would have exited with."""
-        return int(exit_code(self.summary))
-
-    @cached_property
-    def records(self) -> pd.DataFrame:
-        """A row a request. Integers are nullable, since floats would round the times."""
-        nullable = {pa.int64(): pd.Int64Dtype()}.get
-        frame: pd.DataFrame = read_requests(self._folder).to_pandas(types_mapper=nullable)
-        return frame
-
-
-def run(scenario: str | PathLike[str] | Mapping[str, Any] | None = None, *overrides: str) -> Result:
+def run(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
     """Run a scenario, given as a YAML file or a nested mapping, with any `key=value` overrides.
+
+    `prompts` are texts, rows as a file would have them, `Session`s, or a DataFrame of rows.
 
     Raises `InputError` or `TargetError` if no load could be sent. A run that sent load returns,
     whatever became of it: check `exit_code`. It uses the program's own Ray if that is running.
     """
-    built = build(read_settings(scenario, overrides))
-    folder = choose_folder(built.output.dir)
-    with Rig() as rig:
-        return Result(execute(rig, built, folder), folder)
+    with _settings(scenario, overrides, prompts) as settings:
+        return run_once(settings)
+
+
+def search(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
+    """Find the highest load that meets the scenario's SLO. It is called like `run`, and resumes."""
+    with _settings(scenario, overrides, prompts) as settings:
+        return run_study(settings, "search")
+
+
+def sweep(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
+    """Run every point of the scenario's `sweep`. It is called like `run`, and resumes."""
+    with _settings(scenario, overrides, prompts) as settings:
+        return run_study(settings, "sweep")
+
+
+def compare(
+    base: Result | str | PathLike[str],
+    new: Result | str | PathLike[str],
+    *,
+    tolerance: float = 0.05,
+    last: int = 7,
+) -> Result:
+    """Judge `new` against one result, or against the `last` in a folder. Exit code 3 is a regression."""
+    if not 0 <= tolerance < 1 or last < 1:
+        raise InputError("tolerance must be a share below 1, like 0.05, and last at least 1.")
+    folders = (
+        Folder.at(each.dir if isinstance(each, Result) else str(each)) for each in (base, new)
+    )
+    return results.of_comparison(compared(next(folders), next(folders), tolerance, last))
 
 
 def load(path: str | PathLike[str]) -> Result:
-    """Open a run folder, local or by URI. One that was never reduced is reduced first."""
-    folder = Folder.at(str(path))
-    read_manifest(folder)
-    reduced = folder.has(SUMMARY) and folder.has(REQUESTS)
-    return Result(folder.read_json(SUMMARY) if reduced else publish(folder), folder)
+    """Open the folder of a run, a search or a sweep, local or by URI."""
+    return results.opened(Folder.at(str(path)))
+
+
+class Connection:
+    """Keeps Ray, the clients and any servers from call to call, until it is closed."""
+
+    def __init__(self, address: str | None) -> None:
+        self._resources = Resources()
+        self._resources.connect(Cluster(address))
+        _connections.append(self)
+        atexit.register(self.close)
+
+    def close(self) -> None:
+        if self in _connections:
+            _connections.remove(self)
+            atexit.unregister(self.close)
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def connect(address: str | None = None) -> Connection:
+    """Start Ray once, or join the cluster at `address`, for all the calls until it is closed."""
+    return Connection(address)
+
+
+def run_once(settings: Settings, show: Callable[[Summary], None] | None = None) -> Result:
+    _note_unused_sweep(scenario := build(settings), "run")
+    folder = choose_folder(scenario.output.dir)
+    with _resources() as resources:
+        return results.of_run(
+            execute(resources, scenario, folder, partial(publish, show=show)), folder
+        )
+
+
+def run_study(
+    settings: Settings, kind: Literal["search", "sweep"], tell: Callable[[str], None] = say
+) -> Result:
+    """If it is interrupted, `tell` gets the answer so far."""
+    folder = choose_folder((scenario := build(settings)).output.dir)
+    try:
+        with _resources() as resources:
+            if kind == "sweep":
+                sweeping.sweep(bench_of(resources), settings, folder)
+            else:
+                searching.check_searchable(scenario)
+                _note_unused_sweep(scenario, kind)
+                searching.search(bench_of(resources), scenario, folder)
+    except KeyboardInterrupt:
+        if folder.has(SERIES):
+            tell(f"{publish_series(folder)[0]}\nTo resume: output.dir={folder}")
+        raise
+    publish_series(folder)
+    return results.of_study(folder)
+
+
+def compared(base: Folder, new: Folder, tolerance: float, last: int) -> gate.Comparison:
+    outcome = read_outcome(new)
+    if is_result(base):
+        return gate.compare([read_outcome(base)], outcome, tolerance, last)
+    if not (history := read_history(base)):
+        raise InputError(f"{base} holds no run, sweep or search.")
+    return gate.compare(gate.baselines_for(outcome, history, last), outcome, tolerance, last)
+
+
+def bench_of(resources: Resources) -> Bench:
+    """Real load, for a sweep or a search."""
+
+    def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
+        summary = execute(resources, scenario, folder, publish, stop_rule)
+        hung_up = summary.requests.ok < summary.requests.planned
+        if hung_up and summary.state not in ("target_died", "interrupted") and not scenario.events:
+            sleep(1)  # the server may still be working on those
+            if scenario.target.check:
+                with waiting("Waiting for the server to empty its queue"):
+                    setup = Setup(scenario, resources)
+                    await_idle(setup.target, setup.model, scenario.load.drain)
+        return summary
+
+    return Bench(run_point, resources.room_for_clients, show_point, publish_series)
+
+
+@contextmanager
+def _settings(scenario: Given, overrides: tuple[str, ...], prompts: Prompts) -> Iterator[Settings]:
+    if isinstance(scenario, str) and "=" in scenario and "/" not in scenario.partition("=")[0]:
+        overrides = (scenario, *overrides)
+        scenario = None
+    settings = read_settings(scenario, overrides)
+    if prompts is None:
+        yield settings
+        return
+    with lent(prompts) as name:
+        yield merge(settings, {"dataset": {"source": name, "path": None}})
+
+
+@contextmanager
+def _resources() -> Iterator[Resources]:
+    if not _connections:
+        with Resources() as own:
+            yield own
+        return
+    shared = _connections[-1]._resources
+    shared.forget("datasets", "models")  # a file or a server may have changed between two calls
+    yield shared
+
+
+def _note_unused_sweep(scenario: Scenario, kind: str) -> None:
+    if scenario.sweep.grid or scenario.sweep.variants:
+        say(f"This is one {kind}, without the scenario's sweep; `tokenstorm sweep` runs that.")

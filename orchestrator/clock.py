@@ -2,7 +2,7 @@
 
 from time import monotonic_ns
 
-from workers.wire.clock import wall_minus_monotonic_ns
+from workers.transport.clock import wall_minus_monotonic_ns
 
 _ANCHOR_NS = wall_minus_monotonic_ns()
 

@@ -1,10 +1,17 @@
 """Messages for the person at the terminal. Results go to stdout, and all else to stderr."""
 
 import json
+import os
 import re
 import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_TICK_S, _FIRST_WORD_S, _REMIND_S = 0.25, 1.25, 10
+_waits: list[threading.Event] = []
 
 
 def printable(text: str) -> str:
@@ -21,6 +28,38 @@ def counted(number: float, noun: str) -> str:
     return f"{number:,.0f} {noun}{'' if number == 1 else 's'}"
 
 
+def first_of(items: Sequence[object], most: int, between: str = ", ") -> str:
+    more = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return between.join(map(str, items[:most])) + more
+
+
+def number(value: float | None) -> str:
+    """About three significant digits, and every whole one."""
+    if value is None:
+        return "-"
+    if abs(value) >= 100 or not value:
+        return f"{value:,.0f}"
+    if abs(value) >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if abs(value) >= 0.1 else f"{value:.2g}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"
+
+
+def percent(share: float | None) -> str:
+    """Never rounded to 0% or 100% unless it is."""
+    if share is None:
+        return "-"
+    if not 0 < share < 1:
+        return f"{share:.0%}"
+    places = next((places for places in (1, 2, 3) if 0 < round(share * 100, places) < 100), 4)
+    return f"{share * 100:.{places}f}".removesuffix(".0") + "%"
+
+
 def shown(value: object) -> str:
     """A setting's value, as short text."""
     if value is None:
@@ -33,8 +72,42 @@ def shown(value: object) -> str:
 
 
 def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+    _print(message, sys.stderr)
 
 
 def show(result: str) -> None:
-    print(printable(result), flush=True)
+    _print(result, sys.stdout)
+
+
+def _print(text: str, stream: TextIO) -> None:
+    """A reader that has gone, as under `| head` or with a closed terminal, must not end a run."""
+    try:
+        print(printable(text), file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
+
+
+@contextmanager
+def waiting(what: str | None) -> Iterator[None]:
+    """Says what a long wait is for, and again now and then.
+
+    Of nested waits only the innermost speaks, and None is for one that has its own messages.
+    """
+    done = threading.Event()
+
+    def remind() -> None:
+        waited_s, next_s = 0.0, _FIRST_WORD_S
+        while what and not done.wait(_TICK_S):
+            waited_s += _TICK_S * (_waits[-1:] == [done])
+            if waited_s >= next_s:
+                say(f"{what}..." if next_s == _FIRST_WORD_S else f"{what}... {waited_s:.0f} s")
+                next_s = waited_s + max(_REMIND_S, waited_s / 5)
+
+    _waits.append(done)
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+        _waits.remove(done)

@@ -6,15 +6,12 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 folder = Path(sys.argv[1])
-snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct",
-    local_dir=folder,
-    allow_patterns=["*.json", "model.safetensors"],
-    ignore_patterns=["*/*"],
-)
+described = ("config", "generation_config", "tokenizer", "tokenizer_config", "special_tokens_map")
+for file in [*(f"{name}.json" for name in described), "model.safetensors"]:
+    hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file, local_dir=folder)
 config, tokenizer, chat = (
     json.loads((folder / f"{name}.json").read_text("utf-8"))
     for name in ("config", "tokenizer", "tokenizer_config")

@@ -1,5 +1,6 @@
 import os
 import shutil
+import socket
 from contextlib import ExitStack
 from importlib.resources import files
 from itertools import count
@@ -7,14 +8,16 @@ from itertools import count
 import pytest
 from hypothesis import HealthCheck, settings
 
-from orchestrator.api import Result
 from orchestrator.cluster.connect import connected
+from orchestrator.reports.publish import publish
+from orchestrator.results import of_run
 from orchestrator.run.execute import execute
-from orchestrator.run.rig import Rig
+from orchestrator.run.resources import Resources
 from orchestrator.scenario.read import build, read_settings
-from orchestrator.storage import Folder
+from orchestrator.store.folder import Folder
 from tests.support.programs import CACHE, free_port, get, need, program, started, wait_for
 from tests.support.server import Server
+from tests.support.transports import transport  # noqa: F401
 
 settings.register_profile(
     "seeded",
@@ -26,18 +29,22 @@ settings.register_profile(
 settings.load_profile("seeded")
 os.environ |= {"HF_HUB_OFFLINE": "1", "AWS_EC2_METADATA_DISABLED": "true"}
 os.environ.pop("OPENAI_API_KEY", None)
+os.environ.pop("ANTHROPIC_API_KEY", None)
 
 
 def shares_ray(item):
-    return bool({"rig", "llama"} & set(item.fixturenames))
+    return bool({"resources", "llama"} & set(item.fixturenames))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `scripts/test`, the tests that share one Ray have one process, and the rest another."""
-    items.sort(key=lambda item: "cluster" not in item.fixturenames)
+    """Under `scripts/test`, the tests that share one Ray have one process, and come first."""
     for item in items:
-        item.add_marker(pytest.mark.xdist_group("ray" if shares_ray(item) else "rest"))
+        if "cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.cluster)
+            item.add_marker(pytest.mark.xdist_group("cluster"))
+        elif shares_ray(item):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 def pytest_runtest_setup(item):
@@ -46,26 +53,37 @@ def pytest_runtest_setup(item):
         os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
 
 
+@pytest.fixture(autouse=True)
+def no_socket_where_none_is_needed(request, monkeypatch):
+    """Ray cannot start without one either."""
+    if request.path.parent.name in ("reducer", "study", "reports"):
+        monkeypatch.setattr(
+            socket.socket, "__init__", lambda *_, **__: pytest.fail("it opened a socket")
+        )
+
+
 @pytest.fixture(scope="session")
-def rig():
+def resources():
     """One Ray, and clients that last from test to test."""
-    with connected(), Rig() as shared:
+    with connected(), Resources() as shared:
         yield shared
 
 
 @pytest.fixture
-def run(rig, tmp_path):
+def run(resources, tmp_path):
     """Runs `key=value` settings over short defaults, and returns the `Result`."""
     serials = count()
 
     def run(target, *overrides):
         urls = [target.url] if isinstance(target, Server) else target
         given = {"target": {"url": urls}} if urls else {}
-        if not any(word.startswith(("dataset.path", "dataset.mix")) for word in overrides):
+        if not any(
+            word.startswith(("dataset.path", "dataset.mix", "dataset.source")) for word in overrides
+        ):
             given["dataset"] = {"input_tokens": 16, "output_tokens": 4}
         scenario = build(read_settings(given, ["cluster.clients=1", *overrides]))
         folder = Folder.at(scenario.output.dir or str(tmp_path / f"run-{next(serials)}"))
-        return Result(execute(rig, scenario, folder), folder)
+        return of_run(execute(resources, scenario, folder, publish), folder)
 
     return run
 

@@ -1,6 +1,34 @@
 """tokenstorm's public Python API. All else, in `orchestrator` and `workers`, is internal."""
 
-from orchestrator.api import Result, load, run
-from orchestrator.errors import InputError, TargetError, TokenstormError
+from importlib.util import find_spec as _find_spec
+from pathlib import Path as _Path
 
-__all__ = ["InputError", "Result", "TargetError", "TokenstormError", "load", "run"]
+# Those two names are common, and Python looks in the user's own folder first.
+for _package in ("orchestrator", "workers"):
+    _spec = _find_spec(_package)
+    if _spec and _spec.origin and _Path(_spec.origin).parents[1] != _Path(__file__).parents[1]:
+        raise ImportError(
+            f"{_spec.origin} hides tokenstorm's own package `{_package}`. Rename it, or import "
+            "tokenstorm from another folder."
+        )
+
+from orchestrator.api import Connection, compare, connect, load, run, search, sweep  # noqa: E402
+from orchestrator.errors import InputError, TargetError, TokenstormError  # noqa: E402
+from orchestrator.results import Result  # noqa: E402
+from orchestrator.workload.own import Session, Step  # noqa: E402
+
+__all__ = [
+    "Connection",
+    "InputError",
+    "Result",
+    "Session",
+    "Step",
+    "TargetError",
+    "TokenstormError",
+    "compare",
+    "connect",
+    "load",
+    "run",
+    "search",
+    "sweep",
+]

@@ -1,4 +1,5 @@
 # One run on a cluster that KubeRay makes for it and then removes. This file has not been run.
+# It needs KubeRay 1.6 or later. rayVersion must be that of the Ray in the image.
 # The image needs tokenstorm installed, its conf/ at /conf, and credentials for the bucket.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -10,6 +11,8 @@ spec:
     'output.dir=s3://my-bucket/runs/{date}-{time}'
   shutdownAfterJobFinishes: true
   rayClusterSpec:
+    rayVersion: "2.61.0"
+    authOptions: {mode: token} # KubeRay makes the token, and gives it to every pod
     headGroupSpec:
       rayStartParams: {num-cpus: "0"} # the head is the driver's alone
       template:

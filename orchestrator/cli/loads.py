@@ -1,35 +1,40 @@
 """The commands that send load: `demo`, `run`, `sweep` and `search`."""
 
 from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.capacity import search as searching
-from orchestrator.capacity import sweep as sweeping
-from orchestrator.cli.peers import run_llm_load_test
-from orchestrator.console import counted, say, show
+from orchestrator.api import run_once, run_study
+from orchestrator.cli.compat import run_llm_load_test
+from orchestrator.compat.llm_load_test import is_config
+from orchestrator.console import show
 from orchestrator.errors import Exit
-from orchestrator.peers.llm_load_test import is_config
-from orchestrator.reducer.summary import exit_code
-from orchestrator.reports.series import publish_series
-from orchestrator.reports.terminal import run_text
+from orchestrator.reports.terminal import show_run
+from orchestrator.results import Result
 from orchestrator.run.dry import dry_run_text
-from orchestrator.run.execute import execute
-from orchestrator.run.output import SERIES, choose_folder
-from orchestrator.run.rig import Rig
 from orchestrator.scenario.read import Settings, build, merge, read_settings, read_yaml
 from orchestrator.scenario.rules import section_of
+from orchestrator.study import search as searching
+from orchestrator.study import sweep as sweeping
+from orchestrator.study.dry import search_lines, sweep_lines
+
+_SMALL_AGENTS: Settings = {"prefix_tokens": 2000, "input_tokens": 400, "output_tokens": 16}
+_SMALL_AGENTS |= {"agent": {"steps": 6, "tool_time": 0.2, "subagents": 0.3}}
 
 
 def demo(options: Namespace) -> Exit:
     given = read_settings(None, options.settings)
     load, dataset = section_of(given, "load"), section_of(given, "dataset")
     defaults: Settings = {"serve": {"engine": "simulator"}, "load": {}}
+    agents = dataset.get("kind") == "agent" or "agent" in dataset
     if not load.keys() & {"rate", "concurrency", "stages", "speedup"}:
-        defaults["load"]["rate"] = 15
+        defaults["load"] = {"concurrency": 16} if agents else {"rate": 15}
     if not load.keys() & {"duration", "requests", "stages"}:
-        defaults["load"] |= {"duration": 8, "warmup": 1}
-    if not dataset.keys() & {"path", "mix"}:
-        defaults["dataset"] = {"output_tokens": 64}
+        defaults["load"] |= (
+            {"duration": 12, "warmup": 3} if agents else {"duration": 8, "warmup": 1}
+        )
+    if not dataset.keys() & {"path", "mix", "source"}:
+        defaults["dataset"] = _SMALL_AGENTS if agents else {"output_tokens": 64}
     return _run(merge(defaults, given), dry=options.dry_run)
 
 
@@ -44,17 +49,20 @@ def sweep(options: Namespace) -> Exit:
     settings = read_settings(*_file_and_overrides(options.settings))
     points = sweeping.points_of(settings)
     if options.dry_run:
-        names = "".join(f"\n#   {point.name}" for point, _ in points)
-        show(dry_run_text(points[0][1]))
-        show(f"# That is the first of {counted(len(points), 'point')}:{names}")
+        scenario = build(settings)
+        lines = sweep_lines(points, searching=scenario.sweep.search)
+        show(dry_run_text(replace(points[0][1], sweep=scenario.sweep), list(lines)))
         return Exit.OK
-    return _series(settings, "sweep")
+    return _shown(run_study(settings, "sweep", show))
 
 
 def search(options: Namespace) -> Exit:
     settings = read_settings(*_file_and_overrides(options.settings))
-    searching.check_searchable(build(settings))
-    return _run(settings, dry=True) if options.dry_run else _series(settings, "search")
+    searching.check_searchable(scenario := build(settings))
+    if options.dry_run:
+        show(dry_run_text(scenario, list(search_lines(scenario))))
+        return Exit.OK
+    return _shown(run_study(settings, "search", show))
 
 
 def _file_and_overrides(words: list[str]) -> tuple[Settings, list[str]]:
@@ -64,32 +72,13 @@ def _file_and_overrides(words: list[str]) -> tuple[Settings, list[str]]:
 
 
 def _run(settings: Settings, *, dry: bool) -> Exit:
-    scenario = build(settings)
     if dry:
-        show(dry_run_text(scenario))
+        show(dry_run_text(build(settings)))
         return Exit.OK
-    if scenario.sweep.grid or scenario.sweep.variants:
-        say("This is one run, without the scenario's sweep; `tokenstorm sweep` runs that.")
-    folder = choose_folder(scenario.output.dir)
-    with Rig() as rig:
-        summary = execute(rig, scenario, folder)
-        show(f"{run_text(summary)}\nResults: {folder}")
-    return exit_code(summary)
+    return _shown(run_once(settings, show_run))
 
 
-def _series(settings: Settings, kind: str) -> Exit:
-    scenario = build(settings)
-    folder = choose_folder(scenario.output.dir)
-    try:
-        with Rig() as rig:
-            if kind == "sweep":
-                sweeping.sweep(rig, settings, folder)
-            else:
-                searching.search(rig, scenario, folder)
-    except KeyboardInterrupt:
-        if folder.has(SERIES):
-            show(f"{publish_series(folder)[0]}\nTo resume: output.dir={folder}")
-        raise
-    text, code = publish_series(folder)
-    show(f"{text}\nResults: {folder}")
-    return code
+def _shown(result: Result) -> Exit:
+    """A run's summary was shown as soon as it was known."""
+    show(f"{result.text}\n" * (result.kind != "run") + f"Results: {result._folder}")
+    return Exit(result.exit_code)

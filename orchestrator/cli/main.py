@@ -1,13 +1,14 @@
 """`tokenstorm COMMAND ...`. Commands are imported only when run, so that `--help` is instant."""
 
 import argparse
-import os
 import signal
 import sys
+from contextlib import suppress
 from importlib import import_module
 
-from orchestrator.console import say
+from orchestrator.console import say, waiting
 from orchestrator.errors import Exit, TokenstormError
+from orchestrator.run.signals import ending_signals
 
 _EXAMPLES = """examples:
   tokenstorm demo
@@ -21,11 +22,9 @@ _SCENARIO = "[SCENARIO.yaml] [key=value ...]"
 
 
 def _share(text: str) -> float:
-    try:
+    with suppress(ValueError):
         if 0 <= (share := float(text.removesuffix("%")) / (100 if "%" in text else 1)) < 1:
             return share
-    except ValueError:
-        pass
     raise argparse.ArgumentTypeError("must be a share below 1, like 0.05 or 5%")
 
 
@@ -61,37 +60,25 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("settings", nargs="*", metavar="key=value", help="see docs/scenario.md")
         sub.add_argument("--dry-run", action="store_true", help="show what would be sent, and stop")
 
-    sub = command(
-        "report", "results", "rebuild a result from its shards", "DIR [slo.key=value ...]"
-    )
+    sub = command("report", "results", "rebuild a result", "DIR [slo.key=value ...]")
     sub.add_argument("dir", metavar="DIR", help="a result's folder or URI")
     sub.add_argument("settings", nargs="*", metavar="slo.key=value", help="another SLO to judge by")
 
-    compare = command(
-        "compare", "results", "two results side by side, as a gate", "BASE NEW [options]"
-    )
-    compare.add_argument("base", metavar="BASE", help="one result, or a folder of earlier ones")
-    compare.add_argument("new", metavar="NEW", help="the result to judge")
-    compare.add_argument("--markdown", metavar="FILE", help="also write Markdown; - for stdout")
-    compare.add_argument(
-        "--output", metavar="DIR", help="for report.html (default: NEW/comparison)"
-    )
+    compare = command("compare", "results", "two results, as a gate", "BASE NEW [options]")
+    add = compare.add_argument
+    add("base", metavar="BASE", help="one result, or a folder of earlier ones")
+    add("new", metavar="NEW", help="the result to judge")
+    add("--markdown", metavar="FILE", help="also write Markdown; - for stdout")
+    add("--json", metavar="FILE", help="also write the verdict as JSON; - for stdout")
+    add("--junit", metavar="FILE", help="also write JUnit XML; - for stdout")
+    add("--output", metavar="DIR", help="for report.html (default: NEW/comparison)")
     history = command("history", "results", "many results over time", "DIR [options]")
     history.add_argument("dir", metavar="DIR", help="a folder of results")
-    for sub in (compare, history):
-        sub.add_argument(
-            "--tolerance",
-            type=_share,
-            default=0.05,
-            help="the least change that counts (default: 5%%)",
-        )
-        sub.add_argument(
-            "--last",
-            type=_count,
-            default=7,
-            metavar="N",
-            help="earlier results in a baseline (default: 7)",
-        )
+    for add in (compare.add_argument, history.add_argument):
+        add("--tolerance", type=_share, default=0.05, help="least change to count (default: 5%%)")
+        add("--last", type=_count, default=7, help="results in a baseline (default: 7)")
+
+    command("schema", "schema", "print the scenario's JSON Schema, for editors", "")
 
     # These two parse their own options.
     commands.add_parser("simulate", help="serve the simulator")
@@ -99,17 +86,23 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _unknown(flags: list[str]) -> str:
+    key_for_flag = import_module("orchestrator.scenario.read").key_for_flag
+    meant = [f" For {flag}, write {key}=VALUE." for flag in flags if (key := key_for_flag(flag))]
+    unknown = " ".join(flags) or "arguments"
+    return f"unknown {unknown}; scenario keys are given like load.rate=20.{''.join(meant)}"
+
+
 def _dispatch(arguments: list[str]) -> int:
     parser = _parser()
     if arguments[:1] == ["simulate"]:
         return int(import_module("orchestrator.cli.simulate").simulate(arguments[1:]))
     if arguments[:1] == ["bench-serve"]:
-        parsed = import_module("orchestrator.peers.vllm_flags").parse(arguments[1:])
-        return int(import_module("orchestrator.cli.peers").bench_serve(*parsed))
+        parsed = import_module("orchestrator.compat.vllm_flags").parse(arguments[1:])
+        return int(import_module("orchestrator.cli.compat").bench_serve(*parsed))
     options, rest = parser.parse_known_args(arguments)
     if rest and (any(word.startswith("-") for word in rest) or "settings" not in options):
-        flags = " ".join(word.partition("=")[0] for word in rest if word.startswith("-"))
-        parser.error(f"unknown {flags or 'arguments'}; scenario keys are given like load.rate=20")
+        parser.error(_unknown([word.partition("=")[0] for word in rest if word.startswith("-")]))
     if rest:  # argparse stops collecting them at a flag
         options.settings += rest
     if options.version:
@@ -117,12 +110,14 @@ def _dispatch(arguments: list[str]) -> int:
     elif options.command is None:
         parser.print_help()
     else:
-        return int(getattr(import_module(options.module), options.command)(options))
+        with waiting("Loading tokenstorm"):
+            module = import_module(options.module)
+        return int(getattr(module, options.command)(options))
     return Exit.OK
 
 
 def main() -> int:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in ending_signals():
         signal.signal(number, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         getattr(stream, "reconfigure", lambda **_: None)(errors="replace")
@@ -133,9 +128,6 @@ def main() -> int:
         return error.exit_code
     except KeyboardInterrupt:
         say("Interrupted.")
-        return Exit.INTERRUPTED
-    except BrokenPipeError:  # as under `| head`
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return Exit.INTERRUPTED
     except ModuleNotFoundError as error:
         say(

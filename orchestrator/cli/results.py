@@ -1,53 +1,58 @@
 """The commands that read results: `report`, `compare` and `history`."""
 
 from argparse import Namespace
+from dataclasses import asdict
 from pathlib import Path
 
-from orchestrator.capacity import compare as gate
-from orchestrator.capacity.outcomes import Outcome, is_result, read_history, read_outcome
-from orchestrator.capacity.series import read_series
+from orchestrator.api import compared
 from orchestrator.console import say, show
 from orchestrator.errors import Exit, InputError, StorageError
-from orchestrator.reducer.summary import exit_code
-from orchestrator.reports.comparison import comparison_markdown, comparison_page, comparison_text
+from orchestrator.findings import verdict
+from orchestrator.reports.comparison import comparison_page, comparison_text
+from orchestrator.reports.exports import EXPORTS
 from orchestrator.reports.history import history_report
 from orchestrator.reports.page import REPORT, Page, write_page
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
-from orchestrator.reports.terminal import run_text
-from orchestrator.run.manifest import MANIFEST, read_manifest
-from orchestrator.run.output import SERIES
+from orchestrator.reports.terminal import show_run
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.rules import section_of
 from orchestrator.scenario.schema import Slo
-from orchestrator.storage import Folder
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
+from orchestrator.study.outcomes import is_result, read_history
+from orchestrator.study.series import read_series
 
 
 def report(options: Namespace) -> Exit:
     folder, given = Folder.at(options.dir), read_settings(None, options.settings)
     if others := given.keys() - {"slo"}:
         raise InputError(f"report takes only slo.* keys; another {min(others)} needs a new run.")
-    text, code = _rebuild(folder, given)
-    show(f"{text}\nResults: {folder}")
+    if folder.has(SERIES):
+        text, code = _rebuild_series(folder, given)
+        show(text)
+    else:
+        findings = publish(folder, _changed_slo(folder, given), show_run).findings
+        # The run may have been interrupted, but this command was not.
+        code = verdict(finding for finding in findings if finding.severity != "interrupted")
+    show(f"Results: {folder}")
     return code
 
 
-def _rebuild(folder: Folder, given: Settings) -> tuple[str, Exit]:
-    if not folder.has(SERIES):
-        summary = publish(folder, _changed_slo(read_manifest(folder).scenario, given))
-        if summary["state"] == "interrupted":  # the run was, but this command was not
-            return run_text(summary), exit_code(summary | {"state": None})
-        return run_text(summary), exit_code(summary)
+def _rebuild_series(folder: Folder, given: Settings) -> tuple[str, Exit]:
     series = read_series(folder)
-    if given and (series.kind == "search" or series.scenario["sweep"]["search"]):
+    if given and (series.kind == "search" or series.scenario.sweep.search):
         raise InputError("a search chose its points by its own SLO; for another, search again.")
     for inner in (folder / point.dir for point in series.points if point.dir):
-        if inner.has(MANIFEST) or inner.has(SERIES):
-            _rebuild(inner, given)
+        if inner.has(SERIES):
+            _rebuild_series(inner, given)
+        elif inner.has(MANIFEST):
+            publish(inner, _changed_slo(inner, given))
     return publish_series(folder)
 
 
-def _changed_slo(scenario: Settings, given: Settings) -> Slo:
+def _changed_slo(folder: Folder, given: Settings) -> Slo:
+    scenario = asdict(read_manifest(folder).scenario)
     kept = scenario["slo"]
     if "preset" in section_of(given, "slo"):
         kept = {name: value for name, value in kept.items() if name not in ("ttft_ms", "tpot_ms")}
@@ -56,20 +61,21 @@ def _changed_slo(scenario: Settings, given: Settings) -> Slo:
 
 
 def compare(options: Namespace) -> Exit:
-    base, new = Folder.at(options.base), read_outcome(Folder.at(options.new))
-    if is_result(base):
-        baselines = [read_outcome(base)]
-    else:
-        baselines = gate.baselines_for(new, _history(base), options.last)
-    comparison = gate.compare(baselines, new, options.tolerance)
-    markdown = comparison_markdown(comparison)
-    show(markdown if options.markdown == "-" else comparison_text(comparison))
-    if options.markdown not in (None, "-"):
+    base, new = Folder.at(options.base), Folder.at(options.new)
+    comparison = compared(base, new, options.tolerance, options.last)
+    files = {form: path for form in EXPORTS if (path := getattr(options, form))}
+    piped = [form for form, path in files.items() if path == "-"]
+    if len(piped) > 1:
+        raise InputError(
+            f"--{piped[0]} and --{piped[1]} cannot both go to stdout; give one a file."
+        )
+    show(EXPORTS[piped[0]](comparison) if piped else comparison_text(comparison))
+    for form in files.keys() - piped:
         try:
-            Path(options.markdown).write_text(markdown, "utf-8")
+            Path(files[form]).write_text(EXPORTS[form](comparison), "utf-8")
         except OSError as error:
-            raise InputError(f"cannot write {options.markdown}: {error.strerror}.") from None
-    _save(options.output, new.folder / "comparison", comparison_page(comparison))
+            raise InputError(f"cannot write {files[form]}: {error.strerror}.") from None
+    _save(options.output, new / "comparison", comparison_page(comparison))
     return comparison.exit_code
 
 
@@ -77,16 +83,12 @@ def history(options: Namespace) -> Exit:
     folder = Folder.at(options.dir)
     if is_result(folder):
         raise InputError(f"{folder} is one result; history takes the folder that holds many.")
-    text, page = history_report(folder, _history(folder), options.last, options.tolerance)
+    if not (found := read_history(folder)):
+        raise InputError(f"{folder} holds no run, sweep or search.")
+    text, page = history_report(folder, found, options.last, options.tolerance)
     show(text)
     _save(None, folder, page)
     return Exit.OK
-
-
-def _history(folder: Folder) -> list[Outcome]:
-    if not (found := read_history(folder)):
-        raise InputError(f"{folder} holds no run, sweep or search.")
-    return found
 
 
 def _save(given: str | None, default: Folder, page: Page) -> None:
@@ -95,7 +97,7 @@ def _save(given: str | None, default: Folder, page: Page) -> None:
     if is_result(folder):
         raise InputError(f"{folder} holds a result with its own {REPORT}; choose another --output.")
     try:
-        write_page(folder, page)
+        write_page(folder, page, alone=True)
         say(f"Report: {folder / REPORT}")
     except StorageError as error:
         say(f"warning: {error}, so there is no {REPORT}.")

@@ -1,17 +1,16 @@
 """`tokenstorm simulate`."""
 
+import asyncio
 import os
 
 from orchestrator.errors import Exit, InputError
-from workers.serving.speeds import parser
+from workers.serving.simulator import parser, serve
 
 
 def simulate(arguments: list[str]) -> Exit:
     options = parser().parse_args(arguments)
-    from workers.serving.simulator import serve
-
     try:
-        serve(arguments)
+        asyncio.run(serve(options))
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise InputError(

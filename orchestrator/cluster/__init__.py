@@ -1,1 +1,1 @@
-"""Ray: joining or embedding a cluster, and placing clients and servers on it."""
+"""Ray: joining or embedding a cluster, and placing actors on it."""

@@ -1,10 +1,6 @@
-"""Joins the Ray cluster that we are in or are pointed at, or embeds a private one.
-
-Ray is imported late here, since it reads its settings from the environment as it loads.
-"""
+"""Joins the Ray cluster that we are in or are pointed at, or embeds a private one."""
 
 import logging
-import math
 import os
 import secrets
 import shutil
@@ -13,25 +9,33 @@ import socket
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from orchestrator.console import one_line
+import ray
+from ray._private import node, ray_constants, utils, worker
+
+from orchestrator.console import one_line, waiting
 from orchestrator.errors import InputError
+from workers.client.tuning import cores
 
 _PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this keeps Ray on 127.0.0.1
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
 UNNICED = {"RAY_worker_niceness": "0"}  # Ray would run our actors at a low priority
+# Ray puts the working folder first on its workers' import path, where a user's workers.py or
+# random.py would stand in for the real one. So it is started from the folder that holds our code.
+_CODE = Path(__file__).parents[2]
+_CLIENT_BYTES = 150 << 20
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
 _EMBEDDED = "tokenstorm-embedded"  # a label on the node of a Ray that we started
+_shut_down = waiting("Stopping Ray")(ray.shutdown)
 
 
 def in_job() -> bool:
@@ -43,40 +47,36 @@ def on_kubernetes() -> bool:
 
 
 def is_embedded() -> bool:
-    import ray
-
-    return any(_EMBEDDED in node["Labels"] for node in ray.nodes())  # type: ignore[no-untyped-call]
+    return any(_EMBEDDED in each["Labels"] for each in ray.nodes())  # type: ignore[no-untyped-call]
 
 
-def cores() -> int:
-    """The cores that this process may use, under `taskset` and in a container too."""
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(usable or 1, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        return usable or 1
+def check_room_here(address: str | None, clients: int) -> None:
+    """Refuse more clients than this machine has memory for, where they would all run on it."""
+    here = is_embedded() if ray.is_initialized() else address is None and not in_job()
+    most = max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _CLIENT_BYTES)
+    if here and clients > most:
+        raise InputError(
+            f"cluster.clients is past the limit of {most:,} that this machine has memory for. It has "
+            f"cores for {max(1, cores() - 1)}; for more, use a cluster (cluster.address)."
+        )
 
 
 @contextmanager
 def connected(address: str | None = None) -> Iterator[None]:
     """Ray, for the length of the block. One that the program has already started is left as it is."""
-    embed = address is None and not in_job()
     with ExitStack() as stack:
-        with _environment(_PRIVATE if embed else {}):
-            import ray
         if not ray.is_initialized():
             with _own_signals():
-                if embed:
+                if address is None and not in_job():
                     _embed(stack)
                 else:
+                    stack.callback(_shut_down)
                     _join(None if in_job() else address)
-                    stack.callback(ray.shutdown)
         yield
 
 
+@waiting("Joining the Ray cluster")
 def _join(address: str | None) -> None:
-    import ray
 
     advice = "cluster.address takes `auto` or the head's HOST:6379, on a node of the cluster."
     if address and "://" in address:
@@ -85,34 +85,49 @@ def _join(address: str | None) -> None:
         if address and address != "auto":  # Ray itself would keep trying for minutes
             host, _, port = address.rpartition(":")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
-        ray.init(address=address, **_QUIET)
+        with chdir("." if in_job() else _CODE):
+            ray.init(address=address, **_QUIET)
     except Exception as error:  # Ray's errors here have no common class
         raise InputError(f"cannot join the Ray cluster: {one_line(str(error))}. {advice}") from None
 
 
+@waiting("Starting Ray")
 def _embed(stack: ExitStack) -> None:
-    import ray
-    from ray._private import node, ray_constants, utils
+
+    # The dashboard's process is the one that asks cloud metadata addresses where it is running, so
+    # we leave it out. The monitors and the full agent would only take CPU from the clients.
+    patches = [
+        (ray_constants, "ENABLE_RAY_CLUSTER", False),
+        (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # or it builds a second venv
+        (utils, "get_dashboard_dependency_error", ImportError),
+        *((node.Node, name, mock.DEFAULT) for name in _LEFT_OUT),
+    ]
+    unheard = (worker, "_worker_logs_enabled", False)  # the raylet's warnings are not for our users
+    if missing := [name for owner, name, _ in [*patches, unheard] if not hasattr(owner, name)]:
+        raise InputError(
+            f"Ray {ray.__version__} lacks {', '.join(missing)}, by which we keep it on this machine. "
+            "Install the version in constraints.txt, or start Ray yourself and set cluster.address."
+        )
 
     # Socket paths within may not pass 107 bytes, which a deep TMPDIR would make them.
     base = tempfile.gettempdir()
     scratch = tempfile.mkdtemp(prefix="ts", dir=base if len(base) < 24 else "/tmp")
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    stack.enter_context(
-        _environment(_PRIVATE | {"RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN)})
-    )
-    stack.callback(ray.shutdown)
+    token = os.environ.get("RAY_AUTH_TOKEN", _TOKEN)
+    stack.enter_context(_environment(_PRIVATE | {"RAY_AUTH_TOKEN": token}))
+    stack.enter_context(mock.patch.object(*unheard))
+    stack.callback(_shut_down)
 
-    # The dashboard's process is the one that asks cloud metadata addresses where it is running, so
-    # we leave it out. Should a later Ray start it some other way, this file in its home still keeps
-    # it from asking. The monitors and the full agent would only take CPU from the clients.
+    # Should the dashboard start some other way, this file in its home still keeps it from asking.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
-    with (
-        _environment({"HOME": scratch, **UNNICED}),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False, create=True),
-        mock.patch.object(utils, "get_dashboard_dependency_error", ImportError, create=True),
-        mock.patch.multiple(node.Node, create=True, **dict.fromkeys(_LEFT_OUT, mock.DEFAULT)),
-    ):
+    with ExitStack() as starting:
+        starting.enter_context(_environment({"HOME": scratch, **UNNICED}))
+        starting.enter_context(chdir(_CODE))
+        # Ray's processes inherit this, and so outlive a closed terminal until the records are saved.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+        starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
+        for patch in patches:
+            starting.enter_context(mock.patch.object(*patch))
         ray.init(
             address="local",
             num_cpus=1,  # as many workers start at once; our actors here ask for no CPU
@@ -127,16 +142,15 @@ def _embed(stack: ExitStack) -> None:
 
 @contextmanager
 def _environment(values: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    """Unlike `mock.patch.dict`, this keeps what Ray itself sets meanwhile."""
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 @contextmanager

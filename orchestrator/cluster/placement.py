@@ -1,22 +1,20 @@
 """Reserves room on the cluster, or says what was needed and what the cluster has."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from orchestrator.cluster.connect import UNNICED, is_embedded, on_kubernetes
-from orchestrator.console import counted, say
+from orchestrator.cluster.actors import Actor
+from orchestrator.cluster.connect import is_embedded, on_kubernetes
+from orchestrator.console import counted, first_of, say
 from orchestrator.errors import InputError
 
 NODE_ID = "ray.io/node-id"
 _AUTOSCALER_WAIT_S, _FIXED_WAIT_S = 600, 10
-_MOST_NODES_SHOWN = 8
 
 
 @dataclass(frozen=True)
@@ -37,73 +35,55 @@ class Node:
     def __str__(self) -> str:
         parts = [counted(self.resources.get("CPU", 0), "CPU")]
         if gpus := self.resources.get("GPU"):
-            kinds = [
-                r.partition(":")[2] for r in self.resources if r.startswith("accelerator_type:")
-            ]
+            kinds = [name.split(":")[1] for name in self.resources if "accelerator_type:" in name]
             parts.append(counted(gpus, " ".join([*kinds, "GPU"])))
-        parts += [
-            f"{k}={v}"
-            for k, v in self.labels.items()
-            if "ray.io/" not in k and "tokenstorm" not in k
-        ]
+        theirs = [name for name in self.labels if not name.startswith(("ray.io/", "tokenstorm"))]
+        parts += [f"{name}={self.labels[name]}" for name in theirs]
         return f"{self.name} ({', '.join(parts)})"
 
 
 def nodes() -> list[Node]:
-    return [
-        Node(
-            n["NodeID"],
-            n["NodeManagerHostname"],
-            n["NodeManagerAddress"],
-            n["Resources"],
-            n["Labels"],
-        )
-        for n in ray.nodes()  # type: ignore[no-untyped-call]
-        if n["Alive"]
-    ]
+    fields = ("NodeID", "NodeManagerHostname", "NodeManagerAddress", "Resources", "Labels")
+    return [Node(*map(node.get, fields)) for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
 
 
-def reserve(
-    bundles: Sequence[dict[str, float]],
-    labels: dict[str, str],
-    strategy: str,
-    wait_s: float | None,
-    needed: str,
-    remedy: str,
-) -> PlacementGroup:
-    try:
+def own_node_id() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+class Reservation:
+    """Bundles of resources, which we hold all or none of."""
+
+    def __init__(self, bundles: list[dict[str, float]], labels: dict[str, str], how: str) -> None:
         selectors = [labels] * len(bundles) if labels else None
-        group: PlacementGroup = placement_group(
-            list(bundles), strategy, bundle_label_selector=selectors
-        )
-    except ValueError as error:
-        raise InputError(f"cluster.labels: {error}") from None
-    wait_s = _default_wait_s() if wait_s is None else wait_s
-    began = monotonic()
-    try:
-        if not group.wait(2):
+        try:
+            self._group = ray.util.placement_group(bundles, how, bundle_label_selector=selectors)
+        except ValueError as error:
+            raise InputError(f"cluster.labels: {error}") from None
+
+    def wait(self, wait_s: float | None, needed: str, remedy: str) -> list[Node]:
+        """The node of each bundle, once there is room."""
+        wait_s = _default_wait_s() if wait_s is None else wait_s
+        began = monotonic()
+        if not self._group.wait(2):
             say(f"Waiting up to {wait_s:g} s for room for {needed}.")
-            while not group.wait(1):
+            while not self._group.wait(1):
                 if monotonic() - began > wait_s:
                     raise InputError(
                         f"no room for {needed}. {_describe_cluster()} {remedy}, or give an "
                         "autoscaler longer with cluster.wait."
                     )
-    except BaseException:
-        remove_placement_group(group)
-        raise
-    return group
+        by_id = {node.id: node for node in nodes()}
+        placed = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        return [by_id[placed[bundle]] for bundle in sorted(placed)]
 
+    def start(self, kind: type, bundle: int, **resources: Any) -> Actor:
+        placed = PlacementGroupSchedulingStrategy(self._group, bundle)
+        return Actor(kind, scheduling_strategy=placed, **resources)
 
-def start_actor(kind: type, group: PlacementGroup | None, bundle: int, **resources: Any) -> Any:
-    placed = PlacementGroupSchedulingStrategy(group, bundle) if group else None
-    environment = None if is_embedded() else {"env_vars": UNNICED}
-    options = {
-        "scheduling_strategy": placed,
-        "runtime_env": environment,
-        "enable_task_events": False,
-    }
-    return ray.remote(kind).options(**options, **resources).remote()
+    def release(self) -> None:
+        """This also ends the actors in it."""
+        ray.util.remove_placement_group(self._group)
 
 
 def _values(selector: str) -> list[str]:
@@ -120,9 +100,5 @@ def _default_wait_s() -> float:
 
 def _describe_cluster() -> str:
     alive, free = nodes(), ray.available_resources()
-    listed = "; ".join(map(str, alive[:_MOST_NODES_SHOWN]))
-    more = f" and {len(alive) - _MOST_NODES_SHOWN} more" if len(alive) > _MOST_NODES_SHOWN else ""
-    return (
-        f"The cluster has {listed}{more}, with {counted(free.get('CPU', 0), 'CPU')} and "
-        f"{counted(free.get('GPU', 0), 'GPU')} free."
-    )
+    cpus, gpus = (counted(free.get(kind, 0), kind) for kind in ("CPU", "GPU"))
+    return f"The cluster has {first_of(alive, 8, '; ')}, with {cpus} and {gpus} free."

@@ -1,78 +1,84 @@
-"""A run's digest beside its manifest: the views that the figures, verdicts and charts all use."""
+"""A run's rows and digest beside its manifest: what the figures, findings and charts are made from."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from orchestrator.reducer.digest import Digest
-from orchestrator.reducer.percentiles import Floats, Mask
-from orchestrator.run.manifest import Manifest
-from orchestrator.scenario.schema import Slo
+from orchestrator.findings import Finding
+from orchestrator.reducer.digest import Digest, Piece, Setting
+from orchestrator.reducer.percentiles import Floats, Mask, Samples
+from orchestrator.reducer.sections import Sections
+from orchestrator.store.manifest import Manifest
+from workers.model.record import STATUSES, Status
 
 
-@dataclass(frozen=True)
 class Analysis:
-    manifest: Manifest
-    digest: Digest
-    slo: Slo
-    telemetry: pd.DataFrame | None = None
+    def __init__(self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece]) -> None:
+        self.manifest, self.scenario, self.slo = manifest, manifest.scenario, manifest.scenario.slo
+        self.telemetry: pd.DataFrame | None = None
+        self.findings: list[Finding] = []  # about the folder's files
+        self.requests = Sections(setting.labels, setting.closed_loop)  # the warm-up's included
+        self._choices, self.digest = Sections(setting.labels, setting.closed_loop), Digest()
+        for piece in pieces:
+            self.requests.add(piece.requests)
+            self._choices.add(piece.choices)
+            self.digest = self.digest.plus(piece.digest)
 
-    def __getitem__(self, column: str) -> NDArray[Any]:
-        """A value for each record, the warm-up's included."""
-        return self.digest.requests[column].to_numpy()
+    def rows_of(self, metric: str) -> Sections:
+        return self._choices if metric == "tpot" else self.requests
 
-    def where(self, column: str, *values: object) -> Mask:
-        return self.digest.requests[column].isin(values).to_numpy()
+    def latencies(self, metric: str) -> Samples:
+        return self.rows_of(metric).samples(lambda r: r.latency(metric))
 
     @cached_property
-    def measured(self) -> Mask:
-        return ~self["warmup"].astype(bool)
+    def statuses(self) -> dict[Status, int]:
+        """How many requests ended each way, after the warm-up."""
+        counts = self.requests.totals_by(lambda r: r["status"], lambda r: r.measured)
+        codes = self.requests.labels.codes["status"]
+        return {status: int(counts[codes.get(status, -1)]) for status in STATUSES}
+
+    @property
+    def measured(self) -> int:
+        return sum(self.statuses.values())
+
+    @property
+    def ok(self) -> int:
+        return self.statuses["ok"]
 
     @cached_property
-    def ok(self) -> Mask:
-        return self.measured & self.where("status", "ok")
-
-    def samples(self, metric: str, rows: Mask | None = None) -> tuple[Floats, Floats]:
-        """When each sample of a metric was due, and its value, over the successful requests."""
-        rows = self.ok if rows is None else rows & self.ok
-        if metric == "tpot":
-            chosen = rows[self.digest.tpot_rows]
-            return self["due_s"][self.digest.tpot_rows[chosen]], self.digest.tpot_ms[chosen]
-        rows = rows & ~np.isnan(self[metric])
-        return self["due_s"][rows], self[metric][rows]
+    def end_s(self) -> float:
+        return self.requests.most(lambda r: r.end_s)
 
     @cached_property
     def window_s(self) -> tuple[float, float]:
         """From the warm-up's end to the end of sending if timed, or else to the last request's end."""
         since_s, until_s = self.manifest.window_s
         if math.isinf(until_s) or self.manifest.state == "running":
-            until_s = min(until_s, float(self["end_s"][self.measured].max(initial=since_s)))
+            until_s = min(until_s, self.requests.most(lambda r: r.end_s[r.measured], since_s))
         return since_s, max(since_s, until_s)
 
     def per_s(self, amount: float) -> float | None:
         seconds = self.window_s[1] - self.window_s[0]
         return round(float(amount) / seconds, 6) if seconds else None
 
-    def inside(self, column: str) -> Mask:
-        """The requests whose time in `column` lies in the window, and so count toward throughput.
+    def inside(self, times_s: Floats) -> Mask:
+        """What lies in the window counts toward throughput.
 
         The warm-up's stragglers count too: the server was working on them then.
         """
-        return np.asarray((self[column] >= self.window_s[0]) & (self[column] <= self.window_s[1]))
+        return np.asarray((times_s >= self.window_s[0]) & (times_s <= self.window_s[1]))
 
     @cached_property
     def missing(self) -> tuple[int, int]:
         """The planned requests that have no row: how many were lost, and how many never sent."""
-        clients = self.manifest.clients
-        rows = np.bincount(self["client"][self.measured].astype(int), minlength=len(clients))
+        manifest = self.manifest
+        rows = self.requests.totals_by(lambda r: r.client, lambda r: r.measured)
         lost = unsent = 0
-        damaged = self.manifest.state == "running" or len(self.ok) < (self.manifest.records or 0)
-        for entry in clients:
+        damaged = manifest.state == "running" or len(self.requests) < (manifest.records or 0)
+        for entry in manifest.clients:
             absent = max(0, (entry.planned or 0) - int(rows[entry.client]))
             if entry.lost or damaged:
                 lost += absent
@@ -80,10 +86,27 @@ class Analysis:
                 unsent += absent
         return lost, unsent
 
-    @cached_property
+    @property
+    def offered_per_s(self) -> float | None:
+        if self.manifest.offered_per_s is None or self.manifest.state != "complete":
+            return self.per_s(self.measured)
+        return self.manifest.offered_per_s
+
+    @property
     def held_back(self) -> int:
-        """Conversations that fell due, but were still waiting for a slot when the sending ended."""
-        planned = self.manifest.planned_conversations
-        if planned is None or self.manifest.state != "complete" or self.missing[0]:
+        """Sessions that fell due, but were still waiting for a slot when the sending ended."""
+        return self._never_begun if self.scenario.load.concurrency else 0
+
+    @property
+    def never_reached(self) -> int:
+        """Sessions that fell due with no cap in their way, and that we were too slow to send."""
+        return self._never_begun - self.held_back
+
+    @cached_property
+    def _never_begun(self) -> int:
+        manifest, planned = self.manifest, self.manifest.planned_conversations
+        if planned is None or manifest.state != "complete" or self.missing[0]:
             return 0
-        return max(0, planned - int((self.measured & (self["turn"] == 1)).sum()))
+        if manifest.stop_ns is None:  # a counted run waits for all, though its quota may run out
+            return 0
+        return max(0, planned - self.requests.count(lambda r: r.measured & (r.turn == 1)))

@@ -1,139 +1,188 @@
-"""The map step: a table of records becomes a digest, and digests merge exactly.
+"""The map step: a table of records becomes rows of numbers, and a digest of what is left over.
 
-A digest keeps a row of scalars for each request, but only counts of the chunk times, which are
-hundreds of times as many.
+Chunk times are hundreds of times as many as requests, so of those only counts are kept. Digests
+merge exactly, in any order.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
-from typing import Any
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from pandas.api.types import union_categoricals
 
 from orchestrator.reducer.chunks import Chunks, added
 from orchestrator.reducer.percentiles import Floats, Histogram, Ints
-from orchestrator.run.shards import read_shard
-from workers.orders import Json
-from workers.records import SCHEMA
+from orchestrator.reducer.rows import DELIVERING, STREAMING, Columns, Labels, Rows, or_zero
+from orchestrator.reducer.summary import ErrorKind
 
-_SLOWEST = 10
-_LABELS = ["status", "error", "token_count_source", "clock"]
-_LABELS += ["url", "peer", "header_value", "dataset"]
-_NUMBERS = ["client", "http_status", "stage", "turn", "retries"]
-_NUMBERS += [f"{kind}_tokens" for kind in ("input", "output", "cached", "reasoning")]
-_NUMBERS += ["planned_input_tokens", "planned_output_tokens"]
-_SPANS = {  # each metric, and the times that it runs from and to
-    "ttft": ("sent", "first_token"),
-    "first_answer": ("sent", "first_answer"),
-    "e2e": ("sent", "last_token"),
-    "ttft_from_due": ("due", "first_token"),
-    "e2e_from_due": ("due", "last_token"),
-    "send_lag": ("ready", "started"),
-    "connect": ("started", "sent"),
-    "cap_wait": ("due", "ready"),
-}
-DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
+SLOWEST = 10
+_MOST_MESSAGES = 100  # of each kind of failure
+_TIMES = ("due", "ready", "started", "sent", "first_token", "first_answer", "last_token", "end")
+_TOKENS = (
+    "input",
+    "output",
+    "cached",
+    "reasoning",
+    "planned_input",
+    "planned_output",
+    "ideal_cached",
+)
+_NUMBERS = ("request_index", "client", "http_status", "stage", "turn", "retries", "refusals")
+_LABELS = (
+    "status",
+    "token_count_source",
+    "clock",
+    "url",
+    "peer",
+    "header_value",
+    "dataset",
+    "session_status",
+    "canary",
+)
+_OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)
+
+Failure = tuple[str, int]  # a status, and an HTTP status or 0
+
+
+class Setting(NamedTuple):
+    start_ns: int
+    window_s: tuple[float, float]
+    closed_loop: bool
+    labels: Labels
+
+
+class SlowRequest(NamedTuple):
+    e2e_from_due_ms: float
+    request_id: str
+    trace_id: str | None
+    chunks_ms: Floats  # from the due time
 
 
 @dataclass(frozen=True)
 class Digest:
-    requests: pd.DataFrame  # metrics in ms; `*_s` are seconds from the start of the run
-    tpot_rows: Ints  # a sample for each choice: its row in `requests`, and its value
-    tpot_ms: Floats
-    itl: Histogram
-    doubtful_itl: Histogram  # those of the gaps that a late read may have changed
-    token_bins: Floats
-    slowest: list[Json]
-    traced: list[Json]
+    itl: Histogram = field(default_factory=Histogram)
+    respaced_itl: Histogram = field(default_factory=Histogram)  # see chunks.py
+    respaced_gaps: int = 0  # how many that changed
+    token_bins: Floats = field(default_factory=lambda: np.zeros(0))
+    slowest: list[SlowRequest] = field(default_factory=list)  # and then the slowest traced ones
+    failures: Counter[Failure] = field(default_factory=Counter)
+    messages: dict[Failure, Counter[str]] = field(default_factory=dict)  # the commonest
+
+    def plus(self, other: "Digest") -> "Digest":
+        slowest = sorted(self.slowest + other.slowest, key=lambda slow: -slow.e2e_from_due_ms)
+        messages = dict(self.messages)
+        for failure, more in other.messages.items():
+            both = messages.get(failure, Counter()) + more
+            messages[failure] = Counter(dict(both.most_common(_MOST_MESSAGES)))
+        return Digest(
+            self.itl.plus(other.itl),
+            self.respaced_itl.plus(other.respaced_itl),
+            self.respaced_gaps + other.respaced_gaps,
+            added(self.token_bins, other.token_bins),
+            slowest[:SLOWEST] + [slow for slow in slowest[SLOWEST:] if slow.trace_id][:SLOWEST],
+            self.failures + other.failures,
+            messages,
+        )
+
+    def errors(self) -> list[ErrorKind]:
+        """The commonest first, each with its commonest message."""
+        found = []
+        for (status, code), count in sorted(self.failures.items(), key=_commonest):
+            said = sorted(self.messages.get((status, code), Counter()).items(), key=_commonest)
+            found.append(ErrorKind(status, code or None, count, said[0][0] if said else ""))
+        return found
 
 
-def table_of(shards: Sequence[bytes]) -> pa.Table:
-    """The records in some shards, in plan order."""
-    batches = [batch for shard in shards for batch in read_shard(shard)]
-    return pa.Table.from_batches(batches, SCHEMA).sort_by("request_index").combine_chunks()
+def _commonest(counted: tuple[Any, int]) -> tuple[int, Any]:
+    return -counted[1], counted[0]
 
 
-def digest(table: pa.Table, start_ns: int, window_s: tuple[float, float]) -> Digest:
-    columns: dict[str, Any] = {name: _floats(table[name]) for name in _NUMBERS}
+class Piece(NamedTuple):
+    requests: Columns
+    choices: Columns  # a row for each TPOT, of which a request may have several
+    digest: Digest
+
+
+def digest(table: pa.Table, setting: Setting) -> Piece:
+    columns: Columns = {name: table[name].fill_null(-1).to_numpy() for name in _NUMBERS}
+    columns |= {name: setting.labels.coded(name, table[name]) for name in _LABELS}
+    columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
+    columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
     columns["warmup"] = table["warmup"].to_numpy()
-    for name in _LABELS:
-        columns[name] = pd.Categorical(table[name].to_pandas().astype("string"))
-    for name in ("due", "sent", "first_token", "last_token", "end"):
-        columns[f"{name}_s"] = _floats(pc.subtract(table[f"{name}_ns"], start_ns)) / 1e9
-    columns["prefilled_s"] = np.fmin(columns["first_token_s"], columns["last_token_s"])
-    for name, (since, until) in _SPANS.items():
-        columns[name] = _floats(pc.subtract(table[f"{until}_ns"], table[f"{since}_ns"])) / 1e6
-    columns["own_lag"] = columns["send_lag"] + _floats(table["connect_lag_ns"]) / 1e6
-    columns["read_late"] = table["merged_chunk"].is_valid().to_numpy()
+    columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6
+    columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in ("session", "session_wait")}
     columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()
+    rows = Rows(columns.__getitem__, setting.labels, setting.closed_loop)
 
     chunks = Chunks(table)
-    columns["chunks"], columns["max_itl"] = chunks.counts, chunks.longest_gaps_ms()
-    columns["ttft_slack"] = chunks.slack_ms(last=False)
-    columns["e2e_slack"] = chunks.slack_ms(last=True)
-    delivered = np.nan_to_num(columns["output_tokens"]) * columns["status"].isin(DELIVERING)
+    columns["chunks"] = chunks.counts
+    columns["ttft_slack"] = chunks.slack_ms(np.zeros_like(chunks.counts))
+    columns["first_answer_slack"] = chunks.slack_ms(chunks.before_answer)
+    columns["e2e_slack"] = chunks.slack_ms(chunks.counts - 1)
+    delivered = or_zero(rows.output_tokens) * rows.where("status", *DELIVERING)
     token_bins, columns["window_tokens"] = chunks.tokens_over_time(
-        delivered, columns["sent_s"], columns["last_token_s"], window_s
+        delivered, rows.sent_s, rows.last_token_s, setting.window_s
     )
-    tpot_rows, tpot_ms = chunks.tpots_ms(columns["output_tokens"])
-    columns["worst_tpot"] = np.full(len(table), np.nan)
-    np.fmax.at(columns["worst_tpot"], tpot_rows, tpot_ms)
+    seen = respaced = _paces(chunks, chunks.offsets_ns, rows)
+    if (respaced_ns := chunks.respaced_ns()) is not chunks.offsets_ns:
+        respaced = _paces(chunks, respaced_ns, rows)
+    choices = {name: columns[name][seen.tpot_rows] for name in _OF_A_CHOICE}
+    for prefix, paces in {"": seen, "respaced_": respaced}.items():
+        columns[f"{prefix}max_itl"], choices[f"{prefix}tpot"] = paces.max_itl_ms, paces.tpot_ms
+        columns[f"{prefix}tpot"] = np.full(len(table), np.nan)  # that of the slowest choice
+        np.fmax.at(columns[f"{prefix}tpot"], paces.tpot_rows, paces.tpot_ms)
 
-    measured = np.asarray(columns["status"] == "ok") & ~columns["warmup"]
-    scalars = table.drop_columns([field.name for field in SCHEMA if pa.types.is_list(field.type)])
-    return Digest(
-        pd.DataFrame(columns),
-        tpot_rows,
-        tpot_ms,
-        *chunks.gaps(measured),
-        token_bins,
-        _slowest(table, np.where(measured, columns["e2e_from_due"], np.nan)),
-        scalars.drop_columns("output_text").filter(table["trace_id"].is_valid()).to_pylist(),
+    changed = 0 if respaced is seen else int((seen.gaps_ns != respaced.gaps_ns).sum())
+    slowest, failures = _slowest(table, rows), _failures(table, rows)
+    rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
+    return Piece(_by_due_time(columns), _by_due_time(choices), rest)
+
+
+class _Paces(NamedTuple):
+    gaps_ns: Ints
+    itl: Histogram
+    max_itl_ms: Floats
+    tpot_rows: Ints
+    tpot_ms: Floats
+
+
+def _paces(chunks: Chunks, offsets_ns: Ints, rows: Rows) -> _Paces:
+    gaps_ns = chunks.gaps_ns(offsets_ns)
+    kept_ns = chunks.of_rows(
+        gaps_ns, rows.measured & rows.where("status", *STREAMING) & ~rows.is_canary
     )
+    tpots = chunks.tpots_ms(offsets_ns, rows.output_tokens, rows.reasoning_tokens)
+    return _Paces(kept_ns, Histogram.of(kept_ns), chunks.longest_ms(gaps_ns), *tpots)
 
 
-def merge(digests: Sequence[Digest]) -> Digest:
-    frames = [part.requests for part in digests]
-    requests = {
-        name: union_categoricals([frame[name] for frame in frames])
-        if name in _LABELS
-        else np.concatenate([frame[name] for frame in frames])
-        for name in frames[0]
-    }
-    firsts = np.cumsum([0, *map(len, frames)])
-    tpot_rows = [part.tpot_rows + first for part, first in zip(digests, firsts, strict=False)]
-    slowest = [request for part in digests for request in part.slowest]
-    slowest.sort(key=lambda request: -request["e2e_from_due_ms"])
-    traced = [request for request in slowest[_SLOWEST:] if request["trace_id"]]
-    return Digest(
-        pd.DataFrame(requests, copy=False),
-        np.concatenate(tpot_rows),
-        np.concatenate([part.tpot_ms for part in digests]),
-        reduce(Histogram.plus, [part.itl for part in digests]),
-        reduce(Histogram.plus, [part.doubtful_itl for part in digests]),
-        reduce(added, [part.token_bins for part in digests]),
-        slowest[:_SLOWEST] + traced[:_SLOWEST],
-        [record for part in digests for record in part.traced],
-    )
+def _slowest(table: pa.Table, rows: Rows) -> list[SlowRequest]:
+    took_ms = rows.latency("e2e_from_due")
+    ranked = np.argsort(-took_ms)[: np.count_nonzero(~np.isnan(took_ms))]
+    traced = ranked[SLOWEST:][table["trace_id"].is_valid().to_numpy()[ranked[SLOWEST:]]]
+    found = []
+    for row in [*ranked[:SLOWEST], *traced[:SLOWEST]]:
+        offsets_ns = table["chunk_offset_ns"][row].values.to_numpy()
+        chunks_ms = (offsets_ns + rows["sent_ns"][row] - rows["due_ns"][row]) / 1e6
+        ids = table["request_id"][row].as_py(), table["trace_id"][row].as_py()
+        found.append(SlowRequest(float(took_ms[row]), *ids, chunks_ms))
+    return found
 
 
-def _slowest(table: pa.Table, e2e_from_due_ms: Floats) -> list[Json]:
-    """The slowest requests, and then the slowest of the rest that were traced."""
-    ranked = np.argsort(-e2e_from_due_ms)[: np.count_nonzero(~np.isnan(e2e_from_due_ms))]
-    rest = ranked[_SLOWEST:]
-    traced = rest[table["trace_id"].is_valid().to_numpy()[rest]]
-    rows = np.append(ranked[:_SLOWEST], traced[:_SLOWEST])
-    kept = ["request_id", "trace_id", "due_ns", "sent_ns", "chunk_offset_ns"]
-    records = table.select(kept).take(rows).to_pylist()
-    return [
-        r | {"e2e_from_due_ms": float(e2e_from_due_ms[row])}
-        for r, row in zip(records, rows, strict=True)
-    ]
+def _failures(table: pa.Table, rows: Rows) -> tuple[Counter[Failure], dict[Failure, Counter[str]]]:
+    counts, messages = Counter[Failure](), dict[Failure, Counter[str]]()
+    failed = table.select(["status", "http_status", "error"]).filter(rows.failed)
+    for status, http_status, message in zip(*failed.to_pydict().values(), strict=True):
+        counts[failure := (status, http_status or 0)] += 1
+        if message is not None:
+            messages.setdefault(failure, Counter())[message] += 1
+    return counts, messages
+
+
+def _by_due_time(columns: Columns) -> Columns:
+    order = np.argsort(columns["due_ns"], kind="stable")
+    return {name: values[order] for name, values in columns.items()}
 
 
 def _floats(column: pa.ChunkedArray) -> Floats:

@@ -1,141 +1,161 @@
 """Confidence intervals for latencies that queue, and so are not independent.
 
-A slow request makes the next one slow, so a run holds far less evidence than its count suggests.
-We cut the run into ten sections of time, which are nearly independent if they are long enough, and
-take a t interval from the spread of their figures ("sectioning"). Whether they are long enough we
-judge from the correlation time: the number of neighbouring samples that are worth one independent
-sample. When the tail beyond a percentile holds too few of those, no method helps, and we give none.
+A percentile and an attainment ask the same thing from two sides: what share of requests lies beyond
+some latency? For independent requests the binomial distribution answers that. But a slow request
+makes the next one slow, so slow requests come in bursts, and a run holds as much evidence as its
+count divided by the size of a burst. We measure that size as the factor by which correlation
+inflates the variance of the share, at the level asked about and at lower ones that the run crossed
+more often. A run that saw few bursts underrates them, so it gets a further margin.
+
+Beyond the run's slowest requests we take the tail to fall exponentially, as a stable queue's does.
+No interval can know of a queue that never formed while the run lasted.
 """
 
 import math
-from functools import cache
 
 import numpy as np
-from numpy.typing import NDArray
+from scipy import special
 
-from orchestrator.reducer.percentiles import Floats
+from orchestrator.reducer.percentiles import Samples, percentile, percentiles
+from orchestrator.reducer.summary import Interval
 
 SECTIONS = 10
-_Z = 1.96
-_LEAST_IN_TAIL = 10  # independent samples beyond a percentile
-_CAUTION, _MARGINAL_WIDENING = 3, 8  # set by simulating M/M/1 queues
-_SPREADS, _PEAK_DEVIATIONS = 6, (2.0, 4.0)  # likewise
-_GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
+_ERROR = 0.05
+_FLAT = 0.005  # latencies within this share of each other are the same, whatever their order
+_LEAST_BURSTS, _LEAST_SAMPLES = 2, 3  # beyond a percentile, for it to have an interval
+_CAUTION, _CAUTION_FOR_FEW = 1.25, 4  # set by simulating the servers in tests/support/queues.py
+_BY_CHANCE = 1.9  # the inflation that ten sections of independent requests show one time in 20
+_WIDE_MARGIN = 0.5  # of the limit
+_MOST_POINTS = 1 << 16
 
-Interval = tuple[float, float]
 
-
-@cache
 def t_value(freedom: int, confidence: float = 0.975) -> float:
-    """A quantile of Student's t. For t = sqrt(f) tan(a), the angle's density is cos(a) ** (f - 1)."""
-    edges = np.linspace(0, math.pi / 2, 20_001)
-    mass = np.append(0, (np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1)).cumsum())
-    return math.sqrt(freedom) * math.tan(np.interp(2 * confidence - 1, mass / mass[-1], edges))
+    return float(special.stdtrit(freedom, confidence))
 
 
-def in_order(times_s: Floats, values: Floats) -> Floats:
-    return values[np.argsort(times_s, kind="stable")]
+def burst_size(ordered: Samples, percent: float) -> float:
+    """How many neighbouring requests are worth one independent one, for this percentile."""
+    levels = percentiles(ordered, sorted({min(percent, 50), min(percent, 90), percent}))
+    return max(_inflation(ordered, level * (1 + _FLAT)) for level in levels)
 
 
-def correlation_time(ordered: Floats) -> float:
-    """The sum of the autocorrelations of the ranks, up to where they first vanish."""
-    if len(ordered) < 2 or ordered.min() == ordered.max():
-        return 1.0
-    _, kinds, counts = np.unique(ordered, return_inverse=True, return_counts=True)
-    ranks = (counts.cumsum() - counts)[kinds].astype(float)
-    size = 1 << (2 * len(ranks)).bit_length()
-    covariances = np.fft.irfft(np.abs(np.fft.rfft(ranks - ranks.mean(), size)) ** 2)[: len(ranks)]
-    correlations = covariances / covariances[0]
-    return max(1.0, float(2 * correlations[: np.argmax(correlations <= 0)].sum() - 1))
+def miss_burst_size(strain: Samples) -> float:
+    """The same for misses. The slowest twentieth stand in for them, since they may be few."""
+    finite = strain.mapped(lambda part: part.clip(max=2))
+    slow = percentile(finite, 95) * (1 + _FLAT) if finite else 1
+    return max(_inflation(finite, 1), _inflation(finite, min(1, slow)))
 
 
-def _cautious(correlated: float) -> float:
-    """A run that missed the longest bursts looks both quicker and less correlated than it is."""
-    return 1 + _CAUTION * (correlated - 1)
+def samples_needed(percent: float, burst: float) -> int:
+    return math.ceil(round(max(_LEAST_SAMPLES, _LEAST_BURSTS * burst) / (1 - percent / 100), 6))
 
 
-def percentile_interval(ordered: Floats, percent: float, correlated: float) -> Interval | None:
-    """The 95% interval, or None if the run is too short for one."""
-    if len(ordered) < (needed := samples_needed(percent, correlated)):
-        return None
-    whole = float(np.percentile(ordered, percent))
-    sections = np.array(
-        [np.percentile(part, percent) for part in np.array_split(ordered, SECTIONS)]
-    )
-    # Ten sections may agree by luck, so the interval also spans what the ranks alone allow.
-    # A run that is barely long enough may seem so by luck too, and gets a wider one.
-    worth = len(ordered) / correlated / (1 + _MARGINAL_WIDENING * needed / len(ordered))
-    low, high = np.quantile(ordered, _wilson(percent / 100, worth))
-    if sections.min() > 0:
-        factor = math.exp(_half_width(np.log(sections), math.log(whole)))  # latencies are skewed
-        low, high = min(low, whole / factor), max(high, whole * factor)
-    return float(low), float(high)
+def percentile_interval(ordered: Samples, percent: float, burst: float) -> Interval:
+    """The 95% interval, for a run that has `samples_needed`."""
+    count, share = len(ordered), percent / 100
+    shares = _binomial(share, _worth(count, burst, 1 - share))
+    low, middle, high = percentiles(ordered, [100 * shares[0], percent, 100 * shares[1]])
+    if shares[1] > (seen := 1 - max(2, burst / 2) / count):
+        beyond = math.log((1 - seen) / (1 - shares[1]))
+        scale = _tail(ordered, min(share, 0.9))[1]
+        high = max(high, percentile(ordered, 100 * max(0, seen)) + scale * beyond)
+    return float(min(low, middle * (1 - _FLAT))), float(max(high, middle * (1 + _FLAT)))
 
 
-def samples_needed(percent: float, correlated: float) -> int:
-    return math.ceil(_LEAST_IN_TAIL * _cautious(correlated) / (1 - percent / 100))
+def attainment_interval(strain: Samples) -> Interval:
+    """The 95% interval for the share of good requests.
 
-
-def attainment_interval(good: NDArray[np.bool_], strain: Floats) -> Interval:
-    """The 95% interval for the share of good requests, given in order of time.
-
-    `strain` is each request's latency as a share of its limit. Misses come in bursts, so a short run
-    can see none by luck; we therefore count only independent samples. That matters less the further
-    the run stayed from the limit, and with room enough every request counts.
+    `strain` is each request's latency as a share of its limit, in order of time, and infinite for
+    one that failed. A run may have seen no burst of misses by luck, but the further it stayed
+    from the limit, the less a burst could do. With room enough, every request counts.
     """
-    share, finite = float(good.mean()), strain[np.isfinite(strain)]
-    correlated, near = correlation_time(finite), 1 - _headroom(finite)
-    low = _wilson(share, len(good) / _cautious(correlated) ** near)[0]
-    high = _wilson(share, len(good) / correlated**near)[1]
-    if len(good) >= SECTIONS:
-        sections = np.array([part.mean() for part in np.array_split(good, SECTIONS)])
-        half = _half_width(sections, share)
-        low, high = max(0, min(low, share - half)), min(1, max(high, share + half))
-    return low, high
+    within = strain.mapped(lambda part: part[part <= 1])
+    count, share, seen = len(strain), len(within) / len(strain), _inflation(strain, 1)
+    low, high = _binomial(share, _worth(count, seen, max(0.1, 1 - share)))
+    if len(within) < 2 * SECTIONS or percentile(within, 100) <= _WIDE_MARGIN:
+        return low, high
+    finite = strain.mapped(lambda part: part.clip(max=2))
+    burst = max(seen, burst_size(finite, min(90, 100 * share)))
+    by_bursts, high = _binomial(share, _worth(count, burst, max(0.1, 1 - share)))
+    if share < 0.98:  # too much of the tail is past the limit for the rest to show its shape
+        return by_bursts, high
+    unseen = min(_share_beyond_limit(within, level, burst) for level in (0.9, 0.98))
+    return max(by_bursts, min(low, share - unseen)), high
 
 
-def _headroom(strain: Floats) -> float:
-    """From 0, if a burst could well have reached the limit, to 1, if that is out of the question."""
-    if len(strain) < SECTIONS or strain.min() <= 0:
-        return 0
-    typical, slow = np.percentile(strain, [50, 98])
-    if 1 - slow > _SPREADS * (slow - typical):
-        return 1
-    peaks = np.log([part.max() for part in np.array_split(strain, SECTIONS)])
-    deviations = -peaks.mean() / max(peaks.std(ddof=1), 1e-9)
-    return float(np.interp(deviations, _PEAK_DEVIATIONS, [0, 1]))
+def plainly_below(share: float, count: int, target: float) -> bool:
+    """Whether this run missed a target by more than a few stray requests, in whatever order."""
+    return _binomial(share, count)[1] < target
 
 
 def requests_to_show(attainment: float) -> float:
     """How many independent requests, all good, it takes to show an attainment."""
-    return math.inf if attainment >= 1 else math.ceil(_Z**2 * attainment / (1 - attainment))
+    return math.inf if attainment >= 1 else math.ceil(math.log(_ERROR) / math.log(attainment))
 
 
-def growth_ms_per_s(times_s: Floats, delays_ms: Floats) -> float | None:
-    """How fast a delay grows, if it rises steadily to the end of the run. A start-up rise does not."""
-    if len(times_s) < 2 * SECTIONS:
-        return None
-    at_s, medians = (
-        np.array([np.median(part) for part in np.array_split(in_order(times_s, series), SECTIONS)])
-        for series in (times_s, delays_ms)
-    )
-    if at_s[-1] <= at_s[SECTIONS // 2]:
-        return None
-    slope, level = np.polyfit(at_s, medians, 1)
-    scatter = np.sqrt(((medians - level - slope * at_s) ** 2).sum() / (SECTIONS - 2))
-    late_slope = np.polyfit(at_s[SECTIONS // 2 :], medians[SECTIONS // 2 :], 1)[0]
-    significant = slope * at_s.std() * math.sqrt(SECTIONS) > _GROWTH_T * scatter
-    matters = slope > _LEAST_SLOPE * 1000 and medians[-1] > (1 + _LEAST_GROWTH) * medians[0]
-    return float(slope) if significant and matters and late_slope > slope / 2 else None
+def requests_to_settle(share: float, count: int, low: float, target: float) -> float:
+    """About how many requests would show the target, if the run went on as it has."""
+    if share <= target:
+        return math.inf
+    worth = 1.0
+    while _binomial(share, worth)[0] < low:
+        worth *= 1.05
+    needed = worth
+    while _binomial(share, needed)[0] < target:
+        needed *= 1.05
+    return max(requests_to_show(target), count * needed / min(worth, count), 1.1 * count)
 
 
-def _half_width(sections: Floats, whole: float) -> float:
-    spread = math.sqrt(((sections - whole) ** 2).sum() / (len(sections) - 1))
-    return t_value(len(sections) - 1) * spread / math.sqrt(len(sections))
+def _share_beyond_limit(strain: Samples, level: float, lower_burst: float) -> float:
+    """An upper bound, from an exponential tail fitted to the few bursts that passed `level`."""
+    threshold, scale = _tail(strain, level)
+    levels = percentiles(strain, [90, 100 * level])
+    own = max(_inflation(strain, each * (1 + _FLAT)) for each in levels)
+    burst = math.sqrt(own * max(own, lower_burst))
+    bursts = 1 + len(strain) * (1 - level) / burst
+    scale = max(scale, _tail(strain, 0.98)[1], 1e-9)
+    scale *= bursts / special.gammaincinv(bursts, _ERROR / 2)
+    return (1 - _binomial(level, len(strain) / burst)[0]) * math.exp((threshold - 1) / scale)
 
 
-def _wilson(share: float, count: float) -> Interval:
-    centre = share + _Z**2 / (2 * count)
-    half = _Z * math.sqrt(share * (1 - share) / count + (_Z / (2 * count)) ** 2)
-    scale = 1 + _Z**2 / count
-    return max(0.0, (centre - half) / scale), min(1.0, (centre + half) / scale)
+def _tail(values: Samples, level: float) -> tuple[float, float]:
+    """A quantile, and how far beyond it lie, on average, the values that pass it."""
+    threshold = percentile(values, 100 * level)
+    return threshold, values.mapped(lambda part: part[part >= threshold]).mean() - threshold
+
+
+def _inflation(ordered: Samples, level: float) -> float:
+    """The variance of the share above a level, over what independent requests would give.
+
+    The sum of the autocorrelations finds short, strong bursts, and the spread among ten sections
+    finds slow drift under much noise.
+    """
+    if (count := len(ordered)) < 2 * SECTIONS:
+        return 1.0
+    fine = np.r_[0 : count : math.ceil(count / _MOST_POINTS), count]
+    coarse = ordered.bounds(SECTIONS)
+    by_fine, by_coarse = np.split(ordered.above(level, np.append(fine, coarse)), [len(fine)])
+    share = by_fine[-1] / count
+    if not (variance := share * (1 - share)):
+        return 1.0
+    sums = np.diff(by_fine) - share * np.diff(fine)
+    spectrum = np.abs(np.fft.rfft(sums, 1 << (2 * len(sums)).bit_length())) ** 2
+    covariances = np.fft.irfft(spectrum)[: len(sums) // 2 * 2] / (count * variance)
+    pairs = covariances.reshape(-1, 2).sum(axis=1)
+    summed = 2 * pairs[: np.argmax(pairs <= 0)].sum() - covariances[0]
+    spread = np.var(np.diff(by_coarse) / np.diff(coarse), ddof=1) * count / SECTIONS / variance
+    return float(max(1, summed, spread if spread > _BY_CHANCE else 1))
+
+
+def _worth(count: int, burst: float, tail: float) -> float:
+    """How many independent requests a run is worth."""
+    bursts = max(1, count * tail / burst)
+    return count / (1 + (burst - 1) * (_CAUTION + _CAUTION_FOR_FEW / bursts))
+
+
+def _binomial(share: float, count: float) -> Interval:
+    """Clopper and Pearson's interval. With no miss it has only one side to err on."""
+    good, bad = share * count, (1 - share) * count
+    low = special.betaincinv(good, bad + 1, _ERROR / 2 if bad else _ERROR) if good else 0
+    high = special.betaincinv(good + 1, bad, 1 - _ERROR / 2) if bad else 1
+    return float(low), float(high)

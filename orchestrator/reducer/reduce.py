@@ -1,98 +1,94 @@
-"""Reads a run folder's shards piece by piece, writes requests.parquet, and merges the digests."""
+"""Reduces a run folder to its summary.json."""
 
-import pickle
-from collections import deque
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import chain, pairwise
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
-from orchestrator.cluster.connect import connected, cores
-from orchestrator.reducer.digest import Digest, digest, merge, table_of
-from orchestrator.run.manifest import Manifest
-from orchestrator.storage import Folder
-from workers.records import SCHEMA
+from orchestrator.console import waiting
+from orchestrator.errors import InputError, StorageError
+from orchestrator.findings import Finding
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.digest import Setting, digest
+from orchestrator.reducer.rows import Labels
+from orchestrator.reducer.sources import THREADS, Sources, ahead
+from orchestrator.reducer.summarise import summarise
+from orchestrator.reducer.summary import Summary, read_summary
+from orchestrator.scenario.schema import Slo
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
+from workers.model.record import SCHEMA
 
-REQUESTS = "requests.parquet"
-_PIECE_BYTES = 16 << 20  # about 4 million token times
-_PIECES_WORTH_RAY = 16  # fewer are done sooner than Ray starts
-_MOST_AT_ONCE = 8
-_TASK_S = 600
-
-
-def reduce_shards(folder: Folder, manifest: Manifest) -> Digest:
-    """Pieces are digested on a thread, or as Ray tasks, while this one writes their Parquet."""
-    pieces, digests = _pieces(folder), []
-    pending: deque[Future[Any]] = deque()
-    with ExitStack() as stack:
-        write = stack.enter_context(_parquet(folder))
-        threads = stack.enter_context(ThreadPoolExecutor(16))  # a store has many small shards
-        task = stack.enter_context(_ray_task()) if len(pieces) >= _PIECES_WORTH_RAY else None
-        at_once = max(1, min(_MOST_AT_ONCE, cores() - 1)) if task else 1
-        for names in pieces:
-            shards = list(threads.map((folder / "shards").read, names))
-            table = table_of(shards)
-            if len(pending) == at_once:
-                digests.append(_result(pending.popleft()))
-            if task is None:
-                pending.append(threads.submit(digest, table, manifest.start_ns, manifest.window_s))
-            else:
-                pending.append(task.remote(shards, manifest.start_ns, manifest.window_s).future())
-            write(table)
-        digests += map(_result, pending)
-    return merge(digests)
+_SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row's own columns weigh as much as that many chunks
 
 
-def read_requests(folder: Folder, columns: list[str] | None = None) -> pa.Table:
-    with folder.errors("read"), folder.filesystem.open_input_file(folder.file(REQUESTS)) as file:
-        return pq.read_table(file, columns=columns).sort_by("request_index")
+@waiting("Working out the results")
+def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summary]:
+    """`slo` replaces the run's own. Nothing is written if that would lose part of an earlier result."""
+    manifest, earlier = read_manifest(folder), None
+    if folder.has(SUMMARY):
+        with suppress(InputError):  # a damaged one holds nothing to protect
+            earlier = read_summary(folder)
+    sources = Sources(folder, manifest)
+    run = analyse(manifest, sources.tables())
+    lacking = earlier.requests.recorded - run.measured if earlier else 0
+    _refuse_a_loss(folder, manifest, sources, lacking)
+    run.slo, run.findings = slo or run.slo, sources.findings()
+    _add_telemetry(run, folder)
+    summary = summarise(run)
+    if earlier and run.telemetry is None:  # these figures have outlived their file
+        summary = replace(summary, server=earlier.server, gpus=earlier.gpus or summary.gpus)
+    folder.write_json(SUMMARY, summary)
+    return run, summary
 
 
-def _pieces(folder: Folder) -> list[list[str]]:
-    pieces: list[list[str]] = [[]]
-    size = 0
-    for shard in (folder / "shards").entries():
-        if shard.base_name.endswith(".arrow"):
-            if size and size + shard.size > _PIECE_BYTES:
-                pieces.append([])
-                size = 0
-            pieces[-1].append(shard.base_name)
-            size += shard.size
-    return pieces
+def analysis_of(folder: Folder) -> Analysis:
+    """It writes nothing."""
+    manifest = read_manifest(folder)
+    _add_telemetry(run := analyse(manifest, Sources(folder, manifest).tables()), folder)
+    return run
 
 
-@contextmanager
-def _parquet(folder: Folder) -> Iterator[Callable[[pa.Table], None]]:
-    with (
-        folder.writer(REQUESTS) as file,
-        pq.ParquetWriter(
-            file,
-            SCHEMA,
-            compression="zstd",
-            use_dictionary=[field.name for field in SCHEMA if pa.types.is_string(field.type)],
-        ) as writer,
-    ):
-        yield writer.write_table
+def _add_telemetry(run: Analysis, folder: Folder) -> None:
+    if folder.has(TELEMETRY):
+        try:
+            run.telemetry = pq.read_table(pa.BufferReader(folder.read(TELEMETRY))).to_pandas()
+        except (OSError, pa.ArrowException):
+            run.findings.append(Finding("telemetry", f"{TELEMETRY} is damaged, and is left out."))
 
 
-@contextmanager
-def _ray_task() -> Iterator[Any]:
-    with connected():
-        import ray
-
-        # It asks for no CPU, since a sweep's idle clients may hold every one.
-        yield ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(_digest_shards)
+def summary_of(folder: Folder) -> Summary:
+    """A run's summary. One that was never reduced is reduced first."""
+    return read_summary(folder) if folder.has(SUMMARY) else reduce_run(folder)[1]
 
 
-def _digest_shards(shards: list[bytes], start_ns: int, window_s: tuple[float, float]) -> bytes:
-    """Pickled, since arrays that Ray delivers would each pin a piece of its object store."""
-    return pickle.dumps(digest(table_of(shards), start_ns, window_s))
+def analyse(manifest: Manifest, tables: Iterable[pa.Table]) -> Analysis:
+    setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels())
+    slices = chain.from_iterable(map(_slices, tables))
+    pieces = ahead(partial(digest, setting=setting), chain([SCHEMA.empty_table()], slices), THREADS)
+    return Analysis(manifest, setting, pieces)
 
 
-def _result(future: Future[Any]) -> Digest:
-    result = future.result(_TASK_S)
-    found: Digest = pickle.loads(result) if isinstance(result, bytes) else result
-    return found
+def _slices(table: pa.Table) -> Iterator[pa.Table]:
+    weights = pc.list_value_length(table["chunk_offset_ns"]).fill_null(0).to_numpy() + _CHUNKS_A_ROW
+    firsts = np.flatnonzero(np.diff(weights.cumsum() // _SLICE_CHUNKS, prepend=-1))
+    return (table.slice(start, stop - start) for start, stop in pairwise([*firsts, len(table)]))
+
+
+def _refuse_a_loss(folder: Folder, manifest: Manifest, sources: Sources, lacking: int) -> None:
+    problems = " ".join(map(str, sources.findings()))
+    short = manifest.records is None or sources.rows < manifest.records
+    unsure = sources.merged_is_damaged and short
+    if lacking > 0 or unsure:
+        held = f"{REQUESTS} is damaged, but may hold" if unsure else "summary.json covers"
+        raise StorageError(
+            f"{folder} is left as it is: {held} more than the {sources.rows:,} records that can be "
+            f"read now. {problems} Put those back, or move summary.json and {REQUESTS} "
+            "aside to rebuild from what is left."
+        )

@@ -1,84 +1,183 @@
 """What the servers' metrics and GPUs say of the run, held against our own figures."""
 
+import re
+
 import numpy as np
 import pandas as pd
+from msgspec.structs import astuple
 
+from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.percentiles import Floats
-from workers.orders import Json
+from orchestrator.reducer.summary import (
+    GpuFigures,
+    Level,
+    ReplicaFigures,
+    ServerFigures,
+    Speculation,
+    Throughput,
+)
 
-_AVERAGED = ("kv_cache_use", "gpu_utilization")  # over servers or GPUs; the other gauges add up
+# Over servers or GPUs. The other gauges add up.
+_AVERAGED = ("kv_cache_use", "gpu_utilization", "acceptance_rate", "acceptance_length")
 _AGREEMENT = 0.02
 
 
-def gauge(run: Analysis, metric: str) -> tuple[Floats, Floats]:
+def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats, Floats]:
     """Seconds from the start, and the metric over all sources, bridging any missed scrape."""
     if run.telemetry is None or (rows := run.telemetry[run.telemetry["metric"] == metric]).empty:
         return np.zeros(0), np.zeros(0)
-    by_source = rows.pivot_table(values="value", index="time_ns", columns="source").ffill().bfill()
+    by_source = rows.pivot_table(values="value", index="time_ns", columns="source")
+    # A replica that an event took away, or had yet to add, is not bridged.
+    by_source = (
+        by_source.ffill(limit_area="inside") if run.manifest.events else by_source.ffill().bfill()
+    )
+    if source is not None:
+        by_source = by_source.filter([source]).dropna(how="all")
     combined = by_source.mean(axis=1) if metric in _AVERAGED else by_source.sum(axis=1)
     return (combined.index.to_numpy() - run.manifest.start_ns) / 1e9, combined.to_numpy(float)
 
 
-def server_figures(run: Analysis) -> tuple[Json | None, list[str]]:
-    if run.telemetry is None:
+def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
+    if (telemetry := run.telemetry) is None:
         return None, []
-    figures: Json = {name: _level(run, name) for name in ("running", "waiting", "kv_cache_use")}
-    counters = ("prompt_tokens", "uncached_prompt_tokens", "output_tokens", "preemptions")
-    figures |= {name: _increase(run.telemetry, name) for name in counters}
-    hits = _increase(run.telemetry, "cache_hit_tokens")
-    queries = _increase(run.telemetry, "cache_query_tokens") or figures["prompt_tokens"]
-    figures["prefix_cache_hit_share"] = hits / queries if hits is not None and queries else None
-    if not any(value is not None for value in figures.values()):
+    # With prefill and decode apart, both count each prompt, and prefill counts a token of output.
+    roles = {source: _role(run, source) for source in telemetry["source"].unique()}
+    reading, writing = (
+        telemetry[telemetry["source"].map(roles) != other] for other in ("decode", "prefill")
+    )
+    prompts, replicas = _increase(reading, "prompt_tokens"), _replicas(run, telemetry, roles)
+    figures = ServerFigures(
+        running=_level(run, "running"),
+        waiting=_level(run, "waiting"),
+        kv_cache_use=_level(run, "kv_cache_use"),
+        prompt_tokens=prompts,
+        uncached_prompt_tokens=_increase(reading, "uncached_prompt_tokens"),
+        output_tokens=_increase(writing, "output_tokens"),
+        preemptions=_increase(telemetry, "preemptions"),
+        prefix_cache_hit_share=_hit_share(reading),
+        speculation=_speculation(run, writing),
+        replicas=replicas,
+        imbalance=_imbalance(list(replicas.values())),
+        # The counters cover the whole run, so the warm-up is in our totals here.
+        our_prompt_tokens=run.requests.total(lambda r: r.input_tokens),
+        our_output_tokens=run.requests.total(lambda r: r.output_tokens),
+    )
+    if all(theirs is None for theirs in (*astuple(figures)[:8], figures.speculation)):
         return None, []
-
-    # The counters cover the whole run, so the warm-up is in our totals here.
-    prompts, outputs = float(np.nansum(run["input_tokens"])), float(np.nansum(run["output_tokens"]))
-    figures |= {"our_prompt_tokens": prompts, "our_output_tokens": outputs}
-    pairs = {"output": (figures["output_tokens"], outputs)}
-    if run.manifest.scenario["target"]["n"] == 1:  # engines differ on a prompt with several choices
-        pairs["prompt"] = figures["prompt_tokens"], prompts
-        uncached = prompts - np.nansum(run["cached_tokens"])
-        pairs["uncached prompt"] = figures["uncached_prompt_tokens"], uncached
-    comparable = run.manifest.state == "complete" and run.where("status", "ok").all()
+    pairs = {"output": (figures.output_tokens, figures.our_output_tokens)}
+    if run.scenario.target.n == 1:  # engines differ on a prompt with several choices
+        pairs["prompt"] = prompts, figures.our_prompt_tokens
+        uncached = figures.our_prompt_tokens - run.requests.total(lambda r: r.cached_tokens)
+        pairs["uncached prompt"] = figures.uncached_prompt_tokens, uncached
+    all_ok = not run.requests.count(lambda r: ~r.where("status", "ok"))
+    comparable = run.manifest.state == "complete" and all_ok and not run.manifest.events
     return figures, [
-        f"The server counted {theirs:,.0f} {kind} tokens, and we {ours:,.0f}. It may have other "
-        "traffic, or replicas that telemetry.metrics_urls does not name."
+        Finding(
+            "server_counts_differ",
+            f"The server counted {theirs:,.0f} {kind} tokens, and we {ours:,.0f}.",
+            "It may have other traffic, or replicas that telemetry.metrics_urls does not name.",
+            figures=("server",),
+        )
         for kind, (theirs, ours) in pairs.items()
         if comparable and theirs is not None and abs(theirs - ours) > _AGREEMENT * max(theirs, ours)
     ]
 
 
-def gpu_figures(run: Analysis, output_tokens_per_s: float | None) -> Json | None:
+def _role(run: Analysis, source: str) -> str | None:
+    return next((s.role for s in run.manifest.servers if source.startswith(f"{s.url}/")), None)
+
+
+def _hit_share(telemetry: pd.DataFrame) -> float | None:
+    hits = _increase(telemetry, "cache_hit_tokens")
+    queries = _increase(telemetry, "cache_query_tokens") or _increase(telemetry, "prompt_tokens")
+    return hits / queries if hits is not None and queries else None
+
+
+def _speculation(run: Analysis, telemetry: pd.DataFrame) -> Speculation | None:
+    """The length counts the model's own token. Gauges stand in where an engine lacks the counters."""
+    names = "drafted_tokens", "accepted_tokens", "drafts", "verifications", "output_tokens"
+    drafted, accepted, drafts, verifications, output = (
+        _increase(telemetry, name) for name in names
+    )
+    rate, length = (
+        level.mean if (level := _level(run, f"acceptance_{n}")) else None
+        for n in ("rate", "length")
+    )
+    if drafted and accepted is not None:
+        rate, length = accepted / drafted, 1 + accepted / drafts if drafts else length
+    elif verifications and output:
+        length = output / verifications
+    return Speculation(rate, length) if drafted or length else None
+
+
+def _replicas(
+    run: Analysis, telemetry: pd.DataFrame, roles: dict[str, str | None]
+) -> dict[str, ReplicaFigures]:
+    engines = dict(
+        list(telemetry[~telemetry["metric"].str.startswith("gpu_")].groupby("source", sort=False))
+    )
+    return {
+        re.sub("/metrics$", "", source := str(name)): ReplicaFigures(
+            roles[source],
+            _level(run, "running", source),
+            _level(run, "waiting", source),
+            _level(run, "kv_cache_use", source),
+            _increase(own, "prompt_tokens"),
+            _increase(own, "output_tokens"),
+            _hit_share(own),
+        )
+        for name, own in (engines.items() if len(engines) > 1 else ())
+    }
+
+
+def _imbalance(replicas: list[ReplicaFigures]) -> float | None:
+    pools: dict[str | None, list[float]] = {}
+    for each in replicas:
+        if (
+            tokens := each.prompt_tokens if each.role == "prefill" else each.output_tokens
+        ) is not None:
+            pools.setdefault(each.role, []).append(tokens)
+    busy = [tokens for tokens in pools.values() if len(tokens) > 1 and any(tokens)]
+    return max((max(tokens) * len(tokens) / sum(tokens) for tokens in busy), default=None)
+
+
+def gpu_figures(run: Analysis, throughput: Throughput) -> GpuFigures | None:
     sampled = 0
     if run.telemetry is not None:
         sampled = run.telemetry["source"][run.telemetry["metric"].str.startswith("gpu_")].nunique()
     if not (count := run.manifest.gpus or sampled):
         return None
-    price = run.manifest.scenario["telemetry"]["price_per_gpu_hour"]
+    price = run.scenario.telemetry.price_per_gpu_hour
     # An exporter may cover more GPUs than the servers use, and we cannot tell which are theirs.
     use, memory, power = (
         _level(run, name) if sampled == count else None
         for name in ("gpu_utilization", "gpu_memory_bytes", "gpu_power_w")
     )
-    rate = output_tokens_per_s
+    rate, inputs = throughput.output_tokens_per_s, throughput.input_tokens_per_s
+    first = run.manifest.servers[: len(run.scenario.serve.roles)]
+    prefill, decode = (
+        sum(s.gpus or 0 for s in first if s.role == role) for role in ("prefill", "decode")
+    )
     cost = price * count / 3600 / rate * 1e6 if price and rate else None
-    return {
-        "count": count,
-        "sampled": sampled,
-        "output_tokens_per_s_per_gpu": rate and rate / count,
-        "utilization": use,
-        "memory_bytes": memory,
-        "power_w": power,
-        "joules_per_output_token": power["mean"] / rate if power and rate else None,
-        "cost_per_million_output_tokens": cost,
-    }
+    return GpuFigures(
+        count=count,
+        sampled=sampled,
+        output_tokens_per_s_per_gpu=rate and rate / count,
+        utilization=use,
+        memory_bytes=memory,
+        power_w=power,
+        joules_per_output_token=power.mean / rate if power and power.mean and rate else None,
+        cost_per_million_output_tokens=cost,
+        input_tokens_per_s_per_prefill_gpu=inputs / prefill if inputs and prefill else None,
+        output_tokens_per_s_per_decode_gpu=rate / decode if rate and decode else None,
+    )
 
 
-def _level(run: Analysis, metric: str) -> Json | None:
-    at_s, values = gauge(run, metric)
-    inside = values[(at_s >= run.window_s[0]) & (at_s <= run.window_s[1])]
-    return {"mean": float(inside.mean()), "max": float(inside.max())} if len(inside) else None
+def _level(run: Analysis, metric: str, source: str | None = None) -> Level[float] | None:
+    at_s, values = gauge(run, metric, source)
+    inside = values[run.inside(at_s)]
+    return Level(float(inside.mean()), float(inside.max())) if len(inside) else None
 
 
 def _increase(telemetry: pd.DataFrame, metric: str) -> float | None:

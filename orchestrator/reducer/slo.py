@@ -1,126 +1,187 @@
-"""Judges a run against its SLO, and says how sure its figures are."""
+"""Judges a run against its SLO, and says how sure its figures are.
+
+A pass is a promise about more requests than these, so it needs the whole interval for attainment.
+A fail is a fact about this run, so it needs only more misses than a few strays would explain.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Literal, NamedTuple
 
 import numpy as np
-import pandas as pd
 
-from orchestrator.reducer import intervals
+from orchestrator.console import percent
+from orchestrator.reducer import doubt, intervals
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import PERCENTILES, Floats, Mask
-from workers.orders import Json
-from workers.records import FAILURES
+from orchestrator.reducer.percentiles import Floats, Ints, Mask, Samples
+from orchestrator.reducer.rows import Rows, or_zero
+from orchestrator.reducer.sections import SECTION_ROWS, Values
+from orchestrator.reducer.summary import PERCENTILES, Headline, Interval, Intervals, SloFigures
 
-HEADLINE_METRICS = ("ttft", "tpot", "e2e", "ttft_from_due", "e2e_from_due")
-HEADLINE_PERCENTILES = ("p50", "p90", "p99")
 FAILURES_ALLOWED = 0.01  # the share that counts as coping, where no SLO says
+_LEAST_LENGTHS = 10  # of one request, for a run to have left its start behind
+_TOO_SHORT = "the run is too short to tell"
+_RECOVERY = 10  # times a stall's length: how long a server at 90% load takes to work off its burst
+_MOST_MOMENTS = 1 << 20  # at which the effect of such bursts is followed
+_METRICS = {"ttft_ms": "ttft_from_due", "e2e_ms": "e2e_from_due"}
+_METRICS |= {"tpot_ms": "tpot", "max_itl_ms": "max_itl"}
+
+Latency = Callable[[Rows, str], Floats]
 
 
-def strains(requests: pd.DataFrame, limits: dict[str, float]) -> dict[str, Floats]:
-    """Each request's latency as a share of each limit. Above 1 is a miss; NaN has nothing to judge."""
-    waited_ms = (requests["end_s"] - requests["due_s"]) * 1000  # for an answer with no output
-    latencies = {
-        "ttft_ms": requests["ttft_from_due"].fillna(waited_ms),
-        "tpot_ms": requests["worst_tpot"],
-        "max_itl_ms": requests["max_itl"],
-        "e2e_ms": requests["e2e_from_due"].fillna(waited_ms),
-    }
-    return {name: latencies[name].to_numpy(float) / limit for name, limit in limits.items()}
+class _Verdict(NamedTuple):
+    share: float | None
+    interval: Interval | None
+    result: Literal["pass", "fail", "inconclusive"]
+    why: str | None = None  # it is inconclusive
 
 
-def worst_strain(requests: pd.DataFrame, limits: dict[str, float]) -> Floats:
-    """Infinite for a request that did not succeed."""
-    worst = np.fmax.reduce([np.zeros(len(requests)), *strains(requests, limits).values()])
-    return np.where(requests["status"] == "ok", worst, np.inf)
+def judged(rows: Rows) -> Mask:
+    return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary
 
 
-def attainment(run: Analysis, rows: Mask) -> float | None:
-    judged = rows & run.measured & ~run.where("status", "cancelled")
-    if not run.slo.limits or not judged.any():
-        return None
-    return float((worst_strain(run.digest.requests[judged], run.slo.limits) <= 1).mean())
+def _as_measured(rows: Rows, metric: str) -> Floats:
+    return rows.or_waited(metric) if metric in doubt.FROM_DUE else rows[metric]
 
 
-def judge_slo(run: Analysis, growing: bool) -> Json | None:
-    slo, requests = run.slo, run.digest.requests
-    if not slo.limits:
-        return None
-    judged = run.measured & ~run.where("status", "cancelled")
-    strain = worst_strain(requests, slo.limits)
-    ordered = intervals.in_order(run["due_s"][judged], strain[judged])
-    ordered = np.append(ordered, [np.inf] * run.held_back)
-    good = ordered <= 1
-    misses = {
-        name: int((run.ok & (each > 1)).sum())
-        for name, each in strains(requests, slo.limits).items()
-    }
-    misses["failed"] = int((run.measured & run.where("status", *FAILURES)).sum())
-    misses["unfinished"] = int((run.measured & run.where("status", "unfinished")).sum())
-    misses["held_back"] = run.held_back
-
-    share = float(good.mean()) if len(good) else None
-    interval = intervals.attainment_interval(good, ordered) if len(good) else None
-    result, why = _verdict(run, share, interval, growing)
-    return {
-        "attainment": share,
-        "goodput_per_s": run.per_s(((strain <= 1) & run.inside("end_s")).sum()),
-        "result": result,
-        "why": why,
-        "interval": interval and list(interval),
-        "target": slo.attainment,
-        "limits": slo.limits,
-        "judged": len(good),
-        "misses": {name: count for name, count in misses.items() if count},
-    }
+def strain(rows: Rows, limits: dict[str, float], latency: Latency = _as_measured) -> Floats:
+    """Each request's worst latency as a share of its limit. Above 1 is a miss, as a failure is."""
+    each = [latency(rows, _METRICS[name]) / limit for name, limit in limits.items()]
+    worst = np.fmax.reduce([np.zeros(len(rows.warmup)), *each])
+    return np.where(rows.where("status", "ok"), worst, np.inf)
 
 
-def _verdict(
-    run: Analysis, share: float | None, interval: intervals.Interval | None, growing: bool
-) -> tuple[str, str | None]:
-    """The result, and why if it is inconclusive."""
-    target, limits = run.slo.attainment, run.slo.limits
-    if share is None or interval is None:
-        return "inconclusive", "no request was judged"
+def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | None]:
+    """The summary's `slo`, and what our own delay did to the verdict, if anything."""
+    if not (limits := run.slo.limits):
+        return None, None
+    seen = _strains(run, lambda r: strain(r, limits)[judged(r)])
+    verdict, in_doubt, undelayed = _judge(run, seen, growing), None, _without_our_delay(run)
+    others = _strains(
+        run, lambda r: strain(r, limits, undelayed)[judged(r) & ~r.where("status", "client_error")]
+    )
+    ideal = verdict if _good(others) == _good(seen) else _judge(run, others, growing)
+    if ideal.result != verdict.result:
+        in_doubt = (
+            f"Our own delay decides the SLO: {percent(verdict.share)} of requests met it as measured "
+            f"({verdict.result}), and {percent(ideal.share)} without our delay ({ideal.result})."
+        )
+        verdict = verdict._replace(result="inconclusive", why="our own delay decides it")
+
+    def over(name: str) -> int:
+        return run.requests.count(
+            lambda r: r.ok & judged(r) & (strain(r, {name: limits[name]}) > 1)
+        )
+
+    misses = {name: over(name) for name in limits} | {"failed": run.digest.failures.total()}
+    misses |= {"unfinished": run.statuses["unfinished"], "held_back": run.held_back}
+    needed = math.inf
+    if verdict.interval and verdict.why == _TOO_SHORT:
+        needed = intervals.requests_to_settle(*_good(seen), verdict.interval[0], run.slo.attainment)
+    good = run.requests.count(lambda r: (strain(r, limits) <= 1) & run.inside(r.end_s))
+    return SloFigures(
+        attainment=verdict.share,
+        attainment_without_our_delay=ideal.share,
+        goodput_per_s=run.per_s(good),
+        result=verdict.result,
+        why=verdict.why,
+        interval=verdict.interval,
+        target=run.slo.attainment,
+        limits=limits,
+        judged=len(seen),
+        requests_needed=math.ceil(needed) if needed < math.inf else None,
+        burst=round(intervals.miss_burst_size(others), 2),
+        misses={name: count for name, count in misses.items() if count},
+    ), in_doubt
+
+
+def _strains(run: Analysis, of: Values) -> Samples:
+    strains = run.requests.samples(of)
+    for left in range(run.held_back, 0, -SECTION_ROWS):
+        strains.add(np.full(min(left, SECTION_ROWS), np.inf))
+    return strains
+
+
+def _good(strains: Samples) -> tuple[float, int]:
+    """The share that met the SLO, and of how many."""
+    count = len(strains)
+    return (count - int(strains.above(1, np.array([count]))[0])) / max(1, count), count
+
+
+def _without_our_delay(run: Analysis) -> Latency:
+    """Requests that we sent late arrive in a burst, which delays others until it is worked off."""
+    step_ms = max(1, 1000 * run.end_s / _MOST_MOMENTS)
+    peaks_ms = np.zeros(int(1000 * run.end_s / step_ms) + 1)
+
+    def moments(rows: Rows) -> tuple[Ints, Floats]:
+        sent_ms = 1000 * or_zero(rows.sent_s)
+        return (sent_ms // step_ms).astype(np.int64).clip(0, len(peaks_ms) - 1), sent_ms / _RECOVERY
+
+    def first_ms(rows: Rows) -> Floats:
+        return rows.or_waited("ttft_from_due") - or_zero(rows.charged_lag)
+
+    for rows in run.requests:
+        (places, worked_off_ms), late = moments(rows), rows.charged_lag > doubt.SEND_FLOOR_MS
+        np.maximum.at(peaks_ms, places[late], (rows.charged_lag + worked_off_ms)[late])
+    np.maximum.accumulate(peaks_ms, out=peaks_ms)
+    quickest_ms = run.requests.least(lambda r: first_ms(r)[r.ok])
+
+    def latency(rows: Rows, metric: str) -> Floats:
+        if metric not in doubt.FROM_DUE:
+            return rows[f"respaced_{metric}"]
+        (places, worked_off_ms), own_ms = moments(rows), or_zero(rows.charged_lag)
+        queued_ms = first_ms(rows) - quickest_ms  # no more than this is the burst's
+        others_ms = np.minimum(peaks_ms[places] - worked_off_ms - own_ms, queued_ms).clip(0)
+        ideal_ms = doubt.without_our_delay(rows, metric)
+        return np.where(np.isnan(ideal_ms), rows.waited - own_ms - others_ms, ideal_ms - others_ms)
+
+    return latency
+
+
+def _judge(run: Analysis, strains: Samples, growing: bool) -> _Verdict:
+    if not len(strains):
+        return _Verdict(None, None, "inconclusive", "no request was judged")
+    (share, count), target = _good(strains), run.slo.attainment
+    interval = intervals.attainment_interval(strains)
+    in_one_piece = run.requests.count(lambda r: r.ok & (r.chunks < 2) & (r.output_tokens >= 8))
     if run.manifest.state in ("interrupted", "running", "aborted"):
-        return "inconclusive", "the run did not finish"
-    if interval[1] < target or (share < target and (growing or target == 1)):
-        return "fail", None
-    in_one_piece = run.ok & (run["chunks"] < 2) & (run["output_tokens"] >= 8)
-    if limits.keys() & {"tpot_ms", "max_itl_ms"} and in_one_piece.sum() > run.ok.sum() / 2:
+        why = "the run did not finish"
+    elif share < target and (
+        growing or target == 1 or intervals.plainly_below(share, count, target)
+    ):
+        return _Verdict(share, interval, "fail")
+    elif (run.slo.tpot_ms or run.slo.max_itl_ms) and in_one_piece > run.ok / 2:
         why = "most answers came in one piece, with no time between tokens to judge"
-        return "inconclusive", why
-    if growing:
-        return "inconclusive", "the queue was still growing"
-    if interval[0] >= target or target == 1:
-        return "pass", None
-    return "inconclusive", "the run is too short to tell"
+    elif growing:
+        why = "the queue was still growing"
+    elif interval[0] >= target or target == 1:
+        return _Verdict(share, interval, "pass")
+    else:
+        why = _TOO_SHORT
+    return _Verdict(share, interval, "inconclusive", why)
 
 
-def queue_growth(run: Analysis) -> float | None:
-    """The milliseconds that waiting gained each second, if a steady open loop never settled."""
-    if run.manifest.closed_loop or not run.manifest.steady:
-        return None
-    rows = run.measured & run.where("status", "ok", "unfinished", "timeout")
-    waited_ms = (run["end_s"] - run["due_s"])[rows] * 1000
-    delays = [
-        np.where(np.isnan(run[m][rows]), waited_ms, run[m][rows])
-        for m in ("ttft_from_due", "e2e_from_due")
-    ]
-    slopes = [intervals.growth_ms_per_s(run["due_s"][rows], delay) for delay in delays]
-    return max(filter(None, slopes), default=None)
-
-
-def latency_intervals(run: Analysis, growing: bool) -> tuple[Json, Json]:
+def latency_intervals(run: Analysis, growing: bool) -> tuple[Headline[Intervals], dict[str, int]]:
     """95% intervals for the headline percentiles, and how many requests each missing one needs."""
-    found: Json = {metric: dict.fromkeys(HEADLINE_PERCENTILES) for metric in HEADLINE_METRICS}
     needed: dict[str, int] = {}
-    if growing or not run.manifest.steady:  # there is no one true percentile to bound
-        return found, needed
-    for metric in HEADLINE_METRICS:
-        ordered = intervals.in_order(*run.samples(metric))
-        correlated = intervals.correlation_time(ordered)
-        for name in HEADLINE_PERCENTILES if len(ordered) else ():
-            if interval := intervals.percentile_interval(ordered, PERCENTILES[name], correlated):
-                found[metric][name] = [round(end, 6) for end in interval]
-            else:
-                wanted = intervals.samples_needed(PERCENTILES[name], correlated)
-                needed[name] = min(needed.get(name, wanted), wanted)
-    return found, needed
+    streams = run.per_s(run.requests.total(lambda r: (r.end_s - r.sent_s)[r.ok])) or 0
+
+    def interval(ordered: Samples, name: str) -> Interval | None:
+        level = PERCENTILES[name]
+        if not ordered or run.statuses["unfinished"] > (1 - level / 100) * len(ordered) / 10:
+            return None  # its tail was cut off
+        burst = intervals.burst_size(ordered, level)
+        wanted = max(intervals.samples_needed(level, burst), math.ceil(_LEAST_LENGTHS * streams))
+        if len(ordered) < wanted:
+            needed[name] = min(needed.get(name, wanted), wanted)
+            return None
+        low, high = intervals.percentile_interval(ordered, level, burst)
+        return round(low, 6), round(high, 6)
+
+    def of(metric: str) -> Intervals:
+        if growing or not run.manifest.steady or not run.ok:  # no one true percentile to bound
+            return Intervals()
+        ordered = run.latencies(metric)
+        return Intervals(*(interval(ordered, name) for name in Intervals.__struct_fields__))
+
+    return Headline(*map(of, Headline.__struct_fields__)), needed

@@ -1,222 +1,334 @@
-"""summary.json: every figure of a run. docs/results.md describes each field."""
+"""The summary: every figure of a run, as summary.json has it. docs/results.md describes each field."""
 
-from typing import Any
+from typing import Generic, Literal, TypeVar
 
-import numpy as np
+import msgspec
+from msgspec import Struct, structs
 
-from orchestrator.errors import Exit
-from orchestrator.reducer import slo
-from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.chunks import BIN_S
-from orchestrator.reducer.digest import DELIVERING
-from orchestrator.reducer.oddities import oddities
-from orchestrator.reducer.percentiles import Floats, Mask, distribution
-from orchestrator.reducer.server_side import gpu_figures, server_figures
-from orchestrator.reducer.validity import judge_validity
-from orchestrator.run.manifest import FORMAT_VERSION
-from workers.orders import Json
-from workers.records import FAILURES, STATUSES
+from orchestrator.console import percent
+from orchestrator.errors import Exit, InputError
+from orchestrator.findings import Finding, verdict
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import SUMMARY, State
+from workers.model.record import STATUSES
 
-SUMMARY = "summary.json"
-_METRICS = (
-    "ttft",
-    "first_answer",
-    "tpot",
-    "itl",
-    "e2e",
-    "ttft_from_due",
-    "e2e_from_due",
-    "connect",
-)
-_GROUPINGS = {"header": "header_value"}  # and the column that each goes by
-_GROUPINGS |= {name: name for name in ("url", "peer", "dataset", "stage", "turn")}
-_MOST_GROUPS = 64
+T = TypeVar("T")
+Interval = tuple[float, float]
+PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99_9": 99.9, "max": 100}
+COLUMNS = ("mean", *PERCENTILES)
+OUR_DELAY = ("client_saturated", "client_starved")
+METRIC_NAMES = {
+    "ttft": "TTFT",
+    "first_answer": "First answer token",
+    "tpot": "TPOT",
+    "itl": "ITL",
+    "e2e": "End to end",
+    "ttft_from_due": "TTFT from due",
+    "e2e_from_due": "End to end from due",
+    "send_lag": "Send lag (ours)",
+    "connect": "Connect",
+}
 
 
-def summarise(run: Analysis) -> Json:
-    manifest = run.manifest
-    reasons, warnings, client_limited = judge_validity(run)
-    server, disagreements = server_figures(run)
-    warnings = [*manifest.warnings, *oddities(run), *disagreements, *warnings]
-    if growth := slo.queue_growth(run):
-        warnings.append(
-            f"The queue was still growing, by {growth:,.0f} ms of waiting each second: the server "
-            "does not keep up with this load, and a longer run would show worse latencies."
-        )
-    intervals, needed = slo.latency_intervals(run, bool(growth))
-    counts: dict[str, int] = {
-        status: int((run.measured & run.where("status", status)).sum()) for status in STATUSES
-    }
-    counts["lost"], counts["unsent"] = run.missing
-    failed = sum(counts[status] for status in FAILURES)
-    throughput = _throughput(run)
-    latencies = {m: run.digest.itl if m == "itl" else run.samples(m)[1] for m in _METRICS}
-    return {
-        "format_version": FORMAT_VERSION,
-        "run_id": manifest.run_id,
-        "state": "incomplete" if manifest.state == "running" else manifest.state,
-        "state_detail": manifest.state_detail,
-        "simulated": manifest.simulated,
-        "start_ns": manifest.start_ns,
-        "labels": manifest.scenario["output"]["labels"],
-        "validity": {
-            "valid": not reasons,
-            "reasons": reasons,
-            "warnings": warnings,
-            "client_limited": client_limited,
-        },
-        "requests": {"planned": sum(counts.values()), **counts},
-        "failure_share": failed / (failed + counts["ok"]) if failed + counts["ok"] else None,
-        "held_back": run.held_back,
-        "retries": int(run["retries"][run.measured].sum()),
-        "errors": _errors(run),
-        "latency_ms": {metric: distribution(samples) for metric, samples in latencies.items()}
-        | {"send_lag": distribution(run["send_lag"][run.measured])},
-        "lower_bounds": counts["unfinished"] > 0,
-        "intervals_ms": intervals,
-        "requests_needed": needed,
-        "queue_growth_ms_per_s": growth,
-        "window_s": round(run.window_s[1] - run.window_s[0], 6),
-        "throughput": throughput,
-        "tokens": _tokens(run),
-        "streams": _streams(run),
-        "slo": slo.judge_slo(run, bool(growth)),
-        "groups": _groups(run),
-        "server": server,
-        "gpus": gpu_figures(run, throughput["output_tokens_per_s"]),
-        "slowest": [
-            {name: request[name] for name in ("request_id", "trace_id", "e2e_from_due_ms")}
-            for request in run.digest.slowest
-        ],
-    }
+class Figures(Struct, frozen=True):
+    """With no samples they are null, not 0."""
+
+    count: int
+    mean: float | None = None
+    p50: float | None = None
+    p90: float | None = None
+    p95: float | None = None
+    p99: float | None = None
+    p99_9: float | None = None
+    max: float | None = None
 
 
-def exit_code(summary: Json) -> Exit:
-    requests = summary["requests"]
-    if summary["state"] == "interrupted":
-        return Exit.INTERRUPTED
-    excused = requests["cancelled"] + requests["client_error"] + requests["lost"]
-    ended = requests["planned"] - requests["unsent"] - excused
-    # With every slot held by the warm-up, a whole run can pass with no request of its own.
-    fruitless = not requests["ok"] and (ended or (summary["state"] == "complete" and not excused))
-    if summary["state"] == "target_died" or fruitless:
-        return Exit.TARGET_FAILED
-    if not summary["validity"]["valid"]:
-        return Exit.INVALID
-    return Exit.MISSED if summary["slo"] and summary["slo"]["result"] == "fail" else Exit.OK
+class Intervals(Struct, frozen=True):
+    p50: Interval | None = None
+    p90: Interval | None = None
+    p99: Interval | None = None
 
 
-def _throughput(run: Analysis, rows: Mask | None = None) -> Json:
-    rows = np.ones(len(run.ok), bool) if rows is None else rows
-    delivering = rows & run.where("status", *DELIVERING)
-    prefilled = run.inside("prefilled_s")
-    offered = run.manifest.offered_per_s
-    if offered is None or not rows.all() or run.manifest.state != "complete":
-        offered = run.per_s((rows & run.measured).sum())
-    return {
-        "offered_per_s": offered,
-        "requests_per_s": run.per_s((rows & run.where("status", "ok") & run.inside("end_s")).sum()),
-        "input_tokens_per_s": run.per_s(np.nansum(run["input_tokens"][delivering & prefilled])),
-        "output_tokens_per_s": run.per_s(run["window_tokens"][delivering].sum()),
-    }
+class Headline(Struct, Generic[T], frozen=True):
+    ttft: T
+    tpot: T
+    e2e: T
+    ttft_from_due: T
+    e2e_from_due: T
 
 
-def _stage_throughput(run: Analysis, number: int) -> Json:
-    """What happened during a stage, whichever stage the requests were due in."""
-    spans = [stage for stage in run.manifest.stages if stage.number == number]
-    since_s, until_s = spans[0].start_s, min(spans[-1].end_s, run.window_s[1])
+class Latencies(Headline[Figures], frozen=True):
+    first_answer: Figures
+    itl: Figures
+    connect: Figures
+    send_lag: Figures
 
-    def during(column: str) -> Mask:
-        return np.asarray((run[column] >= since_s) & (run[column] < until_s))
-
-    bins = run.digest.token_bins
-    delivered = np.interp(
-        [since_s, until_s], np.arange(len(bins) + 1) * BIN_S, np.append(0, bins.cumsum())
-    )
-    amounts = {
-        "offered_per_s": during("due_s").sum(),
-        "requests_per_s": (during("end_s") & run.where("status", "ok")).sum(),
-        "input_tokens_per_s": np.nansum(
-            run["input_tokens"][during("prefilled_s") & run.where("status", *DELIVERING)]
-        ),
-        "output_tokens_per_s": delivered[1] - delivered[0],
-    }
-    return {
-        name: float(n / (until_s - since_s)) if until_s > since_s else None
-        for name, n in amounts.items()
-    }
+    def figure(self, metric: str, column: str) -> float | None:
+        found: float | None = getattr(getattr(self, metric), column)
+        return found
 
 
-def _tokens(run: Analysis) -> Json:
-    """Totals over the successful requests."""
-    totals: Json = {}
-    for kind in ("input", "output", "cached", "reasoning"):
-        counts = run[f"{kind}_tokens"][run.ok]
-        totals[kind] = None if np.isnan(counts).all() else int(np.nansum(counts))
-    sources = run.digest.requests["token_count_source"][run.ok].value_counts()
-    return totals | {"sources": {str(name): int(count) for name, count in sources.items() if count}}
+class Validity(Struct, frozen=True):
+    valid: bool
+    reasons: list[str]
+    warnings: list[str]
+    client_limited: bool
 
 
-def _errors(run: Analysis) -> list[Json]:
-    failures = run.digest.requests[run.measured & run.where("status", *FAILURES)]
-    kinds = failures.groupby(["status", failures["http_status"].fillna(0)], observed=True)
-    found = [
-        {
-            "status": status,
-            "http_status": int(code) or None,  # type: ignore[call-overload]
-            "count": len(group),
-            "message": next(iter(group["error"].dropna().astype(str).mode()), ""),
-        }
-        for (status, code), group in kinds
-    ]
-    return sorted(found, key=lambda kind: -kind["count"])
+class Requests(Struct, frozen=True):
+    planned: int
+    ok: int
+    http_error: int
+    stream_error: int
+    truncated: int
+    timeout: int
+    connect_error: int
+    client_error: int
+    cancelled: int
+    unfinished: int
+    lost: int
+    unsent: int
+
+    @property
+    def recorded(self) -> int:
+        return sum(getattr(self, status) for status in STATUSES)
 
 
-def phases(run: Analysis) -> dict[str, tuple[Floats, Floats]]:
-    """When each sent request began and ended waiting for its first token, and decoding."""
-    sent = ~np.isnan(run["sent_s"])
-    sent_s, end_s = run["sent_s"][sent], run["end_s"][sent]
-    first_s = np.fmin(run["first_token_s"][sent], end_s)
-    return {"waiting": (sent_s, first_s), "decoding": (first_s, end_s), "open": (sent_s, end_s)}
+class ErrorKind(Struct, frozen=True):
+    status: str
+    http_status: int | None
+    count: int
+    message: str
 
 
-def _streams(run: Analysis) -> Json:
-    """How many streams were really open in the window, beside how many were asked for."""
-    streams: Json = {"asked": run.manifest.scenario["load"]["concurrency"]}
-    for phase, spans in phases(run).items():
-        since_s, until_s = (np.clip(times, *run.window_s) for times in spans)
-        opened, closed = np.sort(since_s), np.sort(until_s)
-        at_once = np.arange(1, len(opened) + 1) - np.searchsorted(closed, opened, side="right")
-        streams[phase] = {
-            "mean": run.per_s((until_s - since_s).sum()),
-            "max": int(at_once.max(initial=0)),
-        }
-    return streams
+class Overload(Struct, frozen=True):
+    shown_by: Literal["queue", "cap", "refusals"]  # with "cap" the queue is for load.concurrency
+    offered_per_s: float | None
+    sustained_per_s: float | None  # None if no request finished
+    stage: int | None = None
 
 
-def _groups(run: Analysis) -> Json:
-    """Figures for each value of anything that had several."""
-    groups: Json = {}
-    for grouping, column in _GROUPINGS.items():
-        sizes = run.digest.requests[column][run.measured].value_counts()
-        values: list[Any] = sorted(sizes[sizes > 0].index[:_MOST_GROUPS])
-        if len(values) > (0 if grouping in ("header", "dataset", "stage") else 1):
-            groups[grouping] = {
-                value if isinstance(value, str) else str(int(value)): _group(run, column, value)
-                for value in values
-            }
-    return groups
+class Throughput(Struct, frozen=True):
+    offered_per_s: float | None = None
+    requests_per_s: float | None = None
+    input_tokens_per_s: float | None = None
+    output_tokens_per_s: float | None = None
 
 
-def _group(run: Analysis, column: str, value: Any) -> Json:
-    rows = run.where(column, value)
-    requests, ok = int((rows & run.measured).sum()), rows & run.ok
-    throughput = _stage_throughput(run, value) if column == "stage" else _throughput(run, rows)
-    return {
-        "requests": requests,
-        "ok": int(ok.sum()),
-        "failed": int((rows & run.measured & run.where("status", *FAILURES)).sum()),
-        "latency_ms": {m: distribution(run.samples(m, rows)[1]) for m in slo.HEADLINE_METRICS},
-        "throughput": throughput,
-        "attainment": slo.attainment(run, rows),
-    }
+class Tokens(Struct, frozen=True):
+    input: int | None
+    output: int | None
+    cached: int | None
+    reasoning: int | None
+    sources: dict[str, int]
+
+
+class Level(Struct, Generic[T], frozen=True):
+    mean: float | None
+    max: T
+
+
+class Streams(Struct, frozen=True):
+    asked: int | None
+    waiting: Level[int]
+    decoding: Level[int]
+    open: Level[int]
+
+
+class SloFigures(Struct, frozen=True, kw_only=True):
+    attainment: float | None
+    attainment_without_our_delay: float | None = None
+    goodput_per_s: float | None
+    result: Literal["pass", "fail", "inconclusive"]
+    why: str | None
+    interval: Interval | None
+    target: float
+    limits: dict[str, float]
+    judged: int
+    requests_needed: int | None = None
+    burst: float | None = None
+    misses: dict[str, int]
+
+
+class Group(Struct, frozen=True, kw_only=True):
+    requests: int
+    ok: int
+    failed: int
+    latency_ms: Headline[Figures]
+    doubt_ms: Headline[Figures] | None = None
+    throughput: Throughput
+    attainment: float | None
+    cache_hit_share: float | None = None
+    ideal_cache_hit_share: float | None = None
+
+
+class Sessions(Struct, frozen=True):
+    started: int
+    finished: int  # of those with several steps
+    failed: int
+    duration_ms: Figures
+    model_wait_ms: Figures
+    cache_hit_share: float | None
+    ideal_cache_hit_share: float | None
+
+
+class Canaries(Struct, frozen=True):
+    sent: int
+    answered: int
+    wrong: int
+    crossed: int  # answers that held another request's code, a canary's or not
+    idle_sent: int
+    idle_wrong: int
+
+
+class EventFigures(Struct, frozen=True, kw_only=True):
+    at_s: float
+    action: str
+    replica: int | None
+    duration_s: float | None  # of a pause, or until an added replica was ready
+    failed: int
+    missed: int  # succeeded too slowly, or did not finish
+    recovered_after_s: float | None
+    recovered_by_s: float | None  # at the latest, since a fault can go unseen between requests
+    error: str | None
+
+
+class Speculation(Struct, frozen=True):
+    acceptance_rate: float | None
+    acceptance_length: float | None
+
+
+class ReplicaFigures(Struct, frozen=True):
+    role: str | None
+    running: Level[float] | None
+    waiting: Level[float] | None
+    kv_cache_use: Level[float] | None
+    prompt_tokens: float | None
+    output_tokens: float | None
+    prefix_cache_hit_share: float | None
+
+
+class ServerFigures(Struct, frozen=True):
+    running: Level[float] | None
+    waiting: Level[float] | None
+    kv_cache_use: Level[float] | None
+    prompt_tokens: float | None
+    uncached_prompt_tokens: float | None
+    output_tokens: float | None
+    preemptions: float | None
+    prefix_cache_hit_share: float | None
+    our_prompt_tokens: float
+    our_output_tokens: float
+    speculation: Speculation | None = None
+    replicas: dict[str, ReplicaFigures] = {}  # if there are several
+    imbalance: float | None = None  # the busiest one's tokens over the mean, within its pool
+
+
+class GpuFigures(Struct, frozen=True):
+    count: int
+    sampled: int
+    output_tokens_per_s_per_gpu: float | None
+    utilization: Level[float] | None
+    memory_bytes: Level[float] | None
+    power_w: Level[float] | None
+    joules_per_output_token: float | None
+    cost_per_million_output_tokens: float | None
+    input_tokens_per_s_per_prefill_gpu: float | None = None
+    output_tokens_per_s_per_decode_gpu: float | None = None
+
+
+class Slow(Struct, frozen=True):
+    request_id: str
+    trace_id: str | None
+    e2e_from_due_ms: float
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """The fields with defaults are those that format 1 lacks."""
+
+    format_version: int
+    run_id: str
+    state: State | Literal["incomplete"]
+    state_detail: str | None
+    simulated: bool
+    start_ns: int
+    labels: dict[str, str]
+    validity: Validity
+    requests: Requests
+    failure_share: float | None
+    held_back: int
+    empty_answers: int | None = None
+    retries: int
+    refusals: int = 0
+    errors: list[ErrorKind]
+    latency_ms: Latencies
+    doubt_ms: Latencies | None = None
+    lower_bounds: bool
+    intervals_ms: Headline[Intervals]
+    requests_needed: dict[str, int]
+    queue_growth_ms_per_s: float | None
+    overload: Overload | None = None
+    window_s: float
+    throughput: Throughput
+    tokens: Tokens
+    streams: Streams
+    slo: SloFigures | None
+    sessions: Sessions | None = None
+    canaries: Canaries | None = None
+    events: list[EventFigures] = []
+    groups: dict[str, dict[str, Group]]
+    server: ServerFigures | None
+    gpus: GpuFigures | None
+    slowest: list[Slow]
+    findings: list[Finding] = []
+
+    @property
+    def exit_code(self) -> Exit:
+        return verdict(self.findings)
+
+    def found(self, *codes: str) -> list[Finding]:
+        return [finding for finding in self.findings if finding.code in codes]
+
+    def spoiled(self, figure: str) -> Finding | None:
+        """What makes the run invalid for a figure. Our delay does so only for those it touches."""
+        for finding in self.findings:
+            touched = finding.code not in OUR_DELAY or {figure, "throughput"} & set(finding.figures)
+            if finding.severity == "invalid" and touched:
+                return finding
+        return None
+
+    def as_interrupted(self) -> "Summary":
+        if self.found("interrupted"):
+            return self
+        finding = Finding("interrupted", "The run was interrupted.", None, "interrupted")
+        return structs.replace(self, state="interrupted", findings=[*self.findings, finding])
+
+    def concluded(self, findings: list[Finding]) -> "Summary":
+        """With these findings, and those that say how the run ended."""
+        requests, findings = self.requests, list(findings)
+        excused = requests.cancelled + requests.client_error + requests.lost
+        ended = requests.planned - requests.unsent - excused
+        if self.state == "target_died":
+            findings.append(Finding("target_died", self.state_detail or "", None, "failed"))
+        # With every slot held by the warm-up, a whole run can pass with no request of its own.
+        if not requests.ok and (ended or (self.state == "complete" and not excused)):
+            findings.append(Finding("nothing_succeeded", "No request succeeded.", None, "failed"))
+        if self.slo and self.slo.result == "fail":
+            met, needed = percent(self.slo.attainment), percent(self.slo.target)
+            message = f"{met} of requests met the SLO, and {needed} must."
+            findings.append(Finding("slo_missed", message, None, "missed", ("slo",)))
+        summary = structs.replace(self, findings=findings)
+        return summary.as_interrupted() if self.state == "interrupted" else summary
+
+
+def read_summary(folder: Folder) -> Summary:
+    try:
+        summary = msgspec.json.decode(folder.read(SUMMARY), type=Summary)
+    except ValueError:
+        message = f"{SUMMARY} in {folder} is damaged; `tokenstorm report` rebuilds it."
+        raise InputError(message) from None
+    if summary.format_version > 1:
+        return summary
+    findings = [Finding("format_1", text) for text in summary.validity.warnings]
+    findings += [Finding("format_1", text, None, "invalid") for text in summary.validity.reasons]
+    return summary.concluded(findings)

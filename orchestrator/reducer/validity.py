@@ -1,156 +1,201 @@
-"""Judges the measurement before the server: could our own delay have changed the figures?
+"""Judges the measurement before the server: did our own behaviour change what the run says?
 
-The records say how late we sent each request, and how much earlier each late-read chunk may have
-come. So we work the percentiles out twice, as measured and with our delay taken out, and compare.
-A difference counts when it passes both a share and a floor. If it comes from only a handful of
-requests it is a hiccup, which gets a warning.
+Our delay makes a run invalid if it could have moved a figure from p50 to p99, if the server got
+less load than was asked for, or if it decides the SLO. The cause is then traced to a client that
+had too much work or too little of a core, since their remedies are opposite.
 """
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator
+from itertools import product
 
 import numpy as np
 
-from orchestrator.console import counted, one_line
+from orchestrator.console import counted, number, one_line, percent
+from orchestrator.findings import Finding
+from orchestrator.reducer import doubt
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.percentiles import Floats
+from orchestrator.reducer.rows import Rows, only
+from orchestrator.reducer.summary import COLUMNS, OUR_DELAY, Latencies
+from orchestrator.store.manifest import ClientEntry
 
-_PERCENTS = (50, 90, 99)
-_SHARE = 0.05
-_READ_FLOOR_MS = 2.0
-_SEND_FLOOR_MS = 5.0  # sending late moves only the figures counted from the due time
-_HICCUP_REQUESTS = 10
-_HICCUP_SHARE = 0.25
-_STALLS, _STALLED_SHARE = 3, 0.1
-_STARVED_NS = 50_000_000
-MORE_CLIENTS = "More clients are needed: raise cluster.clients, with a free core for each."
+CLIENT_LIMITS = (*OUR_DELAY, "client_errors")
+_DECISIVE = ("p50", "p90", "p95", "p99")
+_NAMES = {"ttft": "TTFT", "first_answer": "first answer", "tpot": "TPOT", "itl": "ITL"}
+_NAMES |= {"e2e": "E2E", "ttft_from_due": "TTFT from due", "e2e_from_due": "E2E from due"}
+_HICCUP_REQUESTS, _HICCUP_SHARE = 10, 0.25
+_LEAST_IDLE_MS = 50  # of each slot; one slow connection must not spoil a run of a few requests
+_SATURATED_CPU = 0.7
+_UNSUPPLIED_NS = 50_000_000
 
-
-@dataclass(frozen=True)
-class _Shift:
-    text: str
-    affected: int
+Figure = tuple[str, str]  # a metric, and one of its columns
 
 
-def judge_validity(run: Analysis) -> tuple[list[str], list[str], bool]:
-    """Why the run is invalid, lesser doubts, and whether more clients would help."""
-    reasons, warnings = [], []
-    hiccup = min(_HICCUP_REQUESTS, max(3, _HICCUP_SHARE * run.ok.sum()))
-    for shift in filter(None, [_late_sends(run), _late_reads(run)]):
-        if shift.affected >= hiccup:
-            reasons.append(f"{shift.text} {MORE_CLIENTS}")
-        else:
-            warnings.append(
-                f"{shift.text} It was a hiccup, touching {counted(shift.affected, 'request')}."
-            )
-    reasons += _stalls(run) + _client_errors(run)
-    return reasons + _incompleteness(run), warnings, bool(reasons)
+def judge_validity(
+    run: Analysis, latency: Latencies, doubts: Latencies, slo_in_doubt: str | None
+) -> Iterator[Finding]:
+    doubtful = [each for each in product(_NAMES, COLUMNS) if doubt.matters(latency, doubts, *each)]
+    symptoms = {
+        "throughput": _idle_slots(run) or _sent_too_late(run),
+        "latency_ms.send_lag": _late_sends(run, doubtful, latency, doubts),
+        "doubt_ms": _late_reads(doubtful, doubts),
+        "slo": slo_in_doubt,
+    }
+    paths = tuple(f"latency_ms.{metric}.{name}" for metric, name in doubtful)
+    if any(symptoms.values()):
+        code, cause, remedy = _cause(run)
+        message = " ".join([*filter(None, symptoms.values()), cause])
+        touched = tuple(name for name in ("throughput", "slo") if symptoms[name])
+        yield Finding(code, message, remedy, "invalid", touched + paths)
+    elif doubtful:
+        listed = "; ".join(_moved(each, doubts) for each in reversed(dict(doubtful[::-1]).items()))
+        message = f"A hiccup of ours touched a few requests, and may have moved {listed}."
+        remedy = "Do not rely on the figures marked ±."
+        yield Finding("figures_in_doubt", message, remedy, figures=paths)
+    yield from _client_errors(run)
+    yield from _incompleteness(run)
 
 
-def _moved(measured: Floats, ideal: Floats, floor_ms: float) -> tuple[int, float] | None:
-    """The percentile that differs most, and by how much, if any differs enough."""
-    shifts = np.abs(measured - ideal)
-    shifts *= shifts > np.maximum(floor_ms, _SHARE * ideal)
-    return (_PERCENTS[int(shifts.argmax())], float(shifts.max())) if shifts.any() else None
+def _moved(figure: Figure, doubts: Latencies) -> str:
+    metric, name = figure
+    return f"{_NAMES[metric]} {name.replace('_', '.')} by {number(doubts.figure(*figure))} ms"
 
 
-def _without(values: Floats, delays: Floats, floor_ms: float) -> tuple[int, float, int] | None:
-    """What `_moved` finds once the delays are taken out, and how many requests they matter to."""
-    known = ~np.isnan(values)
-    values, delays = values[known], delays[known]
-    if not len(values):
+def _worst(figures: list[Figure], doubts: Latencies) -> Figure | None:
+    decisive = [figure for figure in figures if figure[1] in _DECISIVE]
+    return max(decisive, key=lambda figure: doubts.figure(*figure) or 0, default=None)
+
+
+def _late_reads(doubtful: list[Figure], doubts: Latencies) -> str | None:
+    worst = _worst([figure for figure in doubtful if figure[0] not in doubt.FROM_DUE], doubts)
+    told = "Merged reads: our clients read so late that chunks shared one time"
+    return worst and f"{told}, which may have moved {_moved(worst, doubts)}."
+
+
+def _late_sends(
+    run: Analysis, doubtful: list[Figure], latency: Latencies, doubts: Latencies
+) -> str | None:
+    """A few late sends leave the load as it was asked for, and the server's own figures exact."""
+    worst = _worst([figure for figure in doubtful if figure[0] in doubt.FROM_DUE], doubts)
+    if worst is None:
         return None
-    ideal = values - delays
-    moved = _moved(np.percentile(values, _PERCENTS), np.percentile(ideal, _PERCENTS), floor_ms)
-    affected = int((delays > np.maximum(floor_ms, _SHARE * ideal)).sum())
-    return moved and (*moved, affected)
+    metric = worst[0]
 
+    def lag_ms(rows: Rows) -> Floats:
+        return only(~np.isnan(rows.latency(metric)), rows.charged_lag)
 
-def _late_sends(run: Analysis) -> _Shift | None:
-    """Judged on the first thing that each request waited for, whatever became of it."""
-    waited_ms = run["ttft_from_due"]
-    waited_ms = np.where(np.isnan(waited_ms), (run["end_s"] - run["due_s"]) * 1000, waited_ms)
-    rows = run.ok if run.ok.any() else run.measured & run.where("status", "cancelled")
-    if (found := _without(waited_ms[rows], run["own_lag"][rows], _SEND_FLOOR_MS)) is None:
+    def allowed_ms(rows: Rows) -> Floats:
+        return np.maximum(doubt.SEND_FLOOR_MS, doubt.SHARE * doubt.without_our_delay(rows, metric))
+
+    late = run.requests.count(lambda r: lag_ms(r) > allowed_ms(r))
+    if late < min(_HICCUP_REQUESTS, max(3, _HICCUP_SHARE * getattr(latency, metric).count)):
         return None
-    percent, shift_ms, affected = found
-    return _Shift(
-        f"Send lag: our clients sent requests up to {run['own_lag'][rows].max():,.0f} ms late, "
-        f"which added {shift_ms:,.1f} ms to the p{percent} wait from the due time.",
-        affected,
+    return (
+        f"Send lag: our clients sent {counted(late, 'request')} late, by up to "
+        f"{number(run.requests.most(lag_ms))} ms, which moved {_moved(worst, doubts)}."
     )
 
 
-def _late_reads(run: Analysis) -> _Shift | None:
-    shifts = []
-    for metric in ("ttft", "e2e"):
-        if found := _without(run[metric][run.ok], run[f"{metric}_slack"][run.ok], _READ_FLOOR_MS):
-            shifts.append((found[2], metric, *found[:2]))
-    gaps, doubtful = run.digest.itl, run.digest.doubtful_itl
-    if len(doubtful):
-        sound = gaps.plus(doubtful, -1)
-        measured = gaps.percentiles(_PERCENTS)
-        ideal = sound.percentiles(_PERCENTS) if len(sound) else np.zeros(len(_PERCENTS))
-        if moved := _moved(measured, ideal, _READ_FLOOR_MS):
-            shifts.append((int(run["read_late"][run.ok].sum()), "itl", *moved))
-    if not shifts:
+def _idle_slots(run: Analysis) -> str | None:
+    """Where a request waits for a slot, our lag is only a little more think time."""
+    total = run.requests.total
+    idle_ms = total(lambda r: r.own_lag[r.measured & (r.closed_loop | (r.cap_wait > 0))])
+    held_ms = total(lambda r: ((r.end_s - r.due_s) * 1000 - r.cap_wait)[r.measured])
+    all_ms = held_ms + 1000 * run.scenario.load.think_time * run.measured
+    slots = all_ms / 1000 / max(run.window_s[1] - run.window_s[0], 1e-9)
+    if idle_ms <= max(doubt.SHARE * all_ms, _LEAST_IDLE_MS * max(1, slots)):
         return None
-    affected, metric, percent, shift_ms = max(shifts)
-    return _Shift(
-        f"Merged reads: our clients read so late that chunks shared one time, which may have moved "
-        f"{metric.upper()} p{percent} by {shift_ms:,.1f} ms.",
-        affected,
+    opening_ms = total(lambda r: r.own_lag[r.measured & (r.due_s == 0)])
+    return (
+        f"Send lag: the slots stood idle for {percent(round(idle_ms / all_ms, 3))} of their time, "
+        "waiting for our clients, so the server had fewer streams than were asked for."
+    ) + " Most of that was at the start, which load.warmup leaves out." * (opening_ms > idle_ms / 2)
+
+
+def _sent_too_late(run: Analysis) -> str | None:
+    """However slow the server, the load is not as asked if much of it left after its time."""
+    if run.manifest.closed_loop or not run.measured:
+        return None
+    first_s = run.requests.least(lambda r: r.due_s[r.measured])
+    span_s = run.requests.most(lambda r: r.due_s) - first_s
+    allowed_ms = doubt.SHARE * max(1.0, span_s) * 1000
+    late = run.never_reached + run.requests.count(lambda r: r.measured & (r.own_lag > allowed_ms))
+    if late <= doubt.SHARE * (run.measured + run.never_reached):
+        return None
+    return (
+        f"Send lag: {counted(late, 'request')} left over {number(allowed_ms)} ms "
+        "late or never, so the server did not get the load that was asked for."
     )
 
 
-def _stalls(run: Analysis) -> list[str]:
-    length_ns = float(run["end_s"].max(initial=0)) * 1e9
-    stalled = [
-        entry
-        for entry in run.manifest.clients
-        if entry.stalls >= _STALLS and entry.stalled_ns > _STALLED_SHARE * length_ns
-    ]
-    if not stalled:
-        return []
-    worst = max(stalled, key=lambda entry: entry.stalled_ns)
-    return [
-        f"Loop lag: client {worst.client} stalled {worst.stalls} times, "
-        f"for {worst.stalled_ns / 1e9:.1f} s in all "
-        f"and up to {worst.longest_gap_ns / 1e6:,.0f} ms at once. {MORE_CLIENTS}"
-    ]
+def _cause(run: Analysis) -> tuple[str, str, str]:
+    clients = run.manifest.clients
+    worst = max(clients, key=lambda entry: (entry.behind_ns, entry.stalled_ns))
+    neighbours = Counter(entry.node for entry in clients)[worst.node]
+    name = f"Client {worst.client} on {worst.node}"
+    if worst.cores and neighbours > worst.cores:
+        return (
+            "client_starved",
+            f"Starved: {neighbours} clients shared {counted(worst.cores, 'core')} on {worst.node}.",
+            f"Use fewer, like cluster.clients={max(1, worst.cores - 1)}, or add machines.",
+        )
+    share = _cpu_while_behind(run, worst)
+    if share < _SATURATED_CPU:
+        return (
+            "client_starved",
+            f"{name} was starved: it had a core for only {percent(round(share, 2))} of the time "
+            "that it was behind.",
+            "Run it on a quieter machine, apart from the server and other work; more clients would "
+            "not help.",
+        )
+    remedy = "More clients are needed: raise cluster.clients, with a free core for each."
+    if worst.cores and neighbours >= worst.cores - 1:
+        remedy += " That machine has none to spare, so add machines or lower the load."
+    return "client_saturated", f"{name} was saturated: it had its core, but too much work.", remedy
 
 
-def _client_errors(run: Analysis) -> list[str]:
-    errors = run.digest.requests["error"][run.measured & run.where("status", "client_error")]
-    if errors.empty:
-        return []
-    return [
-        f"{counted(len(errors), 'request')} failed on our side: {one_line(str(errors.iloc[0]))}."
-    ]
+def _cpu_while_behind(run: Analysis, entry: ClientEntry) -> float:
+    if entry.behind_ns:
+        return entry.behind_cpu_ns / entry.behind_ns
+    if entry.cores:  # it was never far behind, so its many small costs were the delay
+        return 1
+    return entry.cpu_ns / max(1.0, run.end_s * 1e9)  # all that format 1 has
 
 
-def _incompleteness(run: Analysis) -> list[str]:
-    manifest, reasons = run.manifest, []
+def _client_errors(run: Analysis) -> Iterator[Finding]:
+    for error in [error for error in run.digest.errors() if error.status == "client_error"]:
+        cause, _, remedy = one_line(error.message).partition("; ")
+        message = f"{counted(error.count, 'request')} failed on our side: {cause}."
+        remedy = remedy and f"{remedy[0].upper()}{remedy[1:]}."
+        yield Finding("client_errors", message, remedy or None, "invalid", ("requests",))
+
+
+def _incompleteness(run: Analysis) -> Iterator[Finding]:
+    manifest, rows, why = run.manifest, len(run.requests), None
     if manifest.state == "running":
-        reasons.append(
-            "The run is incomplete: its driver died, was cut off, or is still going. These figures "
-            "cover the requests whose records had been written."
-        )
+        why = "its driver died, was cut off, or is still going. These figures cover what it wrote"
     elif manifest.state == "aborted":
-        reasons.append(f"The run is incomplete: {manifest.state_detail}.")
-    elif (rows := len(run["client"])) < (manifest.records or 0):
-        reasons.append(
-            f"The run is incomplete: shards/ has {rows:,} of its {manifest.records:,} records."
+        why = manifest.state_detail
+    elif rows < (manifest.records or 0):
+        why = f"the folder has {rows:,} of its {manifest.records:,} records"
+    if why:
+        message = f"The run is incomplete: {why}."
+        yield Finding("incomplete", message, None, "invalid", ("requests",))
+    lost = Counter((entry.node, entry.lost) for entry in manifest.clients if entry.lost)
+    for (node, how), clients in lost.items():
+        message = (
+            f"We lost {counted(clients, 'client')} on {node}: {how}. The last seconds of records "
+            "from there are missing, and that share of the load from then on."
         )
-    for entry in manifest.clients:
-        if entry.lost:
-            reasons.append(
-                f"Client {entry.client} on {entry.node} was lost: {entry.lost}. Its share of the "
-                "load was missing from then on; run again."
-            )
-    starved_ns = max((entry.starved_ns for entry in manifest.clients), default=0)
-    if starved_ns > _STARVED_NS:
-        reasons.append(
-            f"A client was starved of requests for {starved_ns / 1e9:.1f} s: the driver could not "
-            "prepare them fast enough. Give the driver a free core, or the dataset its own lengths."
+        yield Finding("client_lost", message, "Run again.", "invalid", ("requests", "throughput"))
+    unsupplied_ns = max((entry.starved_ns for entry in manifest.clients), default=0)
+    if unsupplied_ns > _UNSUPPLIED_NS:
+        yield Finding(
+            "driver_too_slow",
+            f"A client was starved of requests for {unsupplied_ns / 1e9:.1f} s: its collector could not "
+            "prepare them fast enough.",
+            "Leave a core free on each node (or for the driver), or give the dataset its own lengths.",
+            "invalid",
+            ("throughput",),
         )
-    return reasons

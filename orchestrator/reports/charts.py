@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from workers.orders import Json
+from workers.model.target import Json
 
 # Told apart by colour-blind readers, on a light page and a dark one.
 BLUE, ORANGE, GREEN = "#3987e5", "#e8833a", "#2aa889"
 PURPLE, RED, GREY = "#a56ee0", "#e5484d", "#8b95a5"
 PALETTE = (BLUE, ORANGE, GREEN, PURPLE, "#c9a227", "#d55fa0", GREY)
 _PANEL_HEIGHT = 165
-_SHADE = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": GREY, "opacity": 0.12}
+SHADE = {"type": "rect", "yref": "paper", "y0": 0, "y1": 1, "fillcolor": GREY, "opacity": 0.12}
+SHADE["line"] = {"width": 0}
 NO_LEGEND = {"showlegend": False}
 escape = partial(html.escape, quote=False)  # Plotly would show &quot; as it stands
 
@@ -57,14 +58,15 @@ def figure(traces: list[Json], x: str | Json, y: str | Json, height: int = 320) 
     if not _have_points(traces):
         return None
     legend = {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom"}
-    return {
-        "data": traces,
-        "layout": {"xaxis": _axis(x), "yaxis": _axis(y), "height": height, "legend": legend},
-    }
+    layout = {"xaxis": _axis(x), "yaxis": _axis(y), "height": height, "legend": legend}
+    return {"data": traces, "layout": layout}
 
 
 def panels(
-    stack: dict[str, list[Json]], x: str, shaded: Sequence[tuple[float, float]]
+    stack: dict[str, list[Json]],
+    x: str,
+    shaded: list[tuple[float, float]],
+    marks: Sequence[tuple[float, str]] = (),
 ) -> Json | None:
     """Charts one above another on a single x axis, each with its own legend."""
     stack = {title: traces for title, traces in stack.items() if _have_points(traces)}
@@ -74,18 +76,30 @@ def panels(
     data = []
     for place, (title, traces) in enumerate(stack.items()):
         suffix, top = str(place + 1) if place else "", 1 - place / len(stack)
-        domain = [top - 1 / len(stack), top - 0.22 / len(stack)]
+        domain = [1 - (place + 1) / len(stack), top - 0.22 / len(stack)]
         layout[f"yaxis{suffix}"] = _axis(title) | {"domain": domain}
         layout[f"legend{suffix}"] = {"orientation": "h", "x": 0, "y": top, "yanchor": "top"}
         layout["xaxis"] = _axis(x) | {"anchor": f"y{suffix}"}
         placed = {"yaxis": f"y{suffix}", "legend": f"legend{suffix}"}
         data += [each | placed for each in traces if each["y"]]
-    layout["shapes"] = [
-        _SHADE | {"x0": since, "x1": until, "line": {"width": 0}}
-        for since, until in shaded
-        if until > since
-    ]
-    layout["margin"] = {"t": 8}
+    layout["shapes"] = [SHADE | {"x0": x0, "x1": x1} for x0, x1 in shaded if x1 > x0]
+    line = {
+        "type": "line",
+        "yref": "paper",
+        "y0": 0,
+        "y1": 1,
+        "line": {"color": RED, "dash": "dot", "width": 1},
+    }
+    layout["shapes"] += [line | {"x0": at, "x1": at} for at, _ in marks]
+    label = {
+        "yref": "paper",
+        "y": 1,
+        "yanchor": "bottom",
+        "showarrow": False,
+        "font": {"color": RED},
+    }
+    layout["annotations"] = [label | {"x": at, "text": escape(name)} for at, name in marks]
+    layout["margin"] = {"t": 24 if marks else 8}
     return {"data": data, "layout": layout}
 
 

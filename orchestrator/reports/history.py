@@ -6,18 +6,17 @@ from datetime import UTC, datetime
 from itertools import cycle
 from statistics import fmean
 
-from orchestrator.capacity.compare import Comparison, baselines_for, compare
-from orchestrator.capacity.outcomes import Outcome
-from orchestrator.console import counted, one_line
+from orchestrator.console import counted, number, one_line
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace
 from orchestrator.reports.comparison import conclusion, headline, tone
 from orchestrator.reports.page import REPORT, Answer, Page, Section
 from orchestrator.reports.tables import Table, aligned
-from orchestrator.reports.wording import number
-from orchestrator.storage import Folder
-from workers.orders import Json
+from orchestrator.store.folder import Folder
+from orchestrator.study.compare import Comparison, baselines_for, compare
+from orchestrator.study.outcomes import Outcome
+from workers.model.target import Json
 
-_HEADLINES = ("Capacity", "TTFT p50, ms", "TPOT p50, ms", "End to end p50, ms", "Output tokens/s")
+_HEADLINES = ("capacity", "estimate", "ttft_from_due.p50", "tpot.p50", "e2e_from_due.p50", "tokens")
 _RING: Json = {"symbol": "circle-open", "size": 18, "line": {"width": 2}}
 
 
@@ -25,14 +24,15 @@ def history_report(
     folder: Folder, history: list[Outcome], last: int, tolerance: float
 ) -> tuple[str, Page]:
     """Each result is held against those before it."""
-    judged = [compare(baselines_for(each, history, last), each, tolerance) for each in history]
-    names = [name for name in _HEADLINES if any(_levels(each, name) for each in history)]
-    table, answers = _table(folder, judged, names), _answers(judged)
-    charts = [_chart(name, judged) for name in names]
-    sections = [
-        Section("" if at else "Over time", charts=charts[at : at + 2])
-        for at in range(0, len(charts), 2)
+    judged = [
+        compare(baselines_for(each, history, last), each, tolerance, last) for each in history
     ]
+    samples = [sample for each in history for repeats in each.points.values() for sample in repeats]
+    names = {key: s.measures[key].title for key in _HEADLINES for s in samples if key in s.measures}
+    table, answers = _table(folder, judged, names), _answers(judged)
+    charts = [_chart(name, title, judged) for name, title in names.items()]
+    pairs = range(0, len(charts), 2)
+    sections = [Section("" if at else "Over time", charts=charts[at : at + 2]) for at in pairs]
     sections.append(Section("Results", tables=[table]))
     page = Page("History", f"{counted(len(history), 'result')} in {folder}", answers, sections)
     return f"{aligned(table)}\n\nThe latest: {answers[0].text}", page
@@ -47,9 +47,9 @@ def _levels(outcome: Outcome, name: str) -> dict[str, float]:
     }
 
 
-def _table(folder: Folder, judged: list[Comparison], names: list[str]) -> Table:
+def _table(folder: Folder, judged: list[Comparison], names: dict[str, str]) -> Table:
     if any(len(comparison.new.points) > 1 for comparison in judged):
-        names = []  # a sweep has no one figure
+        names = {}  # a sweep has no one figure
     rows = []
     for comparison in judged:
         outcome = comparison.new
@@ -57,7 +57,7 @@ def _table(folder: Folder, judged: list[Comparison], names: list[str]) -> Table:
         labels = " ".join(f"{name}={value}" for name, value in outcome.labels.items())
         figures = [number(next(iter(_levels(outcome, name).values()), None)) for name in names]
         rows.append([place, _when(outcome)[:16], one_line(labels, 50), *figures, _mark(comparison)])
-    header = ["Result", "UTC", "labels", *names, "change"]
+    header = ["Result", "UTC", "labels", *names.values(), "change"]
     return Table(header, rows, [f"{row[0]}/{REPORT}" for row in rows], prose=True)
 
 
@@ -65,14 +65,10 @@ def _answers(judged: list[Comparison]) -> list[Answer]:
     latest, alone = judged[-1], "It has no earlier valid result to be held against."
     told = conclusion(latest) if latest.baselines else alone
     marked = sum(any(d.verdict for d in comparison.differences) for comparison in judged)
-    changed = f"{marked} of {counted(len(judged), 'result')} differed from those before"
+    changed = f"{marked} of {counted(len(judged), 'result')} differed from those before by more than noise."
     return [
         Answer("How is the latest result?", tone(latest), told),
-        Answer(
-            "Has it changed over time?",
-            "unsure" if marked else "good",
-            f"{changed} by more than noise.",
-        ),
+        Answer("Has it changed over time?", "unsure" if marked else "good", changed),
     ]
 
 
@@ -95,7 +91,7 @@ def _mark(comparison: Comparison) -> str:
     return ", ".join(marks + [one_line(text, 90) for _, text in comparison.problems[:1]])
 
 
-def _chart(name: str, judged: list[Comparison]) -> Json | None:
+def _chart(name: str, title: str, judged: list[Comparison]) -> Json | None:
     lines: dict[str, list[tuple[str, float]]] = defaultdict(list)
     marks: dict[str, list[tuple[str, float]]] = defaultdict(list)
     for comparison in judged:
@@ -108,10 +104,10 @@ def _chart(name: str, judged: list[Comparison]) -> Json | None:
     traces = []
     for (point, dots), colour in zip(lines.items(), cycle(PALETTE), strict=False):
         times, levels = zip(*dots, strict=True)
-        line = trace(point or name, times, levels, colour, "lines+markers")
+        line = trace(point or title, times, levels, colour, "lines+markers")
         traces.append(line | {"showlegend": bool(point)})
     for verdict, dots in marks.items():
         times, levels = zip(*dots, strict=True)
         colour = RED if verdict == "worse" else GREEN
         traces.append(trace(verdict, times, levels, colour, "markers", **_RING))
-    return figure(traces, {"title": "", "type": "date"}, name, 280)
+    return figure(traces, {"title": "", "type": "date"}, title, 280)

@@ -1,19 +1,23 @@
-"""The one HTML page that every report fills in: a single file that needs no network."""
+"""The one HTML page that every report fills in. It needs no network.
 
+It is a single file, unless it is of a point: those share one copy of Plotly in their study's folder.
+"""
+
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
-from importlib.util import find_spec
-from pathlib import Path
 
 import jinja2
 import msgspec
 
+from orchestrator.errors import StorageError
 from orchestrator.reports.tables import Table
-from orchestrator.storage import Folder
-from workers.orders import Json
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import SERIES
+from workers.model.target import Json
 
-REPORT = "report.html"
+REPORT, _PLOTLY = "report.html", "plotly.min.js"
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,27 @@ class Page:
     banner: str | None = None
 
 
-def write_page(folder: Folder, page: Page) -> None:
+def write_page(folder: Folder, page: Page, *, alone: bool = False) -> None:
     sections = [section for section in page.sections if not section.empty]
     figures = [chart for section in sections for chart in section.charts if chart]
     # No "<" is left, so that nothing in the data can end its script element.
     data = msgspec.json.encode(figures).decode().replace("<", "\\u003c")
-    html = _template().render(
-        page=page, sections=sections, data=data, plotly=_plotly() if figures else ""
-    )
+    shared = None if alone or not figures else _shared_plotly(folder)
+    plotly = _plotly() if figures and not shared else ""
+    html = _template().render(page=page, sections=sections, data=data, plotly=plotly, shared=shared)
     folder.write(REPORT, html.encode(errors="replace"))
+
+
+def _shared_plotly(folder: Folder) -> str | None:
+    """The way to it, if the folder lies within a study."""
+    up = ""
+    with suppress(StorageError):  # we may have no right to look above the folder
+        while folder.parent.has(SERIES):
+            folder, up = folder.parent, f"{up}../"
+        if up and not folder.has(_PLOTLY):
+            folder.write(_PLOTLY, _plotly().encode())
+        return up + _PLOTLY if up else None
+    return None
 
 
 @cache
@@ -67,8 +83,4 @@ def _template() -> jinja2.Template:
 
 @cache
 def _plotly() -> str:
-    """Only its JavaScript, since importing the package is slow and we need none of it."""
-    spec = find_spec("plotly")
-    if spec is None or spec.origin is None:
-        raise ModuleNotFoundError(name="plotly")
-    return Path(spec.origin).with_name("package_data").joinpath("plotly.min.js").read_text("utf-8")
+    return files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")

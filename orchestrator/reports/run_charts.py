@@ -3,28 +3,21 @@
 import math
 
 import numpy as np
-import pandas as pd
 
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.chunks import BIN_S
-from orchestrator.reducer.percentiles import Floats, Mask, percentiles
+from orchestrator.reducer.digest import SLOWEST
+from orchestrator.reducer.groups import spans_s
+from orchestrator.reducer.percentiles import Floats, Ints, percentiles
+from orchestrator.reducer.rows import STREAMING, Rows, only
+from orchestrator.reducer.sections import Values
 from orchestrator.reducer.server_side import gauge
-from orchestrator.reducer.summary import phases
-from orchestrator.reports.charts import (
-    BLUE,
-    GREEN,
-    GREY,
-    ORANGE,
-    PURPLE,
-    RED,
-    figure,
-    limit_line,
-    panels,
-    row_axis,
-    trace,
-)
-from workers.orders import Json
-from workers.records import FAILURES
+from orchestrator.reducer.summary import Summary
+from orchestrator.reports import charts
+from orchestrator.reports.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, figure, trace
+from orchestrator.reports.sentences import event_name
+from workers.model.record import FAILURES
+from workers.model.target import Json
 
 _MOST_BINS, _MOST_DOTS, _MOST_TICKS = 240, 3000, 600
 _NINES = {0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
@@ -38,19 +31,20 @@ _TICK: Json = {"symbol": "line-ns", "size": 12, "line": {"width": 1, "color": BL
 
 def tails(run: Analysis) -> list[Json | None]:
     """Latency against percentile, on an axis that gives each further nine the same room."""
-    charts: list[Json | None] = []
+    drawn: list[Json | None] = []
     axis = {"title": "percentile", "tickangle": 0}
     ticks = {"tickvals": list(_NINES), "ticktext": list(_NINES.values())}
     for limit, lines in _TAILS.items():
         curves = [_tail(run, *line) for line in lines]
         if limit in run.slo.limits and (nines := curves[0]["x"]):
-            curves.append(limit_line(f"{curves[0]['name']} SLO", nines, run.slo.limits[limit]))
-        charts.append(figure(curves, axis | ticks, "ms", 290))
-    return charts
+            name = f"{curves[0]['name']} SLO"
+            curves.append(charts.limit_line(name, nines, run.slo.limits[limit]))
+        drawn.append(figure(curves, axis | ticks, "ms", 290))
+    return drawn
 
 
 def _tail(run: Analysis, name: str, metric: str, colour: str) -> Json:
-    samples = run.digest.itl if metric == "itl" else run.samples(metric)[1]
+    samples = run.digest.itl if metric == "itl" else run.latencies(metric)
     if not len(samples):
         return trace(name, [], [], colour)
     nines = np.linspace(0, min(5, math.log10(max(2, len(samples)))), 80)
@@ -60,50 +54,61 @@ def _tail(run: Analysis, name: str, metric: str, colour: str) -> Json:
     return trace(name, nines, percentiles(samples, percents), colour, dash=dash, labels=labels)
 
 
-def over_time(run: Analysis) -> Json | None:
-    if not (end_s := float(run["end_s"].max(initial=0))):
+def over_time(run: Analysis, summary: Summary) -> Json | None:
+    if not (end_s := run.end_s):
         return None
-    bins_wanted = min(_MOST_BINS, max(12, len(run.ok) // 15))
+    bins_wanted = min(_MOST_BINS, max(12, len(run.requests) // 15))
     merged = math.ceil(end_s / bins_wanted / BIN_S)
     width_s = merged * BIN_S
     edges = np.arange(max(2, math.ceil(end_s / width_s)) + 1) * width_s
     at_s = edges[:-1] + width_s / 2
-    ok, failed = run.where("status", "ok"), run.where("status", *FAILURES)
 
-    def rate(name: str, column: str, rows: Mask | slice, colour: str, dash: str = "solid") -> Json:
-        counts = np.histogram(run[column][rows], edges)[0]
-        return trace(name, at_s, counts / width_s, colour, dash=dash)
+    def rate(name: str, times_s: Values, colour: str, dash: str = "solid") -> Json:
+        counts = sum(np.histogram(times_s(rows), edges)[0] for rows in run.requests)
+        return trace(name, at_s, np.asarray(counts) / width_s, colour, dash=dash)
+
+    def bin_of(rows: Rows) -> Ints:
+        return (rows.due_s // width_s).astype(np.int64)
 
     def latency(name: str, column: str, colour: str) -> list[Json]:
-        by_bin = pd.Series(run[column][ok]).groupby((run["due_s"][ok] // width_s).astype(int))
-        p50, p99 = (by_bin.quantile(share).reindex(range(len(at_s))) for share in (0.5, 0.99))
+        statuses = STREAMING if column.startswith("ttft") else ("ok",)
+        bins = run.requests.samples_by(
+            bin_of, range(len(at_s)), lambda r: only(r.where("status", *statuses), r[column])
+        )
+        each = map(bins.pop, range(len(at_s)))
+        p50, p99 = np.transpose([percentiles(s, [50, 99]) if s else [np.nan] * 2 for s in each])
         return [
             trace(f"{name} p50", at_s, p50, colour) | {"connectgaps": True},
             trace(f"{name} p99", at_s, p99, colour, dash="dot") | {"connectgaps": True},
         ]
+
+    def streams(phase: str, colour: str) -> Json:
+        means = sum(_mean_open(*spans_s(rows, phase), edges) for rows in run.requests)
+        return trace(phase, at_s, np.abs(means).round(3), colour)
 
     def server(name: str, metric: str, colour: str, scale: float = 1, dash: str = "solid") -> Json:
         times_s, values = gauge(run, metric)
         every = 1 + len(values) // (4 * _MOST_BINS)
         return trace(name, times_s[::every].clip(0), values[::every] * scale, colour, dash=dash)
 
-    spans, fine, streamed = phases(run), run.digest.token_bins, run["chunks"].any()
+    fine, streamed = run.digest.token_bins, run.requests.total(lambda r: r.chunks) > 0
+    failed = rate("failed", lambda r: r.end_s[r.where("status", *FAILURES)], RED)
     tokens = np.bincount(np.arange(len(fine)) // merged, fine, len(at_s))[: len(at_s)]
     stack = {
         "requests/s": [
-            rate("offered", "due_s", slice(None), GREY, "dot"),
-            rate("succeeded", "end_s", ok, BLUE),
-            *([rate("failed", "end_s", failed, RED)] if failed.any() else []),
+            rate("offered", lambda r: r.due_s, GREY, "dot"),
+            rate("succeeded", lambda r: r.end_s[r.where("status", "ok")], BLUE),
+            *([failed] if any(failed["y"]) else []),
         ],
         "tokens/s": [trace("output", at_s, tokens / width_s, GREEN)],
         "streams": [
-            trace("waiting", at_s, _mean_open(*spans["waiting"], edges), ORANGE),
-            trace("decoding", at_s, _mean_open(*spans["decoding"], edges), BLUE),
+            streams("waiting", ORANGE),
+            streams("decoding", BLUE),
             server("server's queue", "waiting", ORANGE, dash="dot"),
             server("server's batch", "running", BLUE, dash="dot"),
         ],
         "TTFT, ms": latency("from due,", "ttft_from_due", BLUE),
-        "TPOT, ms": latency("TPOT", "worst_tpot", GREEN),
+        "TPOT, ms": latency("TPOT", "tpot", GREEN),
         "end to end, ms": [] if streamed else latency("from due,", "e2e_from_due", PURPLE),
         "%": [
             server("KV cache in use", "kv_cache_use", PURPLE, 100),
@@ -111,7 +116,9 @@ def over_time(run: Analysis) -> Json | None:
         ],
         "W": [server("GPU power", "gpu_power_w", ORANGE)],
     }
-    return panels(stack, "seconds from the start", [(0, run.window_s[0]), (run.window_s[1], end_s)])
+    outside = [(0, run.window_s[0]), (run.window_s[1], end_s)]
+    marks = [(event.at_s, event_name(event)) for event in summary.events]
+    return charts.panels(stack, "seconds from the start", outside, marks)
 
 
 def _mean_open(since_s: Floats, until_s: Floats, edges: Floats) -> Floats:
@@ -121,29 +128,28 @@ def _mean_open(since_s: Floats, until_s: Floats, edges: Floats) -> Floats:
         before = np.searchsorted(ordered, edges)
         return np.asarray(before * edges - np.append(0, ordered.cumsum())[before])
 
-    return np.asarray((np.diff(passed(since_s) - passed(until_s)) / np.diff(edges)).round(3))
+    return np.asarray(np.diff(passed(since_s) - passed(until_s)) / np.diff(edges))
 
 
 def ttft_by_length(run: Analysis) -> Json | None:
-    rows = np.flatnonzero(run.ok & ~np.isnan(run["ttft"]))
-    rows = rows[:: 1 + len(rows) // _MOST_DOTS]
-    dots = trace(
-        "TTFT", run["input_tokens"][rows], run["ttft"][rows], BLUE, "markers", size=5, opacity=0.5
-    )
+    every = 1 + run.measured // _MOST_DOTS
+    both = (np.stack([r.input_tokens, r.latency("ttft")]) for r in run.requests)
+    pairs = np.hstack([each[:, ::every].copy() for each in both])
+    tokens, ttfts_ms = pairs[:, ~np.isnan(pairs[1])]
+    dots = trace("TTFT", tokens, ttfts_ms, BLUE, "markers", size=5, opacity=0.5)
     return figure([dots], "prompt tokens", "TTFT, ms")
 
 
 def slowest(run: Analysis) -> Json | None:
-    traces, requests = [], run.digest.slowest[:10][::-1]
+    traces, requests = [], run.digest.slowest[:SLOWEST][::-1]
     for row, request in enumerate(requests):
-        ticks_ns = np.array(request["chunk_offset_ns"]) + (request["sent_ns"] - request["due_ns"])
-        ticks_ms = ticks_ns / 1e6 if len(ticks_ns) else np.array([request["e2e_from_due_ms"]])
+        ticks_ms = np.array(request.chunks_ms.tolist() or [request.e2e_from_due_ms])
         ticks_ms = ticks_ms[np.unique(np.linspace(0, len(ticks_ms) - 1, _MOST_TICKS).astype(int))]
         for each in (
             trace("waiting", [0, ticks_ms[0]], [row, row], ORANGE),
             trace("tokens", ticks_ms, [row] * len(ticks_ms), BLUE, "markers", **_TICK),
         ):
             traces.append(each | {"showlegend": row == 0, "legendgroup": each["name"]})
-    names = [f"#{request['request_id'].rpartition('-')[2]}" for request in requests]
-    rows = row_axis("request", names) | {"showgrid": False, "range": [-0.7, len(names) - 0.3]}
-    return figure(traces, "ms from the due time", rows)
+    names = [f"#{request.request_id.rpartition('-')[2]}" for request in requests]
+    bare = {"showgrid": False, "range": [-0.7, len(names) - 0.3]}
+    return figure(traces, "ms from the due time", charts.row_axis("request", names) | bare)

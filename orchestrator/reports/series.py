@@ -1,122 +1,126 @@
 """A sweep's or a search's results: the answer in words, and the files that show it."""
 
-from orchestrator.capacity.series import CAPACITY, Series, read_series
-from orchestrator.console import counted, one_line
+from collections.abc import Iterator
+from itertools import groupby
+from statistics import fmean, median
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
-from orchestrator.reducer.intervals import requests_to_show
 from orchestrator.reports.page import Answer, Page, Section, write_page
 from orchestrator.reports.points import Row, points_csv, points_table
 from orchestrator.reports.run_page import scenario_sections, subtitle
-from orchestrator.reports.series_charts import capacity_chart, interactivity_chart, latency_charts
+from orchestrator.reports.sentences import SIMULATED
+from orchestrator.reports.series_charts import (
+    capacity_chart,
+    latency_charts,
+    limit_chart,
+    pareto_chart,
+)
 from orchestrator.reports.tables import aligned
-from orchestrator.reports.wording import LIMIT_NAMES, SIMULATED, limits_text, number, percent
-from orchestrator.storage import Folder
-from workers.orders import Json
+from orchestrator.store.folder import Folder
+from orchestrator.study.capacity import Capacity, read_capacity
+from orchestrator.study.series import Series, read_series
 
-_MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.items()} | {
-    "throughput": "throughput stopped following the load",
-    "errors": "requests failed",
-    "target_died": "the server died",
-}
-_STOPS = {
-    "search.max": "The search stopped at search.max.",
-    "invalid": "A measurement then failed twice.",
-    "clients": "Our own clients were the limit, with no room for more, so the server's capacity is "
-    "unknown; add machines.",
-}
+_MOST = "Which point is best?"
+_UNITS = (
+    "Latencies are in ms, and tokens/s are of output. Per user is 1 / TPOT p50, and cost/M is for a "
+    "million output tokens. Each point links to its own report."
+)
+_FRONT = "Up and to the right is better. The front joins the steady points that none beats on both."
 
 
-def answer(found: Json) -> str:
-    """capacity.json in a sentence or two."""
-    capacity, low, high, cause = (found[name] for name in ("capacity", "low", "high", "limited_by"))
-
-    def load(amount: float) -> str:
-        return f"{amount:,g} requests/s" if found["over"] == "rate" else counted(amount, "stream")
-
-    goal = ""
-    if found["limits"]:
-        share = percent(found["attainment"])
-        goal = f" with {limits_text(found['limits'])} for {share} of requests"
-    ending = _STOPS[cause] if high is None else f"At {load(high)}, {_MISSES[cause]}."
-    if low is None:
-        return f"No load held{goal}. {ending}"
-    if capacity is None:
-        return (
-            f"{load(low)} held{goal}, but no point was long enough to pass: that takes "
-            f"{requests_to_show(found['attainment']):,.0f} requests, and more near the limit. "
-            f"Raise load.duration, or lower slo.attainment. {ending}"
-        )
-    parts = [f"Capacity: {'' if high else 'at least '}{load(capacity)}{goal}."]
-    if found["output_tokens_per_s"]:
-        parts.append(f"That is {number(found['output_tokens_per_s'])} output tokens/s.")
-    if found["gpus"]:
-        parts.append(f"Per GPU, of {found['gpus']}: {load(round(found['capacity_per_gpu'], 3))}.")
-    if low > capacity:
-        parts.append(f"{load(low)} also held, but not beyond doubt.")
-    return " ".join([*parts, ending])
+class SeriesReport(NamedTuple):
+    rows: list[Row]
+    page: Page
+    text: str
+    exit_code: Exit
 
 
 def publish_series(folder: Folder) -> tuple[str, Exit]:
     """Write sweep.csv and report.html. Returns the text to show, and the exit code."""
+    report = series_report(folder)
+    folder.write("sweep.csv", points_csv(report.rows))
+    write_page(folder, report.page)
+    return report.text, report.exit_code
+
+
+def series_report(folder: Folder) -> SeriesReport:
     series = read_series(folder)
     rows = [Row.read(folder, point) for point in series.points]
-    found = folder.read_json(CAPACITY) if series.finished and folder.has(CAPACITY) else None
+    found = read_capacity(folder)
     if series.kind == "search":
         rows.sort(key=lambda row: list(row.point.settings.values()))
-    simulated = any((row.summary or row.capacity or {}).get("simulated") for row in rows)
+    simulated = any(each.simulated for row in rows if (each := row.summary or row.capacity))
     banner = SIMULATED if simulated else None
     table, answers = points_table(rows), _answers(series, rows, found)
     problems = [f"{row.label}: {one_line(row.problem, 400)}" for row in rows if not row.sound]
 
-    folder.write("sweep.csv", points_csv(rows))
+    runs, slo = list(_runs(folder, rows)), series.scenario.slo
+    near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
     sections = [
-        Section("Problems", lines=problems),
         Section(
-            "Latency against throughput",
-            "Times are from the due time. The knee has the most throughput for its latency.",
-            charts=latency_charts(rows, series.scenario["slo"]),
+            "Where is the limit?", near, charts=[limit_chart(rows, found, slo) if found else None]
         ),
-        Section("Speed for each user against total output", charts=[interactivity_chart(rows)]),
-        Section("Capacity", charts=[capacity_chart(rows)]),
-        Section("Points", "Latencies are in ms. Each links to its own report.", [table]),
+        Section("Capacity of each layout", charts=[capacity_chart(rows)]),
+        Section(
+            "Throughput against each user's speed",
+            _FRONT,
+            charts=[None if found else pareto_chart(runs, slo)],
+        ),
+        Section("Problems", lines=problems),
+        Section("Points", _UNITS, [table]),
+        Section("Latency against throughput", charts=list(latency_charts(runs, slo))),
         *scenario_sections(series.kind, series.scenario),
     ]
     title = "Capacity search" if series.kind == "search" else "Sweep"
-    labels = series.scenario["output"]["labels"]
+    labels = series.scenario.output.labels
     told = subtitle(series.start_ns, labels, counted(len(rows), "point"))
-    write_page(folder, Page(title, told, answers, sections, banner))
+    page = Page(title, told, answers, sections, banner)
 
     text = "\n\n".join(filter(None, [banner, aligned(table), "\n".join(problems), answers[0].text]))
-    codes = [row.point.exit_code or 0 for row in rows if not row.sound]
+    codes = [row.point.exit_code or 0 for row in rows if row.point.exit_code != Exit.MISSED]
     worst = max([*codes, Exit.OK if series.finished else Exit.INVALID])
-    return f"\n{text}", Exit(found["exit_code"] if found else worst)
+    code = Exit(found.exit_code if found and series.finished else worst)
+    return SeriesReport(rows, page, f"\n{text}", code)
 
 
-def _answers(series: Series, rows: list[Row], found: Json | None) -> list[Answer]:
+def _runs(folder: Folder, rows: list[Row]) -> Iterator[Row]:
+    """The longer runs of a sweep's searches stand for them. Short ones only looked for the limit."""
+    for row in rows:
+        if row.capacity is None:
+            yield row
+            continue
+        inner = folder / (row.point.dir or "")
+        points = read_series(inner).points
+        usual_s = median(point.seconds or 0 for point in points)
+        for point in [point for point in points if (point.seconds or 0) >= usual_s]:
+            yield Row.read(inner, replace(point, settings=row.point.settings | point.settings))
+
+
+def _answers(series: Series, rows: list[Row], found: Capacity | None) -> list[Answer]:
     sound = [row for row in rows if row.sound]
-    trust = Answer(
-        "Can the measurement be trusted?",
-        "good" if len(sound) == len(rows) else "unsure",
-        f"{len(sound)} of {counted(len(rows), 'point')} gave a valid measurement.",
-    )
+    told = f"{len(sound)} of {counted(len(rows), 'point')} gave a sound measurement."
+    if doubtful := sum(row.point.exit_code == Exit.INVALID for row in sound):
+        told += (
+            f" In {doubtful} of those, our own delay touched latencies that decide nothing here."
+        )
+    trust = Answer("Can the measurement be trusted?", "good" if sound == rows else "unsure", told)
+    advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
     if found:
-        tone = "good" if found["capacity"] and not found["exit_code"] else "bad"
-        return [Answer("How much can it take?", tone, found["answer"]), trust]
+        tone = "good" if found.capacity and not found.exit_code else "bad"
+        told = found.answer if series.finished else f"So far: {found.answer}\n{advice}"
+        return [Answer("How much can it take?", tone if series.finished else "unsure", told), trust]
     if not series.finished:
-        advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
         return [Answer("Is it finished?", "bad", advice), trust]
-    answers = [_best([row for row in sound if _held(row)]), trust]
-    if short := [_shortfall(row) for row in sound if not _held(row)]:
-        answers.append(Answer("Where did it fall short?", "unsure", "\n".join(short[:4])))
+    repeats = [list(same) for _, same in groupby(sound, key=lambda row: row.point.settings)]
+    held = [same for same in repeats if all(row.held for row in same)]
+    answers = [_best(held) if held else _none_held(sound), trust]
+    if short := [_shortfall(row) for row in sound if not row.held]:
+        answers.append(Answer("Where did it fall short?", "unsure", first_of(short, 4, "\n")))
     return answers
-
-
-def _held(row: Row) -> bool:
-    if row.summary is None:
-        return bool(row.cells.get("capacity"))
-    slo = row.summary["slo"]
-    within = slo is None or (slo["attainment"] or 0) >= slo["target"]
-    return within and not row.summary["queue_growth_ms_per_s"]
 
 
 def _shortfall(row: Row) -> str:
@@ -125,15 +129,51 @@ def _shortfall(row: Row) -> str:
     return f"{row.label}: {row.result}{attained}"
 
 
-def _best(rows: list[Row]) -> Answer:
-    question = "Which point did most?"
-    if not rows:
-        return Answer(question, "bad", "No point was valid, steady and within any SLO set.")
-    ranks = ("capacity_per_gpu", "capacity", "output_tokens_per_s")
-    best = max(rows, key=lambda row: [row.cells.get(name) or 0 for name in ranks])
-    if best.capacity is not None:
-        return Answer(question, "good", f"{best.label}. {best.capacity['answer']}")
-    result = best.cells["slo_result"]
-    most = f"The most output{f' within the SLO ({result})' if result else ''}"
-    tokens_per_s = number(best.cells["output_tokens_per_s"])
-    return Answer(question, "good", f"{most} was {tokens_per_s} tokens/s, at {best.label}.")
+def _none_held(rows: list[Row]) -> Answer:
+    text = "No point was valid, steady and within any SLO set."
+    if rate := max((row.cells.get("sustained_per_s") or 0 for row in rows), default=0):
+        text += (
+            f" Overloaded, the server finished up to {number(rate)} requests/s; sweep below that."
+        )
+    return Answer(_MOST, "bad", text)
+
+
+def _best(held: list[list[Row]]) -> Answer:
+    """For each GPU, if all their counts are known. Repeats count by their mean."""
+
+    def mean(same: list[Row], name: str) -> float:
+        return fmean(row.cells.get(name) or 0 for row in same)
+
+    per_gpu = all(row.cells.get("gpus") for same in held for row in same)
+    ranks = ["capacity", "output_tokens_per_s", "requests_per_s"]
+    ranks = ["capacity_per_gpu", "output_tokens_per_s_per_gpu", *ranks] if per_gpu else ranks
+    best = max(held, key=lambda same: [mean(same, name) for name in ranks])
+    first, for_each = best[0], " per GPU" if per_gpu else ""
+    if first.capacity is not None:
+        rivals = _rivals(first, [same[0] for same in held], per_gpu)
+        told = f"{first.label} takes the most{for_each}.{rivals}\n{first.capacity.answer}"
+        return Answer(_MOST, "good", told)
+    result = first.cells["slo_result"]
+    rate = mean(best, "output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
+    told = f"The most output{' that met the SLO' if result else ''} "
+    told += f"was {number(rate)} tokens/s{for_each}, at {first.label}."
+    if any(row.cells["slo_result"] == "inconclusive" for row in best):
+        told += " It would take a longer run to promise that."
+    if speed := mean(best, "tokens_per_s_per_user_p50"):
+        told += f" Each user got {number(speed)} tokens/s."
+    if cost := mean(best, "cost_per_million_output_tokens"):
+        told += f" A million output tokens cost {number(cost)}."
+    return Answer(_MOST, "good", told + ("" if per_gpu else " Set telemetry.gpus to rank per GPU."))
+
+
+def _rivals(best: Row, rows: list[Row], per_gpu: bool) -> str:
+    """Other searches that may truly take as much."""
+
+    def end(row: Row, name: str) -> float:
+        return float(row.cells[name] or row.cells["capacity"]) / (
+            row.cells["gpus"] if per_gpu else 1
+        )
+
+    least = end(best, "interval_low")
+    close = [row.label for row in rows if row is not best and end(row, "interval_high") >= least]
+    return f" Its interval overlaps that of {first_of(close, 3)}." if close else ""

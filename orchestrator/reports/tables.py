@@ -3,25 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from orchestrator.console import one_line
-from orchestrator.reports.wording import number, percent
-from workers.orders import Json
+from orchestrator.console import number, one_line, percent
+from orchestrator.reducer.summary import COLUMNS, METRIC_NAMES, Group, ReplicaFigures, Summary
+from orchestrator.reports.sentences import in_doubt
 
-_METRIC_NAMES = {
-    "ttft": "TTFT",
-    "first_answer": "First answer token",
-    "tpot": "TPOT",
-    "itl": "ITL",
-    "e2e": "End to end",
-    "ttft_from_due": "TTFT from due",
-    "e2e_from_due": "End to end from due",
-    "send_lag": "Send lag (ours)",
-    "connect": "Connect",
-}
 _TWINS = {"first_answer": "ttft", "ttft_from_due": "ttft", "e2e_from_due": "e2e"}
-_ALL_COLUMNS = ("mean", "p50", "p90", "p95", "p99", "p99_9", "max")
 _MAIN_COLUMNS = ("mean", "p50", "p90", "p99", "max")
-_GROUP_LATENCIES = (("ttft", "p50"), ("ttft", "p99"), ("tpot", "p50"), ("e2e", "p50"))
 
 
 @dataclass(frozen=True)
@@ -32,32 +19,37 @@ class Table:
     prose: bool = False  # the last column is text
 
 
-def latency_table(summary: Json, *, full: bool) -> Table:
+def latency_table(summary: Summary, *, full: bool) -> Table:
     """The short form leaves out the rows that only repeat another."""
-    latencies, columns = summary["latency_ms"], _ALL_COLUMNS if full else _MAIN_COLUMNS
+    latencies, columns = summary.latency_ms, COLUMNS if full else _MAIN_COLUMNS
 
     def tells_more(metric: str) -> bool:
-        twin = latencies[_TWINS[metric]]["mean"] if metric in _TWINS else None
-        return metric != "connect" and not (twin and latencies[metric]["mean"] < 1.05 * twin)
+        twin = latencies.figure(_TWINS[metric], "mean") if metric in _TWINS else None
+        if any(in_doubt(summary, metric, column) for column in columns):
+            return True
+        repeats = twin and (latencies.figure(metric, "mean") or 0) < 1.05 * twin
+        return metric != "connect" and not repeats
 
     def cell(metric: str, column: str) -> str:
-        text = number(latencies[metric][column])
-        if summary["lower_bounds"] and metric not in ("send_lag", "connect"):
+        text = number(latencies.figure(metric, column))
+        if summary.lower_bounds and metric not in ("send_lag", "connect"):
             text = f"≥{text}"
-        if interval := summary["intervals_ms"].get(metric, {}).get(column):
+        if summary.doubt_ms and in_doubt(summary, metric, column):
+            text += f" ±{number(summary.doubt_ms.figure(metric, column))}"
+        if interval := getattr(getattr(summary.intervals_ms, metric, None), column, None):
             text += f" ({number(interval[0])} to {number(interval[1])})"
         return text
 
     rows = [
         [name, *(cell(metric, column) for column in columns)]
-        for metric, name in _METRIC_NAMES.items()
-        if latencies[metric]["count"] and (full or tells_more(metric))
+        for metric, name in METRIC_NAMES.items()
+        if latencies.figure(metric, "count") and (full or tells_more(metric))
     ]
     return Table(["Latency, ms", *(column.replace("_", ".") for column in columns)], rows)
 
 
-def group_tables(summary: Json) -> Iterator[Table]:
-    groups = summary["groups"]
+def group_tables(summary: Summary) -> Iterator[Table]:
+    groups = summary.groups
     for grouping, members in groups.items():
         if grouping == "peer" and len(members) == len(groups.get("url", ())):
             continue
@@ -65,23 +57,45 @@ def group_tables(summary: Json) -> Iterator[Table]:
         rows = [[one_line(name, 60), *cells.values()] for name, cells in figures.items()]
         yield Table([f"By {grouping}", *next(iter(figures.values()))], rows)
 
+    if summary.server and (replicas := summary.server.replicas):
+        header = ["By replica", "running", "waiting", "prompt tokens", "output tokens", "cached"]
+        yield Table(header, [_replica_row(*each) for each in replicas.items()])
 
-def _group_cells(group: Json, summary: Json) -> dict[str, str]:
-    cells = {"requests": f"{group['requests']:,}", "failed": f"{group['failed']:,}"}
-    for metric, column in _GROUP_LATENCIES:
-        cells[f"{metric.upper()} {column}"] = number(group["latency_ms"][metric][column])
-    cells["tokens/s"] = number(group["throughput"]["output_tokens_per_s"])
-    if summary["slo"]:
-        cells["attainment"] = percent(group["attainment"])
+
+def _replica_row(name: str, replica: ReplicaFigures) -> list[str]:
+    levels = [level.mean if level else None for level in (replica.running, replica.waiting)]
+    figures = map(number, [*levels, replica.prompt_tokens, replica.output_tokens])
+    return [
+        one_line(f"{replica.role or ''} {name}", 60),
+        *figures,
+        percent(replica.prefix_cache_hit_share),
+    ]
+
+
+def _group_cells(group: Group, summary: Summary) -> dict[str, str]:
+    cells = {"requests": f"{group.requests:,}", "failed": f"{group.failed:,}"}
+    ttft, tpot, e2e = group.latency_ms.ttft, group.latency_ms.tpot, group.latency_ms.e2e
+    figures = {
+        "TTFT p50": ttft.p50,
+        "TTFT p99": ttft.p99,
+        "TPOT p50": tpot.p50,
+        "End to end p50": e2e.p50,
+    }
+    cells |= {title: number(figure) for title, figure in figures.items()}
+    cells["tokens/s"] = number(group.throughput.output_tokens_per_s)
+    if sessions := summary.sessions:
+        if sessions.cache_hit_share is not None:
+            cells["cached"] = percent(group.cache_hit_share)
+        if sessions.ideal_cache_hit_share is not None:
+            cells["ideal"] = percent(group.ideal_cache_hit_share)
+    if summary.slo:
+        cells["attainment"] = percent(group.attainment)
     return cells
 
 
-def traced_table(summary: Json) -> Table:
-    rows = [
-        [request["request_id"], number(request["e2e_from_due_ms"]), request["trace_id"]]
-        for request in summary["slowest"]
-        if request["trace_id"]
-    ]
+def traced_table(summary: Summary) -> Table:
+    slowest = summary.slowest
+    rows = [[s.request_id, number(s.e2e_from_due_ms), s.trace_id] for s in slowest if s.trace_id]
     return Table(["Slowest traced", "ms", "trace id"], rows)
 
 

@@ -1,32 +1,37 @@
 """A summary as plain text."""
 
-from orchestrator.console import one_line
-from orchestrator.reports import wording
+from orchestrator.console import one_line, show
+from orchestrator.reducer.summary import Summary
+from orchestrator.reports import sentences
 from orchestrator.reports.tables import aligned, group_tables, latency_table, traced_table
-from workers.orders import Json
 
 _MOST_ROWS, _MOST_TRACES = 16, 5
 
 
-def run_text(summary: Json) -> str:
-    parts = [wording.SIMULATED] if summary["simulated"] else []
-    parts.append("\n".join(f"{name:<11} {text}" for name, text in wording.facts(summary)))
-    if summary["requests"]["ok"]:
+def show_run(summary: Summary) -> None:
+    show(run_text(summary))
+
+
+def run_text(summary: Summary) -> str:
+    parts = [sentences.SIMULATED] if summary.simulated else []
+    parts += sentences.wrong_answer_lines(summary)[:1]
+    parts.append("\n".join(f"{name:<11} {text}" for name, text in sentences.facts(summary)))
+    if summary.requests.ok or summary.latency_ms.ttft.count:
         table = aligned(latency_table(summary, full=False))
-        parts.append("\n".join(filter(None, [table, wording.intervals_note(summary)])))
+        parts.append("\n".join(filter(None, [table, sentences.intervals_note(summary)])))
     parts += [aligned(table, _MOST_ROWS) for table in group_tables(summary)]
     if (traced := traced_table(summary)).rows:
         parts.append(aligned(traced, _MOST_TRACES))
     return "\n" + "\n\n".join([*parts, verdict_text(summary)])
 
 
-def verdict_text(summary: Json) -> str:
+def verdict_text(summary: Summary) -> str:
     lines = [
-        f"{e['count']:,} failed with {wording.error_kind(e)}: {one_line(e['message'])}"
-        for e in summary["errors"]
+        f"{e.count:,} failed with {sentences.error_kind(e)}: {one_line(e.message)}"
+        for e in summary.errors
     ]
-    lines += [f"warning: {warning}" for warning in summary["validity"]["warnings"]]
-    lines += wording.trust_lines(summary)
-    if summary["slo"]:
-        lines.append(wording.slo_line(summary["slo"]))
-    return "\n".join(lines)
+    overload = sentences.overload_lines(summary)
+    lines += [f"warning: {text}" for text in summary.validity.warnings if text not in overload]
+    lines += [*sentences.trust_lines(summary), *overload, *sentences.event_lines(summary)]
+    lines += sentences.wrong_answer_lines(summary)
+    return "\n".join(filter(None, [*lines, sentences.slo_line(summary)]))

@@ -1,192 +1,195 @@
-"""The driver's side of a run: start the clients together, then keep up a round of exchanges.
+"""The driver's side of a run: start every node together, then call each one's collector once a round."""
 
-In each exchange a client gets more of the plan and a new lease, and hands over its records. Nothing
-else joins them, so they need no shared disk, and either side notices within seconds when the other
-is gone.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
-import ray
-from ray.exceptions import RayError, RayTaskError
-
 from orchestrator.clock import now_ns
-from orchestrator.cluster.clients import Clients, RemoteClient
-from orchestrator.console import say
+from orchestrator.cluster.actors import Actor, Lost, answer
+from orchestrator.console import first_of, one_line, say
 from orchestrator.errors import TokenstormError
-from orchestrator.run.manifest import ClientEntry, ClockReading, State
-from orchestrator.workload.feed import Feed
-from workers.load.recorder import Batch
-from workers.load.tally import Tally
-from workers.orders import Orders
+from orchestrator.run.clients import START_S, Clients, InDriver
+from orchestrator.run.collector import LOST_S, PREPARE_S, ROUND_S, Briefing, Round, with_counts
+from orchestrator.run.node_clock import NodeClock
+from orchestrator.run.prepare import Prepared
+from orchestrator.run.watch import Ending, Watch
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import ClientEntry
+from orchestrator.store.shards import ShardWriter, Written
+from workers.client.counters import Counters
 
-_ROUND_S = 0.75
-_LEAST_PLANNING_S = 0.003  # for each client, so that in a huge run the round stretches instead
-_LOST_S = 10
-_PREPARE_S = 120
+_LOST_EARLY = "a client or its node was lost before the start; try again."
 _CLOCK_EVERY_S = 10
-_MOST_CLOCK_READINGS = 32
-_HEALTH = ("starved_ns", "stalls", "stalled_ns", "longest_gap_ns", "clock_steps", "cpu_ns")
-
-
-@dataclass(frozen=True)
-class Ending:
-    state: State
-    detail: str | None = None
-
-
-# Called every round with the time since the start and each live client's counts. It may end the run.
-Watch = Callable[[float, list[Tally]], Ending | None]
+_CLOCK_SHARE = 0.25  # of a round's length, kept for clocks however long the round has been
+_FOR_THE_MANIFEST = {*Counters.__struct_fields__} & {*ClientEntry.__struct_fields__} - {"planned"}
 
 
 @dataclass
-class _Member:
-    client: RemoteClient
-    feed: Feed
-    entry: ClientEntry
-    tally: Tally = field(default_factory=Tally)
-    offset_ns: int = 0
-    pending: Any = None
+class _Node:
+    collector: Actor | InDriver
+    clients: list[int]
+    clock: NodeClock = field(default_factory=NodeClock)
+    pending: Future[Round] | None = None
     asked_s: float = 0
-    timed_s: float = field(default_factory=monotonic)
-
-    @property
-    def active(self) -> bool:
-        return not self.tally.done and self.entry.lost is None
-
-    def note_clock(self, reading: ClockReading | None) -> None:
-        """Keep to the offset in use until a reading proves it wrong."""
-        self.timed_s, entry = monotonic(), self.entry
-        if reading is None:
-            return
-        drift_ns = abs(reading.offset_ns - self.offset_ns)
-        if not entry.clock_readings:
-            self.offset_ns, entry.clock_offset_ns = reading.offset_ns, reading.wall_ahead_ns
-            entry.clock_uncertainty_ns = reading.uncertainty_ns
-        elif drift_ns > reading.uncertainty_ns + entry.clock_readings[0].uncertainty_ns:
-            self.offset_ns = reading.offset_ns
-            entry.clock_uncertainty_ns = max(
-                entry.clock_uncertainty_ns, drift_ns + reading.uncertainty_ns
-            )
-        if len(entry.clock_readings) >= _MOST_CLOCK_READINGS:
-            del entry.clock_readings[1::2]
-        entry.clock_readings.append(reading)
+    lost: bool = False
 
 
 class Drive:
-    def __init__(self, clients: Clients, feeds: list[Feed], entries: list[ClientEntry]) -> None:
-        self.halted_ns: int | None = None
-        self._clients = clients
-        self._members = [
-            _Member(*parts) for parts in zip(clients.members, feeds, entries, strict=True)
-        ]
-        self._start_ns = 0
+    def __init__(self, clients: Clients, prepared: Prepared) -> None:
+        self.counters = [Counters() for _ in clients.members]  # the latest of each client
+        self._clients, self._prepared, self._manifest = clients, prepared, prepared.manifest
+        self._nodes: list[_Node] = []
+        self._problem: str | None = None
 
-    @property
-    def tallies(self) -> list[Tally]:
-        return [member.tally for member in self._members]
+    def prepare(self, stored_inputs: Callable[[], Any]) -> None:
+        """Brief the collectors, and learn each node's clock."""
+        try:
+            self._brief(stored_inputs)
+        except TokenstormError:
+            raise
+        except Exception as error:  # as when a tokenizer's own code is on the driver's node alone
+            if all(isinstance(each, InDriver) for each in self._clients.collectors.values()):
+                raise
+            reason = one_line(str(error).strip().rpartition("\n")[2])
+            say(f"The driver will serve every client itself, as the nodes cannot: {reason}")
+            self._clients.collect_in_driver()
+            self._brief(stored_inputs)
+        for node in self._nodes:
+            self._read_clock(node, 20, LOST_S)
+            if not node.clock.readings:
+                raise TokenstormError(_LOST_EARLY)
 
-    def prepare(self, orders: Sequence[Orders]) -> None:
-        """Give each client its orders and first requests, and learn its clock."""
-        budget_s = max(0.05, 3 / len(orders))
-        self._all(
-            member.client.actor.prepare.remote(own, member.feed.top_up(0, 0, budget_s))
-            for member, own in zip(self._members, orders, strict=True)
-        )
-        for member, reading in zip(self._members, self._clients.read_clocks(20, 10), strict=True):
-            if reading is None:
-                raise TokenstormError(
-                    f"the client on {member.client.node} was lost before the start."
-                )
-            member.note_clock(reading)
+    def open(self, folder: Folder) -> None:
+        """The driver writes the records of any node that cannot reach the folder."""
+        counted = partial(with_counts, self._prepared.inputs.counter)
+        self._writer = ShardWriter(folder, "driver", counted)
+        _await(node.collector.call("open", folder, self._manifest.run_id) for node in self._nodes)
 
-    def start(self, start_ns: int) -> None:
-        self._start_ns = start_ns
-        self._all(m.client.actor.start.remote(start_ns, m.offset_ns) for m in self._members)
-
-    def run(
-        self,
-        keep: Callable[[int, list[Batch]], None],
-        watch: Watch,
-        interrupted: Callable[[], bool],
-    ) -> Ending:
-        ending: Ending | None = None
-        while any(member.active for member in self._members):
+    def run(self, watch: Watch, interrupted: Callable[[], bool]) -> Ending:
+        manifest, ending = self._manifest, None
+        _await(n.collector.call("start", manifest.start_ns, n.clock.offset_ns) for n in self._nodes)
+        while self._active():
             began_s = monotonic()
             if ending is None and interrupted():
                 ending = Ending("interrupted")
             if ending is not None:
-                self.halted_ns = self.halted_ns or now_ns()
-            self._exchange(keep, halt=ending is not None)
+                manifest.halted_ns = manifest.halted_ns or now_ns()
+            self._exchange(halt=ending is not None)
 
-            elapsed_s = (now_ns() - self._start_ns) / 1e9
-            live = [member.tally for member in self._members if member.entry.lost is None]
-            wanted = watch(elapsed_s, live)
-            if ending is None and any(member.active for member in self._members):
+            live = [self.counters[entry.client] for entry in manifest.clients if not entry.lost]
+            wanted = watch(self._elapsed_s(), Counters.total(live))
+            if problem := self._problem or self._writer.problem():
+                wanted = Ending("aborted", problem)
+            if ending is None and self._active():
                 ending = wanted
-                self._read_clocks(began_s + _ROUND_S)
+                spare_s = _CLOCK_SHARE * (monotonic() - began_s)
+                self._read_stale_clocks(max(began_s + ROUND_S, monotonic() + spare_s))
                 # Early rounds are shorter, so that a short run ends promptly.
-                next_s = began_s + min(_ROUND_S, max(0.1, elapsed_s / 8))
+                next_s = began_s + min(ROUND_S, max(0.1, self._elapsed_s() / 8))
                 while ending is None and monotonic() < next_s and not interrupted():
                     sleep(min(0.1, max(0, next_s - monotonic())))
-        if ending is None:
-            for member in self._members:
-                if member.entry.lost is None:
-                    member.note_clock(member.client.read_clock(5, 1))
+        for node in self._nodes if ending is None else ():
+            self._read_clock(node, 5, 1)
         return ending or Ending("complete")
 
-    def _all(self, calls: Any) -> None:
-        try:
-            ray.get(list(calls), timeout=_PREPARE_S)
-        except RayTaskError:
-            raise
-        except RayError:
-            raise TokenstormError("a client was lost before the start; try again.") from None
+    def finish(self) -> Written:
+        """Close the shards, and enter them and the clients' health in the manifest."""
+        manifest = self._manifest
+        asked = [(node, node.collector.call("finish")) for node in self._nodes if not node.lost]
+        written = self._writer.close()
+        for node, pending in asked:
+            try:
+                written = written.plus(answer(pending, PREPARE_S))
+            except Lost as how:
+                self._lose_node(node, how, node.clients)
+        manifest.shards = written.checksums
+        manifest.records = None if any(node.lost for node in self._nodes) else written.rows
+        for node in self._nodes:
+            for entry in (manifest.clients[number] for number in node.clients):
+                entry.clock_readings = node.clock.readings
+                entry.clock_uncertainty_ns = node.clock.uncertainty_ns
+                entry.clock_offset_ns = node.clock.readings[0].wall_ahead_ns
+                for name in _FOR_THE_MANIFEST:
+                    setattr(entry, name, getattr(self.counters[entry.client], name))
+        return written
 
-    def _exchange(self, keep: Callable[[int, list[Batch]], None], *, halt: bool) -> None:
-        elapsed_s = (now_ns() - self._start_ns) / 1e9
-        active = [member for member in self._members if member.active]
-        budget_s = max(0.7 * _ROUND_S / len(active), _LEAST_PLANNING_S)
-        for member in active:
-            if member.pending is None:
-                blocks = [] if halt else member.feed.top_up(member.tally.taken, elapsed_s, budget_s)
-                member.pending = member.client.actor.exchange.remote(blocks, member.offset_ns, halt)
-                member.asked_s = monotonic()
-        calls = [member.pending for member in active]
-        ready = set(ray.wait(calls, num_returns=len(calls), timeout=_ROUND_S)[0])
-        for member in active:
-            if member.pending in ready:
-                self._receive(member, keep)
-            elif monotonic() - member.asked_s > _LOST_S:
-                self._lose(member, f"it did not answer for {_LOST_S} s")
+    def _brief(self, stored_inputs: Callable[[], Any]) -> None:
+        members, prepared, calls = self._clients.members, self._prepared, []
+        self._nodes = [
+            _Node(collector, [n for n, client in enumerate(members) if client.node_id == node_id])
+            for node_id, collector in self._clients.collectors.items()
+        ]
+        for node in self._nodes:
+            clients = [(members[n].actor, prepared.assignments[n]) for n in node.clients]
+            briefing = Briefing(prepared.scenario, prepared.size, clients)
+            inputs = prepared.inputs if isinstance(node.collector, InDriver) else stored_inputs()
+            calls.append(node.collector.call("prepare", inputs, briefing))
+        _await(calls)
 
-    def _receive(self, member: _Member, keep: Callable[[int, list[Batch]], None]) -> None:
-        pending, member.pending, entry = member.pending, None, member.entry
-        try:
-            member.tally, batches = ray.get(pending, timeout=_LOST_S)
-        except RayTaskError:
-            raise
-        except RayError:
-            self._lose(member, "it or its node died")
-            return
-        keep(entry.client, batches)
-        for name in _HEALTH:
-            setattr(entry, name, getattr(member.tally, name))
-        if member.tally.lease_expired and member.tally.done:
-            self._lose(member, "it stopped, having not heard from the driver")
+    def _elapsed_s(self) -> float:
+        return (now_ns() - self._manifest.start_ns) / 1e9
 
-    def _lose(self, member: _Member, why: str) -> None:
-        elapsed_s = (now_ns() - self._start_ns) / 1e9
-        member.entry.lost = f"{why} ({elapsed_s:.0f} s into the run)"
-        say(f"Lost client {member.entry.client} on {member.client.node}: {member.entry.lost}.")
-        ray.kill(member.client.actor)
+    def _sending(self, node: _Node) -> list[int]:
+        entries = self._manifest.clients
+        return [n for n in node.clients if not self.counters[n].done and not entries[n].lost]
 
-    def _read_clocks(self, until_s: float) -> None:
-        for member in sorted(self._members, key=lambda member: member.timed_s):
-            if monotonic() > until_s or monotonic() - member.timed_s < _CLOCK_EVERY_S:
-                return
-            if member.active and member.pending is None:
-                member.note_clock(member.client.read_clock(3, 0.1))
+    def _active(self) -> list[_Node]:
+        return [node for node in self._nodes if self._sending(node)]
+
+    def _exchange(self, *, halt: bool) -> None:
+        active, elapsed_s = self._active(), self._elapsed_s()
+        for node in [node for node in active if node.pending is None]:
+            node.pending = node.collector.call("exchange", elapsed_s, node.clock.offset_ns, halt)
+            node.asked_s = monotonic()
+        wait([node.pending for node in active if node.pending], ROUND_S + 0.1)
+        for node in active:
+            try:
+                if node.pending is not None and node.pending.done():
+                    pending, node.pending = node.pending, None
+                    self._receive(answer(pending, 0))
+                elif monotonic() - node.asked_s > LOST_S and isinstance(node.collector, Actor):
+                    raise Lost(f"did not answer for {LOST_S} s")
+            except Lost as how:
+                self._lose_node(node, how, self._sending(node))
+
+    def _receive(self, told: Round) -> None:
+        self._writer.add(told.batches)
+        self._problem = self._problem or told.problem
+        for number, counters in told.counters.items():
+            self.counters[number] = counters
+        for number, how in told.lost.items():
+            self._lose([number], how)
+
+    def _lose_node(self, node: _Node, how: Lost, clients: list[int]) -> None:
+        node.lost = True
+        node.collector.kill()
+        self._lose(clients, f"the node's collector {how}")
+
+    def _lose(self, clients: list[int], how: str) -> None:
+        how += f" ({self._elapsed_s():.0f} s into the run)"
+        for number in clients:
+            self._manifest.clients[number].lost = how
+            self._clients.members[number].actor.kill()
+        node = self._manifest.clients[clients[0]].node
+        say(f"Lost client {first_of(clients, 8)} on {node}: {how}.")
+
+    def _read_stale_clocks(self, until_s: float) -> None:
+        for node in sorted(self._active(), key=lambda node: node.clock.read_s):
+            stale = monotonic() - node.clock.read_s > _CLOCK_EVERY_S
+            if stale and node.pending is None and monotonic() < until_s:
+                self._read_clock(node, 3, 0.1)
+
+    def _read_clock(self, node: _Node, probes: int, timeout_s: float) -> None:
+        if living := [n for n in node.clients if not self._manifest.clients[n].lost]:
+            node.clock.read(self._clients.members[living[0]].actor, probes, timeout_s)
+
+
+def _await(calls: Iterable[Future[Any]]) -> None:
+    try:
+        for pending in list(calls):
+            answer(pending, START_S)
+    except Lost:
+        raise TokenstormError(_LOST_EARLY) from None

@@ -1,68 +1,120 @@
 """`--dry-run`: the resolved scenario and the shape of its workload, with no load and no Ray."""
 
-from collections.abc import Iterator
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
 
 import numpy as np
 import yaml
 
-from orchestrator.cluster import engines
 from orchestrator.console import counted, one_line
-from orchestrator.run.rig import Rig
+from orchestrator.deployment import engines
+from orchestrator.deployment.engines import Launch
+from orchestrator.deployment.processes import filled
+from orchestrator.deployment.servers import layouts_of
+from orchestrator.run.prepare import load_warnings, sketch
+from orchestrator.run.resources import Resources
+from orchestrator.run.setup import Setup
+from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
-from orchestrator.target.endpoints import resolve_target
 from orchestrator.workload.plan import Plan
-from workers.dialects.ask import text_of
-from workers.orders import Turn
+from orchestrator.workload.size import describe, size_of
+from workers.dialects.query import text_of
+from workers.model.session import Step
+from workers.model.target import Json
 
-_SAMPLE = 500
-
-
-def dry_run_text(scenario: Scenario) -> str:
-    """Valid YAML: the workload's shape follows as comments."""
-    with Rig(offline=True) as rig:
-        shape = list(_shape(rig, scenario))
-    comments = "".join(f"\n# {line}" for line in shape)
-    return yaml.safe_dump(masked(scenario), sort_keys=False) + comments
+_SAMPLE, _MOST_REPLICAS = 500, 64
 
 
-def _shape(rig: Rig, scenario: Scenario) -> Iterator[str]:
+def dry_run_text(scenario: Scenario, study: Iterable[str] = ()) -> str:
+    """Valid YAML, and then comments. A study has many loads, so its own lines stand for the load's."""
+    shape = _shape(scenario, Setup(scenario, Resources(), offline=True), one_load=not study)
+    comments = "".join(f"\n# {line}" for line in [*shape, *study])
+    settings = asdict(masked(scenario))
+    if study:
+        settings = _without(settings, asdict(Scenario()))
+    return yaml.safe_dump(settings, sort_keys=False) + comments
+
+
+def _without(given: Json, defaults: Json) -> Json:
+    changed = {name: value for name, value in given.items() if value != defaults[name]}
+    sections = [name for name in changed if defaults[name] and isinstance(defaults[name], dict)]
+    return changed | {name: _without(given[name], defaults[name]) for name in sections}
+
+
+def _shape(scenario: Scenario, setup: Setup, *, one_load: bool) -> Iterator[str]:
     for endpoint in resolve_target(scenario, scenario.target.urls).endpoints:
         yield f"Target: {endpoint.label}"
-    if scenario.serve.engine:
-        command = masked_setting("command", engines.command(scenario.serve))
-        yield f"Server: {one_line(' '.join(command), 2000)}"
-    plan = Plan(scenario, rig.datasets(scenario))
-    size = plan.size(1)
+    yield from _commands(scenario) if scenario.serve.engine else ()
+    plan = Plan(scenario, setup.datasets)
+    size = size_of(plan, 1)
     planned = f"; {counted(sum(size.requests_by_client), 'request')} planned" if size else ""
-    yield f"Load: {'closed' if plan.closed_loop else 'open'} loop, {plan.describe(size)}{planned}"
+    if one_load:
+        yield f"Load: {'closed' if plan.closed_loop else 'open'} loop, {describe(plan, size)}{planned}"
 
     sampled = min(_SAMPLE, sum(size.positions)) if size else _SAMPLE
-    talks = [plan.conversation(number) for number in range(sampled)]
+    sessions = [plan.session(number) for number in range(sampled)]
     for which, dataset in enumerate(plan.datasets):
         title = f"Dataset {dataset.name}" if dataset.name else "Dataset"
-        rows = dataset.conversations.rows
+        rows = dataset.sessions.rows
         yield f"{title}: {dataset.kind}" + (f", {counted(rows, 'row')}" if rows else "")
-        if not (turns := [turn for talk in talks if talk.dataset == which for turn in talk.turns]):
+        yield from (
+            [one_line(f"  read as:       {form}", 500)] if (form := dataset.sessions.form) else ()
+        )
+        steps = [step for session in sessions if session.dataset == which for step in session.steps]
+        if not steps:
             continue
-        inputs = [turn.input_tokens or rig.tokenizer(scenario).count(_text(turn)) for turn in turns]
+        inputs = [step.input_tokens or setup.tokenizer.count(_text(step)) for step in steps]
         yield f"  input tokens:  {_spread(inputs)}"
-        yield f"  output tokens: {_spread([t.output_tokens for t in turns if t.output_tokens])}"
-        first = dataset.corpus.compose(turns[0].passages) if dataset.corpus else _text(turns[0])
-        yield f"  first prompt:  {one_line(first, 70)}"
+        yield f"  output tokens: {_spread([t.output_tokens for t in steps if t.output_tokens])}"
+        if len(steps) > (ours := sum(session.dataset == which for session in sessions)):
+            yield f"  steps:         {len(steps) / ours:,.1f} a session; input tokens leave out any history"
+        yield f"  first prompt:  {sketch(steps[0], dataset.sender(None, ''))}"
         yield from (one_line(note, 400) for note in dataset.notes)
-    yield from plan.reuse_notes(size.positions) if size else ()
-    yield from rig.tokenizer_warnings
+    yield from plan.notes
+    yield from plan.reuse_notes(size.positions) if size and one_load else ()
+    yield from setup.tokenizer.warnings if setup.tokenizer_if_loaded else ()
+    yield from map(str, load_warnings(scenario, plan, size) if one_load else ())
 
 
-def _text(turn: Turn) -> str:
-    return turn.prompt or "\n".join(text_of(m.get("content")) for m in turn.messages or ())
+def _commands(scenario: Scenario) -> Iterator[str]:
+    """What each node would run. Addresses and ports are known only once it is placed."""
+
+    def shown(launch: Launch) -> str:
+        env = [f"{name}={value}" for name, value in launch.env.items()]
+        return one_line(
+            " ".join([*env, *map(_quoted, masked_setting("command", launch.arguments))]), 2000
+        )
+
+    serve = scenario.serve
+    for number, layout in enumerate(layouts_of(scenario)[:_MOST_REPLICAS]):
+        nodes = len(layout.ranks)
+        about = [*filter(None, [layout.role]), counted(layout.gpus // nodes, "GPU")]
+        about += ["added by an event"] * (number >= len(serve.roles))
+        for rank, launch in enumerate(layout.ranks):
+            names = {"rank": str(rank), "nodes": str(nodes), "role": layout.role or "both"}
+            title = f"Server {number}" + (f", node {rank}" if nodes > 1 else "")
+            yield f"{title} ({', '.join(about)}): {shown(filled(launch, names))}"
+    if serve.routed:
+        replicas = [
+            (role, f"http://{{server_{n}}}", f"{{side_port_{n}}}")
+            for n, role in enumerate(serve.roles)
+        ]
+        yield f"Router: {shown(engines.router(serve, replicas))}"
+
+
+def _quoted(word: str) -> str:
+    return shlex.quote(word) if re.search(r"""[\s"']""", word) else word
+
+
+def _text(step: Step) -> str:
+    return "\n".join(text_of(message.get("content")) for message in step.messages())
 
 
 def _spread(counts: list[int]) -> str:
     if not counts:
         return "as the model chooses"
-    return (
-        f"{min(counts):,} to {max(counts):,}, "
-        f"mean {np.mean(counts):,.0f} (of the first {len(counts):,})"
-    )
+    mean = np.mean(counts)
+    return f"{min(counts):,} to {max(counts):,}, mean {mean:,.0f} (of the first {len(counts):,})"

@@ -7,14 +7,14 @@ judge, since a simple server cannot answer while it works on a long request.
 """
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from orchestrator.console import counted
-from orchestrator.target.endpoints import side_url
-from orchestrator.target.side import Answer, Call, fetch
-from workers.load.tally import Tally
-from workers.orders import Target
+from orchestrator.scenario.endpoints import route_url
+from workers.client.counters import Counters
+from workers.model.target import Target
+from workers.transport.fetch import Answer, Call, fetch, in_thread
 
 _WONDER_S = 2
 _REFUSED_S = 8
@@ -38,30 +38,26 @@ class Liveness:
         self._failed_when_alive = self._our_errors = 0
         self._before = deque([_Moment(0, 0, 0, 0)])
         self._asking: Future[list[Answer]] | None = None
-        self._pool = ThreadPoolExecutor(1)
 
-    def death(self, elapsed_s: float, tallies: list[Tally]) -> str | None:
-        failed = sum(t.failed for t in tallies)
-        started = sum(t.started for t in tallies)
-        in_flight = started - sum(t.ended for t in tallies)
-        heard_s = (max((t.heard_ns for t in tallies), default=0) - self._start_ns) / 1e9
+    def death(self, elapsed_s: float, counters: Counters) -> str | None:
+        failed, in_flight = counters.failed, counters.started - counters.ended
+        heard_s = (counters.heard_ns - self._start_ns) / 1e9
         if heard_s > (self._heard_s or 0):
             self._heard_s, self._alive_s = heard_s, max(heard_s, self._alive_s)
             self._failed_when_alive = failed
-            cancelled = sum(t.cancelled for t in tallies)
-            self._before.append(_Moment(elapsed_s, started, in_flight, cancelled))
+            self._before.append(_Moment(elapsed_s, counters.started, in_flight, counters.cancelled))
             while len(self._before) > 2 and self._before[1].elapsed_s < elapsed_s - _BEFORE_S:
                 self._before.popleft()
         failing = failed > self._failed_when_alive
         # When our own machine is out of ports or files, silence says nothing of the server.
-        ours, self._our_errors = self._our_errors, sum(t.our_errors for t in tallies)
+        ours, self._our_errors = self._our_errors, counters.our_errors
         if (not in_flight and not failing) or self._our_errors > ours:
             self._alive_s = elapsed_s
 
         silent_s = elapsed_s - self._alive_s
         if self._asking is None:
             if silent_s > (_WONDER_S if failing else _SILENT_S / 2):
-                self._asking = self._pool.submit(self._ask)
+                self._asking = in_thread(self._ask)
         elif self._asking.done():
             answers, self._asking = self._asking.result(), None
             if any(answer.status for answer in answers):
@@ -70,9 +66,8 @@ class Liveness:
                 return self._obituary()
         return None
 
-    def death_at_end(self, tallies: list[Tally]) -> str | None:
-        """A run can be over before a death is certain: see whether failures meant one."""
-        if not any(t.last_unanswered for t in tallies):
+    def death_at_end(self, counters: Counters) -> str | None:
+        if not counters.last_unanswered:
             return None
         answers = self._ask()
         return None if any(a.status or a.timed_out for a in answers) else self._obituary()
@@ -88,11 +83,8 @@ class Liveness:
             f"we cancelled {counted(last.cancelled - first.cancelled, 'request')}."
         )
 
-    def close(self) -> None:
-        self._pool.shutdown(wait=False)
-
     def _ask(self) -> list[Answer]:
-        calls = [Call(each, side_url(each, "/v1/models")) for each in self._target.endpoints]
+        calls = [Call(each, route_url(each, "/v1/models")) for each in self._target.endpoints]
         return fetch(self._target, calls)
 
     def _obituary(self) -> str:

@@ -10,11 +10,9 @@ import msgspec
 
 from orchestrator.cluster.connect import in_job, on_kubernetes
 from orchestrator.errors import InputError, StorageError
-from orchestrator.run.manifest import MANIFEST, Manifest
-from orchestrator.storage import Folder
-from workers.records import SHARD_HEADER
-
-SERIES = "series.json"  # marks the folder of a sweep or a search
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import MANIFEST, REQUESTS, SERIES, SUMMARY, Manifest
+from workers.model.record import SHARD_HEADER
 
 
 def choose_folder(given: str | None) -> Folder:
@@ -45,7 +43,7 @@ def check_vacant(folder: Folder) -> None:
         taken = {entry.base_name for entry in folder.entries()}
     except StorageError as error:
         raise InputError(f"{error}. Check output.dir.") from None
-    if taken & {MANIFEST, SERIES, "shards", "summary.json", "requests.parquet"}:
+    if taken & {MANIFEST, SERIES, "shards", SUMMARY, REQUESTS}:
         raise _occupied(folder)
 
 
@@ -63,6 +61,7 @@ def rescue(
 ) -> str:
     """Put what the run folder would not take somewhere else, and say how to make it whole."""
     told = f"{error}. The run has ended; once {folder} can be written again, "
+    report = f"`tokenstorm report {folder}`"
     try:
         spare = Folder.at(tempfile.mkdtemp(prefix="tokenstorm-rescue-"))
         spare.write_json(MANIFEST, manifest)
@@ -71,11 +70,8 @@ def rescue(
             name = f"rescued-{name}" if folder.local else name
             spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
     except (OSError, StorageError):
-        return f"{told}`tokenstorm report {folder}` recovers all that was written."
-    return (
-        f"{told}copy the rest of its records into it from {spare}, "
-        f"then run `tokenstorm report {folder}`."
-    )
+        return f"{told}{report} recovers all that was written."
+    return f"{told}copy the rest of its records into it from {spare}, then run {report}."
 
 
 def _occupied(folder: Folder) -> InputError:

@@ -1,12 +1,16 @@
-"""Ctrl-C and SIGTERM, turned into a request to wind up while there are records to save."""
+"""Ctrl-C, SIGTERM and SIGHUP, turned into a request to wind up while there are records to save."""
 
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _PRESSES_TO_QUIT = 3  # wrappers such as `timeout` and `uv run` may deliver one Ctrl-C twice
+
+
+def ending_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if under_nohup else [signal.SIGHUP])]
 
 
 @contextmanager
@@ -19,12 +23,12 @@ def deferred() -> Iterator[list[int]]:
 
     def note(number: int, _: object) -> None:
         received.append(number)
-        if len(received) >= _PRESSES_TO_QUIT:
+        if len(received) - received.count(signal.SIGHUP) >= _PRESSES_TO_QUIT:
             raise KeyboardInterrupt
 
-    before = [signal.signal(number, note) for number in _SIGNALS]
+    before = {number: signal.signal(number, note) for number in ending_signals()}
     try:
         yield received
     finally:
-        for number, handler in zip(_SIGNALS, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)

@@ -3,29 +3,52 @@
 Settings are the nested dict of what the user gave, with no defaults filled in.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import Field, fields
 from difflib import get_close_matches
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
 
+import chardet
+import msgspec
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from orchestrator.encoding import decode_text
+from orchestrator.console import one_line
 from orchestrator.errors import InputError
 from orchestrator.scenario import values
+from orchestrator.scenario.from_yaml import MOST_DEPTH, from_yaml
 from orchestrator.scenario.rules import check, with_implied
-from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.schema import Fields, Scenario
 
 Settings = dict[str, Any]
 # Values here are never quoted in an error.
 _PRIVATE = ("target.url", "target.headers", "target.extra_body", "serve", "telemetry", "output.dir")
 _URLS = (values.text_or_texts, values.texts)
 _LENGTH_FORMS = ({"min", "max"}, {"mean", "std"})
-_TEXT_KEYS = ("args", "command", "env", "headers", "labels", "model", "salt")
+_PASTED = {  # what an editor or a web page leaves in YAML
+    "\t": "Indent with spaces, not tabs.",
+    "\u00a0": "There is a no-break space here or on the line above; type a plain one.",
+    "```": "Remove the ``` lines.",
+}
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_ENCODINGS += ["cp1252", "cp1251", "cp932", "gb18030"]  # dataset.encoding names any other
+_MOST_FILE_BYTES = 1 << 20
+_OTHER_TOOLS_NAMES = {
+    "target.url": ["base_url", "target"],
+    "load.rate": ["request_rate", "qps", "rps"],
+    "load.concurrency": ["max_concurrency"],
+    "load.requests": ["num_prompts"],
+    "dataset.path": ["dataset"],
+    "dataset.output_tokens": ["max_tokens"],
+    "tokenizer.name": ["tokenizer"],
+    "output.dir": ["output", "output_dir"],
+}
 _VERBATIM = (values.text, values.text_mapping, values.headers)
 
 
@@ -35,7 +58,7 @@ def read_settings(
     given = source if isinstance(source, Mapping) else read_yaml(Path(source)) if source else {}
     settings = merge({}, _plain(given))
     for override in overrides:
-        settings = merge(settings, parse_override(override))
+        settings = merge(settings, _plain(parse_override(override)))
     return settings
 
 
@@ -43,16 +66,17 @@ def build(settings: Settings) -> Scenario:
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(settings), resolve=True)
         parsed = _parse_section(Scenario, with_implied(cast(Settings, resolved)), "")
-        typed = OmegaConf.merge(OmegaConf.structured(Scenario), escaped(parsed))
-        scenario = cast(Scenario, OmegaConf.to_object(typed))
     except OmegaConfBaseException as error:
-        where = error.full_key or "the scenario"
-        reason = str(error).partition("\n")[0]
-        if where.startswith(_PRIVATE) and "Environment variable" not in reason:
-            reason = "its value cannot be resolved"
-        raise InputError(f"{where}: {reason}. Write \\${{ for a literal ${{.") from None
-    check(scenario)
+        raise _unresolved(error.full_key or "the scenario", error) from None
+    check(scenario := msgspec.convert(parsed, Scenario))
     return scenario
+
+
+def _unresolved(where: str, error: OmegaConfBaseException) -> InputError:
+    reason = str(error).partition("\n")[0]
+    if where.startswith(_PRIVATE) and "Environment variable" not in reason:
+        reason = "its value cannot be resolved"
+    return InputError(f"{where}: {reason}. Write \\${{ for a literal ${{.")
 
 
 def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenario) -> Settings:
@@ -62,13 +86,13 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
         name, dot, rest = str(name).partition(".") if shape else (str(name), "", "")
         value = {rest: value} if dot else value
         if isinstance(value, Mapping):
-            whole_length = name.endswith("put_tokens") and any(
-                value.keys() >= form for form in _LENGTH_FORMS
+            # One distribution replaces another.
+            whole = name.endswith(("put_tokens", "steps")) and any(
+                value.keys() >= f for f in _LENGTH_FORMS
             )
-            below = None if whole_length else merged.get(name)  # one distribution replaces another
-            found = _fields(shape).get(name)
-            inner = None if found is None else found.metadata.get("section")
-            inner = None if found is None or "container" in found.metadata else inner
+            below = None if whole else merged.get(name)
+            about = getattr(_fields(shape).get(name), "metadata", {})
+            inner = None if "container" in about else about.get("section")
             value = merge(below if isinstance(below, dict) else {}, value, inner)
         merged[name] = value
     return merged
@@ -79,7 +103,7 @@ def parse_override(override: str) -> Settings:
     if not equals or not path:
         name = override if override.replace(".", "").replace("_", "").isalpha() else "an argument"
         raise InputError(f"{name} is not of the form key=value, like load.rate=20.")
-    names, parser = _split(path.strip().lstrip("+"))
+    names, parser = _split(path := path.strip().lstrip("+"))
     verbatim = parser in _VERBATIM or (parser in _URLS and text[:1] + text[-1:] != "[]")
     value: Any
     if text in ("", "null"):
@@ -91,12 +115,16 @@ def parse_override(override: str) -> Settings:
         value = [item.strip(' "') for item in text[1:].removesuffix("]").split(",") if item.strip()]
     else:
         try:
-            value = yaml.load(text, yaml.BaseLoader if parser is values.arguments else _Loader)
-        except yaml.YAMLError:
-            raise InputError(f"{path}: the value is not valid YAML; check its brackets.") from None
-    for name in reversed(names):
-        value = {name: value}
-    return cast(Settings, value)
+            text_keys = () if "extra_body" in names else _text_keys()
+            value = from_yaml(text, text_keys, all_text=names[-1] in text_keys)
+        except yaml.YAMLError as error:
+            problem = getattr(error, "problem", None) or ""
+            if "the limit of" not in problem:
+                problem = "the value is not valid YAML; check its brackets"
+            raise InputError(f"{path}: {problem}.") from None
+        except OmegaConfBaseException as error:
+            raise _unresolved(path, error) from None
+    return nested(path, value)
 
 
 def nested(path: str, value: Any) -> Settings:
@@ -106,20 +134,35 @@ def nested(path: str, value: Any) -> Settings:
     return cast(Settings, value)
 
 
+def encoding_of(start: bytes) -> str:
+    """Of a file that starts so. What follows plain ASCII is taken to be UTF-8."""
+    found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
+    return (found["encoding"] or "ascii").replace("ascii", "utf-8")
+
+
 def read_yaml(path: Path) -> Settings:
     try:
-        loaded = yaml.load(decode_text(path.read_bytes()), _Loader)
+        with path.open("rb") as file:
+            data = file.read(_MOST_FILE_BYTES + 1)
+        if len(data) > _MOST_FILE_BYTES:
+            raise InputError(
+                f"{path} is past the limit of 1 MB for a scenario. If it holds prompts, give it "
+                f"as dataset.path={path}."
+            )
+        loaded = from_yaml(text := data.decode(encoding_of(data), "replace"), _text_keys())
     except OSError as error:
         raise InputError(f"cannot read the scenario {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", "not YAML")
         where = f"{path}, line {mark.line + 1}" if mark else path
-        hint = " Indent with spaces, not tabs." if "\\t" in problem else ""
+        problem = re.sub("found duplicate key (.*)", r'"\1" appears twice; join the two', problem)
+        near = "".join(text.split("\n")[max(0, mark.line - 1) : mark.line + 1]) if mark else ""
+        hint = "".join(f" {advice}" for sign, advice in _PASTED.items() if sign in near)
         raise InputError(f"{where}: {problem}.{hint}") from None
+    except OmegaConfBaseException as error:
+        raise _unresolved(error.full_key or str(path), error) from None
     if not isinstance(loaded, dict | None):
-        raise InputError(
-            f"{path} is not a scenario: it should hold keys like `target:` and `load:`."
-        )
+        raise InputError(f"{path} is not a scenario: it should hold keys like `target:`.")
     return loaded or {}
 
 
@@ -132,44 +175,26 @@ def escaped(value: Any) -> Any:
     return value.replace("${", "\\${") if isinstance(value, str) else value
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML without its surprises: a repeated key is an error, and dates, 007 and text stay text."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for name, value in node.value:
-            if str(name.value).rpartition(".")[2] in _TEXT_KEYS:
-                _keep_as_text(value)
-            if isinstance(name, yaml.ScalarNode) and name.value in seen:
-                problem = f'"{name.value}" appears twice; join the two'
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=name.start_mark)
-            seen.add(str(name.value))
-        return super().construct_mapping(node, deep)
-
-    def construct_yaml_int(self, node: Any) -> Any:
-        octal = len(node.value) > 1 and node.value[0] == "0"
-        return node.value if octal else super().construct_yaml_int(node)
-
-
-_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: str(node.value))
-
-
-def _keep_as_text(node: yaml.Node) -> None:
-    """So that the argument `on` does not become True, nor the label 0.10 become 0.1."""
-    if not isinstance(node, yaml.ScalarNode):
-        for child in node.value:
-            _keep_as_text(child[1] if isinstance(child, tuple) else child)
-    elif not node.tag.endswith(":null"):
-        node.tag = "tag:yaml.org,2002:str"
-
-
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
+    if depth > MOST_DEPTH:
+        raise InputError(f"the scenario is nested past the limit of {MOST_DEPTH} levels.")
     if isinstance(value, Mapping):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: _plain(item, depth + 1) for name, item in value.items()}
     if isinstance(value, Sequence) and not isinstance(value, str):
-        return [_plain(item) for item in value]
+        return [_plain(item, depth + 1) for item in value]
     return str(value) if isinstance(value, PathLike) else value
+
+
+@cache
+def _text_keys(shape: type = Scenario) -> frozenset[str]:
+    """The last names of the keys that take text."""
+    textual, names = (*_VERBATIM, *_URLS, values.arguments), set[str]()
+    for name, found in _fields(shape).items():
+        if "section" in found.metadata and found.metadata["section"] is not Fields:
+            names |= _text_keys(found.metadata["section"])
+        elif "section" in found.metadata or found.metadata["parser"] in textual:
+            names.add(name)
+    return frozenset(names)
 
 
 def _fields(shape: type | None) -> dict[str, Field[Any]]:
@@ -211,8 +236,8 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
         try:
             return about["parser"](value)
         except ValueError as wanted:
-            got = "" if path.startswith(_PRIVATE) else f", not {value!r}"
-            raise InputError(f"{path} must be {wanted}{got}.") from None
+            got = "" if path.startswith(_PRIVATE) else f", not {one_line(repr(value), 60)}"
+            raise InputError(f"{path} must be {wanted}{got}.{_meant(path, value)}") from None
     if container is None:
         return _parse_section(shape, value, f"{path}.")
     if not isinstance(value, container):
@@ -220,6 +245,27 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
     if container is list:
         return [_parse_section(shape, item, f"{path}[{i}].") for i, item in enumerate(value)]
     return {name: _parse_section(shape, item, f"{path}.{name}.") for name, item in value.items()}
+
+
+def _meant(path: str, value: Any) -> str:
+    """A pointer to what was probably meant by a value that does not fit its key."""
+    if path.startswith(_PRIVATE):
+        return ""
+    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).replace(" ", "")
+    if re.fullmatch(r"[1-9]\d{0,2}(,000)+|[1-9],\d00", text) and not isinstance(value, list):
+        return f" Write it without the comma: {path}={text.replace(',', '')}."
+    if re.fullmatch(r"[\d.]+(,[\d.]+)+", text):
+        return (
+            f" For a run at each value, use: tokenstorm sweep 'sweep.grid.{path}=[{text}]'. "
+            "A decimal takes a point, not a comma."
+        )
+    if path.endswith("_ms"):
+        with suppress(ValueError):
+            return f" It is in milliseconds: {path}={values.time(zero=False)(value) * 1000:.10g}."
+    if found := re.fullmatch(r"([\d.]+)%|([\d.]+)(/s|rps|qps)", text):
+        with suppress(ValueError):
+            return f" Write {path}={float(found[1]) / 100 if found[1] else float(found[2]):.10g}."
+    return ""
 
 
 def all_keys(shape: type = Scenario, prefix: str = "") -> Iterator[str]:
@@ -244,3 +290,12 @@ def _unknown(path: str, value: Any, prefix: str, siblings: Mapping[str, Any]) ->
     )
     hint = f"Did you mean {near[0]}?" if near else f"The keys here are {', '.join(siblings)}."
     return f"{path} is not a scenario key. {hint}"
+
+
+def key_for_flag(flag: str) -> str | None:
+    """The key that someone who types `--url` or `--rate` is after."""
+    name, keys = flag.lstrip("-").replace("-", "_"), list(all_keys())
+    by_last_name = {key.rpartition(".")[2]: key for key in reversed(keys)}
+    by_last_name |= {each: key for key in keys for each in [key, *_OTHER_TOOLS_NAMES.get(key, ())]}
+    near = get_close_matches(name, list(by_last_name), 1, 0.8)
+    return by_last_name[near[0]] if near else None

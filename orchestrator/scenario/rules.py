@@ -3,22 +3,11 @@
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import SLO_PRESETS, Load, Scenario, Source
+from orchestrator.scenario.schema import AGENT_LENGTHS, SLO_PRESETS, Load, Scenario, Source
+from orchestrator.scenario.shapes import check_events, check_shape
+from workers.dialects import DIALECTS, api_of
 
-_ROUTES = {
-    "/chat/completions": "chat",
-    "/completions": "completions",
-    "/embeddings": "embeddings",
-    "/responses": "responses",
-    "/messages": "messages",
-    "/generate_stream": "tgi",
-}
-
-
-def api_of(url: str) -> str | None:
-    """The API whose route a URL ends in."""
-    path = url.partition("?")[0].rstrip("/")
-    return next((api for route, api in _ROUTES.items() if path.endswith(route)), None)
+_MOST_STREAMS = 10_000_000
 
 
 def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
@@ -29,9 +18,8 @@ def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
 
 def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     """Fill in what follows from the keys that were given."""
-    target, load, dataset, slo = (
-        section_of(settings, name) for name in ("target", "load", "dataset", "slo")
-    )
+    names = "target", "load", "dataset", "slo"
+    target, load, dataset, slo = (section_of(settings, name) for name in names)
     urls = target.get("url")
     first_url = urls[0] if urls and isinstance(urls, list) else urls
     if not target.get("api") and (api := api_of(str(first_url))):
@@ -41,38 +29,66 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     if limits := SLO_PRESETS.get(str(slo.get("preset")).lower()):
         for name, limit in zip(("ttft_ms", "tpot_ms"), limits, strict=True):
             slo.setdefault(name, limit)
+    serve = section_of(settings, "serve")
+    if isinstance(router := serve.get("router"), bool | str):  # true, or just a policy
+        serve["router"] = (
+            ({"policy": router} if isinstance(router, str) else {}) if router else None
+        )
+    if isinstance(router := serve.get("router"), dict):
+        router["policy"] = router.get("policy") or "round_robin"
+        if router["policy"] == "manual":  # SGLang's, which reads a header of its own
+            target.setdefault("session_header", ["X-Session-Id", "X-SMG-Routing-Key"])
+            settings["target"] = target
     if isinstance(mix := dataset.get("mix"), dict):
         shared = {key: value for key, value in dataset.items() if key not in ("mix", "salt")}
         for name, tenant in mix.items():
             mix[name] = shared | (tenant or {}) if isinstance(tenant, dict | None) else tenant
+    for source in mix.values() if isinstance(mix, dict) else [dataset]:
+        if isinstance(source, dict):
+            _imply_in_source(source)
     return settings
+
+
+def _imply_in_source(source: dict[str, Any]) -> None:
+    if section_of(source, "agent") and not source.get("kind"):
+        source["kind"] = "agent"
+    if str(source.get("kind")).lower() == "agent":
+        source |= {name: usual for name, usual in AGENT_LENGTHS.items() if source.get(name) is None}
+    if source.get("source"):
+        source.setdefault("shuffle", False)
 
 
 def check(scenario: Scenario) -> None:
     _check_target(scenario)
     _check_load(scenario.load)
-    tenants: dict[str, Source] = {
-        f"dataset.mix.{name}": tenant for name, tenant in scenario.dataset.mix.items()
-    }
-    for path, source in (tenants or {"dataset": scenario.dataset}).items():
-        _check_source(path, source)
+    check_shape(scenario)
+    check_events(scenario)
+    for name, source in scenario.dataset.sources.items():
+        _check_source(path := f"dataset.mix.{name}" if name else "dataset", source)
+        _check_inputs(path, source, scenario.target.api)
     search = scenario.search
     if search.min and search.max and search.min > search.max:
         raise InputError("search.min is above search.max.")
 
 
 def _check_target(scenario: Scenario) -> None:
-    target, serve = scenario.target, scenario.serve
+    target, serve, dialect = scenario.target, scenario.serve, DIALECTS[scenario.target.api]
     if target.urls and serve.engine:
         raise InputError("give target.url or serve.engine, not both: we load the servers we start.")
-    if target.n > 1 and target.api not in ("chat", "completions", "sglang"):
+    if target.key_file and not target.cert_file:
+        raise InputError("target.key_file needs target.cert_file, the certificate for that key.")
+    if target.n > 1 and "n" not in dialect.takes:
         raise InputError(f"the {target.api} API has no target.n; use chat, completions or sglang.")
-    if target.ignore_eos and target.api in ("tgi", "embeddings"):
+    if target.ignore_eos and "ignore_eos" not in dialect.takes:
         raise InputError(f"the {target.api} API has no ignore_eos; remove target.ignore_eos.")
     for field, key in {"stream": "target.stream", "n": "target.n"}.items():
         if field in target.extra_body:
             raise InputError(f"set {key}, not target.extra_body.{field}: the figures depend on it.")
-    if not target.stream or target.api == "embeddings":
+    if scenario.load.canaries and (not dialect.generates or dialect.uploads):
+        raise InputError(
+            f"load.canaries needs a model that answers in text, which {target.api} lacks."
+        )
+    if not target.stream or not dialect.generates:
         for limit in scenario.slo.limits.keys() - {"e2e_ms"}:
             raise InputError(f"slo.{limit} needs a streamed answer; use slo.e2e_ms.")
     if serve.engine is None and (serve.model or serve.command or serve.args):
@@ -87,6 +103,12 @@ def _check_target(scenario: Scenario) -> None:
 
 
 def _check_load(load: Load) -> None:
+    streams = [load.concurrency, *(stage.concurrency for stage in load.stages)]
+    if max(filter(None, streams), default=0) > _MOST_STREAMS:
+        raise InputError(
+            f"load.concurrency is past the limit of {_MOST_STREAMS:,} streams, each of which takes "
+            "an open file (ulimit -n)."
+        )
     if load.burstiness is not None and load.arrivals != "gamma":
         raise InputError(f"load.burstiness needs load.arrivals=gamma, not {load.arrivals}.")
     if load.arrivals == "gamma" and load.burstiness is None:
@@ -98,9 +120,7 @@ def _check_load(load: Load) -> None:
         return
     for number, stage in enumerate(load.stages):
         if (stage.rate is None) == (stage.concurrency is None) or stage.duration is None:
-            raise InputError(
-                f"load.stages[{number}] needs a duration, and a rate or a concurrency."
-            )
+            raise InputError(f"load.stages[{number}] needs a duration, and a rate or concurrency.")
         if not isinstance(stage.ramp, bool) and stage.ramp > stage.duration:
             raise InputError(f"load.stages[{number}].ramp is longer than the stage.")
     by_rate = {stage.rate is not None for stage in load.stages}
@@ -108,17 +128,42 @@ def _check_load(load: Load) -> None:
         raise InputError("load.stages must all have a rate, or all a concurrency.")
     if not any(stage.rate or stage.concurrency for stage in load.stages):
         raise InputError("load.stages sends nothing: every stage is at 0.")
-    allowed = ["concurrency"] if True in by_rate else []  # as a cap
+    allowed = ["concurrency", "requests"] if True in by_rate else []  # as caps
     for name in ("rate", "duration", "requests", "concurrency"):
         if name not in allowed and getattr(load, name) is not None:
             raise InputError(f"load.stages already sets what load.{name} would; remove one.")
 
 
+def _check_inputs(path: str, source: Source, api: str) -> None:
+    dialect, images, audio = DIALECTS[api], source.images, source.audio
+    if (
+        images.count or images.width or images.height or images.sizes
+    ) and "messages" not in dialect.takes:
+        raise InputError(f"the {api} API takes no {path}.images; use target.api=chat.")
+    if (audio.count or audio.seconds) and "audio" not in dialect.takes:
+        raise InputError(f"the {api} API takes no {path}.audio; use chat or transcription.")
+    if images.sizes and (images.width or images.height):
+        raise InputError(f"give {path}.images.sizes, or a width and height, not both.")
+    if not 0.1 <= (audio.seconds or 1) <= 3600:
+        raise InputError(f"{path}.audio.seconds must be from 0.1 to the limit of 3,600.")
+    if dialect.uploads and audio.count not in (None, 1):
+        raise InputError(f"the {api} API takes one sound a request; remove {path}.audio.count.")
+    talks = dialect.generates and not dialect.uploads
+    if source.kind == "agent" and not talks:
+        raise InputError(f"the {api} API has no sessions for {path}.kind=agent; use chat.")
+
+
 def _check_source(path: str, source: Source) -> None:
-    if source.kind in ("file", "trace") and source.path is None:
+    if source.path and source.source:
+        raise InputError(f"give {path}.path or {path}.source, not both.")
+    if source.kind in ("file", "trace") and not (source.path or source.source):
         raise InputError(f"{path}.kind={source.kind} needs {path}.path.")
-    if source.kind == "random" and source.path is not None:
-        raise InputError(f"{path}.kind=random reads no file; remove {path}.path or {path}.kind.")
+    if source.kind in ("random", "agent") and (source.path or source.source):
+        raise InputError(
+            f"{path}.kind={source.kind} reads no file; remove {path}.path or {path}.kind."
+        )
+    if (source.subset or source.split) and not (source.path or "").startswith("hf://"):
+        raise InputError(f"{path}.subset and split are for a path like hf://datasets/ORG/NAME.")
     if not source.generated:
         if source.prefix_tokens or source.input_tokens != Source.input_tokens:
             raise InputError(
@@ -130,7 +175,7 @@ def _check_source(path: str, source: Source) -> None:
         raise InputError(f"{path}.prefixes needs {path}.prefix_tokens.")
     length = source.input_tokens
     shortest = length if isinstance(length, int) else length.get("mean", length.get("min"))
-    if source.prefix_tokens > shortest:
+    if source.prefix_tokens > shortest and source.kind != "agent":
         raise InputError(
             f"{path}.prefix_tokens ({source.prefix_tokens}) is part of {path}.input_tokens "
             f"({shortest:g}), so it cannot be longer."

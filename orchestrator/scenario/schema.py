@@ -1,25 +1,36 @@
 """Every scenario key, with its type, default and parser. docs/scenario.md explains them."""
 
-from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from orchestrator.scenario import values as v
+from workers.dialects import DIALECTS
 
-APIS = ("chat", "completions", "responses", "messages", "tgi", "sglang", "embeddings")
 ENGINES = ("vllm", "sglang", "llamacpp", "simulator", "command")
-# (TTFT, TPOT) in ms, as MLPerf Inference v5.0 limits their 99th percentiles.
+MOST_REQUESTS = 10**9
+TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
+LIMIT_NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "max_itl_ms": "longest ITL"}
+LIMIT_NAMES["e2e_ms"] = "end to end"
+# (TTFT, TPOT) in ms, as MLPerf Inference's LoadGen 6.0 limits their 99th percentiles.
 SLO_PRESETS = {
     "mlperf-llama2-70b": (2000, 200),
     "mlperf-llama2-70b-interactive": (450, 40),
     "mlperf-llama3.1-405b": (6000, 175),
+    "mlperf-llama3.1-405b-interactive": (4500, 80),
+    "mlperf-llama3.1-8b": (2000, 100),
+    "mlperf-llama3.1-8b-interactive": (500, 30),
     "mlperf-mixtral-8x7b": (2000, 200),
+    "mlperf-deepseek-r1": (2000, 80),
+    "mlperf-deepseek-r1-interactive": (1500, 15),
+    "mlperf-gpt-oss-120b": (3000, 80),
+    "mlperf-gpt-oss-120b-interactive": (2000, 15),
 }
 
 
 def key(default: Any, parser: v.Parser) -> Any:
     if isinstance(default, dict | list):
-        return field(default_factory=lambda: deepcopy(default), metadata={"parser": parser})
+        return field(default_factory=default.copy, metadata={"parser": parser})
     return field(default=default, metadata={"parser": parser})
 
 
@@ -42,7 +53,7 @@ class Timeouts:
 @dataclass
 class Target:
     url: Any = key(None, v.text_or_texts)
-    api: str = key("chat", v.one_of(*APIS))
+    api: str = key("chat", v.one_of(*DIALECTS))
     model: str | None = key(None, v.text)
     api_key_env: str = key("OPENAI_API_KEY", v.text)
     headers: dict[str, str] = key({}, v.headers)
@@ -50,10 +61,17 @@ class Target:
     stream: bool = key(True, v.boolean)
     n: int = key(1, v.number(1, 1024, whole=True))
     ignore_eos: bool | None = key(None, v.boolean)
+    length_field: str = key("max_tokens", v.one_of("max_tokens", "max_completion_tokens"))
+    min_tokens: bool = key(False, v.boolean)
+    session_header: list[str] = key(["X-Session-Id"], v.header_names)
+    max_context: int | None = key(None, v.count)
     check: bool = key(True, v.boolean)
+    reset_cache: bool = key(False, v.boolean)
     keepalive: bool = key(True, v.boolean)
     group_by_header: str | None = key(None, v.text)
     ca_file: str | None = key(None, v.text)
+    cert_file: str | None = key(None, v.text)
+    key_file: str | None = key(None, v.text)
     insecure: bool = key(False, v.boolean)
     max_response_mb: float = key(128.0, v.positive)
     timeouts: Timeouts = section(Timeouts)
@@ -78,6 +96,11 @@ class Fields:
     input_tokens: str | None = key(None, v.text)
     output_tokens: str | None = key(None, v.text)
     timestamp: str | None = key(None, v.text)
+    answer: str | None = key(None, v.text)
+    session: str | None = key(None, v.text)
+    hash_ids: str | None = key(None, v.text)
+    image: str | None = key(None, v.text)
+    audio: str | None = key(None, v.text)
 
 
 @dataclass
@@ -87,28 +110,74 @@ class Filter:
     min_output_tokens: int | None = key(None, v.count_or_zero)
     max_output_tokens: int | None = key(None, v.count)
     max_total_tokens: int | None = key(None, v.count)
+    where: dict[str, str] = key({}, v.text_mapping)
+
+
+@dataclass
+class Agent:
+    """These defaults, and AGENT_LENGTHS, are fitted to recorded sessions (docs/workloads.md)."""
+
+    steps: Any = key({"mean": 10, "std": 3.5, "min": 2, "max": 1000}, partial(v.length, limit=1000))
+    tool_time: float = key(14.0, v.time())
+    subagents: float = key(0.8, v.number(0, limit=20))
+    max_context: int = key(128_000, v.count)
+
+
+AGENT_LENGTHS = {
+    "prefix_tokens": 14_500,
+    "input_tokens": {"mean": 3500, "std": 6500, "distribution": "lognormal", "max": 45_000},
+    "output_tokens": {"mean": 520, "std": 880, "distribution": "lognormal", "max": 5000},
+}
+
+
+@dataclass
+class Images:
+    count: int | None = key(None, v.count_up_to(256, 0))
+    width: int | None = key(None, v.pixels)
+    height: int | None = key(None, v.pixels)
+    sizes: dict[str, float] = key({}, v.image_sizes)
+    repeat_share: float = key(0.0, v.fraction)
+
+
+@dataclass
+class Audio:
+    count: int | None = key(None, v.count_up_to(64, 0))
+    seconds: float | None = key(None, v.time(zero=False))
+    repeat_share: float = key(0.0, v.fraction)
 
 
 @dataclass
 class Source:
-    kind: str | None = key(None, v.one_of("random", "sonnet", "file", "trace"))
+    kind: str | None = key(None, v.one_of("random", "sonnet", "agent", "file", "trace"))
     path: str | None = key(None, v.text)
-    input_tokens: Any = key(512, v.length)
+    source: str | None = key(None, v.text)
+    subset: str | None = key(None, v.text)
+    split: str | None = key(None, v.text)
+    encoding: str | None = key(None, v.encoding)
+    input_tokens: Any = key(512, v.prompt_length)
     output_tokens: Any = key(None, v.length)
     prefix_tokens: int = key(0, v.count_or_zero)
     prefixes: int = key(1, v.count)
     turns: int | None = key(None, v.number(1, 1000, whole=True))
     shuffle: bool = key(True, v.boolean)
+    order: str | None = key(None, v.one_of("llm-load-test"))
     cache_bust: bool | None = key(None, v.boolean)
     max_rows: int | None = key(None, v.count)
     template: str | None = key(None, v.text)
-    block_tokens: int = key(512, v.count)
+    block_tokens: int | None = key(None, v.count)
+    time_unit: str | None = key(None, v.one_of(*TIME_UNITS))
+    turn_lengths: str | None = key(None, v.one_of("whole", "new"))
+    too_long: str = key("skip", v.one_of("skip", "truncate", "send"))
+    documents: int = key(10, v.count_up_to(10_000))
+    agent: Agent = section(Agent)
+    images: Images = section(Images)
+    audio: Audio = section(Audio)
     fields: Fields = section(Fields)
     filter: Filter = section(Filter)
 
     @property
     def generated(self) -> bool:
-        return self.kind in ("random", "sonnet") or self.path is None
+        return self.kind in ("random", "sonnet", "agent") or not (self.path or self.source)
 
 
 @dataclass
@@ -118,14 +187,18 @@ class Tenant(Source):
 
 
 @dataclass
-class Dataset(Source):
+class DatasetKeys(Source):
     salt: str | None = key(None, v.text)
     mix: dict[str, Tenant] = sections(Tenant, dict)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        return {**self.mix} or {"": self}
 
 
 @dataclass
 class Stage:
-    rate: float | None = key(None, v.number())
+    rate: float | None = key(None, v.number(limit=v.MOST_RATE))
     concurrency: int | None = key(None, v.count_or_zero)
     duration: float | None = key(None, v.time(zero=False))
     ramp: Any = key(False, v.ramp)
@@ -140,17 +213,20 @@ class Cancel:
 
 @dataclass
 class Load:
-    rate: float | None = key(None, v.positive)
+    rate: float | None = key(None, v.rate)
     arrivals: str = key("poisson", v.one_of("poisson", "gamma", "constant"))
     burstiness: float | None = key(None, v.number(0.001))
     concurrency: int | None = key(None, v.count)
-    requests: int | None = key(None, v.count)
+    requests: int | None = key(None, v.count_up_to(MOST_REQUESTS))
     duration: float | None = key(None, v.time(zero=False))
     warmup: float = key(0.0, v.time())
     drain: float = key(60.0, v.time())
     stages: list[Stage] = sections(Stage, list)
     think_time: float = key(0.0, v.time())
     speedup: float | None = key(None, v.positive)
+    max_pause: float | None = key(None, v.time())
+    retries: int = key(0, v.count_up_to(100, 0))
+    canaries: float = key(0.0, v.fraction)
     cancel: Cancel = section(Cancel)
 
 
@@ -165,24 +241,47 @@ class Slo:
 
     @property
     def limits(self) -> dict[str, float]:
-        names = ("ttft_ms", "tpot_ms", "max_itl_ms", "e2e_ms")
-        return {name: limit for name in names if (limit := getattr(self, name)) is not None}
+        return {name: limit for name in LIMIT_NAMES if (limit := getattr(self, name)) is not None}
+
+
+def limits_text(limits: dict[str, float]) -> str:
+    return " and ".join(f"{LIMIT_NAMES[name]} ≤ {limit:,g} ms" for name, limit in limits.items())
 
 
 @dataclass
 class Cluster:
     address: str | None = key(None, v.text)
-    clients: int | None = key(None, v.count)
+    clients: int | None = key(None, v.count_up_to(10_000))
     labels: dict[str, str] = key({}, v.text_mapping)
     wait: float | None = key(None, v.time())
+    transport: str = key("auto", v.one_of("auto", "compiled", "python"))
+
+
+@dataclass
+class Router:
+    kind: str | None = key(None, v.one_of("vllm", "sglang"))
+    policy: str | None = key(None, v.text)
+    args: list[str] = key([], v.arguments)
+
+
+@dataclass
+class Pool:
+    replicas: int | None = key(None, v.count_up_to(10_000))
+    gpus: int | None = key(None, v.count_up_to(1024, 0))
+    nodes: int | None = key(None, v.count_up_to(128))
+    args: list[str] = key([], v.arguments)
 
 
 @dataclass
 class Serve:
     engine: str | None = key(None, v.one_of(*ENGINES))
     model: str | None = key(None, v.text)
-    gpus: int | None = key(None, v.count_or_zero)
-    replicas: int = key(1, v.count)
+    gpus: int | None = key(None, v.count_up_to(1024, 0))
+    replicas: int = key(1, v.count_up_to(10_000))
+    nodes: int = key(1, v.count_up_to(128))
+    router: Router = section(Router)
+    prefill: Pool = section(Pool)
+    decode: Pool = section(Pool)
     accelerator: str | None = key(None, v.text)
     args: list[str] = key([], v.arguments)
     command: list[str] = key([], v.arguments)
@@ -190,6 +289,35 @@ class Serve:
     env: dict[str, str] = key({}, v.text_mapping)
     health_path: str = key("/health", v.text)
     start_timeout: float = key(1800.0, v.time(zero=False))
+
+    @property
+    def split(self) -> bool:
+        return self.prefill != Pool() or self.decode != Pool()
+
+    @property
+    def routed(self) -> bool:
+        return self.split or self.router != Router()
+
+    @property
+    def roles(self) -> list[str | None]:
+        """Of each replica, in the order of their numbers."""
+        if not self.split:
+            return [None] * self.replicas
+        return [
+            *["prefill"] * (self.prefill.replicas or 1),
+            *["decode"] * (self.decode.replicas or 1),
+        ]
+
+
+@dataclass
+class Event:
+    at: float | None = key(None, v.time())
+    action: str | None = key(None, v.one_of("pause", "kill", "add", "http"))
+    replica: int | None = key(None, v.count_or_zero)
+    duration: float | None = key(None, v.time(zero=False))
+    url: str | None = key(None, v.text)
+    method: str = key("post", v.one_of("post", "get", "put", "delete", "patch"))
+    body: dict[str, Any] = key({}, v.mapping)
 
 
 @dataclass
@@ -200,6 +328,8 @@ class Telemetry:
     price_per_gpu_hour: float | None = key(None, v.positive)
     otlp_endpoint: str | None = key(None, v.text)
     trace_share: float | None = key(None, v.fraction)
+    profile: bool = key(False, v.boolean)
+    listen: str | None = key(None, v.listening_address)
 
 
 @dataclass
@@ -213,9 +343,11 @@ class Sweep:
 @dataclass
 class Search:
     over: str = key("rate", v.one_of("rate", "concurrency"))
-    min: float | None = key(None, v.positive)
+    min: float | None = key(None, v.rate)
     max: float | None = key(None, v.positive)
     precision: float = key(0.03, v.number(0.001, 1))
+    budget: float | None = key(None, v.time(zero=False))
+    demand: float | None = key(None, v.positive)
 
 
 @dataclass
@@ -229,11 +361,12 @@ class Output:
 class Scenario:
     target: Target = section(Target)
     tokenizer: Tokenizer = section(Tokenizer)
-    dataset: Dataset = section(Dataset)
+    dataset: DatasetKeys = section(DatasetKeys)
     load: Load = section(Load)
     slo: Slo = section(Slo)
     cluster: Cluster = section(Cluster)
     serve: Serve = section(Serve)
+    events: list[Event] = sections(Event, list)
     telemetry: Telemetry = section(Telemetry)
     sweep: Sweep = section(Sweep)
     search: Search = section(Search)

@@ -2,11 +2,16 @@
 
 import math
 import re
+import sys
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
 
 Parser = Callable[[Any], Any]
+MOST_COUNT = 2**31 - 1
+MOST_PROMPT_TOKENS = 20_000_000
+MOST_RATE = 1_000_000
+_MOST_SECONDS = 100_000_000
 _TIME = re.compile(r"(\d+\.?\d*|\.\d+) *(ms|s|sec|m|min|h)")
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
@@ -14,9 +19,22 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
+SCHEMAS: dict[Parser, dict[str, Any]] = {}  # of the parsers that are made here, in JSON Schema
+
+
+class PastLimit(ValueError):
+    """A value of the right kind that is too large."""
+
+
 def number(
-    least: float = 0, most: float = math.inf, *, above: bool = False, whole: bool = False
+    least: float = 0,
+    most: float = math.inf,
+    *,
+    above: bool = False,
+    whole: bool = False,
+    limit: float = math.inf,
 ) -> Parser:
+    """`most` is part of what the value means. `limit` is only ours, and is named when it is passed."""
     wanted = "a whole number" if whole else "a number"
     wanted += f" above {least:g}" if above else f" of at least {least:g}"
     wanted += f" and at most {most:,.10g}" if most < math.inf else ""
@@ -24,20 +42,35 @@ def number(
     def parse(value: Any) -> float:
         try:
             parsed = math.nan if isinstance(value, bool) else float(value)
+        except OverflowError:
+            parsed = sys.float_info.max
         except (TypeError, ValueError):
             parsed = math.nan
         inside = least <= parsed <= most and math.isfinite(parsed)
         if not inside or (above and parsed == least) or (whole and not parsed.is_integer()):
             raise ValueError(wanted)
+        if parsed > limit:
+            raise PastLimit(f"within the limit of {limit:,.0f}")
         return int(value if isinstance(value, int) else parsed) if whole else parsed
 
+    SCHEMAS[parse] = {
+        "type": "integer" if whole else "number",
+        "exclusiveMinimum" if above else "minimum": least,
+    }
+    SCHEMAS[parse] |= {"maximum": min(most, limit)} if min(most, limit) < math.inf else {}
     return parse
 
 
+def count_up_to(limit: int, least: int = 1) -> Parser:
+    return number(least, whole=True, limit=limit)
+
+
 positive = number(above=True)
-count = number(1, 2**31 - 1, whole=True)
-count_or_zero = number(0, 2**31 - 1, whole=True)
+count = count_up_to(MOST_COUNT)
+count_or_zero = count_up_to(MOST_COUNT, 0)
 fraction = number(0, 1)
+rate = number(above=True, limit=MOST_RATE)
+pixels = count_up_to(8192, 32)
 
 
 def time(*, zero: bool = True) -> Parser:
@@ -45,11 +78,18 @@ def time(*, zero: bool = True) -> Parser:
         if isinstance(value, str) and not _TIME.sub("", text := value.lower()).strip() and text:
             value = sum(float(amount) * _SECONDS[unit] for amount, unit in _TIME.findall(text))
         try:
-            return float(number(0, 1e8, above=not zero)(value))
+            return float(number(above=not zero, limit=_MOST_SECONDS)(value))
+        except PastLimit as wanted:
+            raise PastLimit(f"{wanted} seconds") from None
         except ValueError:
             bound = "" if zero else " above 0"
             raise ValueError(f"a time{bound}: seconds, or like 500ms, 90s, 5m or 1h") from None
 
+    SCHEMAS[parse] = {
+        "type": ["number", "string"],
+        "minimum": 0,
+        "pattern": f"^({_TIME.pattern} *)+$",
+    }
     return parse
 
 
@@ -62,6 +102,14 @@ def boolean(value: Any) -> bool:
 def text(value: Any) -> str:
     if isinstance(value, dict | list):
         raise ValueError("text")
+    return str(value)
+
+
+def encoding(value: Any) -> str:
+    try:
+        "".encode(str(value))
+    except (LookupError, ValueError):
+        raise ValueError("a text encoding, like utf-8 or cp1250") from None
     return str(value)
 
 
@@ -86,6 +134,7 @@ def one_of(*choices: str) -> Parser:
         near = get_close_matches(word, choices, 1)
         raise ValueError(f"one of {', '.join(choices)}" + (f" (perhaps {near[0]})" if near else ""))
 
+    SCHEMAS[parse] = {"enum": list(choices)}
     return parse
 
 
@@ -109,16 +158,42 @@ def headers(value: Any) -> dict[str, str]:
     return parsed
 
 
-def length(value: Any) -> int | dict[str, Any]:
+def listening_address(value: Any) -> str:
+    host, _, port = str(value).strip().rpartition(":")
+    if not port.isdecimal() or not 0 < int(port) < 65536 or not re.fullmatch(r"[\w.:\[\]-]*", host):
+        raise ValueError("a port like 9100, or a host and port like 0.0.0.0:9100")
+    return f"{host or '127.0.0.1'}:{port}"
+
+
+def header_names(value: Any) -> list[str]:
+    names = [] if value is False or str(value).lower() in ("none", "false") else texts(value)
+    return list(headers(dict.fromkeys(names, "")))
+
+
+def image_sizes(value: Any) -> dict[str, float]:
+    try:
+        weights = {size.lower(): positive(weight) for size, weight in mapping(value).items()}
+        if all(len(list(map(pixels, size.split("x")))) == 2 for size in weights):
+            return weights
+    except ValueError:
+        pass
+    raise ValueError("sizes of 32 to 8,192 pixels a side, with weights: {640x480: 3, 1920x1080: 1}")
+
+
+def length(value: Any, limit: int = MOST_COUNT) -> int | dict[str, Any]:
     """A token count, or the distribution that it is drawn from."""
+    count = count_up_to(limit)
     wanted = "a token count of at least 1, {min, max}, or {mean, std} with an optional "
     wanted += "min, max and distribution (normal or lognormal)"
-    parsers = {"min": count, "max": count, "mean": positive, "std": number()}
+    parsers = {"min": count, "max": count}
+    parsers |= {"mean": number(above=True, limit=limit), "std": number(limit=limit)}
     parsers["distribution"] = one_of("uniform", "normal", "lognormal")
     try:
         if not isinstance(value, dict):
             return int(count(value))
         parsed = {key: parsers[key](item) for key, item in value.items()}
+    except PastLimit as past:
+        raise PastLimit(f"{past} tokens") from None
     except (KeyError, ValueError):
         raise ValueError(wanted) from None
     uniform = parsed.get("distribution", "normal" if "mean" in parsed else "uniform") == "uniform"
@@ -128,6 +203,10 @@ def length(value: Any) -> int | dict[str, Any]:
     if parsed.get("min", 1) > parsed.get("max", math.inf):
         raise ValueError("a range whose min is no more than its max")
     return parsed
+
+
+def prompt_length(value: Any) -> int | dict[str, Any]:
+    return length(value, MOST_PROMPT_TOKENS)
 
 
 def ramp(value: Any) -> bool | float:

@@ -1,8 +1,10 @@
 """The values in a dataset's cells, as people and spreadsheets write them."""
 
+import ast
 import json
 import math
 import re
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
@@ -16,14 +18,17 @@ _DECIMAL = re.compile(r"\+?(\d+)([.,](?!000$)0*)?")
 def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
 
 
 def from_json(value: Any) -> Any:
     """A list that a table's cell holds as JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
-    except ValueError:
+    except (ValueError, RecursionError):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            if value.startswith(("[{'", "['")):  # as pandas writes a list
+                return ast.literal_eval(value)
         return value
 
 
@@ -39,14 +44,26 @@ def token_count(field: str, value: Any) -> int | None:
     raise BadRow(f'{field} is "{text[:40]}"; write a plain whole number, like 1000.')
 
 
-def seconds(value: Any, per_s: float, path: str) -> float:
+def number(value: Any, unit: float = 1, *, strict: bool = True) -> float | None:
+    """A decimal comma is read as a point, unless it could part thousands."""
+    if value is None:
+        return None
+    text = str(value).strip()
+    with suppress(ValueError):
+        if math.isfinite(
+            found := float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))
+        ):
+            return found * unit
+    if strict:
+        raise BadRow(f'"{text[:40]}" is not a plain number, like 12.5.')
+    return None
+
+
+def seconds(value: Any, unit_s: float, path: str) -> float:
     if value is None:
         raise BadRow(f"no timestamp; name its field with {path}.fields.timestamp=FIELD.")
-    try:
-        if math.isfinite(number := float(value)):
-            return number / per_s
-    except (TypeError, ValueError):
-        pass
+    if (found := number(value, unit_s, strict=False)) is not None:
+        return found
     try:
         moment = datetime.fromisoformat(str(value).strip().replace("/", "-"))
     except ValueError:

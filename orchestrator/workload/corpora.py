@@ -1,4 +1,4 @@
-"""Builds the corpus from which clients compose prompts of an exact length (see workers/corpus.py)."""
+"""Builds the corpus from which clients compose prompts of an exact length."""
 
 import re
 from array import array
@@ -9,7 +9,7 @@ import numpy as np
 
 from orchestrator.errors import InputError
 from orchestrator.workload.tokenizer import Tokenizer
-from workers.corpus import Corpus, Passage
+from workers.model.corpus import Corpus, Passage
 
 _MOST_WORDS = 4096
 _FEWEST_WORDS = 16

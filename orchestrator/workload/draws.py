@@ -2,16 +2,35 @@
 
 import math
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
+from orchestrator.scenario.values import MOST_PROMPT_TOKENS
+
 BLOCK = 4096
+K = TypeVar("K")
+V = TypeVar("V")
+
+
+class Recent(dict[K, V]):
+    """A function's latest results. Unlike `functools.lru_cache`, it can be sent to another node."""
+
+    def __init__(self, make: Callable[[K], V], most: int) -> None:
+        self._make, self._most = make, most
+
+    def __missing__(self, key: K) -> V:
+        if len(self) >= self._most:
+            del self[next(iter(self))]
+        return self.setdefault(key, self._make(key))
 
 
 def generator(seed: int, purpose: str, block: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, block, *purpose.encode()])
+
+
+def any_numbers(rng: np.random.Generator) -> Any:
+    return rng.integers(2**31, size=BLOCK)
 
 
 def by_position(
@@ -19,11 +38,8 @@ def by_position(
 ) -> Callable[[int], int]:
     """The function from a position to its value, where `draw` makes `BLOCK` values."""
 
-    @lru_cache(maxsize=16)
-    def block(number: int) -> list[int]:
-        return list(draw(generator(seed, purpose, number)).tolist())
-
-    return lambda position: block(position // BLOCK)[position % BLOCK]
+    blocks = Recent[int, Any](lambda number: draw(generator(seed, purpose, number)), 128)
+    return lambda position: int(blocks[position // BLOCK][position % BLOCK])
 
 
 def lengths(length: int | dict[str, Any], seed: int, purpose: str) -> Callable[[int], int]:
@@ -39,7 +55,7 @@ def lengths(length: int | dict[str, Any], seed: int, purpose: str) -> Callable[[
             drawn = rng.lognormal(math.log(mean) - variance / 2, math.sqrt(variance), BLOCK)
         else:
             drawn = rng.normal(mean, std, BLOCK)
-        return drawn.round().clip(length.get("min", 1), length.get("max", 2**24)).astype(int)
+        return drawn.round().clip(length.get("min", 1), length.get("max", MOST_PROMPT_TOKENS))
 
     return by_position(seed, purpose, draw)
 

@@ -1,45 +1,70 @@
-"""The `random` and `sonnet` datasets: every conversation follows from its position."""
+"""The `random` and `sonnet` datasets: every session follows from its position."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.scenario.schema import Source
-from orchestrator.workload.draws import BLOCK, by_position, lengths, mean_length
-from orchestrator.workload.forms import OWN, PREFIX
-from workers.corpus import Passage
-from workers.orders import Turn
+from orchestrator.workload.draws import any_numbers, by_position, lengths, mean_length
+from orchestrator.workload.entry import OWN, PREFIX, family
+from workers.dialects import Dialect
+from workers.model.corpus import Passage
+from workers.model.session import Part, Role, Step, chained
 
 DEFAULT_OUTPUT_TOKENS = 128
+_QUERY_TOKENS = 32
 
 
 class Generated:
     rows = None  # it never runs out
-    timestamps_s = None
+    timestamps_s = form = None
+    has_lengths, has_pauses, rows_without_length = True, False, 0
 
-    def __init__(self, source: Source, seed: int, name: str) -> None:
+    def __init__(self, source: Source, seed: int, name: str, dialect: Dialect) -> None:
         output_tokens = source.output_tokens or DEFAULT_OUTPUT_TOKENS
-        self.mean_turns = float(source.turns or 1)
+        self.mean_steps = float(source.turns or 1)
         self.mean_output_tokens: float | None = mean_length(output_tokens)
-        self._source, self._turns = source, source.turns or 1
+        self.longest = round(
+            self.mean_steps * (mean_length(source.input_tokens) + mean_length(output_tokens))
+        )
+        self._source, self._steps, self._dialect = source, source.turns or 1, dialect
         self._input = lengths(source.input_tokens, seed, f"input/{name}")
         self._output = lengths(output_tokens, seed, f"output/{name}")
-        self._rotation = by_position(
-            seed, f"prefix/{name}", lambda rng: rng.integers(2**31, size=BLOCK)
+        self._rotation = by_position(seed, f"prefix/{name}", any_numbers)
+        if dialect.uploads and not source.output_tokens:
+            self.has_lengths, self.mean_output_tokens = False, None
+
+    def step_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.full(len(positions), self._steps)
+
+    def session(self, position: int, salt: str | None) -> list[Step]:
+        serials = range(position * self._steps, (position + 1) * self._steps)
+        if self._dialect.uploads:  # its sound is attached later
+            return [Step([], None, self._output(n) if self.has_lengths else None) for n in serials]
+        if "documents" in self._dialect.takes:
+            return list(map(self._ranking, serials))
+        steps = [self._step(OWN, serial, self._input(serial)) for serial in serials]
+        tokens = steps[0].input_tokens or 0
+        if shared := min(self._source.prefix_tokens, tokens):
+            steps[0].parts = [
+                self._prefix(position, shared),
+                Passage(OWN, serials[0], tokens - shared),
+            ]
+            steps[0].shared = shared / tokens * (position >= self._source.prefixes)
+        return chained(steps)
+
+    def _step(self, own: int, serial: int, tokens: int) -> Step:
+        return Step([Passage(own, serial, tokens)], tokens, self._output(serial))
+
+    def _prefix(self, position: int, tokens: int) -> Passage:
+        """Each prefix is used equally often, but in no order that URLs or clients follow."""
+        group, member = divmod(position, self._source.prefixes)
+        return Passage(PREFIX, (member + self._rotation(group)) % self._source.prefixes, tokens)
+
+    def _ranking(self, serial: int) -> Step:
+        count, parts = (
+            self._source.documents,
+            list[Part]([Passage(OWN, serial, self._source.prefix_tokens or _QUERY_TOKENS)]),
         )
-
-    def turn_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.full(len(positions), self._turns)
-
-    def conversation(self, position: int, salt: str | None) -> list[Turn]:
-        turns: list[Turn] = []
-        for serial in range(position * self._turns, (position + 1) * self._turns):
-            tokens = self._input(serial)
-            shared = 0 if turns else min(self._source.prefix_tokens, tokens)
-            passages = [Passage(OWN, serial, tokens - shared)]
-            if shared:
-                # Each prefix is used equally often, but in no order that URLs or clients follow.
-                group, member = divmod(position, self._source.prefixes)
-                which = (member + self._rotation(group)) % self._source.prefixes
-                passages.insert(0, Passage(PREFIX, which, shared))
-            turns.append(Turn(passages, input_tokens=tokens, output_tokens=self._output(serial)))
-        return turns
+        for each in range(serial * count, (serial + 1) * count):
+            parts += Role("user"), Passage(family("documents"), each, self._input(each))
+        return Step(parts, sum(part.tokens for part in parts if isinstance(part, Passage)))

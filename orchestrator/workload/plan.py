@@ -1,13 +1,17 @@
-"""The plan: conversation c as a function of the scenario and c, whatever the number of clients.
+"""The plan: session c as a function of the scenario and c, whatever the number of clients.
 
-It is laid out in frames of `BLOCK` conversations. A frame follows from the seed, its number and a
+It is laid out in frames of `BLOCK` sessions. A frame follows from the seed, its number and a
 few running totals, and only those totals are kept, so a plan of any length takes the same memory.
+
+Sessions are dealt to URLs in rounds, and each round starts at a random one. So all get equal
+shares, and none keeps meeting the same client or the same rows of a file. Where rows repeat or
+follow a pattern, as a file's may, the rounds over clients start at random too.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count
 
 import numpy as np
@@ -15,16 +19,20 @@ from numpy.typing import NDArray
 
 from orchestrator.console import counted
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.schema import MOST_REQUESTS, Scenario
 from orchestrator.workload import schedule
 from orchestrator.workload.datasets import Dataset
-from orchestrator.workload.draws import BLOCK, by_position, generator
-from workers.orders import Conversation
+from orchestrator.workload.draws import BLOCK, any_numbers, by_position, generator
+from orchestrator.workload.graphs import resumed
+from workers.model.session import Session
 
 Ints = NDArray[np.int64]
 DEFAULT_DURATION_S = 30.0
-_MOST_REQUESTS = 10**9
-_NEVER_NS = 2**62
+_PEAK_S = 3
+_LONGEST_GAP_S = 3600
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_FRAMES_KEPT = 128  # the clients of a closed loop drift apart, and each needs its own
+NEVER_NS = 2**62
 
 
 @dataclass(frozen=True)
@@ -37,23 +45,13 @@ class _Totals:
 
 
 @dataclass(frozen=True)
-class _Frame:
+class Frame:
     due_ns: Ints  # all 0 in a closed loop
     dataset: Ints
     position: Ints
     first_index: Ints
-    turns: Ints
-
-
-@dataclass(frozen=True)
-class Size:
-    """The measured part of a plan, which leaves out the warm-up."""
-
-    requests_by_client: list[int]
-    conversations: int
-    last_due_s: float
-    end_index: int  # one past the last request, the warm-up's included
-    positions: list[int]  # how far into each dataset it reaches
+    steps: Ints
+    skipped: Ints  # the steps before those, of a session that is joined part-way
 
 
 class Plan:
@@ -64,45 +62,79 @@ class Plan:
         paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
         driven = paced or load.stages or (load.concurrency is not None and load.speedup is None)
         replayed = not driven and len(datasets) == 1
-        self._trace_s = datasets[0].conversations.timestamps_s if replayed else None
-        if load.speedup is not None and self._trace_s is None:
+        self.trace_s = datasets[0].sessions.timestamps_s if replayed else None
+        self.has_pauses = any(dataset.sessions.has_pauses for dataset in datasets)
+        self.notes: list[str] = []
+        if self.trace_s is not None:
+            self.trace_s = self._shortened(self.trace_s)
+        if load.speedup is not None and self.trace_s is None and not self.has_pauses:
             raise InputError(
                 "load.speedup is for replaying one trace on its own timestamps, with no load.rate, "
                 "load.stages or dataset.mix."
             )
-        self.closed_loop = not paced and self._trace_s is None
+        self.closed_loop = not paced and self.trace_s is None
         self.cap = None if self.closed_loop else load.concurrency
         level = load.rate or load.concurrency or 1
-        self.stages = [] if self._trace_s is not None else schedule.stages_of(load, level)
+        self.stages = [] if self.trace_s is not None else schedule.stages_of(load, level)
 
         self.duration_s = sum(stage.duration or 0 for stage in load.stages) or load.duration
         self.requests = load.requests
-        rows = datasets[0].conversations.rows
-        if self.duration_s is None and self.requests is None and self._trace_s is None:
+        rows = datasets[0].sessions.rows
+        if self.duration_s is None and self.requests is None and self.trace_s is None:
             if rows is not None and len(datasets) == 1:
-                self.requests = round(rows * datasets[0].conversations.mean_turns)
+                self.requests = round(rows * datasets[0].sessions.mean_steps)
             else:
                 self.duration_s = DEFAULT_DURATION_S
         self.stop_s = None if self.duration_s is None else load.warmup + self.duration_s
         uncounted = not self.closed_loop and not self.requests
-        if uncounted and self.peak * (self.duration_s or 0) > _MOST_REQUESTS:
-            raise InputError(
-                "the plan has over a billion requests; lower load.rate or load.duration."
-            )
+        if uncounted and self.stages and self.peak * (self.duration_s or 0) > MOST_REQUESTS:
+            limit = f"the limit of {MOST_REQUESTS:,} requests"
+            raise InputError(f"the plan is past {limit}; lower load.rate or load.duration.")
 
+        # A steady number of sessions would otherwise all be at their first, shortest step together.
+        endless = self.duration_s is not None and self.requests is None
+        steady = endless or all(dataset.sessions.rows is None for dataset in datasets)
+        self._joined = (
+            int(self.stages[0].first) if self.closed_loop and steady and self.peak > 1 else 0
+        )
+        self._luck = by_position(self._seed, "pause", lambda rng: rng.integers(1000, size=BLOCK))
         self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
-        self._mean_turns = float(self._weights @ [d.conversations.mean_turns for d in datasets])
+        self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
         self._totals = [_Totals(0.0, 0, (0,) * len(datasets))]
-        self._frame = lru_cache(maxsize=32)(self._lay_out)
+        self.frame = lru_cache(maxsize=_FRAMES_KEPT)(self._lay_out)
         share = load.cancel.fraction
         self._cancelled = by_position(self._seed, "cancel", lambda rng: rng.random(BLOCK) < share)
+        self._canary = by_position(
+            self._seed, "canary", lambda rng: rng.random(BLOCK) < load.canaries
+        )
+        self._urls = len(scenario.target.urls) or (
+            1 if scenario.serve.routed else scenario.serve.replicas
+        )
+        self._first_url = by_position(self._seed, "url", any_numbers)
+        from_files = any(dataset.sessions.rows for dataset in datasets)
+        self._first_client = by_position(self._seed, "client", any_numbers) if from_files else None
 
-    @property
+    def _shortened(self, times_s: NDArray[np.float64]) -> NDArray[np.float64]:
+        gaps_s = np.diff(times_s, prepend=0)
+        if self.load.max_pause is not None:
+            return np.minimum(gaps_s, self.load.max_pause * (self.load.speedup or 1)).cumsum()
+        if not (self.has_pauses and (long := gaps_s > _LONGEST_GAP_S).any()):
+            return times_s
+        told = (
+            f"Left out {counted(long.sum(), 'gap')} of over an hour between the starts of sessions"
+        )
+        self.notes.append(f"{told}; load.max_pause sets another limit.")
+        return np.where(long, 0, gaps_s).cumsum()
+
+    @cached_property
     def peak(self) -> float:
-        """The highest concurrency of a closed loop, or rate of an open one."""
-        if self._trace_s is not None:
-            length_s = max(1.0, float(self._trace_s[-1]))
-            return len(self._trace_s) * (self.load.speedup or 1) / length_s
+        """The highest concurrency of a closed loop, or rate of an open one over a few seconds."""
+        if self.trace_s is not None:
+            times_s = self.trace_s / (self.load.speedup or 1)
+            times_s = times_s[times_s < (self.stop_s or math.inf)]
+            span_s = min(_PEAK_S, max(1.0, float(times_s[-1])))
+            within = np.searchsorted(times_s, times_s + span_s) - np.arange(len(times_s))
+            return float(within.max()) / span_s
         return max(max(stage.first, stage.last) for stage in self.stages)
 
     @property
@@ -111,130 +143,100 @@ class Plan:
         return self.cap or (int(self.peak) if self.closed_loop and not self.load.stages else None)
 
     def numbers(self, client: int, clients: int) -> Iterator[int]:
-        """The conversations of one client: every Nth.
+        """The sessions of one client: one of every N.
 
         Where the slots do not divide evenly, they go by slot instead, so that a client with more
         slots gets more of the work, and the load stays whole to the end.
         """
-        slots = self.slots or clients
-        if slots % clients == 0:
-            return count(client, clients)
-        return (base + slot for base in count(0, slots) for slot in range(client, slots, clients))
+        width = self._round_size(clients)
+        for round_ in count():
+            first = self._first_client(round_) if self._first_client else 0
+            places = sorted((first + slot) % width for slot in range(client, width, clients))
+            yield from (round_ * width + place for place in places)
 
-    def conversation(self, number: int) -> Conversation:
-        frame, at = self._frame(number // BLOCK), number % BLOCK
+    def _round_size(self, clients: int) -> int:
+        return self.slots if self.slots and self.slots % clients else clients
+
+    def owners(self, numbers: Ints, clients: int) -> Ints:
+        width = self._round_size(clients)
+        if self._first_client and width > 1:
+            numbers = numbers - np.fromiter(map(self._first_client, numbers // width), int)
+        return numbers % width % clients
+
+    def due_by(self, elapsed_s: float, block: int) -> tuple[int, int]:
+        """How many sessions of an open loop have fallen due, and the block to go on from."""
+        while (due := int(np.searchsorted(self.frame(block).due_ns, elapsed_s * 1e9))) == BLOCK:
+            block += 1
+        return block * BLOCK + due, block
+
+    def session(self, number: int) -> Session:
+        frame, at = self.frame(number // BLOCK), number % BLOCK
         which, first_index = int(frame.dataset[at]), int(frame.first_index[at])
         dataset = self.datasets[which]
         salt = self._salt if dataset.source.cache_bust else None
-        turns = dataset.conversations.conversation(int(frame.position[at]), salt)
-        if self.load.cancel.fraction:
-            for index, turn in enumerate(turns, first_index):
-                turn.cancel = bool(self._cancelled(index))
-        due_ns = None if self.closed_loop else int(frame.due_ns[at])
-        return Conversation(number, first_index, due_ns, which, turns)
-
-    def size(self, clients: int) -> Size | None:
-        """None for a closed loop that only time ends."""
-        if self.closed_loop and self.requests is None:
-            return None
-        warmup_ns = 0 if self.closed_loop else int(self.load.warmup * 1e9)
-        stop_ns = _NEVER_NS if self.stop_s is None else int(self.stop_s * 1e9)
-        by_client, positions = np.zeros(clients, np.int64), np.zeros(len(self.datasets), np.int64)
-        conversations = last_due_ns = end_index = 0
-        for block in count():
-            frame = self._frame(block)
-            measured = np.where(frame.due_ns >= warmup_ns, frame.turns, 0)
-            room = (self.requests or math.inf) - by_client.sum() - (measured.cumsum() - measured)
-            sent = int(((frame.due_ns < stop_ns) & (room > 0)).sum())
-            allowed = np.where(measured, room, np.inf)  # the last conversation may be cut short
-            turns = np.minimum(frame.turns, allowed)[:sent].astype(np.int64)
-            measured = np.minimum(measured[:sent], turns)
-            owners = (block * BLOCK + np.arange(sent)) % (self.slots or clients) % clients
-            by_client += np.bincount(owners, measured, clients).astype(np.int64)
-            positions += np.bincount(frame.dataset[:sent], minlength=len(positions))
-            conversations += int(np.count_nonzero(measured))
-            if sent:
-                last_due_ns = int(frame.due_ns[sent - 1])
-                end_index = int(frame.first_index[sent - 1] + turns[-1])
-            if sent < BLOCK:
-                break
-        if not conversations:
-            raise InputError(
-                "no request falls due after the warm-up; raise load.rate or load.duration."
+        position, skipped, load = int(frame.position[at]), int(frame.skipped[at]), self.load
+        steps = dataset.sessions.session(position, salt)
+        length = len(steps)
+        steps[0].parts += dataset.attachments.at(position)
+        for step in steps if length > 1 or steps[0].pause_s else ():
+            recorded_s = min(
+                step.pause_s / (load.speedup or 1),
+                math.inf if load.max_pause is None else load.max_pause,
             )
-        return Size(
-            by_client.tolist(), conversations, last_due_ns / 1e9, end_index, positions.tolist()
-        )
-
-    def offered_per_s(self, size: Size | None) -> float | None:
-        """The rate that an open loop really plans, which chance makes differ from `load.rate`."""
-        if size is None or self.closed_loop:
-            return None
-        requests = sum(size.requests_by_client)
-        if self.duration_s is not None and self.is_timed(size):
-            return requests / self.duration_s
-        span_s = size.last_due_s - self.load.warmup
-        gaps = size.conversations - (self.load.warmup == 0)
-        return requests / size.conversations * gaps / span_s if span_s > 0 else self.load.rate
-
-    def is_timed(self, size: Size | None) -> bool:
-        """Whether the clock ends the sending, before the count or the trace runs out."""
-        if size is None or self.closed_loop or self.stop_s is None:
-            return self.stop_s is not None
-        trace_ends = self._trace_s is not None and size.positions[0] >= len(self._trace_s)
-        return not trace_ends and sum(size.requests_by_client) != self.requests
-
-    def describe(self, size: Size | None) -> str:
-        load = self.load
-        if self._trace_s is not None:
-            shape = f"a trace of {self._trace_s[-1]:,.1f} s"
-            shape += f" at {load.speedup:g} times its speed" if load.speedup else ""
-        else:
-            rate, streams = f"{self.peak:,.4g} requests/s", counted(self.peak, "stream")
-            shape = f"{counted(len(load.stages), 'stage')} of up to " if load.stages else ""
-            shape += streams if self.closed_loop else rate
-        shape += f" (at most {self.cap:,} at once)" if self.cap else ""
-        timed = self.duration_s is not None and self.is_timed(size)
-        requests = sum(size.requests_by_client) if size else 0
-        shape += f" for {self.duration_s:g} s" if timed else f" for {counted(requests, 'request')}"
-        return shape + (f" after {load.warmup:g} s of warm-up" if load.warmup else "")
+            step.pause_s = recorded_s if step.pause_s or not step.after else load.think_time
+        if skipped:
+            steps = resumed(steps, skipped, number, self._luck(number) / 1000)
+        for index, step in (
+            enumerate(steps, first_index) if load.cancel.fraction or load.canaries else ()
+        ):
+            step.canary = bool(self._canary(index))
+            step.cancel = bool(self._cancelled(index)) and not step.canary
+        due_ns = None if self.closed_loop else int(frame.due_ns[at])
+        url = (number + self._first_url(number // self._urls)) % self._urls if self._urls > 1 else 0
+        return Session(number, first_index, due_ns, steps, which, url, skipped, length)
 
     def reuse_notes(self, positions: list[int]) -> list[str]:
         notes = [d.reuse_note(used) for d, used in zip(self.datasets, positions, strict=True)]
         return [note for note in notes if note]
 
-    def expected_positions(self, conversations: int) -> list[int]:
-        return [round(conversations * weight) for weight in self._weights]
+    def expected_positions(self, sessions: int) -> list[int]:
+        return [round(sessions * weight) for weight in self._weights]
 
-    def _lay_out(self, block: int) -> _Frame:
+    def _lay_out(self, block: int) -> Frame:
         while len(self._totals) <= block:
-            self._frame(len(self._totals) - 1)
+            self.frame(len(self._totals) - 1)
         before = self._totals[block]
         dataset = np.zeros(BLOCK, np.int64)
         if len(self.datasets) > 1:
-            dataset = generator(self._seed, "mix", block).choice(
-                len(self.datasets), BLOCK, p=self._weights
-            )
-        position, turns, positions = np.empty_like(dataset), np.empty_like(dataset), []
+            rng = generator(self._seed, "mix", block)
+            dataset = rng.choice(len(self.datasets), BLOCK, p=self._weights)
+        position, steps, positions = np.empty_like(dataset), np.empty_like(dataset), []
         for which, start in enumerate(before.positions):
             chosen = np.flatnonzero(dataset == which)
             position[chosen] = start + np.arange(len(chosen))
-            turns[chosen] = self.datasets[which].conversations.turn_counts(position[chosen])
+            steps[chosen] = self.datasets[which].sessions.step_counts(position[chosen])
             positions.append(start + len(chosen))
 
+        numbers = block * BLOCK + np.arange(BLOCK)
+        joins = np.array([each.sessions.has_pauses for each in self.datasets])[dataset]
+        progress = (numbers + 0.5) * _GOLDEN % 1  # evenly spread over any number of slots
+        skipped = (progress * steps * (joins & (numbers < self._joined))).astype(np.int64)
+        steps -= skipped
+
         arrival, due_s = before.arrival, np.zeros(BLOCK)
-        if self._trace_s is not None:
-            times_s = self._trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
+        if self.trace_s is not None:
+            times_s = self.trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
             due_s = np.pad(times_s, (0, BLOCK - len(times_s)), constant_values=np.inf)
         elif not self.closed_loop:
-            # The rate counts requests, so conversations start that many times less often.
+            # The rate counts requests, so sessions start that many times less often.
             gaps = schedule.unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
-            ends = before.arrival + gaps.cumsum() * self._mean_turns
+            ends = before.arrival + gaps.cumsum() * self.mean_steps
             due_s = schedule.due_s(self.stages, np.concatenate([[before.arrival], ends[:-1]]))
             arrival = float(ends[-1])
         if len(self._totals) == block + 1:
-            self._totals.append(
-                _Totals(arrival, before.requests + int(turns.sum()), tuple(positions))
-            )
-        due_ns = np.minimum(due_s * 1e9, _NEVER_NS).round().astype(np.int64)
-        return _Frame(due_ns, dataset, position, before.requests + turns.cumsum() - turns, turns)
+            requests = before.requests + int(steps.sum())
+            self._totals.append(_Totals(arrival, requests, tuple(positions)))
+        due_ns = np.minimum(due_s * 1e9, NEVER_NS).round().astype(np.int64)
+        return Frame(
+            due_ns, dataset, position, before.requests + steps.cumsum() - steps, steps, skipped
+        )

@@ -1,230 +1,186 @@
-"""Datasets from a file: prompts, conversations and traces.
+"""Datasets that are read: prompts, conversations, traces and recorded sessions.
 
 The file is read once before any load, so that a bad row stops nothing half-way. Its rows go to a
 temporary file in one form, from which any row can be fetched; memory holds only their offsets.
 """
 
+import mmap
 import os
+import random
 import tempfile
 from array import array
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import astuple
-from functools import lru_cache
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from orchestrator.console import counted
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import Filter, Source
-from orchestrator.scenario.secrets import mask_url
-from orchestrator.workload.draws import generator, lengths, mean_length
-from orchestrator.workload.forms import Entry, Form
-from orchestrator.workload.rows import BadRow, bad_row, read_rows
+from orchestrator.workload.draws import Recent, generator, lengths, mean_length
+from orchestrator.workload.entry import Entry, family
+from orchestrator.workload.media import Repeats
+from orchestrator.workload.origins import shown_name
+from orchestrator.workload.reading import Reading
 from orchestrator.workload.tokenizer import NONE, Tokenizer
-from workers.dialects.ask import text_of
-from workers.orders import Turn
+from workers.model.corpus import Blocks, Passage
+from workers.model.session import Step
 
 _SHORTEST_PREFIX_CHARS = 64  # less than this fills no block of a prefix cache
+_LLM_LOAD_TEST_SEED = 1337
 _decode = msgspec.msgpack.Decoder(Entry).decode
+
+
+class _Spool:
+    """A temporary file. Another node gets it as an array, which Ray's object store does not copy."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
+
+    def __getitem__(self, span: slice) -> bytes:
+        return os.pread(self.file.fileno(), span.stop - span.start, span.start)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        mapped = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.asarray, (np.frombuffer(mapped, np.uint8),)
 
 
 class Recorded:
     def __init__(
-        self,
-        source: Source,
-        seed: int,
-        name: str,
-        tokenizer: Callable[[], Tokenizer],
-        *,
-        text_only: bool,
+        self, reading: Reading, seed: int, name: str, tokenizer: Callable[[], Tokenizer]
     ) -> None:
-        self.notes: list[str] = []
-        self.needs_corpus = self._has_replies = False
-        self._source, self._tokenizer, self._text_only = source, tokenizer, text_only
-        self._key = f"dataset.mix.{name}" if name else "dataset"
-        self._location = source.path or ""
-        fixed = source.output_tokens
+        source = self._source = reading.source
+        self.notes, shown, fixed = reading.notes, shown_name(source), source.output_tokens
         self._output = fixed and lengths(fixed, seed, f"output/{name}")
-        self._reply_tokens = lru_cache(maxsize=4096)(lambda reply: self._local().count(reply))
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
-        self._common_start: str | None = None
-
-        self._offsets, turn_counts, times_s = array("q", [0]), array("H"), array("d")
-        output_tokens = rows_with_length = 0
+        self._spool, self._offsets = _Spool(), array("q", [0])
+        step_counts, times_s, row_numbers = array("i"), array("d"), array("q")
+        output_tokens = steps_with_length = rows_with_length = self.rows_without_length = 0
+        has_replies = self.needs_corpus = self.has_pauses = False
         try:
-            for entry, data in self._entries():
-                self._offsets.append(self._offsets[-1] + self._spool.write(data))
-                turn_counts.append(len(entry.turns))
-                if entry.timestamp_s is not None:
-                    times_s.append(entry.timestamp_s)
-                if tokens := entry.turns[0].output_tokens:
-                    output_tokens += tokens
-                    rows_with_length += 1
-            self._spool.flush()
+            for entry, data in reading.entries():
+                self._offsets.append(self._offsets[-1] + self._spool.file.write(data))
+                step_counts.append(len(entry.steps))
+                row_numbers.append(reading.rows - 1)
+                times_s.extend([] if entry.timestamp_s is None else [entry.timestamp_s])
+                known = [step.output_tokens for step in entry.steps if step.output_tokens]
+                output_tokens, steps_with_length = (
+                    output_tokens + sum(known),
+                    steps_with_length + len(known),
+                )
+                rows_with_length += bool(known)
+                steps = zip(entry.steps, entry.replies, strict=True)
+                self.rows_without_length += not (
+                    fixed or all(s.output_tokens or r for s, r in steps)
+                )
+                has_replies |= not fixed and not known and any(entry.replies)
+                self.needs_corpus |= any(step.generated for step in entry.steps)
+                self.has_pauses |= entry.recorded_session and len(entry.steps) > 1
+            self._spool.file.flush()
         except OSError as error:
             raise InputError(
                 f"cannot keep the dataset in {tempfile.gettempdir()}: {error.strerror}. "
                 "Point TMPDIR at a disk with room for a copy of it."
             ) from None
-        if not turn_counts:
-            raise InputError(
-                " ".join([f"{mask_url(self._location)} has no usable rows.", *self.notes])
-            )
-
-        if self._has_replies and not self._local().exact:
-            self.notes.append(
-                "Output lengths are estimated from the recorded answers; "
-                "set tokenizer.name to count them."
-            )
-        if 0 < rows_with_length < len(turn_counts) and not self._output:
-            unset = counted(len(turn_counts) - rows_with_length, "row")
-            self.notes.append(
-                f"{mask_url(self._location)}: the model chooses the length for {unset} with none."
-            )
-
-        self._order = np.arange(len(turn_counts))
-        self.timestamps_s: NDArray[np.float64] | None = None
-        if len(times_s) == len(turn_counts):
-            self._order = np.argsort(times_s, kind="stable")[: source.max_rows]
-            self.timestamps_s = np.asarray(times_s)[self._order] - min(times_s)
-        elif source.shuffle:
-            generator(seed, f"shuffle/{name}").shuffle(self._order)
-        self._order = self._order[: source.max_rows]
-        self._turn_counts = np.asarray(turn_counts)[self._order]
-        self.rows = len(self._order)
-        self.mean_turns = float(self._turn_counts.mean())
-        self.mean_output_tokens = output_tokens / rows_with_length if rows_with_length else None
-        if source.output_tokens:
-            self.mean_output_tokens = mean_length(source.output_tokens)
-
-    def turn_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        return np.asarray(self._turn_counts[positions % self.rows], np.int64)
-
-    def conversation(self, position: int, salt: str | None) -> list[Turn]:
-        """The turns at a position of the endlessly repeated file. A salt busts the cache."""
-        repeat, place = divmod(position, self.rows)
-        row = self._order[place]
-        start, end = self._offsets[row], self._offsets[row + 1]
-        entry = _decode(os.pread(self._spool.fileno(), end - start, start))
-        for number, (turn, reply) in enumerate(zip(entry.turns, entry.replies, strict=True)):
-            if self._output:
-                turn.output_tokens = self._output(position + number * self.rows)
-            elif reply and turn.output_tokens is None:
-                turn.output_tokens = self._reply_tokens(reply) or 1
-        first = entry.turns[0]
-        if first.passages:  # a trace that is used again gets new text
-            first.passages = [
-                msgspec.structs.replace(p, family=p.family + 3 * repeat) for p in first.passages
-            ]
-        elif salt:
-            if repeat:  # after what all rows share, so that only the row's own text is new again
-                shared = len(self._common_start or "")
-                at = shared if shared >= _SHORTEST_PREFIX_CHARS else 0
-                _insert(first, -1, at, f"({repeat}) ")
-            _insert(first, 0, 0, f"{salt} ")
-        return entry.turns
-
-    def _local(self) -> Tokenizer:
-        """Answers are counted while the load runs, when the server must not be asked."""
-        return NONE if (tokenizer := self._tokenizer()).mode == "server" else tokenizer
-
-    def _entries(self) -> Iterator[tuple[Entry, bytes]]:
-        form, left_out = Form(self._source, self._key), Counter[str]()
-        talk: Entry | None = None
-        for place, row in self._rows(form):
-            try:
-                entry = form.read(row)
-                if entry is None:
-                    left_out["with no request in them"] += 1
-                    continue
-                if not self._passes(entry, self._source.filter):
-                    left_out[f"outside {self._key}.filter"] += 1
-                    continue
-                self._inspect(entry)
-                # `turns` makes a conversation of consecutive rows that are single prompts.
-                if talk is not None:
-                    later = [
-                        Turn(prompt=_texts(t)[-1], output_tokens=t.output_tokens)
-                        for t in entry.turns
-                    ]
-                    entry = Entry(
-                        talk.turns + later, talk.replies + entry.replies, talk.timestamp_s
-                    )
-                data = msgspec.msgpack.encode(entry)
-            except BadRow as error:
-                raise bad_row(self._location, place, error) from None
-            except (UnicodeError, TypeError, OverflowError):
-                problem = BadRow("it holds a value that JSON cannot carry.")
-                raise bad_row(self._location, place, problem) from None
-            unfinished = form.single_prompt and len(entry.turns) < (self._source.turns or 1)
-            talk = entry if unfinished else None
-            if talk is None:
-                yield entry, data
-        if talk is not None:
-            yield talk, msgspec.msgpack.encode(talk)
-        for why, rows in left_out.items():
-            self.notes.append(f"{mask_url(self._location)}: left out {counted(rows, 'row')} {why}.")
-
-    def _rows(self, form: Form) -> Iterator[tuple[str, object]]:
-        rows = read_rows(self._location, form.is_header, self.notes)
-        for number, (place, row) in enumerate(rows):
-            if number > 0:
-                yield place, row
-            elif len(inner := form.unwrapped(row)) > 1 or inner[0] is not row:
-                yield from ((f"item {n}", item) for n, item in enumerate(inner, 1))
-            elif not form.is_metadata(row):
-                yield place, row
-
-    def _inspect(self, entry: Entry) -> None:
-        first = entry.turns[0]
-        self.needs_corpus |= bool(first.passages)
-        self._has_replies |= any(entry.replies) and not self._output
-        if first.passages:
-            return
-        asked = _texts(first)[-1]
-        if self._common_start is None or not asked.startswith(self._common_start):
-            common = os.path.commonprefix([asked, self._common_start or asked])  # noqa: RUF071
-            self._common_start = common[: common.rfind(" ") + 1]
-        parts = [m.get("content") for turn in entry.turns for m in turn.messages or ()]
-        parts = [part for content in parts if isinstance(content, list) for part in content]
-        if self._text_only and ("tools" in (first.body or {}) or not all(map(text_of, parts))):
-            raise BadRow(
-                "it has images or tools, which this API cannot carry; use target.api=chat."
-            )
-
-    def _passes(self, entry: Entry, bounds: Filter) -> bool:
-        if not any(astuple(bounds)):
-            return True
-        first, reply = entry.turns[0], entry.replies[0]
-        inputs, outputs = first.input_tokens, first.output_tokens
-        if inputs is None:
-            inputs = sum(self._tokenizer().count_each(_texts(first)))
-        if outputs is None and reply:
-            outputs = self._reply_tokens(reply)
-        if outputs is None and (bounds.min_output_tokens or bounds.max_output_tokens):
-            raise BadRow(f"it has no output length for {self._key}.filter to judge.")
-        outputs = outputs or 0
-        return (
-            (bounds.min_input_tokens or 0) <= inputs <= (bounds.max_input_tokens or inputs)
-            and (bounds.min_output_tokens or 0) <= outputs <= (bounds.max_output_tokens or outputs)
-            and inputs + outputs <= (bounds.max_total_tokens or inputs + outputs)
+        if not step_counts:
+            raise InputError(" ".join([f"{shown} has no usable rows.", *self.notes]))
+        self.form, self.longest, self._common_start = (
+            reading.form,
+            reading.longest,
+            reading.common_start,
         )
 
+        # Answers are counted while the load runs, when the server must not be asked.
+        local = tokenizer() if has_replies and tokenizer().mode != "server" else NONE
+        self._reply_tokens = Recent[str, int](local.count, 4096)
+        if has_replies and not local.exact:
+            told = "Output lengths are estimated from the recorded answers"
+            self.notes.append(f"{told}; set tokenizer.name to count them.")
+        self.has_lengths = bool(fixed or rows_with_length or has_replies)
+        if rows_with_length and self.rows_without_length:
+            self.notes.append(
+                f"{shown}: no output length is set for {counted(self.rows_without_length, 'row')}."
+            )
 
-def _texts(turn: Turn) -> list[str]:
-    if turn.messages:
-        return [text_of(message.get("content")) for message in turn.messages]
-    return [turn.prompt or ""]
+        self._order = np.arange(len(step_counts))
+        self.timestamps_s: NDArray[np.float64] | None = None
+        if len(times_s) == len(step_counts):
+            self._order = np.argsort(times_s, kind="stable")[: source.max_rows]
+            self.timestamps_s = np.asarray(times_s)[self._order] - min(times_s)
+        elif source.order:
+            random.Random(_LLM_LOAD_TEST_SEED).shuffle(its_order := list(range(reading.rows)))
+            self._order = np.argsort(np.argsort(its_order)[row_numbers])
+        elif source.shuffle:
+            generator(seed, f"shuffle/{name}").shuffle(self._order)
+        if 0 < len(times_s) < len(step_counts):
+            untimed = counted(len(step_counts) - len(times_s), "row")
+            self.notes.append(
+                f"{shown}: its timestamps are not used, since there is none for {untimed}."
+            )
+        self._order = self._order[: source.max_rows]
+        self._step_counts = np.asarray(step_counts)[self._order]
+        self.rows, self.mean_steps = len(self._order), float(self._step_counts.mean())
+        self.mean_output_tokens = output_tokens / steps_with_length if steps_with_length else None
+        if fixed:
+            self.mean_output_tokens = mean_length(fixed)
+        shares = {"image_url": source.images.repeat_share, "input_audio": source.audio.repeat_share}
+        self._repeats = {
+            kind: Repeats(share, seed, f"{kind}/{name}") for kind, share in shares.items() if share
+        }
+
+    def step_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
+        return np.asarray(self._step_counts[positions % self.rows], np.int64)
+
+    def session(self, position: int, salt: str | None) -> list[Step]:
+        """The steps at a position of the endlessly repeated file. A salt busts the cache."""
+        entry, repeat = self._entry(position), position // self.rows
+        for number, (step, reply) in enumerate(zip(entry.steps, entry.replies, strict=True)):
+            if self._output:
+                step.output_tokens = self._output(position + number * self.rows)
+            elif reply and step.output_tokens is None:
+                step.output_tokens = self._reply_tokens[reply] or 1
+            if repeat and step.generated:  # a trace that is used again gets new text
+                step.parts = [
+                    replace(p, family=family(p.family, repeat))
+                    if isinstance(p, Passage | Blocks)
+                    else p
+                    for p in step.parts
+                ]
+            elif step.continues is None and not step.generated:
+                self._bust(step, salt, repeat)
+        for kind, repeats in self._repeats.items():
+            if (original := repeats.original(position)) != position:
+                _take_media(entry.steps[0], self._entry(original).steps[0], kind)
+        return entry.steps
+
+    def _entry(self, position: int) -> Entry:
+        row = self._order[position % self.rows]
+        return _decode(self._spool[self._offsets[row] : self._offsets[row + 1]])
+
+    def _bust(self, step: Step, salt: str | None, repeat: int) -> None:
+        if self.has_pauses and repeat and self._source.cache_bust is not False:
+            _insert(step, 0, 0, f"({repeat}) ")  # a session that is used again is a new one
+        elif salt and repeat:  # after what all rows share, so that only the row's own text is new
+            shared = len(self._common_start)
+            _insert(step, -1, shared if shared >= _SHORTEST_PREFIX_CHARS else 0, f"({repeat}) ")
+        if salt:
+            _insert(step, 0, 0, f"{salt} ")
 
 
-def _insert(turn: Turn, message: int, at: int, mark: str) -> None:
-    if turn.messages is None:
-        prompt = turn.prompt or ""
-        turn.prompt = prompt[:at] + mark + prompt[at:]
-    elif isinstance(content := turn.messages[message].get("content") or "", str):
-        turn.messages[message]["content"] = content[:at] + mark + content[at:]
-    else:
-        turn.messages[message]["content"] = [{"type": "text", "text": mark}, *content]
+def _take_media(step: Step, other: Step, kind: str) -> None:
+    ours, theirs = step.parts[-1], other.parts[-1]
+    if isinstance(ours, dict) and isinstance(theirs, dict) and isinstance(ours["content"], list):
+        taken = [part for part in theirs["content"] if isinstance(part, dict) and kind in part]
+        if taken and any(kind in part for part in ours["content"]):
+            ours["content"] = [part for part in ours["content"] if kind not in part] + taken
+
+
+def _insert(step: Step, place: int, at: int, mark: str) -> None:
+    if isinstance(part := step.parts[place], str):
+        step.parts[place] = part[:at] + mark + part[at:]
+    elif isinstance(part, dict):
+        if isinstance(content := part.get("content") or "", str):
+            part["content"] = content[:at] + mark + content[at:]
+        else:
+            part["content"] = [{"type": "text", "text": mark}, *content]

@@ -13,122 +13,172 @@ from typing import IO, Any, cast
 
 import msgspec
 import pyarrow as pa
-from pyarrow import fs
+import pyarrow.parquet as pq
 
 from orchestrator.console import one_line
-from orchestrator.encoding import encoding_of
 from orchestrator.errors import InputError
+from orchestrator.scenario.read import encoding_of
 from orchestrator.scenario.secrets import mask_url
-from orchestrator.storage import locate, reason_for
+from orchestrator.store.folder import locate, reason_for
 
 Row = tuple[str, Any]  # its place in the file, like "line 3", and its content
 _SAMPLE_BYTES = 1 << 20
+_PIECE_CHARS = 1 << 16
+_MOST_ROW_CHARS = 100_000_000
+_TOO_LONG = (
+    f"this row is past the limit of {_MOST_ROW_CHARS:,} characters. Save the file as JSON Lines, "
+    "with one prompt a line."
+)
+_LONGEST_WORD = 12  # of JSON, like a pair of \u escapes: an error this near the end may be a cut
 _TITLE_ROWS = 20
 _NO_DELIMITER = "\x1f"
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BETWEEN_VALUES = re.compile(r"[\s,]*")
+_MOST_QUICK_BYTES = 32 << 20
+_FENCE = re.compile(r"(```|~~~)\w*")
+_TOTAL = re.compile(r"(grand |sub)?totals?:?|sum:?|average:?|mean:?|summe|gesamt", re.I)
+_MESSAGES = re.compile(  # an array that is one row, and not the file's rows
+    r'\[\s*\{\s*"(role|from)":\s*"(system|user|human|developer)",\s*"(content|value)"'
+)
+DATA_FILE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet)(\.gz)?$", re.I)
 _OTHER_FORMATS = {b"PK\x03\x04": "a zip or Excel file", b"\xd0\xcf\x11\xe0": "an Excel file"}
 _OTHER_FORMATS |= {b"\x28\xb5\x2f\xfd": "compressed with zstd", b"%PDF": "a PDF"}
 
 
+IsHeader = Callable[[list[str]], bool]
+
+
 class BadRow(Exception):
-    def __init__(self, problem: str, place: str | None = None) -> None:
+    def __init__(self, problem: str, place: str = "start") -> None:
         super().__init__(problem)
         self.place = place
 
 
 def read_rows(
-    location: str, is_header: Callable[[list[str]], bool], notes: list[str]
+    path: str, encoding: str | None, is_header: IsHeader, notes: list[str]
 ) -> Iterator[Row]:
-    with _open(location) as (name, file):
-        sample = file.read(_SAMPLE_BYTES)
-        file.seek(0)
+    with _open(path) as (name, file, sample):
         if sample.startswith(b"PAR1"):
             yield from _parquet(file)
             return
-        lines = _lines(location, file, sample, notes)
-        opening = list(islice(lines, 100))
-        first = next((line.strip() for line in opening if line.strip()), "")
+        if name.lower().endswith(".json") and isinstance(whole := _one_object(file, sample), dict):
+            yield "line 1", whole
+            return
+        pieces = _unfenced(_pieces(path, encoding, file, sample, notes))
+        opening = list(islice(pieces, 100))
+        first = next((piece.strip() for piece in opening if piece.strip()), "")
         suffix = name.lower().removesuffix(".gz").rpartition(".")[2]
         known = suffix in ("csv", "tsv", "txt", "text", "md")
-        lines = chain(opening, lines)
+        pieces = chain(opening, pieces)
         looks_like_json = first.startswith('{"' if known else ("{", "["))
         if suffix in ("json", "jsonl", "ndjson") or looks_like_json:
-            whole_lines = suffix != "json" and first != "{" and not first.startswith("[")
-            yield from _json_lines(lines) if whole_lines else _json_values(lines)
-        elif suffix in ("csv", "tsv") or (not known and _find_header(opening, is_header)):
-            yield from _table(location, opening, lines, is_header, notes)
+            lists = (
+                suffix != "json"
+                and first.startswith("[{")
+                and sum(p.startswith("[{") for p in opening) > 1
+            )
+            whole_lines = lists or (suffix != "json" and first != "{" and not first.startswith("["))
+            yield from _json_lines(_lines(pieces)) if whole_lines else _json_values(pieces)
+            return
+        lines = _lines(pieces)
+        opening = list(islice(lines, 100))
+        lines = chain(opening, lines)
+        if suffix in ("csv", "tsv") or (not known and _find_header(opening, is_header)):
+            yield from _table(mask_url(path), opening, lines, is_header, notes)
         else:
+            numbered = enumerate(map(str.strip, lines), 1)
             yield from (
-                (f"line {n}", line.strip()) for n, line in enumerate(lines, 1) if line.strip()
+                (f"line {number}", line)
+                for number, line in numbered
+                if line and not _FENCE.fullmatch(line)
             )
 
 
-def read_text(location: str, most_chars: int, notes: list[str]) -> str:
-    with _open(location) as (_, file):
-        sample = file.read(_SAMPLE_BYTES)
-        file.seek(0)
-        text = io.StringIO()
-        for line in _lines(location, file, sample, notes):
-            if text.write(line) and text.tell() > most_chars:
-                break
-    return text.getvalue()[:most_chars]
+def read_text(path: str, encoding: str | None, most_chars: int, notes: list[str]) -> str:
+    with _open(path) as (_, file, sample):
+        return "".join(_take(_pieces(path, encoding, file, sample, notes), most_chars))[:most_chars]
+
+
+def _unfenced(pieces: Iterator[str]) -> Iterator[str]:
+    """Without the ``` lines around text that was pasted from a chat or a page."""
+    held, started = list[str](), False
+    for piece in pieces:
+        fence = len(piece) < 20 and _FENCE.fullmatch(piece.strip())
+        if started and (fence or (held and piece.isspace())):
+            held.append(piece)  # it is a closing one only if nothing follows
+            continue
+        yield from held
+        yield "\n" if fence else piece
+        held, started = [], started or not piece.isspace()
 
 
 @contextmanager
-def _open(location: str) -> Iterator[tuple[str, IO[bytes]]]:
+def _open(location: str) -> Iterator[tuple[str, IO[bytes], bytes]]:
+    """A file's path, the file, unzipped, and its first bytes."""
     filesystem, path = locate(location)
     shown = mask_url(location)
     try:
-        if filesystem.get_file_info(path).type == fs.FileType.Directory:
-            path += "/requests.parquet"
-            if filesystem.get_file_info(path).type == fs.FileType.NotFound:
-                raise InputError(f"{shown} is a folder; dataset.path takes a file or a run folder.")
-        with filesystem.open_input_file(path) as file:
-            zipped = file.read(2) == b"\x1f\x8b"
+        with filesystem.open_input_file(path) as stored:
+            file = gzip.GzipFile(fileobj=stored) if stored.read_at(2, 0) == b"\x1f\x8b" else stored
+            stored.seek(0)
+            sample = file.read(_SAMPLE_BYTES)
             file.seek(0)
-            yield path, cast(IO[bytes], gzip.GzipFile(fileobj=file) if zipped else file)
+            yield path, cast(IO[bytes], file), sample
     except FileNotFoundError:
         raise InputError(f"the dataset {shown} does not exist.") from None
     except (OSError, EOFError, zlib.error, pa.ArrowException) as error:
         reason = reason_for(error) if isinstance(error, OSError) else one_line(str(error))
         raise InputError(f"cannot read the dataset {shown}: {reason}") from None
     except BadRow as error:
-        raise bad_row(location, error.place or "start", error) from None
+        raise InputError(f"{shown}, {error.place}: {error}") from None
 
 
-def bad_row(location: str, place: str, error: BadRow) -> InputError:
-    return InputError(f"{mask_url(location)}, {place}: {error}")
-
-
-def _lines(location: str, file: IO[bytes], sample: bytes, notes: list[str]) -> Iterator[str]:
+def _pieces(
+    path: str, given: str | None, file: IO[bytes], sample: bytes, notes: list[str]
+) -> Iterator[str]:
+    """The text line by line, with a long line in several pieces."""
+    shown, remedy = mask_url(path), "Save it as UTF-8, or set dataset.encoding."
     if what := _OTHER_FORMATS.get(sample[:4]):
-        raise InputError(f"{mask_url(location)} is {what}. Save it as JSON Lines, CSV or Parquet.")
-    encoding = encoding_of(sample)
-    if encoding == "cp1252":
-        notes.append(f"{mask_url(location)} is not UTF-8, and was read as Windows-1252.")
-    text, number = io.TextIOWrapper(file, encoding, "surrogateescape"), 0
+        raise InputError(f"{shown} is {what}. Save it as JSON Lines, CSV or Parquet.")
+    encoding = given or encoding_of(sample)
+    if not given and not encoding.lower().startswith("utf"):
+        notes.append(f"{shown} is not UTF-8; we guessed {encoding}. {remedy}")
+    text, number = io.TextIOWrapper(file, encoding, "surrogateescape"), 1
     try:
-        for number, line in enumerate(text, 1):
-            if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
-                raise BadRow("this is not text. Save the file as UTF-8.", f"line {number}")
-            yield line.removeprefix("\ufeff").removesuffix("\x1a")
+        while piece := text.readline(_PIECE_CHARS):
+            if "\0" in piece or (not piece.isascii() and _UNDECODED.search(piece)):
+                raise UnicodeError
+            number += piece.endswith("\n")
+            yield piece.removeprefix("\ufeff").removesuffix("\x1a")
     except UnicodeError:
-        raise BadRow("this is not text. Save the file as UTF-8.", f"line {number + 1}") from None
+        raise BadRow(f"this is not text. {remedy}", f"line {number}") from None
+
+
+def _lines(pieces: Iterator[str]) -> Iterator[str]:
+    for number, piece in enumerate(pieces, 1):
+        line = [piece]
+        while not line[-1].endswith("\n") and (piece := next(pieces, "")):
+            line.append(piece)
+            if len(line) * _PIECE_CHARS > _MOST_ROW_CHARS:
+                raise BadRow(_TOO_LONG, f"line {number}")
+        yield "".join(line)
+
+
+def _one_object(file: IO[bytes], sample: bytes) -> Any:
+    """A clean file of one object, read the quick way, since a folder may hold hundreds."""
+    if not sample.startswith(b"{"):
+        return None
+    try:
+        return msgspec.json.decode(file.read(_MOST_QUICK_BYTES))
+    except (ValueError, RecursionError):
+        file.seek(0)
+        return None
 
 
 def _parquet(file: IO[bytes]) -> Iterator[Row]:
-    import pyarrow.parquet as pq
-
     parquet = pq.ParquetFile(file)
-    wanted = [
-        name
-        for name in parquet.schema_arrow.names
-        if name not in ("chunk_offset_ns", "chunk_tokens")
-    ]
-    rows = (
-        row for batch in parquet.iter_batches(1024, columns=wanted) for row in batch.to_pylist()
-    )
+    wanted = [n for n in parquet.schema_arrow.names if n not in ("chunk_offset_ns", "chunk_tokens")]
+    rows = chain.from_iterable(b.to_pylist() for b in parquet.iter_batches(256, columns=wanted))
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -147,7 +197,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
         yield f"line {number}", value
 
 
-def _json_values(lines: Iterator[str]) -> Iterator[Row]:
+def _json_values(pieces: Iterator[str]) -> Iterator[Row]:
     """The items of an array, or values that follow one another, without holding them all."""
     decode = json.JSONDecoder(strict=False).raw_decode
     text, at, line, ended = "", 0, 1, False
@@ -156,16 +206,20 @@ def _json_values(lines: Iterator[str]) -> Iterator[Row]:
         gap = _BETWEEN_VALUES.match(text, at)
         start = gap.end() if gap else at
         line, at = line + text.count("\n", at, start), start
-        if at < len(text) and (text[at] == "]" if in_array else text[at] == "["):
+        bracket = text[at : at + 1] == ("]" if in_array else "[")
+        if bracket and not _MESSAGES.match(text, at):
             in_array, at = not in_array, at + 1
             continue
         try:
             value, end = decode(text, at)
         except (ValueError, RecursionError) as error:
             stopped_at = getattr(error, "pos", at)
-            if not ended and (stopped_at >= len(text) - 1 or "Unterminated" in str(error)):
-                more = "".join(islice(lines, 1000 + text.count("\n", at)))
-                text, at, ended = text[at:] + more, 0, not more
+            cut_off = stopped_at >= len(text) - _LONGEST_WORD or "Unterminated" in str(error)
+            if cut_off and not ended:
+                if (held := len(text) - at) > _MOST_ROW_CHARS:
+                    raise BadRow(_TOO_LONG, f"line {line}") from None
+                more = _take(pieces, max(_PIECE_CHARS, min(held, _MOST_ROW_CHARS - held)))
+                text, at, ended = "".join([text[at:], *more]), 0, not more
                 continue
             if at == len(text) and not in_array:
                 return
@@ -176,9 +230,15 @@ def _json_values(lines: Iterator[str]) -> Iterator[Row]:
         line, at = line + text.count("\n", at, end), end
 
 
-def _find_header(
-    opening: list[str], is_header: Callable[[list[str]], bool]
-) -> tuple[int, str] | None:
+def _take(pieces: Iterator[str], chars: int) -> list[str]:
+    taken = []
+    while chars > 0 and (piece := next(pieces, None)) is not None:
+        taken.append(piece)
+        chars -= len(piece)
+    return taken
+
+
+def _find_header(opening: list[str], is_header: IsHeader) -> tuple[int, str] | None:
     """The header's line and the delimiter. Titles, blank lines and `sep=;` may come before it."""
     widest = dict.fromkeys((_NO_DELIMITER, ",", "\t", ";", "|"), 0)
     for position, line in enumerate(opening[:_TITLE_ROWS]):
@@ -200,24 +260,17 @@ def _has_text(line: str) -> bool:
 
 
 def _table(
-    location: str,
-    opening: list[str],
-    lines: Iterator[str],
-    is_header: Callable[[list[str]], bool],
-    notes: list[str],
+    shown: str, opening: list[str], lines: Iterator[str], is_header: IsHeader, notes: list[str]
 ) -> Iterator[Row]:
     first = next((n for n, line in enumerate(opening) if line.strip()), 0)
     guess = max(",\t;|", key=opening[first].count) if opening else ","
     skipped, delimiter = _find_header(opening, is_header) or (first, guess)
     if any(map(_has_text, opening[:skipped])):
-        notes.append(
-            f"{mask_url(location)}: the header is on line {skipped + 1}; rows start below it."
-        )
-    csv.field_size_limit(1 << 30)
+        notes.append(f"{shown}: the header is on line {skipped + 1}; rows start below it.")
+    csv.field_size_limit(_MOST_ROW_CHARS)
     spaced = bool(opening) and f"{delimiter} " in opening[skipped]
-    reader = csv.reader(
-        islice(lines, skipped, None), delimiter=delimiter, skipinitialspace=spaced, strict=True
-    )
+    lines = islice(lines, skipped, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=spaced, strict=True)
     header: list[str] = []
     while True:
         place = f"line {skipped + reader.line_num + 1}"
@@ -226,13 +279,14 @@ def _table(
         except StopIteration:
             return
         except csv.Error as error:
-            problem = (
-                f'a quote is out of place ({error}). Wrap the cell in ", and double those in it.'
-            )
-            raise BadRow(problem, place) from None
+            remedy = 'Wrap the cell in ", and double those in it.'
+            raise BadRow(f"a quote is out of place ({error}). {remedy}", place) from None
         header = header or cells
         if any(cell.strip() for cell in cells[len(header) :]):
             problem = f"{len(cells)} cells under a header of {len(header)}. Put text that holds "
             raise BadRow(f"{problem}{delimiter!r} in double quotes.", place)
-        if any(cell.strip() for cell in cells) and cells != header:
+        words = [cell for cell in cells if re.search(r"[^\W\d]", cell)]
+        if len(header) > 1 and len(words) == 1 and _TOTAL.fullmatch(words[0].strip()):
+            notes.append(f'{shown}, {place}: left out the row "{words[0].strip()}".')
+        elif any(cell.strip() for cell in cells) and cells != header:
             yield place, dict(zip(header, cells, strict=False))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from orchestrator.scenario.schema import Load
-from workers.orders import Stage
+from workers.model.assignment import Stage
 
 Floats = NDArray[np.float64]
 

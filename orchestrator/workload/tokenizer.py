@@ -2,17 +2,21 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from orchestrator.console import one_line
+from orchestrator.console import one_line, waiting
 from orchestrator.errors import InputError, TargetError
+from orchestrator.scenario.endpoints import parse_url, plain_endpoint, route_url
 from orchestrator.scenario.schema import Tokenizer as TokenizerKeys
-from orchestrator.target.endpoints import parse_url, plain_endpoint, side_url
-from orchestrator.target.side import Answer, Call, fetch
-from workers.load.recorder import estimate_tokens
-from workers.orders import Target
+from workers.client.recorder import estimate_tokens
+from workers.model.target import Target
+from workers.transport.fetch import Answer, Call, fetch
 
+Encode = Callable[[str], Sequence[int]]
+Decode = Callable[[list[int]], str]
 _MISTRAL_FILES = ("tekken*.json", "tokenizer.model.v*")
 
 
@@ -22,12 +26,12 @@ class Tokenizer:
     name: str | None
     count_each: Callable[[Sequence[str]], list[int]]  # never with special tokens or a template
     vocabulary: Callable[[], Iterator[str]] = lambda: iter(())
+    warnings: tuple[str, ...] = ()  # about how it was chosen
 
     def __str__(self) -> str:
-        return {
-            "none": "no tokenizer, so lengths are approximate",
-            "server": "the server's /tokenize",
-        }.get(self.mode, f"{self.name} ({self.mode})")
+        if self.mode == "none":
+            return "no tokenizer, so lengths are approximate"
+        return "the server's /tokenize" if self.mode == "server" else f"{self.name} ({self.mode})"
 
     @property
     def exact(self) -> bool:
@@ -40,6 +44,7 @@ class Tokenizer:
 NONE = Tokenizer("none", None, lambda texts: [estimate_tokens(text) for text in texts])
 
 
+@waiting("Loading the tokenizer")
 def load_tokenizer(
     keys: TokenizerKeys,
     name: str | None,
@@ -69,10 +74,8 @@ def load_tokenizer(
     if found := server():
         return found
     if name and not keys.name and name.count("/") == 1 and not _looks_like_path(name):
-        try:
+        with suppress(InputError):
             return _named(name, keys, download=True)
-        except InputError:
-            return NONE
     return NONE
 
 
@@ -107,7 +110,7 @@ def _named(name: str, keys: TokenizerKeys, *, download: bool) -> Tokenizer:
         except Exception:
             if path.exists() or not download:
                 raise
-            if not _hub_answers():
+            if not hub_answers():
                 raise OSError("it is not cached, and the model hub cannot be reached") from None
             return loader(name, keys, False)
     except InputError:
@@ -119,7 +122,7 @@ def _named(name: str, keys: TokenizerKeys, *, download: bool) -> Tokenizer:
         raise InputError(f"cannot load the tokenizer {name}: {reason}. Set {advice}.") from None
 
 
-def _hub_answers() -> bool:
+def hub_answers() -> bool:
     """Whether a download is worth trying: offline, the hub's own client retries for minutes."""
     from huggingface_hub import constants
 
@@ -135,23 +138,16 @@ def _hf(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
     tokenizer = AutoTokenizer.from_pretrained(
         name, trust_remote_code=keys.trust_remote_code, local_files_only=local
     )
-    return wrap(
-        "hf",
-        name,
-        lambda text: tokenizer.encode(text, add_special_tokens=False),
-        tokenizer.decode,
-        tokenizer.vocab_size,
-    )
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    return wrap("hf", name, encode, tokenizer.decode, tokenizer.vocab_size)
 
 
 def _mistral(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
     try:
         from mistral_common.tokens.tokenizers.mistral import MistralTokenizer
     except ImportError:
-        raise InputError(
-            f"cannot load the tokenizer {name} without mistral-common; install tokenstorm with "
-            "its [mistral] extra."
-        ) from None
+        lacking = "mistral-common; install tokenstorm with its [mistral] extra"
+        raise InputError(f"cannot load the tokenizer {name} without {lacking}.") from None
     path = Path(name)
     if not path.exists():
         from huggingface_hub import snapshot_download
@@ -160,13 +156,8 @@ def _mistral(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
     if (file := _mistral_file(path)) is None:
         raise OSError("it has no tekken.json or tokenizer.model.v*")
     tokenizer = MistralTokenizer.from_file(str(file)).instruct_tokenizer.tokenizer
-    return wrap(
-        "mistral",
-        name,
-        lambda text: tokenizer.encode(text, bos=False, eos=False),
-        tokenizer.decode,
-        tokenizer.n_words,
-    )
+    encode = partial(tokenizer.encode, bos=False, eos=False)
+    return wrap("mistral", name, encode, tokenizer.decode, tokenizer.n_words)
 
 
 def _mistral_file(path: Path) -> Path | None:
@@ -174,13 +165,7 @@ def _mistral_file(path: Path) -> Path | None:
     return path if path.is_file() else found[0] if found else None
 
 
-def wrap(
-    mode: str,
-    name: str,
-    encode: Callable[[str], Sequence[int]],
-    decode: Callable[[list[int]], str],
-    size: int,
-) -> Tokenizer:
+def wrap(mode: str, name: str, encode: Encode, decode: Decode, size: int) -> Tokenizer:
     """A local tokenizer. It is only ever given one text at a time, since not all take a list."""
     if not encode("a word"):
         raise OSError("it has no vocabulary")
@@ -194,7 +179,7 @@ def wrap(
 
 def server_tokenizer(target: Target, model: str | None) -> Tokenizer | None:
     endpoint = target.endpoints[0]
-    url = side_url(endpoint, "/tokenize")
+    url = route_url(endpoint, "/tokenize")
 
     def ask(texts: Sequence[str], timeout_s: float) -> list[int | None]:
         # vLLM and SGLang read `prompt`, llama.cpp `content` and TGI `inputs`.

@@ -1,7 +1,21 @@
 import argparse
 import sys
+from contextlib import nullcontext
 
-from scripts.benchmarks import scale, speed
+import psutil
+
+from scripts.benchmarks import (
+    capacity,
+    fleet,
+    meter,
+    overload,
+    reducing,
+    scale,
+    speed,
+    transport,
+    validity,
+    workloads,
+)
 
 BENCHMARKS = {
     function.__name__: function
@@ -9,10 +23,20 @@ BENCHMARKS = {
         speed.peers,
         speed.limits,
         speed.agreement,
+        transport.shapes,
+        transport.held,
+        transport.together,
+        transport.leaks,
+        workloads.workloads,
+        validity.validity,
+        overload.overload,
+        capacity.capacity,
         scale.plan,
-        scale.reducer,
         scale.memory,
-        scale.driver,
+        scale.idle,
+        reducing.reducer,
+        fleet.driver,
+        fleet.fleet,
     )
 }
 parser = argparse.ArgumentParser(
@@ -21,8 +45,18 @@ parser = argparse.ArgumentParser(
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
 parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
-parser.add_argument("--repeats", type=int, default=3, help="for peers and limits (default: 3)")
-parser.add_argument("--only", help="for peers: the tools to run, like tokenstorm,vllm-rs")
+parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
+parser.add_argument("--only", help="for peers and shapes: which rows, like tokenstorm,vllm-rs")
+parser.add_argument("--share", type=float, default=1, help="for shapes: of the usual rates")
+parser.add_argument("--seeds", type=int, default=100, help="for capacity (default: 100)")
+parser.add_argument("--first-seed", type=int, default=0, help="for capacity")
+parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()
-BENCHMARKS[options.name](options)
+before = psutil.cpu_times()
+with meter.cores_awake() if options.awake else nullcontext():
+    BENCHMARKS[options.name](options)
+after = psutil.cpu_times()
+print(
+    f"\nThe host took {(after.steal - before.steal) / (sum(after) - sum(before)):.1%} of the cores' time."
+)

@@ -3,16 +3,16 @@
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import trustme
 
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
-from scripts.benchmarks.referee import referee
+from scripts.benchmarks.referee import behind_tls, referee
 
 Figures = dict[str, float]
 
@@ -23,8 +23,9 @@ class Load:
     tokens: int = 256
     seconds: float = 15
     itl_ms: float = 20
-    hold_head: bool = False
     tls: bool = False
+    env: dict[str, str] = field(default_factory=dict)  # the referee's
+    keys: tuple[str, ...] = ()  # tokenstorm's
 
     @property
     def requests(self) -> int:
@@ -39,22 +40,17 @@ class Tool:
 
 def trial(tool: Tool, load: Load) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
-        folder, pem = Path(scratch), None
-        if load.tls:
-            authority, pem = trustme.CA(), folder / "server.pem"
-            authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
-            authority.cert_pem.write_to_path(folder / "ca.pem")
+        folder = Path(scratch)
         most_s = int(load.seconds + load.tokens * load.itl_ms / 1000 + 240)
-        with referee(
-            folder,
-            100,
-            load.itl_ms,
-            hold_head=load.hold_head,
-            pem=pem,
-            pin=SERVER_CORE,
-            most_s=most_s,
-        ) as server:
-            command = [*CLIENT_CORE, *tool.command(load, server.url, folder)]
+        with (
+            referee(
+                folder, 100, load.itl_ms, env=load.env, pin=SERVER_CORE, most_s=most_s
+            ) as server,
+            behind_tls(folder, server.url, SERVER_CORE)
+            if load.tls
+            else nullcontext(server.url) as url,
+        ):
+            command = [*CLIENT_CORE, *tool.command(load, url, folder)]
             usage = measure(command, folder / "log", most_s)
         # Whatever a tool sends first to try the server is not part of the load.
         truth = server.truth.sort_values("arrived_ns").tail(load.requests)
@@ -67,6 +63,8 @@ def trial(tool: Tool, load: Load) -> Figures:
     true_ttft = truth["ttft_ms"][truth["tokens"] > 0].quantile(0.99)
     return reported | {
         "cpu_us": usage.cpu_s(first_ns, last_ns) / truth["tokens"].sum() * 1e6,
+        "client_cpu_us": usage.cpu_s(first_ns, last_ns, "client") / truth["tokens"].sum() * 1e6,
+        "chunks_per_s": _peak_chunks_per_s(truth),
         "ttft_error": abs(reported["ttft_p99"] - true_ttft),
         "ttft_error_from_start": abs(reported.get("ttft_p99_from_start", np.nan) - true_ttft),
         "gap_error": abs(reported["gap_p99"] - server.gaps_ms["itl_p99_ms"]),
@@ -76,6 +74,16 @@ def trial(tool: Tool, load: Load) -> Figures:
         "start_s": (first_ns - usage.began_ns) / 1e9,
         "client_mb": usage.megabytes("client"),
     }
+
+
+def _peak_chunks_per_s(truth: pd.DataFrame) -> float:
+    """What the referee sent in the middle of the load, each request's tokens being evenly spread."""
+    at_ns = np.linspace(*truth["arrived_ns"].quantile([0.5, 0.95]))
+    sending = truth[truth["tokens"] > 1]
+    paces = (sending["tokens"] - 1) / (sending["last_ns"] - sending["first_ns"]) * 1e9
+    return np.mean(
+        [paces[(sending["first_ns"] <= at) & (at < sending["last_ns"])].sum() for at in at_ns]
+    )
 
 
 def _our_command(load: Load, url: str, folder: Path) -> list[Any]:
@@ -89,6 +97,7 @@ def _our_command(load: Load, url: str, folder: Path) -> list[Any]:
         f"load.rate={load.rate}",
         f"load.requests={load.requests}",
         f"output.dir={folder}/run",
+        *load.keys,
     ]
 
 

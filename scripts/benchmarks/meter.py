@@ -4,8 +4,8 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -68,6 +68,26 @@ def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: A
                 process.kill()
     usage.exit_code, usage.seconds = child.returncode, (time.time_ns() - usage.began_ns) / 1e9
     return usage
+
+
+@contextmanager
+def cores_awake() -> Iterator[None]:
+    """A busy host wakes a halted virtual core late. These spin only when nothing else would run."""
+    spin = (
+        "sh",
+        "-c",
+        "while kill -0 $PPID; do i=0; while [ $((i += 1)) -lt 999999 ]; do :; done; done",
+    )
+    spinners = [
+        subprocess.Popen(["chrt", "--idle", "0", "taskset", "-c", str(core), *spin])
+        for core in _CORES
+    ]
+    try:
+        yield
+    finally:
+        for spinner in spinners:
+            spinner.kill()
+            spinner.wait()
 
 
 def _role(process: psutil.Process) -> str:

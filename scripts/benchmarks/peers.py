@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from scripts.benchmarks.loads import Figures, Load, Tool
 
@@ -30,14 +30,11 @@ _QUIET = (
 
 @cache
 def tokenizer() -> Path:
-    if not (HOME / "tokenizer/tokenizer.json").exists():
-        snapshot_download(
-            "HuggingFaceTB/SmolLM2-135M-Instruct",
-            local_dir=HOME / "tokenizer",
-            allow_patterns="*.json",
-            ignore_patterns="*/*",
-        )
-    return HOME / "tokenizer"
+    folder = HOME / "tokenizer"
+    for file in ("config.json", "tokenizer.json", "tokenizer_config.json"):
+        if not (folder / file).exists():
+            hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", file, local_dir=folder)
+    return folder
 
 
 def _pip(venv: str, *arguments: Any) -> None:
@@ -51,20 +48,28 @@ def _client_needs(requirement: str) -> bool:
     return "extra ==" not in requirement and (for_the_cpu or not _GPU_ONLY.search(requirement))
 
 
-def install() -> None:
+def install_vllm_rs() -> Path:
+    """Returns vLLM's wheel, which holds it."""
     tokenizer()
-    if not (HOME / "vllm/vllm-rs").exists():
-        print("Installing vLLM's clients, without what only its engine needs.")
+    if not any(HOME.glob("vllm-*.whl")):
         _pip("vllm", "download", "--no-deps", "--dest", HOME, VLLM)
-        (path,) = HOME.glob("vllm-*.whl")
+    (path,) = HOME.glob("vllm-*.whl")
+    if not (HOME / "vllm/vllm-rs").exists():
+        with zipfile.ZipFile(path) as wheel:
+            (HOME / "vllm/vllm-rs").write_bytes(wheel.read("vllm/vllm-rs"))
+        (HOME / "vllm/vllm-rs").chmod(0o755)
+    return path
+
+
+def install() -> None:
+    path = install_vllm_rs()
+    if not (HOME / "vllm/bin/vllm").exists():
+        print("Installing vLLM's client, without what only its engine needs.")
         with zipfile.ZipFile(path) as wheel:
             (about,) = [name for name in wheel.namelist() if name.endswith(".dist-info/METADATA")]
             needs = re.findall(r"^Requires-Dist: (.*)", wheel.read(about).decode(), re.M)
-            _pip("vllm", "install", TORCH, "pandas", *filter(_client_needs, needs))
-            _pip("vllm", "install", "--no-deps", path)
-            (HOME / "vllm/vllm-rs").write_bytes(wheel.read("vllm/vllm-rs"))
-        (HOME / "vllm/vllm-rs").chmod(0o755)
-        path.unlink()
+        _pip("vllm", "install", TORCH, "pandas", *filter(_client_needs, needs))
+        _pip("vllm", "install", "--no-deps", path)
     if not (HOME / "aiperf/bin/aiperf").exists():
         print("Installing AIPerf.")
         _pip("aiperf", "install", AIPERF)

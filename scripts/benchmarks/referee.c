@@ -2,14 +2,19 @@
  *
  * It sends tokens on a fixed schedule and records when each request reached the
  * kernel and when each token left, so a client's figures can be held against
- * what really happened. Linux and loopback only.
+ * what really happened. Linux only. It listens on loopback, or on the address REFEREE_HOST.
  *
  * usage: referee PORT TTFT_MS ITL_MS SLOTS LOG.csv [MAX_SECONDS]
  *
  * PORT 0 picks a port, and prints it. SLOTS above 0 serves that many requests at once and queues
  * the rest, so the capacity is SLOTS / (TTFT + (tokens - 1) * ITL). LOG.csv is complete after
- * SIGTERM. With REFEREE_HOLD_HEAD set, the response head leaves with the first token. Built with
- * -DWITH_TLS -lssl, it speaks TLS with the key and certificate in the file REFEREE_PEM.
+ * SIGTERM. With REFEREE_HOLD_HEAD set, the response head leaves with the first token.
+ *
+ * REFEREE_SHAPE changes the events: `usage` has running counts in each, `tools` sends tool-call
+ * deltas, `crlf` ends lines with CR LF, and `vllm` and `llamacpp` have those servers' fields. The
+ * route /v1/messages streams in Anthropic's format. With REFEREE_STEP set, first tokens wait for
+ * the next multiple of TTFT on the clock, as in a batching engine, so that streams end together.
+ * With REFEREE_RESET=N, every Nth request's connection is reset in place of its last token.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -26,10 +31,6 @@
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
-#ifdef WITH_TLS
-#include <openssl/ssl.h>
-static SSL_CTX *tls;
-#endif
 
 enum { MAX_FDS = 65536, MAX_TIMERS = 1 << 20, GAP_BUCKETS = 1000000, GAP_BUCKET_NS = 10000 };
 
@@ -37,9 +38,8 @@ typedef struct {
     char *in, id[80];
     size_t len, cap;
     unsigned generation; /* tells a live request from an earlier one on the same fd */
-    int busy, has_slot, chat, want, sent, body_bytes;
+    int busy, has_slot, chat, anthropic, want, sent, body_bytes;
     int64_t arrived, first, last;
-    void *session; /* TLS */
 } Conn;
 typedef struct { int64_t due; int fd; unsigned generation; } Timer;
 
@@ -49,6 +49,8 @@ static unsigned heap_len, wait_head, wait_tail;
 static uint32_t gaps[GAP_BUCKETS];
 static int64_t ttft_ns, itl_ns, slots, slots_used;
 static int hold_head; /* send the response head with the first token, as llama.cpp does */
+static int in_step, reset_every, endings;
+static const char *shape, *blank; /* REFEREE_SHAPE, and the blank line that ends an event */
 static const char HEAD[] = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
 static FILE *truth;
 static volatile sig_atomic_t stopping;
@@ -84,6 +86,7 @@ static void admit(void) {
         conns[t.fd].has_slot = 1;
         slots_used++;
         t.due = now() + ttft_ns;
+        if (in_step) t.due += ttft_ns - t.due % ttft_ns;
         push(t);
     }
 }
@@ -101,52 +104,86 @@ static void end_request(Conn *c, int finished) {
 static void drop(int fd) {
     end_request(&conns[fd], 0);
     conns[fd].len = 0;
-#ifdef WITH_TLS
-    SSL_free(conns[fd].session);
-    conns[fd].session = NULL;
-#endif
     close(fd);
 }
 
 /* A client that lets its socket buffer fill is dropped, and the log shows it. */
 static int put(int fd, const char *data, int len) {
-#ifdef WITH_TLS
-    if (SSL_write(conns[fd].session, data, len) == len) return 1;
-#else
     if (send(fd, data, len, MSG_NOSIGNAL) == len) return 1;
-#endif
     drop(fd);
     return 0;
 }
 
 static int event(char *out, const Conn *c, const char *rest) {
-    char line[600];
-    int n = snprintf(line, sizeof line,
-                     "data: {\"id\":\"cmpl-%032lx\",\"object\":\"%s\",\"created\":%ld,"
-                     "\"model\":\"referee\",%s}\n\n",
-                     c->arrived, c->chat ? "chat.completion.chunk" : "text_completion",
-                     c->arrived / 1000000000, rest);
+    char line[700];
+    int n = !strcmp(shape, "llamacpp")
+        ? snprintf(line, sizeof line,
+                   "data: {%s,\"created\":%ld,\"id\":\"chatcmpl-%032lx\",\"model\":\"referee\","
+                   "\"system_fingerprint\":\"b1-3c585b3\",\"object\":\"chat.completion.chunk\"}\n\n",
+                   rest, now() / 1000000000, c->arrived)
+        : snprintf(line, sizeof line,
+                   "data: {\"id\":\"cmpl-%032lx\",\"object\":\"%s\",\"created\":%ld,"
+                   "\"model\":\"referee\",%s}%s",
+                   c->arrived, c->chat ? "chat.completion.chunk" : "text_completion",
+                   c->arrived / 1000000000, rest, blank);
     return sprintf(out, "%x\r\n%s\r\n", n, line);
+}
+
+static int named_event(char *out, const char *name, const char *rest) {
+    char line[400];
+    int n = sprintf(line, "event: %s\ndata: {\"type\":\"%s\"%s}\n\n", name, name, rest);
+    return sprintf(out, "%x\r\n%s\r\n", n, line);
+}
+
+static int anthropic_token(char *out, const Conn *c, const char *word, int done) {
+    char rest[300];
+    int n = 0;
+    if (!c->sent) {
+        sprintf(rest, ",\"message\":{\"id\":\"msg_%lx\",\"role\":\"assistant\",\"content\":[],"
+                      "\"usage\":{\"input_tokens\":%d,\"output_tokens\":0}}", c->arrived, c->body_bytes / 4);
+        n += named_event(out + n, "message_start", rest);
+        n += named_event(out + n, "content_block_start", ",\"index\":0,\"content_block\":{\"type\":\"text\",\"text\":\"\"}");
+    }
+    sprintf(rest, ",\"index\":0,\"delta\":{\"type\":\"text_delta\",\"text\":\"%s\"}", word);
+    n += named_event(out + n, "content_block_delta", rest);
+    if (!done) return n;
+    n += named_event(out + n, "content_block_stop", ",\"index\":0");
+    sprintf(rest, ",\"delta\":{\"stop_reason\":\"max_tokens\"},\"usage\":{\"output_tokens\":%d}", c->want);
+    n += named_event(out + n, "message_delta", rest);
+    n += named_event(out + n, "message_stop", "");
+    return n + sprintf(out + n, "0\r\n\r\n");
+}
+
+static int openai_token(char *out, const Conn *c, const char *word, int done) {
+    char rest[500];
+    const char *said = !c->chat ? "\"text\":\"%s\""
+                       : strcmp(shape, "tools") ? "\"delta\":{\"content\":\"%s\"}"
+                                                : "\"delta\":{\"tool_calls\":[{\"index\":0,\"function\":{\"arguments\":\"%s\"}}]}";
+    const char *usage = ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d}";
+    int prompt = c->body_bytes / 4, n, at = sprintf(rest, "\"choices\":[{\"index\":0,");
+    at += sprintf(rest + at, said, word);
+    at += sprintf(rest + at, ",\"logprobs\":null,\"finish_reason\":%s%s}]", done ? "\"length\"" : "null",
+                  strcmp(shape, "vllm") ? "" : ",\"token_ids\":null");
+    if (!strcmp(shape, "usage")) sprintf(rest + at, usage, prompt, c->sent + 1, prompt + c->sent + 1);
+    n = event(out, c, rest);
+    if (!done) return n;
+    at = sprintf(rest, "\"choices\":[]");
+    sprintf(rest + at, usage, prompt, c->want, prompt + c->want);
+    n += event(out + n, c, rest);
+    return n + sprintf(out + n, "%zx\r\ndata: [DONE]%s\r\n0\r\n\r\n", 12 + strlen(blank), blank);
 }
 
 static void send_token(Timer t) {
     static const char *words[] = {" the", " of", " and", " time", " light", " river", " stone"};
     Conn *c = &conns[t.fd];
-    char out[2048], rest[300];
+    char out[2048];
     int done = c->sent + 1 == c->want;
-    sprintf(rest,
-            c->chat ? "\"choices\":[{\"index\":0,\"delta\":{\"content\":\"%s\"},\"logprobs\":null,\"finish_reason\":%s}]"
-                    : "\"choices\":[{\"index\":0,\"text\":\"%s\",\"logprobs\":null,\"finish_reason\":%s}]",
-            words[c->sent % 7], done ? "\"length\"" : "null");
-    int n = hold_head && !c->sent ? sprintf(out, "%s", HEAD) : 0;
-    n += event(out + n, c, rest);
-    if (done) {
-        int prompt = c->body_bytes / 4;
-        sprintf(rest, "\"choices\":[],\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d}",
-                prompt, c->want, prompt + c->want);
-        n += event(out + n, c, rest);
-        n += sprintf(out + n, "e\r\ndata: [DONE]\n\n\r\n0\r\n\r\n");
+    if (done && reset_every && ++endings % reset_every == 0) {
+        setsockopt(t.fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+        return drop(t.fd);
     }
+    int n = hold_head && !c->sent ? sprintf(out, "%s", HEAD) : 0;
+    n += (c->anthropic ? anthropic_token : openai_token)(out + n, c, words[c->sent % 7], done);
     int64_t at = now(), bucket = (at - c->last) / GAP_BUCKET_NS;
     if (!put(t.fd, out, n)) return;
     if (c->sent++) gaps[bucket < GAP_BUCKETS ? bucket : GAP_BUCKETS - 1]++;
@@ -173,7 +210,8 @@ static void serve(int fd, const char *head, const char *body, int64_t arrived) {
         return reply(fd, "200 OK", "{\"object\":\"list\",\"data\":[{\"id\":\"referee\",\"object\":\"model\"}]}");
     if (!strncmp(head, "GET /health", 11)) return reply(fd, "200 OK", "{}");
     c->chat = !strncmp(head, "POST /v1/chat/completions", 25);
-    if (!c->chat && strncmp(head, "POST /v1/completions", 20))
+    c->anthropic = !strncmp(head, "POST /v1/messages", 17);
+    if (!c->chat && !c->anthropic && strncmp(head, "POST /v1/completions", 20))
         return reply(fd, "404 Not Found", "{\"error\":{\"message\":\"no such route\"}}");
 
     const char *id = strcasestr(head, "\r\nx-request-id: ");
@@ -195,16 +233,7 @@ static void receive(int fd) {
     char control[64];
     struct iovec io = {c->in + c->len, c->cap - c->len - 1};
     struct msghdr m = {.msg_iov = &io, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
-#ifdef WITH_TLS
-    ssize_t got = recvmsg(fd, &m, MSG_PEEK); /* only for the arrival time */
-    if (got > 0) {
-        if (!c->session) c->session = SSL_new(tls), SSL_set_fd(c->session, fd), SSL_set_accept_state(c->session);
-        got = SSL_read(c->session, io.iov_base, io.iov_len);
-        errno = got <= 0 && SSL_get_error(c->session, got) == SSL_ERROR_WANT_READ ? EAGAIN : 0;
-    }
-#else
     ssize_t got = recvmsg(fd, &m, 0);
-#endif
     if (got < 0 && errno == EAGAIN) return;
     if (got <= 0 || c->busy) return drop(fd);
     c->in[c->len += got] = 0;
@@ -241,13 +270,10 @@ int main(int argc, char **argv) {
     alarm(argc > 6 ? atoi(argv[6]) : 900);
     prctl(PR_SET_TIMERSLACK, 1000);
     hold_head = getenv("REFEREE_HOLD_HEAD") != NULL;
-#ifdef WITH_TLS
-    signal(SIGPIPE, SIG_IGN);
-    tls = SSL_CTX_new(TLS_server_method());
-    const char *pem = getenv("REFEREE_PEM");
-    if (!pem || SSL_CTX_use_certificate_chain_file(tls, pem) != 1 || SSL_CTX_use_PrivateKey_file(tls, pem, SSL_FILETYPE_PEM) != 1)
-        return fputs("REFEREE_PEM must name a file with a key and a certificate\n", stderr), 2;
-#endif
+    in_step = ttft_ns && getenv("REFEREE_STEP");
+    reset_every = getenv("REFEREE_RESET") ? atoi(getenv("REFEREE_RESET")) : 0;
+    shape = getenv("REFEREE_SHAPE") ? getenv("REFEREE_SHAPE") : "plain";
+    blank = strcmp(shape, "crlf") ? "\n\n" : "\r\n\r\n";
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
@@ -255,6 +281,7 @@ int main(int argc, char **argv) {
     int on = 1, poller = epoll_create1(0), door = socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
     struct sockaddr_in at = {.sin_family = AF_INET, .sin_port = htons(atoi(argv[1])), .sin_addr = {htonl(INADDR_LOOPBACK)}};
     socklen_t size = sizeof at;
+    if (getenv("REFEREE_HOST")) inet_aton(getenv("REFEREE_HOST"), &at.sin_addr);
     setsockopt(door, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
     setsockopt(door, SOL_SOCKET, SO_TIMESTAMPNS, &on, sizeof on);
     setsockopt(door, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
@@ -282,5 +309,6 @@ int main(int argc, char **argv) {
     }
     for (int fd = 0; fd < MAX_FDS; fd++) end_request(&conns[fd], 0);
     fclose(truth);
-    printf("{\"itl_p50_ms\": %.3f, \"itl_p99_ms\": %.3f}\n", gap_ms(0.5), gap_ms(0.99));
+    printf("{\"itl_p50_ms\": %.3f, \"itl_p90_ms\": %.3f, \"itl_p95_ms\": %.3f, \"itl_p99_ms\": %.3f}\n",
+           gap_ms(0.5), gap_ms(0.9), gap_ms(0.95), gap_ms(0.99));
 }

@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import pandas as pd
+import trustme
+
+from tests.support.programs import free_port, program, started, wait_for
 
 
 @dataclass
@@ -25,25 +28,19 @@ def referee(
     itl_ms: float = 20,
     slots: int = 0,
     *,
-    hold_head: bool = False,
-    pem: Path | None = None,
+    env: dict[str, str] | None = None,  # see the top of referee.c
     pin: tuple[str, ...] = (),
     most_s: int = 600,
 ) -> Iterator[Referee]:
-    program, log = folder / "referee", folder / "truth.csv"
+    built, log = folder / "referee", folder / "truth.csv"
     source = Path(__file__).with_suffix(".c")
-    tls = ["-DWITH_TLS", "-lssl", "-lcrypto"] if pem else []
-    subprocess.run(["cc", "-O2", "-o", program, source, *tls], check=True)
-    env = {"REFEREE_HOLD_HEAD": "1"} if hold_head else {}
-    env |= {"REFEREE_PEM": str(pem)} if pem else {}
-    command = [*pin, program, *map(str, (0, ttft_ms, itl_ms, slots, log, most_s))]
+    subprocess.run(["cc", "-O2", "-o", built, source], check=True)
+    command = [*pin, built, *map(str, (0, ttft_ms, itl_ms, slots, log, most_s))]
     with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | env
+        command, stdout=subprocess.PIPE, text=True, env=os.environ | (env or {})
     ) as server:
         assert server.stdout is not None
-        running = Referee(
-            f"{'https' if pem else 'http'}://127.0.0.1:{int(server.stdout.readline())}"
-        )
+        running = Referee(f"http://127.0.0.1:{int(server.stdout.readline())}")
         try:
             yield running
         finally:
@@ -51,3 +48,38 @@ def referee(
         running.gaps_ms = json.loads(server.stdout.read())
     truth = pd.read_csv(log)
     running.truth = truth.assign(ttft_ms=(truth["first_ns"] - truth["arrived_ns"]) / 1e6)
+
+
+_NGINX = """
+daemon off; master_process off; pid {home}/pid; error_log {home}/nginx.log;
+worker_rlimit_nofile 20000;
+events {{ worker_connections 16000; }}
+http {{
+  access_log off;
+  client_body_temp_path {home}; proxy_temp_path {home}; fastcgi_temp_path {home};
+  uwsgi_temp_path {home}; scgi_temp_path {home};
+  upstream referee {{ server {upstream}; keepalive 4000; }}
+  server {{
+    listen 127.0.0.1:{port} ssl backlog=4096;
+    ssl_protocols TLSv1.2 TLSv1.3;
+    ssl_certificate {home}/server.pem; ssl_certificate_key {home}/server.pem;
+    location / {{
+      proxy_pass http://referee; proxy_buffering off;
+      proxy_http_version 1.1; proxy_set_header Connection "";
+    }}
+  }}
+}}
+"""
+
+
+@contextmanager
+def behind_tls(folder: Path, url: str, pin: tuple[str, ...] = ()) -> Iterator[str]:
+    """The URL of an nginx in front of `url`. Its authority is ca.pem."""
+    authority, port, config = trustme.CA(), free_port(), folder / "nginx.conf"
+    identity = authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem
+    identity.write_to_path(folder / "server.pem")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    config.write_text(_NGINX.format(home=folder, port=port, upstream=url.partition("//")[2]))
+    with started([*pin, program("nginx"), "-e", folder / "nginx.log", "-c", config]):
+        wait_for((folder / "pid").exists)
+        yield f"https://127.0.0.1:{port}"

@@ -13,7 +13,7 @@ from scripts.benchmarks.meter import TOKENSTORM, measure
 from scripts.benchmarks.referee import referee
 
 
-def _show(title: str, table: pd.DataFrame) -> None:
+def show(title: str, table: pd.DataFrame) -> None:
     print(f"\n{title}\n{table.to_string(float_format='{:,.3f}'.format, na_rep='-')}")
 
 
@@ -35,25 +35,21 @@ def peers(options: Namespace) -> None:
     ours = "rate planned_rate ttft_error_from_start each_ttft_error send_lag start_s valid"
     trials = trials.reindex(columns=shared + ours.split())
     medians = trials.groupby(["chunks/s", "tool"], sort=False).median()
-    _show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", trials)
-    _show("Medians", medians)
+    show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", trials)
+    show("Medians", medians)
     if "vllm-rs" in tools:
         rival = medians[shared].xs("vllm-rs", level="tool")
-        _show("As a ratio to vllm-rs", medians[shared].div(rival, level="chunks/s"))
+        show("As a ratio to vllm-rs", medians[shared].div(rival, level="chunks/s"))
 
 
 def limits(options: Namespace) -> None:
-    """tokenstorm alone: a held head, TLS, short requests, many streams, and loads past its limit."""
+    """tokenstorm alone: a held head, short requests, many streams, and the heaviest loads."""
     loads = {
         "standard": Load(100),
-        "head with the first token": Load(100, hold_head=True),
-        "TLS": Load(100, tls=True),
+        "head with the first token": Load(100, env={"REFEREE_HOLD_HEAD": "1"}),
         "2,000 one-token requests/s": Load(2000, tokens=1),
         "15,000 slow streams": Load(750, tokens=21, seconds=25, itl_ms=1020),
-        **{
-            f"past the limit, {rate * 256:,} chunks/s": Load(rate, seconds=10)
-            for rate in (280, 360, 500)
-        },
+        **{f"{rate * 256:,} chunks/s": Load(rate, seconds=12) for rate in (400, 600, 800)},
     }
     rows = [
         {"load": name, **trial(OURS, load)}
@@ -65,10 +61,12 @@ def limits(options: Namespace) -> None:
         (trials[f"{kind}_error"] > 2) & (trials[f"{kind}_error"] > 0.05 * trials[f"true_{kind}"])
         for kind in ("ttft", "gap")
     ]
-    columns = "valid ok_share cpu_us each_ttft_error ttft_error gap_error send_lag rate streams"
+    columns = (
+        "valid ok_share cpu_us each_ttft_error ttft_error gap_error send_lag chunks_per_s streams"
+    )
     shown = trials[[*columns.split(), "client_mb", "kernel_share"]]
-    _show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", shown)
-    _show("Medians", shown.groupby("load", sort=False).median())
+    show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", shown)
+    show("Medians", shown.groupby("load", sort=False).median())
     wrong = (off[0] | off[1]) & (trials["valid"] == 1)
     print(f"\nValid, yet with a p99 off by both 5% and 2 ms: {wrong.sum()}")
 
@@ -88,7 +86,7 @@ def agreement(_: Namespace) -> None:
         "total_output_tokens",
         *(f"median_{metric}_ms" for metric in ("ttft", "tpot", "itl")),
     ]
-    _show("The same flags", pd.DataFrame(results).loc[keys].astype(float))
+    show("The same flags", pd.DataFrame(results).loc[keys].astype(float))
     print(
         "Keys that only vLLM writes:", sorted(results["vllm"].keys() - results["tokenstorm"].keys())
     )

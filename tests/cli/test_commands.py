@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from contextlib import suppress
 
 import psutil
@@ -14,11 +15,12 @@ import pytest
 import yaml
 
 import tokenstorm
+from orchestrator.console import waiting
 from tests.support.programs import (
     ENV,
-    FINE,
     TOKENSTORM,
     cli,
+    fine,
     free_port,
     living,
     need_root,
@@ -41,11 +43,13 @@ def test_the_demo_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     ]
     if os.geteuid() == 0:  # so that a regression here is only seen, and reaches nobody
         tracing = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *tracing]
+    for name in ("workers", "random", "yaml"):  # as a user's folder may hold
+        (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
     done = cli(
         "demo", "load.duration=2", prefix=tracing, cwd=tmp_path, env={"TEST_MARK": str(tmp_path)}
     )
-    assert done.returncode in FINE, done.stderr
-    assert "SIMULATED" in done.stdout
+    assert fine(done.returncode, tmp_path), done.stdout + done.stderr
+    assert ("SIMULATED" in done.stdout, "Starting Ray..." in done.stderr) == (True, True)
     addresses = set(
         re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
     )
@@ -63,7 +67,7 @@ def test_the_demo_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
     [
         ("orchestrator.cli.main", "ray pandas pyarrow numpy aiohttp omegaconf"),
         (
-            "workers.load.actor, workers.serving.actor, workers.serving.simulator",
+            "workers.client.actor, workers.serving.actor, workers.serving.simulator",
             "orchestrator pandas transformers",
         ),
     ],
@@ -84,7 +88,12 @@ def test_what_is_never_imported(module, heavy):
         (["run"], 2, "target.url="),
         (["run", "load.rat=1"], 2, "Did you mean load.rate?"),
         (["run", "missing.yaml"], 2, "cannot read the scenario missing.yaml"),
-        (["run", "--rate", "5"], 2, "like load.rate=20"),
+        (
+            ["run", "--url", "x", "--request-rate=5"],
+            2,
+            "For --url, write target.url=VALUE. For --request-rate, write load.rate=",
+        ),
+        (["demo", "cluster.clients=9999"], 2, "that this machine has memory for"),
         (
             ["run", "target.url=localhost:1", "dataset.path=missing.jsonl"],
             2,
@@ -151,9 +160,7 @@ def test_ctrl_c_at_a_terminal_keeps_what_finished(serve, tmp_path):
     with suppress(OSError):
         while True:
             shown += os.read(screen, 65536).decode()
-    assert re.search(
-        r"\r +\d+%\|.*req/s, \d+ in flight, [\d,]+ tok/s, TTFT \d+ ms, 1 errors", shown
-    )
+    assert re.search(r"/s offered, .* \d+ in flight.*TTFT.*p50 \d.*1 HTTP 500", shown, re.S)
     assert ("interrupted" in shown, "Traceback" in shown, "\x1b]" in shown) == (True, False, False)
     counts = tokenstorm.load(tmp_path).summary["requests"]
     assert counts["ok"] >= 20
@@ -161,7 +168,7 @@ def test_ctrl_c_at_a_terminal_keeps_what_finished(serve, tmp_path):
     assert counts["unsent"] > 1000
 
 
-def test_the_python_api_and_a_saturated_simulator(rig, tmp_path):
+def test_the_python_api_and_a_saturated_simulator(resources, tmp_path):
     port = free_port()
     with started(
         [*TOKENSTORM, "simulate", "--port", port, "--max-batch", 2], stdout=subprocess.PIPE
@@ -216,3 +223,52 @@ def test_a_job_on_kubernetes_must_say_where_results_go(tmp_path):
     job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
     done = cli("run", "target.url=localhost:1", env=job, cwd=tmp_path)
     assert (done.returncode, "set output.dir" in done.stderr) == (2, True)
+
+
+def test_an_import_that_the_users_own_file_hides_names_it(tmp_path):
+    (tmp_path / "workers.py").write_text("")
+    command = [sys.executable, "-c", "import tokenstorm"]
+    done = subprocess.run(command, cwd=tmp_path, env=ENV, capture_output=True, text=True)
+    assert f"{tmp_path}/workers.py hides" in done.stderr
+
+
+def test_a_ray_that_lacks_a_name_that_we_patch_is_refused():
+    script = """import ray._private.node, tokenstorm
+del ray._private.node.Node.start_api_server
+ray.init = None
+tokenstorm.run({"serve": {"engine": "simulator"}})"""
+    done = subprocess.run([sys.executable, "-c", script], env=ENV, capture_output=True, text=True)
+    assert re.search(r"InputError: Ray \S+ lacks start_api_server", done.stderr)
+
+
+def test_a_closed_pipe_does_not_end_a_run_and_a_hangup_keeps_its_results(serve, tmp_path):
+    server, scratch = serve(), tempfile.TemporaryDirectory(dir="/tmp", prefix="t")
+    keys = [
+        f"target.url={server.url}",
+        "load.rate=20",
+        "load.duration=100",
+        "dataset.output_tokens=2",
+    ]
+    command = [*TOKENSTORM, "run", *keys, f"output.dir={tmp_path}"]
+    options = {"stdout": subprocess.PIPE, "env": ENV | {"TMPDIR": scratch.name}}
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL)  # undoes nohup
+    with scratch, started(command, start_new_session=True, **options) as process:
+        process.stdout.close()
+        wait_for(lambda: len(server.load) > 20)
+        os.killpg(process.pid, signal.SIGHUP)
+        assert (process.wait(60), os.listdir(scratch.name)) == (130, [])
+    summary = json.loads((tmp_path / "summary.json").read_text())
+    assert (summary["requests"]["ok"] >= 20, summary["requests"]["lost"]) == (True, 0)
+    assert (tmp_path / "report.html").exists()
+
+
+def test_a_long_wait_says_what_it_is_for(capfd):
+    with waiting("Outer"), waiting("Inner"):
+        assert wait_for(lambda: capfd.readouterr().err).startswith("Inner...")
+
+
+def test_the_python_api_says_that_it_leaves_a_sweep_out(capsys):
+    given = {"target": {"url": "127.0.0.1:1"}, "sweep": {"grid": {"load.rate": [1, 2]}}}
+    with pytest.raises(tokenstorm.TargetError):
+        tokenstorm.run(given, "tokenizer.mode=none")
+    assert "without the scenario's sweep" in capsys.readouterr().err

@@ -1,144 +1,26 @@
 """A real three-node Ray cluster whose nodes share no network, disk, process table or clock."""
 
 import json
-import shutil
-import subprocess
-import sys
-import tempfile
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
-import pandas as pd
-import psutil
 import pytest
 
 import tokenstorm
+from tests.support.cluster import three_nodes
 from tests.support.programs import (
-    ENV,
-    FINE,
-    ROOT,
     cli,
-    living,
-    need_root,
-    program,
-    started,
+    command_of,
+    fine,
     wait_for,
 )
 
 STEADY = ["load.rate=20", "load.arrivals=constant", "dataset.output_tokens=4", "cluster.clients=2"]
 
 
-class Cluster:
-    def __init__(self, work):
-        self.work, self.local = work, work / "local"  # each node has its own `local`
-        self.env = ENV | {"VENV": sys.prefix, "WORK": str(work)}
-        self.url = None
-
-    def command(self, *words):
-        return [ROOT / "scripts/namespace-cluster", *map(str, words)]
-
-    def do(self, *words, check=True):
-        return subprocess.run(
-            self.command(*words),
-            env=self.env,
-            cwd=self.work / "job",
-            check=check,
-            text=True,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            timeout=200,
-        )
-
-    def disk(self, node):
-        return self.work / "state" / node
-
-    def submit(self, *settings, flags=()):
-        job = [
-            "ray",
-            "job",
-            "submit",
-            "--address=http://127.0.0.1:8265",
-            "--working-dir=.",
-            *flags,
-            "--",
-        ]
-        return self.do(
-            "exec", "head", *job, "python", "-m", "orchestrator", "run", *settings, check=False
-        )
-
-    @contextmanager
-    def driver(self, name, *settings):
-        """A driver that joins from the head, once its load has been flowing for a while."""
-        words = [
-            "python",
-            "-m",
-            "orchestrator",
-            "run",
-            "cluster.address=auto",
-            f"output.dir={self.local}/{name}",
-        ]
-        command = self.command("exec", "head", *words, *settings)
-        with started(
-            command, self.work / f"{name}.log", env=self.env, cwd=self.work / "job"
-        ) as process:
-            self.await_load(name)
-            yield process
-
-    def await_load(self, name):
-        wait_for(lambda: list(self.disk("head").glob(f"{name}/shards/*")))
-        time.sleep(3)
-
-    def served(self, name):
-        run_id = json.loads((self.disk("head") / name / "manifest.json").read_text())["run_id"]
-        log = pd.read_json(self.work / "served.jsonl", lines=True, dtype=False, precise_float=True)
-        return log[log["request_id"].str.fullmatch(rf"{run_id}-\d+")]
-
-    def kept_all_before(self, name, fault_at):
-        served, records = self.served(name), tokenstorm.load(self.disk("head") / name).records
-        early = set(served["request_id"][served["ended"] <= fault_at - 2])
-        return early and early <= set(records["request_id"][records["status"] == "ok"])
-
-    def processes(self, node, *words):
-        first = psutil.Process(int((self.work / f"state/{node}.pid").read_text()))
-        return [
-            p
-            for p in living(first.children(recursive=True))
-            if any(w in " ".join(p.cmdline()) for w in words)
-        ]
-
-
 @pytest.fixture(scope="module")
 def cluster():
-    need_root()
-    for name in ("cc", "ip", "nft", "unshare"):
-        program(name)
-    made = Cluster(Path(tempfile.mkdtemp(prefix="c", dir="/tmp")))
-    for part in ("orchestrator", "workers", "conf"):
-        shutil.copytree(ROOT / part, made.work / "job" / part)
-    (made.work / "engine/bin").mkdir(parents=True)
-    (engine := made.work / "engine/bin/vllm").write_text(
-        f"#!/bin/sh\nPYTHONPATH={ROOT} exec {sys.executable} "
-        f'{ROOT}/tests/support/fake_engine.py "$@"\n'
-    )
-    engine.chmod(0o755)
-    try:
-        made.do("up")
-        server = [
-            "python",
-            "-m",
-            "tests.support.logging_server",
-            "10.77.0.254",
-            made.work / "served.jsonl",
-        ]
-        with started(
-            made.command("exec", "switch", *server), env=made.env, cwd=ROOT, stdout=subprocess.PIPE
-        ) as process:
-            made.url = f"target.url={process.stdout.readline().decode().strip()}"
-            yield made
-    finally:
-        made.do("down")
-        shutil.rmtree(made.work)
+    with three_nodes() as made:
+        yield made
 
 
 def test_a_submitted_job_loads_from_both_workers_on_one_timeline(cluster):
@@ -162,7 +44,9 @@ def test_a_submitted_job_loads_from_both_workers_on_one_timeline(cluster):
         assert (own["first"] - own["first_token_ns"] / 1e9).abs().median() < 0.02
     assert set(both["clock"]) == {"kernel"}
     clients = json.loads((cluster.disk("head") / name / "manifest.json").read_text())["clients"]
+    assert [c["transport"] for c in clients] == ["compiled"] * 2  # from the job's sources
     assert {c["node"]: round(c["clock_offset_ns"] / 1e9) for c in clients} == {"w1": 90, "w2": -45}
+    assert {shard.name[:6] for shard in cluster.folder(name).glob("shards/*")} == {"driver"}
     assert all(len(c["clock_readings"]) >= 2 and c["clock_uncertainty_ns"] > 0 for c in clients)
 
 
@@ -225,12 +109,12 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
         *words,
         check=False,
     )
-    assert done.returncode in FINE, done.stdout
+    assert fine(done.returncode, cluster.disk("head") / name), done.stdout
     folder, devices = cluster.disk("head") / name, []
     for replica in range(replicas):
         log = (folder / f"logs/server-{replica}.log").read_text()
         told = json.loads(log.partition("engine: ")[2].partition("\n")[0])
-        assert told["arguments"][:4] + told["arguments"][-2:] == [
+        assert told["arguments"][:4] + told["arguments"][-3:-1] == [
             "serve",
             "big",
             "--host",
@@ -251,9 +135,94 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
     assert not cluster.processes("w2", "simulator", "sleep 600", "watchdog")
 
 
+def shaped(cluster, name, *settings):
+    common = (
+        f"serve.model=big serve.venv={cluster.work}/engine tokenizer.mode=none cluster.clients=1"
+    )
+    load = "load.rate=10 dataset.input_tokens=50 dataset.output_tokens=4"
+    return [*common.split(), *load.split(), *settings, f"output.dir={cluster.output(name)}"]
+
+
+def nothing_left(cluster):
+    names = "simulator", "sleep 600", "watchdog", "fake_engine", "vllm-router", "vllm::router"
+    return not cluster.processes("w1", *names) + cluster.processes("w2", *names)
+
+
+def test_one_replica_spans_two_nodes_whose_ranks_meet(cluster):
+    shape = "serve.engine=vllm", "serve.gpus=16", "serve.nodes=2", "load.requests=10"
+    job = cluster.submit(*shaped(cluster, "wide", *shape))
+    result = tokenstorm.load(folder := cluster.folder("wide"))
+    assert fine(result.exit_code, folder), job.stdout
+    assert (result.summary["requests"]["ok"], result.summary["gpus"]["count"]) == (10, 16)
+    (first,) = json.loads((folder / "manifest.json").read_text())["servers"]
+    (second,) = first["ranks"]
+    assert {first["node"], second["node"]} == {"w1", "w2"}
+    assert [len(rank["devices"].split(",")) for rank in (first, second)] == [8, 8]
+    assert f"met rank 1 from {second['url'][7:16]}" in (folder / "logs/server-0.log").read_text()
+    assert nothing_left(cluster)
+
+
+def test_one_dead_rank_is_a_dead_replica(cluster):
+    shape = "serve.engine=sglang", "serve.gpus=16", "serve.nodes=2", "load.duration=100"
+    cluster.submit(*shaped(cluster, "rank", *shape), flags=["--no-wait"])
+    cluster.await_load("rank")
+    found = cluster.processes("w1", "--node-rank 1") + cluster.processes("w2", "--node-rank 1")
+    next(each for each in found if "fake_engine" in "".join(command_of(each).split()[:2])).kill()
+    wait_for((cluster.folder("rank") / "report.html").exists)
+    summary = tokenstorm.load(cluster.folder("rank")).summary
+    assert summary["state"] == "target_died"
+    assert "server 0, rank 1" in summary["state_detail"]
+    wait_for(lambda: nothing_left(cluster))
+
+
+def test_prefill_and_decode_pools_behind_a_real_router(cluster):
+    shape = "serve.engine=vllm", "serve.prefill.gpus=8", "serve.decode={gpus: 4, replicas: 2}"
+    job = cluster.submit(*shaped(cluster, "split", *shape, "load.requests=12"))
+    result = tokenstorm.load(cluster.folder("split"))
+    assert fine(result.exit_code, result.dir), job.stdout
+    server, tokens, gpus = (result.summary[key] for key in ("server", "tokens", "gpus"))
+    written = [(each["role"], each["output_tokens"]) for each in server["replicas"].values()]
+    assert sorted(written) == [("decode", 24), ("decode", 24), ("prefill", 12)]
+    assert (server["prompt_tokens"], server["output_tokens"]) == (tokens["input"], 48)
+    per_gpu = gpus["output_tokens_per_s_per_decode_gpu"], gpus["output_tokens_per_s_per_gpu"]
+    assert (gpus["count"], per_gpu[0] / per_gpu[1]) == (16, pytest.approx(2))
+    assert nothing_left(cluster)
+
+
+def test_a_shape_that_the_cluster_cannot_hold_starts_nothing(cluster):
+    shape = "serve.engine=vllm", "serve.gpus=24", "serve.nodes=3", "cluster.wait=1"
+    job = cluster.submit(*shaped(cluster, "huge", *shape))
+    assert "no room for 1 replica of 8 GPUs on each of 3 nodes" in job.stdout
+    assert nothing_left(cluster)
+
+
+def test_collectors_write_to_shared_storage_and_a_dead_one_loses_only_its_last_seconds(cluster):
+    settings = [cluster.url, *STEADY, "load.duration=7", f"output.dir={cluster.output('shared')}"]
+    cluster.submit(*settings, flags=["--no-wait"])
+    cluster.await_load("shared")
+    (collector,) = cluster.processes("w1", "ray::Collector")
+    collector.kill()
+    killed_at = time.time()
+    wait_for((cluster.folder("shared") / "requests.parquet").exists)
+
+    result, served = tokenstorm.load(cluster.folder("shared")), cluster.served("shared")
+    assert sorted(shard.name[:9] for shard in cluster.folder("shared").glob("shards/*")) == [
+        "node-0000",
+        "node-0001",
+    ]
+    assert cluster.kept_all_before("shared", killed_at)
+    assert served["arrived"][served["from"] == "10.77.0.2"].max() < killed_at + 3
+    assert result.records["client"].value_counts().max() == 70  # the other node's, whole
+    assert result.summary["requests"]["lost"] == 140 - len(result.records) > 0
+    (finding,) = [each for each in result.summary["findings"] if each["code"] == "client_lost"]
+    assert (result.exit_code, "on w1: the node's collector died" in finding["message"]) == (4, True)
+
+
 def test_a_killed_driver_stops_the_load_and_report_recovers_the_run(cluster):
     with cluster.driver("orphaned", cluster.url, *STEADY, "load.duration=100") as outer:
-        (driver,) = [p for p in outer.children(recursive=True) if p.cmdline()[0] == "python"]
+        (driver,) = [
+            p for p in outer.children(recursive=True) if command_of(p).startswith("python ")
+        ]
         driver.kill()
         killed_at = time.time()
         wait_for(

@@ -3,15 +3,17 @@
 import json
 import sys
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
 import pytest
 
-from orchestrator.cluster.engines import command
+from orchestrator.deployment.engines import layout
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.read import build, read_settings
-from tests.support.programs import ROOT, TOKENSTORM, living, started, wait_for
+from tests.support.programs import ROOT, TOKENSTORM, command_of, living, started, wait_for
+from workers.serving.actor import free_port
 
 FAKE = [
     sys.executable,
@@ -32,7 +34,7 @@ def engine(*arguments):
 
 
 def command_for(*settings):
-    return command(build(read_settings(None, settings)).serve)
+    return layout(build(read_settings(None, settings)), None).ranks[0].arguments
 
 
 def test_engine_commands():
@@ -48,14 +50,58 @@ def test_engine_commands():
         "--tensor-parallel-size",
         "4",
         "--enable-metrics",
+        "--enable-cache-report",
+        "--incremental-streaming-output",
         "--x",
         "1.10",
     ]
-    assert command_for("serve.engine=vllm", "serve.model=m", "serve.gpus=8", "serve.args=[-dp, 8]")[
-        3:
-    ] == [*address, "-dp", "8"]
-    with pytest.raises(InputError, match="--port"):
-        command_for("serve.engine=vllm", "serve.model=m", "serve.args=[--port=1]")
+    assert "--enable-prompt-tokens-details" in command_for("serve.engine=vllm", "serve.model=m")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "arguments", "tensor", "counted"),
+    [
+        (8, "-dp, 2", "4", 8),
+        (8, "--data_parallel_size=2, -pp, 2", "2", 8),
+        (8, "--dp-size, 8, --enable-dp-attention", "8", 8),
+        (8, "-dp, 16, -dpl, 8", "1", 8),
+        (8, "-tp, 4, -dp, 2", None, 8),
+        ("null", "-tp, 4, -dp, 2", None, 8),
+        (0, "-tp, 2", None, 0),
+    ],
+)
+def test_every_gpu_that_is_counted_works(gpus, arguments, tensor, counted):
+    settings = ["serve={engine: vllm, model: m}", f"serve.gpus={gpus}", f"serve.args=[{arguments}]"]
+    made = layout(build(read_settings(None, settings)), None)
+    following = dict(pairwise(made.ranks[0].arguments))
+    assert (following.get("--tensor-parallel-size"), made.gpus) == (tensor, counted)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--port=1", "--port"),
+        ("-tp, 2", "serve.gpus is 8, but .* takes 2"),
+        ("-dp, 3", "a multiple of 3"),
+        ("--distributed-executor-backend, ray", "Use mp"),
+        ("--distributed_executor_backend=ray", "Use mp"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(arguments, message):
+    with pytest.raises(InputError, match=message):
+        command_for("serve={engine: vllm, model: m, gpus: 8}", f"serve.args=[{arguments}]")
+
+
+def test_a_servers_port_is_not_one_that_an_outgoing_connection_could_take():
+    first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
+    assert not [port for _ in range(20) if first <= (port := free_port("127.0.0.1")) <= last]
+
+
+def test_a_port_that_is_taken_all_the_same_is_tried_again(run, tmp_path):
+    script = f"""if mkdir {tmp_path}/once; then echo "bind: Address already in use"; exit 1; fi
+      exec "$@" """
+    result = run(None, *engine("sh", "-c", script, "sh", *FAKE), "load.requests=2")
+    assert result.summary["requests"]["ok"] == 2
 
 
 def test_a_server_that_fails_to_start_is_reported_with_its_log_and_without_its_secrets(
@@ -103,7 +149,7 @@ def test_a_server_that_dies_under_load(run):
 def family(driver):
     """The driver's descendants, and the server's, which have left its family."""
     members = [p for p in psutil.process_iter() if p.pid != driver.pid and marked(p, driver)]
-    return {" ".join(p.cmdline()) + f" #{p.pid}": p for p in living(members)}
+    return {f"{command_of(p)} #{p.pid}": p for p in living(members)}
 
 
 def marked(process, driver):
@@ -113,6 +159,7 @@ def marked(process, driver):
         return False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["driver", "ray::ServerActor", "raylet/raylet"])
 def test_no_server_outlives_a_sigkill(victim, tmp_path):
     settings = [*engine(*FAKE), "load.rate=5", "load.duration=100", f"output.dir={tmp_path}/run"]
@@ -129,7 +176,9 @@ def test_no_server_outlives_a_sigkill(victim, tmp_path):
         assert len(ours) == 4
         under = driver.children(recursive=True)
         (
-            driver if victim == "driver" else next(p for p in under if victim in p.cmdline()[0])
+            driver
+            if victim == "driver"
+            else next(p for p in under if victim in command_of(p).split(" ")[0])
         ).kill()
         wait_for(lambda: not living(ours), 60)
         if victim == "ray::ServerActor":

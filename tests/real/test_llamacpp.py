@@ -7,12 +7,14 @@ from pathlib import Path
 import pytest
 
 import tokenstorm
-from orchestrator.capacity.search import search
+from orchestrator.api import bench_of
+from orchestrator.reports.publish import publish
 from orchestrator.run.execute import execute
 from orchestrator.scenario.read import build, read_settings
-from orchestrator.storage import Folder
+from orchestrator.store.folder import Folder
+from orchestrator.study.search import search
 from tests.support.folders import warned
-from tests.support.programs import CACHE, FINE, ROOT, cli, get, program, public_data
+from tests.support.programs import CACHE, ROOT, cli, fine, get, program, public_data
 
 
 def counter(llama, name):
@@ -46,7 +48,7 @@ def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     done = cli(
         "run", f"target.url={llama}", f"dataset.path={path}", *settings, f"output.dir={tmp_path}"
     )
-    assert done.returncode in FINE, done.stderr
+    assert fine(done.returncode, tmp_path), done.stdout + done.stderr
     records = tokenstorm.load(tmp_path).records
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 
@@ -126,7 +128,7 @@ def test_it_can_be_co_scheduled(smol, run):
     assert json.loads(manifest)["servers"][0]["url"].startswith("http://127.0.0.1:")
 
 
-def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, rig, tmp_path):
+def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, resources, tmp_path):
     """With one slot, a second stream waits for a whole answer, which a first token never takes."""
     venv = Path(program("llama-server")).parents[1]
     keys = [
@@ -141,12 +143,23 @@ def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, rig, tmp_p
         "load.requests=3",
         "tokenizer.mode=none",
     ]
-    alone = execute(rig, build(read_settings(None, keys)), Folder.at(str(tmp_path / "alone")))
-    limit = f"slo={{ttft_ms: {alone['latency_ms']['e2e']['p50'] / 2}, attainment: 0.5}}"
+    execute(
+        resources, build(read_settings(None, keys)), Folder.at(str(tmp_path / "alone")), publish
+    )
+    quickest_ms = tokenstorm.load(tmp_path / "alone").table["e2e_ms"].min()
+    limit = f"slo={{ttft_ms: {quickest_ms / 3}, attainment: 0.5}}"
     found = search(
-        rig,
-        build(read_settings(None, [*keys, limit, "search={over: concurrency, max: 2}"])),
+        bench_of(resources),
+        build(read_settings(None, [*keys, limit, "search={over: concurrency, max: 2, budget: 9}"])),
         Folder.at(str(tmp_path / "search")),
     )
     # So few requests bracket the limit, but whether they are enough to pass is up to chance.
-    assert (found["low"], found["high"], found["limited_by"]) == (1, 2, "ttft_ms")
+    assert (found.low, found.high, found.limited_by) == (1, 2, "ttft_ms")
+
+
+def test_agent_sessions_hit_its_cache_as_the_plan_allows(llama, run):
+    agents = "dataset={kind: agent, prefix_tokens: 60, input_tokens: 30,"
+    agents += " agent: {steps: 4, tool_time: 0, subagents: 0}}"
+    sessions = run(llama, agents, "load={concurrency: 1, requests: 10}").summary["sessions"]
+    assert sessions["ideal_cache_hit_share"] > 0.5
+    assert sessions["cache_hit_share"] == pytest.approx(sessions["ideal_cache_hit_share"], abs=0.08)

@@ -5,17 +5,19 @@ import re
 import subprocess
 
 import numpy as np
-import pytest
 
-from orchestrator.capacity.compare import compare
-from orchestrator.capacity.outcomes import read_history
-from orchestrator.capacity.series import Point, Series
 from orchestrator.reports.comparison import comparison_page
 from orchestrator.reports.history import history_report
 from orchestrator.reports.page import write_page
-from orchestrator.reports.series import answer, publish_series
-from orchestrator.run.manifest import DatasetEntry, read_manifest
-from orchestrator.storage import Folder
+from orchestrator.reports.series import publish_series
+from orchestrator.scenario.read import build, read_settings
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import DatasetEntry, read_manifest
+from orchestrator.study.compare import compare
+from orchestrator.study.outcomes import read_history
+from orchestrator.study.search import search
+from orchestrator.study.series import Point, Series
+from tests.support.bench import queue_bench
 from tests.support.folders import START_NS, record, summary_of
 from tests.support.programs import program
 
@@ -63,7 +65,7 @@ def check(folder, tmp_path, charts):
     return body
 
 
-def a_run(path, slower=1, hours=0, ok=300):
+def a_run(path, slower=1, hours=0, ok=300, state="complete"):
     rng = np.random.default_rng(hours)
     records = [
         record(slower * rng.gamma(9, 5, 6).cumsum(), 3.6e6 * hours + 30 * n, dataset=HOSTILE)
@@ -75,7 +77,12 @@ def a_run(path, slower=1, hours=0, ok=300):
     datasets = [DatasetEntry(HOSTILE, "file", HOSTILE, 1, False, None)]
     settings = ["slo.ttft_ms=200", "slo.attainment=0.9", f"output.labels.a={HOSTILE}"]
     summary_of(
-        path, records, *settings, datasets=datasets, start_ns=START_NS + hours * 3600 * 10**9
+        path,
+        records,
+        *settings,
+        datasets=datasets,
+        state=state,
+        start_ns=START_NS + hours * 3600 * 10**9,
     )
 
 
@@ -98,44 +105,37 @@ def test_a_failed_run_and_an_empty_one(tmp_path):
     assert "The run is incomplete" in check(tmp_path / "empty", tmp_path, charts=0)
 
 
-@pytest.mark.parametrize("kind", ["sweep", "search"])
-def test_a_series(kind, tmp_path):
-    folder, points = Folder.at(str(tmp_path / kind)), []
-    for rate in (1, 2, 3):
-        a_run(tmp_path / kind / str(rate), slower=rate)
-        points.append(
-            Point(str(rate), {"variant": HOSTILE, "load.rate": rate}, dir=str(rate), exit_code=0)
+def test_a_sweep_draws_every_point_and_its_points_share_one_plotly(tmp_path):
+    folder, points = Folder.at(str(tmp_path / "sweep")), []
+    folder.write("series.json", b"{}")
+    for rate, code in ((1, 0), (2, 3), (3, 4)):
+        a_run(
+            tmp_path / "sweep" / str(rate),
+            slower=rate,
+            state="running" if code == 4 else "complete",
         )
+        settings = {"variant": HOSTILE, "load.rate": rate}
+        points.append(Point(str(rate), settings, dir=str(rate), exit_code=code))
     scenario = read_manifest(folder / "1").scenario
-    folder.write_json(
-        "series.json",
-        Series(kind=kind, scenario=scenario, start_ns=START_NS, finished=True, points=points),
+    scenario.slo.tpot_ms = 100
+    series = Series(
+        kind="sweep", scenario=scenario, start_ns=START_NS, finished=True, points=points
     )
-    if kind == "search":
-        found = {
-            "over": "rate",
-            "capacity": 2,
-            "low": 2,
-            "high": 3,
-            "limited_by": "ttft_ms",
-            "limits": {"ttft_ms": 200},
-        }
-        found |= {
-            "attainment": 0.9,
-            "output_tokens_per_s": 12,
-            "gpus": 8,
-            "capacity_per_gpu": 0.25,
-            "exit_code": 0,
-        }
-        folder.write_json("capacity.json", found | {"answer": answer(found)})
+    folder.write_json("series.json", series)
     publish_series(folder)
     body = check(folder.path, tmp_path, charts=3)
-    assert ('href="./2/report.html"' in body, ">knee<" in body, ">SLO<" in body) == (
-        True,
-        True,
-        True,
-    )
-    assert ("Capacity: 2 requests/s" in body) == (kind == "search")
+    wanted = ['href="./2/report.html"', ">Pareto front<", ">SLO: TPOT", ">3/s<", ">in doubt<"]
+    assert [text for text in wanted if text not in body] == []
+    assert (tmp_path / "sweep/2/report.html").stat().st_size < 300_000
+    check(tmp_path / "sweep/2", tmp_path, charts=6)
+
+
+def test_a_search(tmp_path):
+    scenario = build(read_settings(None, ["slo.ttft_ms=1000", "search.budget=2m"]))
+    found = search(queue_bench(10, 0.48, 0.5), scenario, folder := Folder.at(f"{tmp_path}/search"))
+    publish_series(folder)
+    body = check(folder.path, tmp_path, charts=3)
+    assert body.index("The limit itself is about") < body.index(f">estimate {found.estimate:.1f}<")
 
 
 def test_a_history_and_a_comparison(tmp_path):

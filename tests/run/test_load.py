@@ -12,9 +12,10 @@ import psutil
 import pytest
 
 from orchestrator.errors import InputError
+from orchestrator.run import drive
 from tests.support.folders import warned
-from tests.support.programs import FINE
-from tests.support.server import DONE, token, usage
+from tests.support.programs import fine
+from tests.support.server import DONE, event, token, usage
 
 
 def adds_up(summary):
@@ -71,6 +72,16 @@ def test_there_is_no_hidden_limit_on_open_streams(serve, run):
     server = serve(handler)
     summary = run(server, "target.check=false", "load.concurrency=101", "load.requests=101").summary
     assert (summary["requests"]["ok"], summary["streams"]["open"]["max"]) == (101, 101)
+
+
+def test_the_time_that_it_takes_to_open_the_slots_is_our_lag(serve, run):
+    server = serve(lambda exchange: exchange.stream(1, 2))
+    stages = "load.stages=[{concurrency: 8, duration: 0.5}, {concurrency: 12, duration: 1}]"
+    result = run(server, "target.check=false", stages)
+    due_ns = sorted(result.records["due_ns"] - result.summary["start_ns"])
+    assert due_ns[:8] == [0] * 8
+    assert due_ns[8:] == [due_ns[8]] * 4
+    assert due_ns[8] >= 500_000_000
 
 
 def test_a_slot_is_refilled_without_waiting_for_the_others(serve, run):
@@ -232,7 +243,7 @@ def test_cancelling(when, serve, run):
     else:
         assert chunks.median() == (3 if "chunks" in when else pytest.approx(2, abs=1))
     assert (result.summary["slo"]["attainment"], result.summary["failure_share"]) == (1, 0)
-    assert result.exit_code in FINE
+    assert fine(result.exit_code, result.dir)
 
 
 def test_choices_are_timed_apart(serve, run):
@@ -282,16 +293,16 @@ def test_a_server_that_sheds_load_is_a_result(serve, run):
 
     result = run(serve(handler), "load.rate=10", "load.duration=3")
     assert (result.summary["state"], result.summary["requests"]["ok"]) == ("complete", 3)
-    assert result.exit_code in FINE
+    assert fine(result.exit_code, result.dir)
 
 
-def test_a_client_that_stalls_again_and_again_makes_the_run_invalid(serve, run, rig):
+def test_a_client_that_stalls_again_and_again_makes_the_run_invalid(serve, run, resources):
     done = threading.Event()
 
     def stall():
         while not done.wait(0.2):
             if server.load:
-                pid = rig._clients.members[0].pid
+                pid = resources.clients.members[0].pid
                 os.kill(pid, signal.SIGSTOP)
                 time.sleep(0.2)
                 os.kill(pid, signal.SIGCONT)
@@ -304,25 +315,20 @@ def test_a_client_that_stalls_again_and_again_makes_the_run_invalid(serve, run, 
     finally:
         done.set()
         staller.join()
-    reasons = result.summary["validity"]["reasons"]
-    assert [reason.partition(":")[0] for reason in reasons] == [
-        "Send lag",
-        "Merged reads",
-        "Loop lag",
-    ]
-    assert all("More clients are needed" in reason for reason in reasons)
-    assert result.exit_code == 4
+    (finding,) = [each for each in result.summary["findings"] if each["severity"] == "invalid"]
+    assert (finding["code"], result.exit_code) == ("client_starved", 4)
+    assert ("Send lag" in finding["message"], "Merged reads" in finding["message"]) == (True, True)
 
 
-def test_running_out_of_files_is_our_fault(serve, run, rig):
+def test_running_out_of_files_is_our_fault(serve, run, resources):
     server = serve(lambda exchange: exchange.stream(1, 1))
     run(server, "target.check=false", "load.requests=1")
-    client = psutil.Process(rig._clients.members[0].pid)
+    client = psutil.Process(resources.clients.members[0].pid)
     try:
         client.rlimit(psutil.RLIMIT_NOFILE, (client.num_fds() + 15,) * 2)
         result = run(server, "target.check=false", "load.rate=200", "load.requests=50")
     finally:
-        rig.stop_clients()
+        resources.stop_clients()
     assert set(result.records["status"]) == {"ok", "client_error"}
     assert "ulimit -n" in " ".join(result.summary["validity"]["reasons"])
     assert result.exit_code == 4
@@ -335,10 +341,10 @@ def test_more_streams_than_open_files_is_refused_before_the_start(serve, run):
     assert not server.load
 
 
-def test_a_killed_client_loses_its_requests_and_the_others_carry_on(serve, run, rig):
+def test_a_killed_client_loses_its_requests_and_the_others_carry_on(serve, run, resources):
     async def handler(exchange):
         if exchange.index == 61:
-            os.kill(rig._clients.members[1].pid, signal.SIGKILL)
+            os.kill(resources.clients.members[1].pid, signal.SIGKILL)
         await exchange.stream()
 
     server = serve(handler)
@@ -382,10 +388,12 @@ def test_a_failed_turn_ends_its_conversation(serve, run):
     async def handler(exchange):
         exchange.reply(500, "no")
 
-    counts = run(
-        serve(handler), "target.check=false", "dataset.turns=2", "load.requests=2"
-    ).summary["requests"]
-    assert (counts["planned"], counts["http_error"], counts["unsent"]) == (2, 1, 1)
+    summary = run(
+        serve(handler), "target.check=false", "dataset.turns=3", "load.requests=3"
+    ).summary
+    counts = summary["requests"]
+    assert (counts["planned"], counts["http_error"], counts["unsent"]) == (3, 1, 2)
+    assert warned(summary, "2 later turns went unsent")
 
 
 def test_stages_of_concurrency(serve, run):
@@ -422,3 +430,67 @@ def test_a_mix_sends_each_tenant_its_own_model(serve, run):
         == 100 - groups["dataset"]["code"]["requests"]
         < 90
     )
+
+
+@pytest.mark.parametrize("load", ["load.concurrency=4", "load.rate=80"])
+@pytest.mark.parametrize("length", ["load.duration=1", "load.requests=25"])
+def test_the_warm_up_goes_by_each_turns_due_time(load, length, serve, run):
+    result = run(
+        serve(), "dataset.turns=20", "load.think_time=0.05", "load.warmup=0.5", load, length
+    )
+    records, counts = result.records, result.summary["requests"]
+    assert list(records["warmup"]) == list(
+        records["due_ns"] < result.summary["start_ns"] + 500_000_000
+    )
+    assert (records.groupby("conversation")["warmup"].nunique() == 2).any()
+    assert counts["ok"] == (~records["warmup"]).sum() > 0
+    if "requests" in length:
+        assert (counts["planned"], counts["ok"]) == (25, 25)
+    assert fine(result.exit_code, result.dir)
+
+
+def test_rows_that_the_warm_up_used_count_as_reused(serve, run, tmp_path):
+    (tmp_path / "rows.txt").write_text("\n".join(f"row {n}" for n in range(6)))
+    keys = [f"dataset.path={tmp_path}/rows.txt", "load.concurrency=2"]
+    assert warned(run(serve(), *keys, "load.warmup=0.5").summary, "so it is reused")
+    assert not warned(run(serve(), *keys).summary, "so it is reused")
+
+
+@pytest.mark.parametrize(
+    ("delta", "kept"),
+    [
+        ({"reasoning_content": "Hm, tea"}, "Hm, tea"),
+        ({"tool_calls": [{"function": {"name": "brew", "arguments": "{}"}}]}, "brew{}"),
+        ({"content": "\n"}, "..."),
+        ({}, "..."),
+    ],
+)
+def test_no_empty_message_enters_a_conversation(delta, kept, serve, run):
+    async def handler(exchange):
+        reply = event({"choices": [{"delta": delta, "finish_reason": "length"}]})
+        exchange.reply(200, reply + usage(9, 2) + DONE)
+
+    server = serve(handler)
+    run(server, "dataset.turns=2", "load.requests=2")
+    assert server.load[1].body["messages"][1] == {"role": "assistant", "content": kept}
+
+
+def test_a_stage_behind_a_cap_offers_its_planned_rate_and_is_called_overloaded(serve, run):
+    server = serve(lambda exchange: exchange.stream(1, 0.2))
+    keys = ["load.stages=[{rate: 50, duration: 2}]", "load.concurrency=2", "load.arrivals=constant"]
+    summary = run(server, *keys).summary
+    assert summary["groups"]["stage"]["1"]["throughput"]["offered_per_s"] == 50
+    assert (summary["overload"]["shown_by"], summary["overload"]["stage"]) == ("cap", 1)
+
+
+def test_clocks_are_read_however_long_a_round_takes(serve, run, monkeypatch):
+    monkeypatch.setattr(drive, "_CLOCK_EVERY_S", 0.2)
+    exchange = drive.Drive._exchange
+
+    def slowly(*arguments, **options):
+        exchange(*arguments, **options)
+        time.sleep(0.8)
+
+    monkeypatch.setattr(drive.Drive, "_exchange", slowly)
+    result = run(serve(), "load.rate=5", "load.duration=3")
+    assert len(result._folder.read_json("manifest.json")["clients"][0]["clock_readings"]) >= 4

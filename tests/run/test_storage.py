@@ -13,7 +13,7 @@ from pyarrow import fs
 
 import tokenstorm
 from orchestrator.errors import InputError, StorageError
-from orchestrator.storage import Folder
+from orchestrator.store.folder import Folder
 from tests.support.programs import cli, free_port, need_root, program, started, wait_for
 
 

@@ -49,13 +49,13 @@ async def play(exchange, framing="chunked"):
 
 
 @pytest.mark.parametrize("framing", ["chunked", "close", "gzip", "tls"])
-def test_every_scripted_case(framing, serve, run, tmp_path):
-    tls, settings = None, []
+def test_every_scripted_case(framing, transport, serve, run, tmp_path):
+    tls, settings = None, [f"cluster.transport={transport}"]
     if framing == "tls":
         authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
         authority.issue_cert("127.0.0.1").configure_cert(tls)
         authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-        settings = [f"target.ca_file={tmp_path}/ca.pem"]
+        settings += [f"target.ca_file={tmp_path}/ca.pem"]
     server = serve(lambda exchange: play(exchange, framing), tls=tls)
     settings += [
         "target.check=false",
@@ -63,7 +63,9 @@ def test_every_scripted_case(framing, serve, run, tmp_path):
         "load.rate=50",
         f"load.requests={len(CASES)}",
     ]
-    records = run(server, *settings).records
+    result = run(server, *settings)
+    records = result.records
+    assert result._folder.read_json("manifest.json")["transport"] == transport
 
     for case, exchange, (_, record) in zip(CASES, server.load, records.iterrows(), strict=True):
         expect, name = case["expect"], case["name"]
@@ -82,7 +84,10 @@ def test_every_scripted_case(framing, serve, run, tmp_path):
         if expect.get("tpot_ms"):
             took_s = (record["last_token_ns"] - record["first_token_ns"]) / 1e9
             scripted_s = expect["tpot_ms"] * (record["output_tokens"] - 1) / 1000
-            assert took_s == pytest.approx(scripted_s, abs=0.045), name
+            late_s = [
+                at - w[0] / 1000 for at, w in zip(exchange.written, case["writes"], strict=True)
+            ]
+            assert took_s == pytest.approx(scripted_s, abs=0.045 + max(late_s) - min(late_s)), name
 
 
 def test_noise_never_stops_a_run(serve, run):
@@ -100,10 +105,10 @@ def test_noise_never_stops_a_run(serve, run):
 
 
 def test_a_stalled_client_still_gets_the_true_time_of_a_first_token_that_comes_with_the_head(
-    serve, run, rig
+    serve, run, resources
 ):
     async def handler(exchange):
-        pid = rig._clients.members[0].pid
+        pid = resources.clients.members[0].pid
         os.kill(pid, signal.SIGSTOP)
         try:
             exchange.head()
@@ -164,3 +169,22 @@ def test_a_body_that_stays_open_after_the_end_marker(serve, run):
     records = run(serve(handler), "load.requests=6").records
     assert list(records["status"]) == ["ok"] * 6
     assert (records["started_ns"] - records["ready_ns"]).median() < 25e6  # the wait is not our lag
+
+
+def test_empty_chunks_during_prefill_do_not_stop_the_clock(serve, run):
+    async def handler(exchange):
+        exchange.head()
+        for _ in range(3):
+            exchange.write(token(""))
+            await asyncio.sleep(0.1)
+        for _ in range(4):
+            exchange.write(token("a"))
+            await asyncio.sleep(0.02)
+        exchange.write(token(None, "length") + usage(16, 4) + DONE)
+        exchange.end()
+
+    summary = run(
+        serve(handler), "load.requests=4", "load.concurrency=4", "slo.ttft_ms=250"
+    ).summary
+    assert (summary["latency_ms"]["ttft"]["p50"] >= 300, summary["slo"]["attainment"]) == (True, 0)
+    assert summary["latency_ms"]["itl"]["count"] == 4 * 3

@@ -1,13 +1,20 @@
 """Run folders made by hand, so that the right figures are known."""
 
+import zlib
 from array import array
+from functools import cache
 
+import msgspec
+import pyarrow as pa
+
+from orchestrator.reducer.reduce import analyse
+from orchestrator.reducer.summarise import summarise
 from orchestrator.reports.publish import publish
-from orchestrator.run.manifest import MANIFEST, ClientEntry, DatasetEntry, Manifest
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.scenario.secrets import masked
-from orchestrator.storage import Folder
-from workers.records import SHARD_HEADER, Record, encode, to_batch
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import MANIFEST, ClientEntry, DatasetEntry, Manifest
+from workers.model.record import SHARD_HEADER, Record, encode, to_batch
 
 START_NS = 1_800_000_000 * 10**9
 
@@ -30,26 +37,54 @@ def record(chunks_ms, due_ms=0, lag_ms=0, wait_ms=0, end_ms=None, **fields):
     return Record(due_ns=due_ns, ready_ns=due_ns + ns(wait_ms), **known | times | fields)
 
 
-def write_run(path, records, /, *overrides, per_shard=10**9, **manifest):
-    folder = Folder.at(str(path))
-    clients = 1 + max((each.client for each in records), default=0)
+def manifest_of(records, /, *overrides, **given):
     for index, each in enumerate(records):
         each.request_index, each.request_id = index, f"r-{index}"
-    for client in range(clients):
-        own = [each for each in records if each.client == client]
-        for at in range(0, len(own), per_shard):
-            message = encode(to_batch(own[at : at + per_shard]))
-            folder.write(f"shards/client-{client}-{at}.arrow", SHARD_HEADER + message)
+    clients = 1 + max((each.client for each in records), default=0)
     defaults = {
         "run_id": "r",
         "state": "complete",
-        "scenario": masked(build(read_settings(None, overrides))),
+        "scenario": _scenario(overrides),
         "start_ns": START_NS,
         "datasets": [DatasetEntry(None, "file", "m", 1, False, None)],
         "clients": [ClientEntry(client, "node", 1) for client in range(clients)],
     }
-    folder.write_json(MANIFEST, Manifest(**defaults | manifest))
+    return Manifest(**defaults | given)
+
+
+@cache
+def _scenario(overrides):
+    return masked(build(read_settings(None, overrides)))
+
+
+def write_run(path, records, /, *overrides, per_shard=10**9, **given):
+    folder, manifest = Folder.at(str(path)), manifest_of(records, *overrides, **given)
+    for client in {each.client for each in records}:
+        own = [each for each in records if each.client == client]
+        for at in range(0, len(own), per_shard):
+            data = SHARD_HEADER + encode(to_batch(own[at : at + per_shard]))
+            folder.write(f"shards/client-{client}-{at}.arrow", data)
+            manifest.shards[f"client-{client}-{at}.arrow"] = zlib.crc32(data)
+    folder.write_json(MANIFEST, manifest)
     return folder
+
+
+def analysis_of(records, /, *overrides, **given):
+    """With no folder, for tests that need many runs."""
+    manifest = manifest_of(records, *overrides, **given)
+    return analyse(manifest, [pa.Table.from_batches([to_batch(records)])])
+
+
+def judged(records, /, *overrides, **given):
+    return summarise(analysis_of(records, *overrides, **given))
+
+
+def as_json(summary):
+    return msgspec.json.decode(msgspec.json.encode(summary))
+
+
+def codes(summary):
+    return {finding["code"] for finding in as_json(summary)["findings"]}
 
 
 def summary_of(path, records, /, *overrides, **manifest):
@@ -57,4 +92,4 @@ def summary_of(path, records, /, *overrides, **manifest):
 
 
 def warned(summary, words):
-    return any(words in warning for warning in summary["validity"]["warnings"])
+    return any(words in warning for warning in as_json(summary)["validity"]["warnings"])

@@ -2,33 +2,33 @@
 
 import msgspec
 
-from orchestrator.run.rig import Rig
+from orchestrator.run.resources import Resources
+from orchestrator.run.setup import Setup
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.workload.feed import Feed
 from orchestrator.workload.plan import Plan
-from workers.orders import Conversation
+from orchestrator.workload.size import size_of
+from workers.model.session import Session
 
 
 def plan_of(*overrides):
     scenario = build(read_settings(None, ["dataset.salt=s", *overrides]))
-    with Rig(offline=True) as rig:
-        return Plan(scenario, rig.datasets(scenario))
+    return Plan(scenario, Setup(scenario, Resources(), offline=True).datasets)
 
 
 def fed(plan, client=0, clients=1):
     """Every conversation that a client is given."""
-    feed, talks = Feed(plan, plan.size(clients), client, clients), []
+    feed, sessions = Feed(plan, size_of(plan, clients), client, clients), []
     while True:
-        for block in feed.top_up(len(talks), 1e7, 1):
+        for block in feed.next_block(len(sessions), 1e7):
             if block is None:
-                return talks
-            talks += msgspec.msgpack.decode(block, type=list[Conversation])
+                return sessions
+            sessions += msgspec.msgpack.decode(block, type=list[Session])
 
 
 def prompts(plan, salt="s"):
     corpus = plan.datasets[0].corpus
     corpus = corpus and msgspec.structs.replace(corpus, salt=salt)
-    turns = [turn for talk in fed(plan) for turn in talk.turns]
-    return [
-        corpus.compose(turn.passages) if corpus else turn.prompt or turn.messages for turn in turns
-    ]
+    steps = [step for session in fed(plan) for step in session.steps]
+    texts = [step.parts[0] if isinstance(step.parts[0], str) else step.parts for step in steps]
+    return [corpus.compose(step.parts) for step in steps] if corpus else texts

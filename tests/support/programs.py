@@ -1,5 +1,6 @@
 """Running tokenstorm and other programs as processes."""
 
+import json
 import os
 import shutil
 import socket
@@ -19,7 +20,14 @@ TOKENSTORM = [sys.executable, "-m", "orchestrator"]
 # See scripts/fetch-test-servers.
 CACHE = Path(os.environ.get("TOKENSTORM_TEST_CACHE", ROOT / ".cache"))
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "AWS_EC2_METADATA_DISABLED": "true"}
-FINE = (0, 4)  # a machine that is busy with other work may rightly call any timing invalid
+
+
+def fine(exit_code, folder):
+    """Exit 0; or exit 4 only because a busy machine held our clients up, in every run in `folder`."""
+    summaries = [json.loads(path.read_text()) for path in Path(folder).rglob("summary.json")]
+    grave = {f["code"] for s in summaries for f in s["findings"] if f["severity"] != "warning"}
+    lagged = bool(grave) and grave <= {"client_saturated", "client_starved"}
+    return bool(summaries) and (exit_code == 0 or (exit_code == 4 and lagged))
 
 
 def need(found, what):
@@ -83,6 +91,14 @@ def living(processes):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return [process for process in processes if alive(process)]
+
+
+def command_of(process):
+    """Its words, joined; empty if it has ended, as any process may have since it was listed."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
 
 
 def free_port():

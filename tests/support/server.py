@@ -80,7 +80,9 @@ class Exchange:
         self.writer.transport.abort()
 
     async def stream(self, tokens=None, first_s=0.02, gap_s=0.005, counted=True, **headers):
-        tokens = tokens or self.body.get("max_tokens") or 4
+        tokens = (
+            tokens or self.body.get("max_tokens") or self.body.get("max_completion_tokens") or 4
+        )
         self.head(**headers)
         for position in range(tokens):
             await asyncio.sleep(gap_s if position else first_s)
@@ -93,14 +95,14 @@ class Exchange:
 class Server:
     """`handler` answers the load and the probe; `routes` maps any other path to a JSON body."""
 
-    def __init__(self, handler=Exchange.stream, routes=None, host="127.0.0.1", tls=None):
+    def __init__(self, handler=Exchange.stream, routes=None, host="127.0.0.1", tls=None, port=0):
         self.seen = []
         self.connections = 0
         self._handler, self._routes = handler, routes or {}
         self._writers = set()
         self._loop = asyncio.new_event_loop()
         self._listener = self._loop.run_until_complete(
-            asyncio.start_server(self._serve, host, 0, ssl=tls, backlog=1024, limit=1 << 20)
+            asyncio.start_server(self._serve, host, port, ssl=tls, backlog=1024, limit=1 << 20)
         )
         self.port = self._listener.sockets[0].getsockname()[1]
         self.url = f"http{'s' if tls else ''}://{f'[{host}]' if ':' in host else host}:{self.port}"
@@ -143,9 +145,9 @@ class Server:
                 headers = {k.lower(): v for k, _, v in (line.partition(": ") for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
                 method, path, _ = first.split()
-                exchange = Exchange(
-                    method, path, headers, json.loads(body or "{}"), writer, reader, reused
-                )
+                form = headers.get("content-type", "").startswith("multipart")
+                body = {"form": body} if form else json.loads(body or "{}")
+                exchange = Exchange(method, path, headers, body, writer, reader, reused)
                 if exchange.id or method == "CONNECT":
                     self.seen.append(exchange)
                     await self._handler(exchange)

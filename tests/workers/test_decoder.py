@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tests.support.programs import FIXTURES
 from tests.support.server import DONE, event, token, usage
 from workers.dialects import DIALECTS
-from workers.wire.decoder import Decoder
+from workers.dialects.decoder import Decoder
+from workers.transport.connection import Reads
 
 CASES = json.loads((FIXTURES / "stream_cases.json").read_text("utf-8"))
 CAPTURES = sorted(path for path in (FIXTURES / "captures").iterdir() if "metrics" not in path.name)
@@ -27,7 +28,7 @@ def decode(*reads, api="chat", clean=True, limit=1 << 27):
     decoder = Decoder(DIALECTS[api], limit)
     for position, data in enumerate(reads):
         if decoder.outcome is None:
-            decoder.feed([data], [position])
+            decoder.feed(Reads.of([data], [position], [0]))
     decoder.close(clean=clean)
     return decoder
 
@@ -79,39 +80,6 @@ def test_a_scripted_stream_means_the_same_however_it_is_cut(case, chunk_cuts, re
 def test_a_recorded_response_means_the_same_however_it_is_cut(path, cuts):
     data = path.read_bytes()
     assert meaning(decode(*cut(data, cuts))) == meaning(decode(data))
-
-
-token_events = st.sampled_from(
-    [token("a"), token(" b\n"), token(""), event({"choices": [{"text": "c"}]})] * 6
-    + [event({"choices": [{"delta": {name: "hm"}}]}) for name in ("reasoning", "reasoning_content")]
-    * 3
-    + [token(None), token("d", index=1), token("e", "stop"), usage(1, 2), DONE, ": ping\n\n"]
-    + [token("f") + token("g"), token("h")[:30], token("i")[30:], token("j").replace(" ", "\r", 1)]
-    + [event({"choices": [{"delta": {"content": "k", "reasoning": "hm"}}]}), event({"error": "no"})]
-)
-
-
-@settings(max_examples=1000)
-@given(
-    st.lists(st.tuples(token_events, st.integers(1, 4)), max_size=8),
-    st.integers(2, 6),
-    st.booleans(),
-    st.lists(st.integers(2, 12), max_size=3),
-)
-def test_reads_decoded_in_batches_mean_the_same_as_one_by_one(runs, size, ended, merged):
-    events = [token("first"), *(each for each, times in runs for _ in range(times))]
-    reads = [HEAD, *(chunked(each, head=b"", end=b"") for each in events), *[b"0\r\n\r\n"] * ended]
-    for at in merged:
-        if at < len(reads):
-            reads[at : at + 2] = [b"".join(reads[at : at + 2])]
-    batched = Decoder(DIALECTS["chat"], 1 << 20)
-    for at in range(0, len(reads), size):
-        batched.feed(reads[at : at + size], list(range(len(reads)))[at : at + size])
-    batched.close(clean=True)
-    single = decode(*reads)
-    assert meaning(batched) == meaning(single)
-    assert (batched.reply.chunk_ns, batched.overtaken) == (single.reply.chunk_ns, single.overtaken)
-    assert batched.reply.first_answer_ns == single.reply.first_answer_ns
 
 
 json_values = st.recursive(
@@ -324,5 +292,142 @@ def test_tokens_per_chunk_come_from_running_usage_or_token_ids():
 )
 def test_a_choice_that_never_began(ending, status):
     decoder = Decoder(DIALECTS["chat"], 1 << 20, choices=2)
-    decoder.feed([chunked(token("a", "stop"), ending)], [0])
+    decoder.feed(Reads.of([chunked(token("a", "stop"), ending)], [0], [0]))
     assert decoder.outcome[0] == status
+
+
+@pytest.mark.parametrize(
+    ("script", "tokens", "dropped"),
+    [
+        ("_________.__________._________.xxxx", 4, [0, 1, 2]),
+        ("_________.__________._________.xxxx", 5, [0, 1, 2]),  # an unseen end-of-text token
+        (".________________.________________xx", 9, [0, 1]),  # several tokens a chunk
+        (".________________.________________xxx", None, [0, 1]),
+        ("xx.x.xxxxx.x", 9, [2, 4, 10]),  # signs of life between tokens
+        ("...xx", 5, []),  # an emoji
+        ("...xx", 6, []),
+        ("...xx", None, []),
+        (".___________________xxx", 4, []),
+        ("......", 4, [0, 1]),
+    ],
+)
+@pytest.mark.parametrize("at_once", [False, True])
+def test_an_empty_chunk_is_a_token_only_where_there_is_room_for_it(
+    script, tokens, dropped, at_once
+):
+    """Each character is 20 ms: a token, an empty chunk, or nothing."""
+    sent = {20_000_000 * n: token({"x": "a", ".": ""}[c]) for n, c in enumerate(script) if c != "_"}
+    sent[10**10] = FINISH + (usage(1, tokens) if tokens else "") + DONE
+    reads, decoder = (
+        [HEAD, *(chunked(each, head=b"", end=b"") for each in sent.values())],
+        Decoder(DIALECTS["chat"], 1 << 20),
+    )
+    times = [0, *sent]
+    for part in (
+        [slice(0, 2), slice(2, -1), slice(-1, None)]
+        if at_once
+        else map(slice, range(len(reads)), range(1, 99))
+    ):
+        decoder.feed(Reads.of(reads[part], times[part], times[part]))
+    assert decoder.reply.no_tokens() == dropped
+
+
+def test_an_empty_chunk_that_running_usage_does_not_count_is_no_token():
+    def counted(text, tokens):
+        return event(
+            {"choices": [{"delta": {"content": text}}], "usage": {"completion_tokens": tokens}}
+        )
+
+    reply = decode(chunked(counted("", 0), counted("", 1), counted("a", 3), FINISH, DONE)).reply
+    assert (list(reply.chunk_tokens), len(reply.chunk_ns), reply.no_tokens()) == ([1, 2], 2, [])
+
+
+@pytest.mark.parametrize(
+    ("reason", "status"),
+    [
+        (reason, "stream_error")
+        for reason in (
+            "timeout",
+            "insufficient_system_resource",
+            "time_limit",
+            "TIMEOUT",
+            "canceled",
+            "network_error",
+        )
+    ]
+    + [(reason, "ok") for reason in ("eos_token", "token_limit", "content_filter", "tool_calls")]
+    + [("not_finished", "truncated")],
+)
+def test_finish_reasons(reason, status):
+    assert decode(chunked(token("a"), token("b", reason))).outcome[0] == status
+
+
+PLAIN = {"prompt_tokens": 9, "completion_tokens": 5}
+STOP = {"delta": {}, "finish_reason": "stop"}
+
+
+@pytest.mark.parametrize(
+    ("last", "counts"),
+    [
+        (
+            {"usage": PLAIN | {"prompt_cache_hit_tokens": 4, "prompt_tokens_details": {}}},
+            (9, 5, 4, None),
+        ),
+        ({"usage": PLAIN | {"cached_tokens": 4}}, (9, 5, 4, None)),
+        ({"usage": PLAIN | {"num_cached_tokens": 4}}, (9, 5, 4, None)),
+        ({"usage": PLAIN | {"cache_read_input_tokens": 4, "total_tokens": 18}}, (13, 5, 4, None)),
+        ({"usage": PLAIN, "timings": {"cache_n": 4}}, (9, 5, 4, None)),
+        (
+            {"usage": PLAIN | {"reasoning_tokens": 2, "completion_tokens_details": {}}},
+            (9, 5, None, 2),
+        ),
+        ({"usage": PLAIN | {"reasoning_tokens": 2, "total_tokens": 14}}, (9, 5, None, 2)),
+        ({"usage": PLAIN | {"reasoning_tokens": 2, "total_tokens": 16}}, (9, 7, None, 2)),
+        ({"usage": PLAIN | {"total_tokens": 44}}, (9, 35, None, 30)),
+        ({"usage": {"input_tokens": 9, "output_tokens": 5}}, (9, 5, None, None)),
+        ({"x_groq": {"usage": PLAIN}}, (9, 5, None, None)),
+        ({"choices": [STOP | {"usage": PLAIN}]}, (9, 5, None, None)),
+    ],
+)
+def test_each_servers_spelling_of_usage(last, counts):
+    reply = decode(chunked(token("a"), event({"choices": [STOP]} | last), DONE)).reply
+    assert (
+        reply.input_tokens,
+        reply.output_tokens()[0],
+        reply.cached_tokens,
+        reply.reasoning_tokens,
+    ) == counts
+
+
+def test_anthropics_thinking_tokens():
+    told = {"output_tokens": 9, "output_tokens_details": {"thinking_tokens": 7}}
+    last = event({"type": "message_delta", "delta": {"stop_reason": "end_turn"}, "usage": told})
+    assert decode(chunked(last), api="messages").reply.reasoning_tokens == 7
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "custom_tool_call_input",
+        "mcp_call_arguments",
+        "code_interpreter_call_code",
+        "shell_call_command",
+    ],
+)
+def test_every_kind_of_tool_call_is_output(kind):
+    reply = decode(
+        chunked(event({"type": f"response.{kind}.delta", "delta": "ls"})), api="responses"
+    ).reply
+    assert (len(reply.chunk_ns), reply.first_answer_ns, reply.choices[0].other) == (1, 0, b"ls")
+
+
+def test_the_limit_is_on_what_is_held_and_not_on_what_is_repeated():
+    def so_far(tokens):
+        meta = {"completion_tokens": tokens, "finish_reason": "length" if tokens == 600 else None}
+        return chunked(event({"text": " tea" * tokens, "meta_info": meta}), head=b"", end=b"")
+
+    reads = [HEAD, *map(so_far, range(1, 601)), b"0\r\n\r\n"]
+    assert sum(map(len, reads)) > 10 * 65536
+    assert decode(*reads, api="sglang", limit=65536).outcome == ("ok", None)
+    endless = [chunked(token("tea " * 99), head=b"", end=b"")] * 600
+    assert decode(HEAD, *endless, limit=65536).outcome[0] == "stream_error"

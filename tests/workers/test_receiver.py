@@ -1,91 +1,284 @@
-"""The receive path, in this process, so that tests can hold it up or take parts of it away."""
+"""Both transports, in this process, so that tests can hold them up or take parts of them away."""
 
 import asyncio
+import ctypes
 import select
 import socket
+import ssl
 import time
 
 import msgspec
+import numpy as np
+import pytest
+import trustme
 
-from workers.load import ticker
-from workers.load.client import Client
-from workers.orders import Conversation, Dataset, Endpoint, Limits, Orders, Target, Turn
-from workers.records import decode
-from workers.wire import pool
-from workers.wire.receiver import Connection, Receiver
+from scripts.benchmarks.referee import referee
+from tests.support.programs import program
+from tests.support.server import DONE, token
+from tests.support.transports import need_compiled
+from tests.workers.test_decoder import CAPTURES
+from tests.workers.test_decoder import decode as decode_whole
+from tests.workers.test_repeats import by_chunk
+from workers.client import request, ticker
+from workers.client.client import Client
+from workers.client.counters import Counters
+from workers.model.assignment import Assignment, Sender, Stage
+from workers.model.record import decode
+from workers.model.session import Session, Step
+from workers.model.target import Endpoint, Limits, Target
+from workers.transport import dial
+from workers.transport.receiver import Receiver
 
 
-def send(server, requests, meanwhile=None, **options):
-    """The tally and the records of a client that sends all its requests at once."""
+def send(server, requests, transport, meanwhile=None, tokens=None, in_turn=False, **options):
+    """The counts and the records of a client that sends its requests all at once, or in turn."""
     target = Target([Endpoint(f"{server.url}/v1/chat/completions", "it")], **options)
-    plan = [Conversation(n, n, 0, 0, [Turn(prompt="p")]) for n in range(requests)]
+    steps = [Step(["p"], None, tokens)]
+    plan = [Session(n, n, None if in_turn else 0, steps) for n in range(requests)]
+    how = {"closed_loop": True, "stages": [Stage(0, 1, 1, 1)]} if in_turn else {}
 
     async def run():
-        client = Client(Orders("r", target, [Dataset()]))
+        client = Client(
+            Assignment(
+                "r", target, [Sender()], compiled=transport == "compiled", keep_text=True, **how
+            )
+        )
         client.supply([msgspec.msgpack.encode(plan), None])
         await asyncio.gather(
             client.run(time.monotonic_ns()), meanwhile(client) if meanwhile else asyncio.sleep(0)
         )
         return client.report()
 
-    tally, batches = asyncio.run(run())
-    return tally, decode(batch.message for batch in batches).to_pylist()
+    counters, batches = asyncio.run(run())
+    records = decode(batch.message for batch in batches).sort_by("request_index")
+    return counters, records.to_pylist()
 
 
-def test_without_kernel_times_or_epoll_reads_are_stamped_in_user_space(serve, monkeypatch):
+def held_for(seconds, requests):
+    async def hold(client):
+        while (counters := client.report()[0]).started < requests or counters.waiting:
+            await asyncio.sleep(0.01)
+        ctypes.PyDLL(None).usleep(int(seconds * 1e6))  # which keeps the GIL
+
+    return hold
+
+
+def test_every_capture_over_a_socket(serve, transport):
+    async def replay(exchange):
+        for read in by_chunk(CAPTURES[exchange.index].read_bytes()):
+            exchange.writer.write(read)
+            await asyncio.sleep(0.002)
+        exchange.writer.close()
+
+    _, records = send(serve(replay), len(CAPTURES), transport, keepalive=False)
+    for path, record in zip(CAPTURES, records, strict=True):
+        whole = decode_whole(path.read_bytes())
+        assert record["status"] == whole.outcome[0], path.name
+        if record["status"] == "ok":
+            assert record["output_text"] == whole.reply.choices[0].answer.decode(), path.name
+            assert whole.reply.output_tokens()[0] in (None, record["output_tokens"]), path.name
+
+
+def test_without_kernel_times_or_epoll_reads_are_stamped_in_user_space(
+    serve, transport, monkeypatch
+):
     server = serve(lambda exchange: exchange.stream(3, first_s=0.1, gap_s=0.1))
-    monkeypatch.setattr(pool, "ask_for_stamps", lambda _: None)
+    monkeypatch.setattr(dial, "ask_for_stamps", lambda _: None)
     monkeypatch.delattr(select, "epoll")
-    _, (record,) = send(server, 1)
+    _, (record,) = send(server, 1, transport)
     assert (record["status"], record["clock"], len(record["chunk_offset_ns"])) == ("ok", "user", 3)
     assert record["chunk_offset_ns"][0] >= 100e6
     assert record["chunk_offset_ns"][2] >= 300e6
 
 
-def test_our_own_stall_is_never_the_servers_timeout(serve, monkeypatch):
-    server = serve(lambda exchange: exchange.stream(25, gap_s=0.1))
+def test_our_own_stall_is_never_the_servers_timeout(transport, tmp_path, monkeypatch):
     monkeypatch.setattr(ticker, "_SLICE_NS", 0)
-
-    async def stall(client):
-        while (tally := client.report()[0]).started < 60 or tally.waiting:
-            await asyncio.sleep(0.01)
-        time.sleep(1.5)
-
-    tally, records = send(server, 60, stall, limits=Limits(idle_s=1))
+    program("cc")
+    with referee(tmp_path, 20, 100) as server:
+        counters, records = send(
+            server, 60, transport, held_for(1.5, 60), 25, limits=Limits(idle_s=1)
+        )
     assert [record["status"] for record in records] == ["ok"] * 60
-    assert (tally.ended, tally.waiting, tally.chunks) == (60, 0, 60 * 25)
-    assert tally.stalls >= 1
+    assert (counters.ended, counters.waiting, counters.chunks) == (60, 0, 60 * 25)
+    assert counters.stalls >= 1
 
 
-def test_an_answer_that_only_its_connection_ends_is_no_longer_waited_for(serve):
+def test_a_held_interpreter_merges_chunks_only_in_python(transport, tmp_path):
+    program("cc")
+    with referee(tmp_path, 20, 100) as server:
+        _, records = send(server, 8, transport, held_for(1, 8), 15)
+    shared = sum(15 - len(set(record["chunk_offset_ns"])) for record in records)
+    assert shared <= 8 if transport == "compiled" else shared >= 8 * 7
+    for record in records if transport == "python" else ():
+        assert max(record["merged_slack_ns"]) > 0.9e9
+
+
+def test_an_answer_that_only_its_connection_ends_is_no_longer_waited_for(serve, transport):
     async def handler(exchange):
         body = b'{"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}]}'
         exchange.writer.write(b"HTTP/1.0 200 OK\r\n\r\n" + body)
         exchange.writer.close()
 
-    tally, records = send(serve(handler), 3, stream=False)
-    assert ([record["status"] for record in records], tally.waiting) == (["ok"] * 3, 0)
+    counters, records = send(serve(handler), 3, transport, stream=False)
+    assert ([record["status"] for record in records], counters.waiting) == (["ok"] * 3, 0)
+
+
+def test_more_than_the_thread_will_hold_waits_in_the_socket(serve):
+    async def handler(exchange):
+        exchange.head()
+        exchange.write(token("a"))
+        await asyncio.sleep(0.05)
+        exchange.write(token("x" * 999) * 9000 + token("z", "stop") + DONE)
+        exchange.end()
+
+    async def hold(client):
+        await held_for(0, 1)(client)
+        time.sleep(0.5)
+
+    need_compiled()
+    _, (record,) = send(serve(handler), 1, "compiled", hold)
+    assert (record["status"], record["output_text"]) == ("ok", "a" + "x" * 999 * 9000 + "z")
+
+
+@pytest.fixture
+def tls():
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    trustme.CA().issue_cert("127.0.0.1").configure_cert(context)
+    return context
+
+
+def test_tls_sessions_are_resumed(serve, tls, transport):
+    resumed = []
+
+    async def handler(exchange):
+        resumed.append(exchange.writer.get_extra_info("ssl_object").session_reused)
+        await exchange.stream()
+
+    send(serve(handler, tls=tls), 4, transport, in_turn=True, insecure=True, keepalive=False)
+    assert resumed == [False, True, True, True]
+
+
+def test_an_encrypted_ending_of_the_usual_size_is_noticed_by_the_silence(serve, tls):
+    async def handler(exchange):
+        exchange.head()
+        for _ in range(60):
+            exchange.write(token("abc"))
+            await asyncio.sleep(0.004)
+        last = token("a", "stop").encode()
+        exchange.writer.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last))
+
+    need_compiled()
+    _, records = send(serve(handler, tls=tls), 6, "compiled", in_turn=True, insecure=True)
+    assert [record["status"] for record in records] == ["ok"] * 6
+    assert np.median([record["started_ns"] - record["ready_ns"] for record in records]) < 100e6
 
 
 def test_a_pass_that_runs_out_of_time_is_finished_by_the_next_call():
-    receiver, pairs = Receiver(), [socket.socketpair() for _ in range(60)]
-    connections = [Connection(ours, "peer", None) for ours, _ in pairs]
-    for connection, (ours, theirs) in zip(connections, pairs, strict=True):
+    receiver, pairs, connections = Receiver(), [socket.socketpair() for _ in range(60)], []
+    for ours, theirs in pairs:
         ours.setblocking(False)
-        connection.begin(lambda: None, eager=False)
-        receiver.add(connection)
+        connections.append(receiver.add(ours, "peer", None))
+        connections[-1].listen(lambda: None)
         theirs.send(b"x")
     sent_ns = time.monotonic_ns()
 
-    receiver.drain(until_ns=0)
+    receiver.woken(0)
+    assert receiver.catch_up(until_ns=0)
     unread = [connection for connection in connections if not connection.reads]
     assert 0 < len(unread) < 60
-    assert receiver.mid_pass and receiver.read_until_ns < sent_ns
+    assert receiver.read_until_ns < sent_ns
     receiver.drop(unread.pop())
-    receiver.drain()
-    assert [connection.reads[0] for connection in unread] == [b"x"] * len(unread)
-    assert not receiver.mid_pass and receiver.read_until_ns >= sent_ns
+    assert not receiver.catch_up(ticker.NEVER_NS)
+    assert [connection.take_reads().data for connection in unread] == [b"x"] * len(unread)
+    assert receiver.read_until_ns >= sent_ns
 
     receiver.close()
     for _, theirs in pairs:
         theirs.close()
+
+
+def test_a_client_with_little_to_read_dozes(serve, transport, monkeypatch):
+    server = serve(lambda exchange: exchange.stream(5, first_s=0.2, gap_s=0.2))
+    ticks, tick = [], ticker.Ticker._tick
+    monkeypatch.setattr(ticker.Ticker, "_tick", lambda self: ticks.append(tick(self)))
+    _, (record,) = send(server, 1, transport)
+    assert (
+        len(ticks) < (record["end_ns"] - record["sent_ns"]) / 4e6
+    )  # polling ticks each millisecond
+    assert (len(record["chunk_offset_ns"]), record["merged_chunk"]) == (5, None)
+
+
+def test_a_request_that_is_made_ready_early_leaves_on_time_or_not_at_all(serve, transport):
+    server = serve()
+    steps, target = (
+        [Step(["p"], None, 1)],
+        Target([Endpoint(f"{server.url}/v1/chat/completions", "it")]),
+    )
+    plan = [Session(n, n, 100_000_000 * n, steps) for n in range(1, 30)]
+
+    async def run():
+        client = Client(Assignment("r", target, [Sender()], compiled=transport == "compiled"))
+        client.supply([msgspec.msgpack.encode(plan), None])
+        began, began_ns = time.time(), time.monotonic_ns()
+        asyncio.get_running_loop().call_later(0.597, client.halt)
+        await client.run(began_ns)
+        await asyncio.sleep(0.2)
+        return began, decode(batch.message for batch in client.report()[1])
+
+    began, records = asyncio.run(run())
+    assert all(each.arrived >= began + each.index / 10 for each in server.load)
+    sent = [row["request_index"] for row in records.to_pylist() if row["sent_ns"]]
+    assert sorted(sent) == [each.index for each in server.load] != []
+
+
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        (token("z", "stop") + DONE, "ok"),
+        ('data: {"error": {"message": "lost"}}\n\n', "stream_error"),
+        (token("z"), "truncated"),
+    ],
+)
+def test_a_stream_whose_slot_was_handed_on_is_still_read_to_its_end(
+    serve, transport, ending, status, monkeypatch
+):
+    """Its rest is left undecoded until the client is halted."""
+
+    async def handler(exchange):
+        exchange.head()
+        exchange.write(token("a"))
+        while latest[0].waiting or latest[0].started <= exchange.index:
+            await asyncio.sleep(0.01)
+        exchange.writer.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(ending), ending.encode()))
+
+    async def halt_once_over(client):
+        while latest[0].ended < 3:
+            await asyncio.sleep(0.01)
+            latest[0] = client.report()[0]
+        client.halt()
+
+    latest = [Counters()]
+    monkeypatch.setattr(request, "_SUCCESSORS_FIRST_NS", 10**12)
+    server = serve(handler)
+    counters, records = send(server, 3, transport, halt_once_over, in_turn=True)
+    assert [record["status"] for record in records] == [status] * 3
+    assert [r["due_ns"] for r in records[1:]] == [r["end_ns"] for r in records[:-1]]
+    assert (counters.started, counters.ended, server.connections) == (3, 3, 1)
+
+
+def test_a_client_that_is_far_behind_catches_up_in_short_turns(serve, transport):
+    target = Target([Endpoint(f"{serve().url}/v1/chat/completions", "it")])
+    plan = [Session(n, n, 0, [Step(["p"], None, 1)]) for n in range(100)]
+
+    async def run():
+        client = Client(Assignment("r", target, [Sender()], compiled=transport == "compiled"))
+        client.supply([msgspec.msgpack.encode(plan), None])
+        running, started = asyncio.create_task(client.run(time.monotonic_ns() - 10**9)), [0]
+        while started[-1] < len(plan):
+            await asyncio.sleep(0)
+            started.append(client.report()[0].started)
+        await running
+        return started, client.report()[0]
+
+    started, counters = asyncio.run(run())
+    assert (np.diff(started).max() <= 10, counters.ok) == (True, 100)

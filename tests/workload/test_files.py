@@ -11,6 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
+from orchestrator.workload import rows as reading
+from orchestrator.workload.size import size_of
 from tests.support.plans import fed, plan_of, prompts
 from tests.support.programs import public_data
 
@@ -47,9 +49,9 @@ def read(tmp_path):
 
 def requests(plan):
     return [
-        {"prompt": turn.prompt, "output_tokens": turn.output_tokens}
-        for talk in fed(plan)
-        for turn in talk.turns
+        {"prompt": step.parts[0], "output_tokens": step.output_tokens}
+        for session in fed(plan)
+        for step in session.steps
     ]
 
 
@@ -134,8 +136,8 @@ def test_a_json_array_longer_than_the_buffer(read):
     [
         (
             "a.jsonl",
-            lines(ROWS) + '\n{"id": 1, "query": "x"}',
-            r'a.jsonl, line 4: no prompt.*"id", "query".*dataset.fields.prompt=query',
+            lines(ROWS) + '\n{"id": 1, "ask": "x"}',
+            r'a.jsonl, line 4: no prompt.*"id", "ask".*dataset.fields.prompt=ask',
         ),
         ("a.jsonl", lines(ROWS) + '{"prompt": "cut', "line 3: not valid JSON"),
         ("a.jsonl", lines([*ROWS, {"prompt": " "}]), "line 3: the prompt is empty"),
@@ -162,6 +164,27 @@ def test_a_bad_row_is_named(name, content, message, read):
         read(content, name=name)
 
 
+@pytest.mark.parametrize(
+    ("encoding", "text"), [("cp1251", "Привет"), ("cp932", "こんにちは、世界")]
+)
+def test_a_guessed_encoding_is_named(encoding, text, read):
+    plan = read(f"prompt\n{text}\n".encode(encoding), name="a.csv")
+    assert (prompts(plan), "dataset.encoding" in plan.datasets[0].notes[0]) == ([text], True)
+
+
+def test_utf_8_that_starts_with_much_plain_ascii_is_no_guess(read):
+    plan = read("plain words\n" * 100_000 + "Café\n", "load.requests=100001", name="a.txt")
+    assert next(plan.session(100_000).steps[0].messages(None))["content"] == "Café"
+    assert not plan.datasets[0].notes
+
+
+def test_an_encoding_can_be_given(read):
+    plan = read("Żółć\n".encode("cp1250"), "dataset.encoding=cp1250", name="a.txt")
+    assert (prompts(plan), plan.datasets[0].notes) == (["Żółć"], [])
+    with pytest.raises(InputError, match="a text encoding"):
+        read(ROWS, "dataset.encoding=klingon")
+
+
 def test_plain_text_is_a_prompt_a_line(read):
     assert prompts(read("one, two\n\nthree\n", name="a.txt")) == ["one, two", "three"]
 
@@ -174,10 +197,10 @@ def test_messages_pass_through_whole(read):
         {"role": "user", "content": [image]},
     ]
     tools = [{"type": "function", "function": {"name": "f"}}]
-    ((turn,),) = [
-        talk.turns for talk in fed(read([{"messages": messages, "tools": tools, "id": 7}]))
+    ((step,),) = [
+        session.steps for session in fed(read([{"messages": messages, "tools": tools, "id": 7}]))
     ]
-    assert (turn.messages, turn.body, turn.output_tokens) == (messages, {"tools": tools}, None)
+    assert (step.parts, step.body, step.output_tokens) == (messages, {"tools": tools}, None)
     with pytest.raises(InputError, match="images or tools"):
         read([{"messages": messages}], "target.api=completions")
 
@@ -189,10 +212,10 @@ def test_a_batch_file(read):
         "max_tokens": 9,
         "temperature": 0,
     }
-    (turn,) = fed(
+    (step,) = fed(
         read([{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": body}])
-    )[0].turns
-    assert (turn.messages, turn.output_tokens, turn.body) == (
+    )[0].steps
+    assert (step.parts, step.output_tokens, step.body) == (
         body["messages"],
         9,
         {"temperature": 0},
@@ -212,22 +235,25 @@ def test_sharegpt_is_a_conversation_with_the_recorded_lengths(read):
         {"conversations": []},
     ]
     plan = read(rows)
-    (talk,) = fed(plan)
-    assert [([m["content"] for m in turn.messages], turn.output_tokens) for turn in talk.turns] == [
+    (session,) = fed(plan)
+    assert [([m["content"] for m in step.parts], step.output_tokens) for step in session.steps] == [
         (["be kind", "q1"], 10),
         (["q2"], 20),
     ]
     assert "left out 1 row" in plan.datasets[0].notes[0]
-    assert len(fed(read(rows, "dataset.turns=1"))[0].turns) == 1
+    assert len(fed(read(rows, "dataset.turns=1"))[0].steps) == 1
 
 
 def test_other_ways_to_a_conversation(read):
-    assert [len(talk.turns) for talk in fed(read([{"turns": ["a", "b"]}, {"turns": ["c"]}]))] == [
+    assert [
+        len(session.steps) for session in fed(read([{"turns": ["a", "b"]}, {"turns": ["c"]}]))
+    ] == [
         2,
         1,
     ]
     assert [
-        len(talk.turns) for talk in fed(read([{"prompt": c} for c in "abcde"], "dataset.turns=2"))
+        len(session.steps)
+        for session in fed(read([{"prompt": c} for c in "abcde"], "dataset.turns=2"))
     ] == [2, 2, 1]
 
 
@@ -244,12 +270,12 @@ def test_openorca_with_its_metadata_and_system_prompts(read):
         row,
         row | {"system_prompt": ""},
     ]
-    first, second = (talk.turns[0] for talk in fed(read(rows)))
-    assert [(m["role"], m["content"]) for m in first.messages] == [
+    first, second = (session.steps[0] for session in fed(read(rows)))
+    assert [(m["role"], m["content"]) for m in first.parts] == [
         ("system", "Be brief."),
         ("user", "A prime?"),
     ]
-    assert (second.prompt, second.output_tokens) == ("A prime?", 6)
+    assert (second.parts, second.output_tokens) == (["A prime?"], 6)
     assert (
         prompts(read(rows, "dataset.template={system_prompt} / {prompt}"))[0]
         == "Be brief. / A prime?"
@@ -277,7 +303,7 @@ def test_every_client_gets_the_same_mix_of_a_sorted_file(shuffle, read):
         "load.rate=1",
     )
     means = [
-        np.mean([talk.turns[0].output_tokens for talk in fed(plan, client, 4)])
+        np.mean([session.steps[0].output_tokens for session in fed(plan, client, 4)])
         for client in range(4)
     ]
     assert means == pytest.approx([1000] * 4, rel=0.08)
@@ -288,7 +314,7 @@ def test_cache_bust_keeps_what_rows_share_and_makes_repeats_new(read):
     rows = [{"prompt": start + question} for question in ("Why?", "How?")]
     plan = read(rows, "load.requests=4")
     assert prompts(plan) == [row["prompt"] for row in rows] * 2
-    assert "reused (2.0 times over)" in plan.reuse_notes(plan.size(1).positions)[0]
+    assert "reused (2.0 times over)" in plan.reuse_notes(size_of(plan, 1).positions)[0]
     busted = prompts(read(rows, "load.requests=4", "dataset.cache_bust=true"))
     assert (len(set(busted)), {text.startswith(f"s {start}") for text in busted}) == (4, {True})
 
@@ -323,7 +349,7 @@ def test_cache_bust_keeps_what_rows_share_and_makes_repeats_new(read):
 )
 def test_traces_keep_their_times_and_lengths(name, content, read):
     plan = read(content, "load.speedup=2", name=name)
-    assert [(talk.due_ns, talk.turns[0].output_tokens) for talk in fed(plan)] == [
+    assert [(session.due_ns, session.steps[0].output_tokens) for session in fed(plan)] == [
         (0, 4),
         (1_500_000_000, 6),
     ]
@@ -358,3 +384,27 @@ def test_public_files_need_only_their_path(name, rows, serve, run):
     assert len(fed(plan_of(path))) == rows
     summary = run(serve(lambda exchange: exchange.stream(2)), path, "load.duration=0.5").summary
     assert summary["requests"]["ok"] == summary["requests"]["planned"] > 0
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.txt", "a.csv"])
+def test_a_row_past_the_limit_is_refused(name, read, monkeypatch):
+    monkeypatch.setattr(reading, "_MOST_ROW_CHARS", 300_000)
+    with pytest.raises(InputError, match=r"line 1: this row is past the limit"):
+        read(('{"prompt": "' if "json" in name else "") + "word " * 200_000, name=name)
+
+
+@pytest.mark.parametrize("piece", [7, 64, 1 << 16])
+def test_an_array_on_one_line_is_read_row_by_row(piece, read, monkeypatch):
+    monkeypatch.setattr(reading, "_MOST_ROW_CHARS", 300_000)
+    monkeypatch.setattr(reading, "_PIECE_CHARS", piece)
+    many = [
+        {"prompt": f"😀 é {n}", "output_tokens": n + 1, "ok": True, "w": 1e-3} for n in range(6000)
+    ]
+    assert [each["prompt"] for each in requests(read(json.dumps(many), name="a.json"))] == [
+        row["prompt"] for row in many
+    ]
+
+
+def test_a_traces_prompt_past_the_limit_is_refused(read):
+    with pytest.raises(InputError, match="limit of 20,000,000 tokens"):
+        read([{"timestamp": 0, "input_length": 10**9, "output_length": 1}])

@@ -64,7 +64,7 @@ def test_lengths_are_exact_with_a_transformers_tokenizer(kind, length, smol):
     )
     encode = Tokenizer.from_file(str(smol / "tokenizer.json")).encode
     assert [len(encode(text).ids) for text in prompts(plan)] == [
-        plan.conversation(n).turns[0].input_tokens for n in range(40)
+        plan.session(n).steps[0].input_tokens for n in range(40)
     ]
 
 

@@ -1,23 +1,45 @@
 """One small dialect for each `target.api`: how to ask, and how to read the answer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from workers.dialects import anthropic, openai, responses, sglang, tgi
-from workers.dialects.ask import Ask
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+import msgspec
+
+from workers.dialects import anthropic, openai, rerank, responses, sglang, tgi, transcription
+from workers.dialects.patterns import Varying
+from workers.dialects.query import Query
+from workers.dialects.reply import Reply
+from workers.model.target import Json, Target
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """All that the rest of the program may know of an API. Nothing else tests its name."""
+
     route: str
-    body: Callable[[Ask, Target], Json]
+    body: Callable[[Query, Target], Json]
     read_event: Callable[[Reply, bytes], None]
     read_whole: Callable[[Reply, bytes], None]
-    takes_messages: bool = False
-    # Reads a JSON array of plain token events, given their times, or says that they are not that.
-    read_tokens: Callable[[Reply, bytes, list[int]], bool] | None = None
+    varying: Varying | None = None  # how one token's event may differ from the next
+    whole_route: str | None = None  # for an answer that is not streamed, if that has its own
+    generates: bool = True  # whether an answer has tokens at all
+    # Of the fields n, ignore_eos, stream_options and max_completion_tokens, and of the inputs messages
+    # (with tools and images), audio, documents, and blocks (Anthropic's content, as it is).
+    takes: tuple[str, ...] = ()
+    fields: Callable[[Json], Json] = dict  # a row's own fields, given in the chat API's shape
+    encode: Callable[[Json], bytes] = msgspec.json.encode
+    holds_length: bool = True  # whether a request can keep the model from stopping early
+    default_output_tokens: int | None = None  # where an answer stops that has no length set
+    headers: dict[str, str] = field(default_factory=dict)
+    key_header: str | None = None  # for the key, besides Authorization
+    key_env: str = "OPENAI_API_KEY"
+    operation: str = "text_completion"  # this and the next are OpenTelemetry's names
+    provider: str = "openai"
+
+    @property
+    def uploads(self) -> bool:
+        """Whether a request is one sound, as a file and not in base64."""
+        return "audio" in self.takes and "messages" not in self.takes
 
 
 DIALECTS = {
@@ -26,35 +48,112 @@ DIALECTS = {
         openai.chat_body,
         openai.read_event,
         openai.read_whole,
-        True,
-        openai.read_tokens,
+        openai.VARYING,
+        takes=("messages", "audio", "n", "ignore_eos", "stream_options", "max_completion_tokens"),
+        operation="chat",
     ),
     "completions": Dialect(
         "/v1/completions",
         openai.completions_body,
         openai.read_event,
         openai.read_whole,
-        False,
-        openai.read_tokens,
-    ),
-    "embeddings": Dialect(
-        "/v1/embeddings", openai.embeddings_body, openai.read_embeddings, openai.read_embeddings
+        openai.VARYING,
+        takes=("n", "ignore_eos", "stream_options"),
+        default_output_tokens=16,
     ),
     "responses": Dialect(
-        "/v1/responses", responses.body, responses.read_event, responses.read_whole, True
+        "/v1/responses",
+        responses.body,
+        responses.read_event,
+        responses.read_whole,
+        responses.VARYING,
+        fields=responses.fields,
+        takes=("messages", "ignore_eos"),
+        operation="chat",
     ),
     "messages": Dialect(
-        "/v1/messages", anthropic.body, anthropic.read_event, anthropic.read_whole, True
+        "/v1/messages",
+        anthropic.body,
+        anthropic.read_event,
+        anthropic.read_whole,
+        anthropic.VARYING,
+        takes=("messages", "blocks", "ignore_eos"),
+        fields=anthropic.fields,
+        holds_length=False,
+        default_output_tokens=anthropic.DEFAULT_MAX_TOKENS,
+        headers={"anthropic-version": "2023-06-01"},
+        key_header="x-api-key",
+        key_env="ANTHROPIC_API_KEY",
+        operation="chat",
+        provider="anthropic",
     ),
-    "tgi": Dialect("/generate_stream", tgi.body, tgi.read_event, tgi.read_whole),
-    "sglang": Dialect("/generate", sglang.body, sglang.read_event, sglang.read_event),
+    "tgi": Dialect(
+        "/generate_stream",
+        tgi.body,
+        tgi.read_event,
+        tgi.read_whole,
+        whole_route="/generate",
+        holds_length=False,
+    ),
+    "sglang": Dialect(
+        "/generate",
+        sglang.body,
+        sglang.read_event,
+        sglang.read_event,
+        takes=("n", "ignore_eos"),
+        default_output_tokens=128,
+    ),
+    "embeddings": Dialect(
+        "/v1/embeddings",
+        openai.embeddings_body,
+        openai.read_embeddings,
+        openai.read_embeddings,
+        generates=False,
+        operation="embeddings",
+    ),
+    "rerank": Dialect(
+        "/v1/rerank",
+        rerank.body,
+        rerank.read,
+        rerank.read,
+        generates=False,
+        takes=("documents",),
+        operation="rerank",
+    ),
+    "transcription": Dialect(
+        "/v1/audio/transcriptions",
+        transcription.body,
+        transcription.read_event,
+        transcription.read_whole,
+        openai.VARYING,
+        takes=("audio",),
+        encode=transcription.encode,
+        holds_length=False,
+        headers={"Content-Type": transcription.CONTENT_TYPE},
+        operation="transcription",
+    ),
 }
 
 
-def request_body(ask: Ask, target: Target, row_fields: Json | None = None) -> Json:
+def api_of(url: str) -> str | None:
+    """The API whose route a URL ends in, unless another has that route too."""
+    path = url.partition("?")[0].rstrip("/")
+    shared = {dialect.whole_route for dialect in DIALECTS.values()}
+    routes = {
+        d.route.removeprefix("/v1"): api for api, d in DIALECTS.items() if d.route not in shared
+    }
+    return routes.get(max(filter(path.endswith, routes), key=len, default=""))
+
+
+def request_body(query: Query, target: Target, row_fields: Json | None = None) -> Json:
     """The dialect's body, under the dataset row's fields, under `target.extra_body`."""
-    body = DIALECTS[target.api].body(ask, target)
-    return _merged(_merged(body, row_fields or {}), target.extra_body)
+    dialect = DIALECTS[target.api]
+    body = _merged(dialect.body(query, target), dialect.fields(row_fields) if row_fields else {})
+    return _merged(body, target.extra_body) if target.extra_body else body
+
+
+def encoded_body(query: Query, target: Target, row_fields: Json | None = None) -> bytes:
+    return DIALECTS[target.api].encode(request_body(query, target, row_fields))
 
 
 def _merged(base: Json, extra: Json) -> Json:

@@ -5,23 +5,98 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from workers.dialects.ask import Ask, Count, text_of
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+from workers.dialects.patterns import Varying
+from workers.dialects.query import Count, Query, Unsupported, image_url, text_of
+from workers.dialects.reply import Reply
+from workers.model.session import content_parts
+from workers.model.target import Json, Target
+from workers.transport.repeats import TEXT
 
-_DEFAULT_MAX_TOKENS = 4096  # this API requires a limit
+VARYING = Varying(text=TEXT, thinking=TEXT, partial_json=TEXT)
+
+_SYSTEM = ("system", "developer")
+DEFAULT_MAX_TOKENS = 4096  # this API requires a limit
 
 
-def body(ask: Ask, target: Target) -> Json:
-    system = [text_of(m.get("content")) for m in ask.messages if m.get("role") == "system"]
+def body(query: Query, target: Target) -> Json:
+    system = [text_of(m.get("content")) for m in query.messages if m.get("role") in _SYSTEM]
     return {
-        "model": ask.model,
+        "model": query.model,
         "system": "\n\n".join(system) or None,
-        "messages": [message for message in ask.messages if message.get("role") != "system"],
-        "max_tokens": ask.output_tokens or _DEFAULT_MAX_TOKENS,
-        "ignore_eos": ask.ignore_eos(target),
+        "messages": _messages([m for m in query.messages if m.get("role") not in _SYSTEM]),
+        "max_tokens": query.output_tokens or DEFAULT_MAX_TOKENS,
+        "ignore_eos": query.ignore_eos(target),
         "stream": target.stream,
     }
+
+
+def fields(given: Json) -> Json:
+    """A row's fields, from the chat API's shape. Those already in this one's stay."""
+    if "response_format" in given:
+        raise Unsupported("response_format")
+    found = {name: value for name, value in given.items() if name != "parallel_tool_calls"}
+    if "tools" in given:
+        found["tools"] = [_tool(t["function"]) if "function" in t else t for t in given["tools"]]
+    if isinstance(choice := given.get("tool_choice"), str):
+        found["tool_choice"] = {"type": choice.replace("required", "any")}
+    elif choice and "function" in choice:
+        found["tool_choice"] = {"type": "tool", "name": choice["function"]["name"]}
+    if given.get("parallel_tool_calls") is False and "tools" in given:
+        one_at_once = {"disable_parallel_tool_use": True}
+        found["tool_choice"] = found.get("tool_choice", {"type": "auto"}) | one_at_once
+    if stop := found.pop("stop", None):
+        found["stop_sequences"] = [stop] if isinstance(stop, str) else stop
+    return found
+
+
+def _tool(function: Json) -> Json:
+    about = {name: function[name] for name in ("name", "description") if name in function}
+    return about | {"input_schema": function.get("parameters") or {"type": "object"}}
+
+
+def _messages(messages: list[Json]) -> list[Json]:
+    found: list[Json] = []
+    for before, message in zip([{}, *messages], messages, strict=False):
+        role, content = message["role"], message.get("content")
+        if isinstance(content, list) or message.get("tool_calls"):
+            content = [
+                *map(_block, content_parts(content)),
+                *map(_use, message.get("tool_calls") or ()),
+            ]
+        if role != "tool":
+            found.append({"role": role, "content": content})
+            continue
+        if before.get("role") != "tool":  # the results of calls made together share a message
+            found.append({"role": "user", "content": []})
+        result = {"type": "tool_result", "tool_use_id": message.get("tool_call_id")}
+        found[-1]["content"].append(result | {"content": content or ""})
+    return found
+
+
+def _block(part: Any) -> Any:
+    kind = part.get("type")
+    if kind in ("input_audio", "audio_url", "video_url"):
+        raise Unsupported("video" if "video" in kind else "audio")
+    if kind != "image_url":
+        return part
+    if not (url := image_url(part)).startswith("data:"):
+        return {"type": "image", "source": {"type": "url", "url": url}}
+    about, _, data = url.partition(",")
+    source = {"type": "base64", "media_type": about[5:].partition(";")[0], "data": data}
+    return {"type": "image", "source": source}
+
+
+def _use(call: Json) -> Json:
+    function = call["function"]
+    try:
+        arguments = msgspec.json.decode(function.get("arguments") or "{}", type=dict)
+    except ValueError:
+        raise Unsupported("a tool call whose arguments are not a JSON object") from None
+    return {"type": "tool_use", "id": call["id"], "name": function["name"], "input": arguments}
+
+
+class _OutputDetails(Struct):
+    thinking_tokens: Count | None = None
 
 
 class _Usage(Struct):
@@ -29,6 +104,7 @@ class _Usage(Struct):
     output_tokens: Count | None = None
     cache_read_input_tokens: Count | None = None
     cache_creation_input_tokens: Count | None = None
+    output_tokens_details: _OutputDetails | None = None
 
 
 class _Block(Struct):
@@ -111,5 +187,7 @@ def _end(reply: Reply, usage: _Usage | None, stop_reason: str | None) -> None:
     _read_input(reply, usage)
     if usage is not None and usage.output_tokens is not None:
         reply.total(usage.output_tokens)
+    if usage is not None and usage.output_tokens_details is not None:
+        reply.reasoning_tokens = usage.output_tokens_details.thinking_tokens
     if stop_reason:
         reply.finish(0, stop_reason)

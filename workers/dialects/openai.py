@@ -1,34 +1,47 @@
 """OpenAI's chat, completions and embeddings APIs, as the many servers that copy them speak them."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from workers.dialects.ask import Ask, Count, text_of
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+from workers.dialects.patterns import Varying
+from workers.dialects.query import Count, Query, text_of
+from workers.dialects.reply import Reply
+from workers.model.target import Json, Target
+from workers.transport.repeats import COUNT, DIGITS, TEXT, WORD
+
+VARYING = Varying(
+    **dict.fromkeys(
+        ("content", "text", "reasoning", "reasoning_content", "refusal", "arguments"), TEXT
+    ),
+    completion_tokens=COUNT,
+    total_tokens=COUNT,
+    created=DIGITS,
+    obfuscation=WORD,
+)
 
 
-def chat_body(ask: Ask, target: Target) -> Json:
-    return {"messages": ask.messages, **_generation(ask, target)}
+def chat_body(query: Query, target: Target) -> Json:
+    return {"messages": query.messages, **_generation(query, target)}
 
 
-def completions_body(ask: Ask, target: Target) -> Json:
-    return {"prompt": ask.text, **_generation(ask, target)}
+def completions_body(query: Query, target: Target) -> Json:
+    return {"prompt": query.text, **_generation(query, target)}
 
 
-def embeddings_body(ask: Ask, target: Target) -> Json:
-    return {"model": ask.model, "input": ask.text}
+def embeddings_body(query: Query, target: Target) -> Json:
+    return {"model": query.model, "input": query.text}
 
 
-def _generation(ask: Ask, target: Target) -> Json:
+def _generation(query: Query, target: Target) -> Json:
     usage = target.stream and target.include_usage
     return {
-        "model": ask.model,
-        target.length_field: ask.output_tokens,
+        "model": query.model,
+        target.length_field: query.output_tokens,
+        "min_tokens": query.output_tokens if target.min_tokens else None,
         "n": target.n if target.n > 1 else None,
-        "ignore_eos": ask.ignore_eos(target),
+        "ignore_eos": query.ignore_eos(target),
         "stream": target.stream,
         "stream_options": {"include_usage": True} if usage else None,
     }
@@ -42,9 +55,24 @@ class _Details(Struct, gc=False):
 class _Usage(Struct, gc=False):
     prompt_tokens: Count | None = None
     completion_tokens: Count | None = None
-    reasoning_tokens: Count | None = None
+    total_tokens: Count | None = None
     prompt_tokens_details: _Details | None = None
     completion_tokens_details: _Details | None = None
+    # Other servers' spellings:
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
+    input_tokens_details: _Details | None = None
+    output_tokens_details: _Details | None = None
+    reasoning_tokens: Count | None = None  # SGLang
+    cached_tokens: Count | None = None  # Moonshot, Together
+    prompt_cache_hit_tokens: Count | None = None  # DeepSeek
+    num_cached_tokens: Count | None = None  # Mistral
+    cache_read_input_tokens: Count | None = None  # gateways to Anthropic's models
+    cache_creation_input_tokens: Count | None = None
+
+
+class _Groq(Struct, gc=False):
+    usage: _Usage | None = None
 
 
 class _Function(Struct, gc=False):
@@ -73,11 +101,13 @@ class _Choice(Struct, gc=False):
     text: str | None = None
     token_ids: list[Any] | None = None
     finish_reason: str | None = None
+    usage: _Usage | None = None  # Moonshot
 
 
 class _Event(Struct, gc=False):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
+    x_groq: _Groq | None = None
     timings: Any = None  # only llama.cpp has these
     error: Any = None
     message: Any = None  # older vLLM and some gateways put an error's message at the top
@@ -88,34 +118,6 @@ class _Embeddings(_Event, gc=False):
     data: list[msgspec.Raw] | None = None
 
 
-# The fast path's types admit nothing but one more piece of text for the first choice.
-
-
-class _TokenDelta(Struct, gc=False):
-    content: str | None = None
-    reasoning: str | None = None
-    reasoning_content: str | None = None
-    role: None = None
-    refusal: None = None
-    tool_calls: None = None
-    function_call: None = None
-
-
-class _TokenChoice(Struct, gc=False):
-    index: Literal[0] = 0
-    delta: _TokenDelta | None = None
-    text: str | None = None
-    token_ids: None = None
-    finish_reason: None = None
-
-
-class _TokenEvent(Struct, gc=False):
-    choices: tuple[_TokenChoice]
-    usage: None = None
-    error: None = None
-
-
-_decode_tokens = msgspec.json.Decoder(list[_TokenEvent]).decode
 _decode = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_embeddings = msgspec.json.Decoder(_Embeddings, strict=False).decode
 
@@ -123,36 +125,18 @@ _decode_embeddings = msgspec.json.Decoder(_Embeddings, strict=False).decode
 def read_event(reply: Reply, data: bytes) -> None:
     event = _decode(data)
     choices = event.choices
-    if event.usage is not None:
-        _read_usage(reply, event.usage, choices)
-    if choices:
-        for choice in choices:
-            _read_choice(reply, choice, choice.delta, counted=event.usage is not None)
+    usage = event.usage or (event.x_groq.usage if event.x_groq else None)
+    if usage is not None:
+        _read_usage(reply, usage, choices)
+    for choice in choices or ():
+        if usage is None and choice.usage is not None:
+            _read_usage(reply, choice.usage, [choice])
+        _read_choice(reply, choice, choice.delta, counted=(usage or choice.usage) is not None)
+    if isinstance(event.timings, dict) and reply.cached_tokens is None:
+        cached = event.timings.get("cache_n")
+        reply.cached_tokens = cached if type(cached) is int and 0 <= cached < 2**31 else None
     if event.error or not choices:
         _read_error(reply, event)
-
-
-def read_tokens(reply: Reply, array: bytes, times_ns: list[int]) -> bool:
-    choices = [event.choices[0] for event in _decode_tokens(array)]
-    deltas = [choice.delta for choice in choices if choice.delta is not None]
-    if len(choices) != len(times_ns) or reply.choice(0).tokens is not None:
-        return False
-    if not deltas:
-        answers, thoughts = [choice.text for choice in choices], []
-    elif len(deltas) == len(choices):
-        answers = [delta.content for delta in deltas]
-        thoughts = [
-            text for delta in deltas if (text := delta.reasoning or delta.reasoning_content)
-        ]
-    else:
-        return False
-    if len(thoughts) == len(choices) and not any(answers):
-        reply.outputs(times_ns, "".join(thoughts), answer=False)
-    elif not thoughts and None not in answers and reply.first_answer_ns is not None:
-        reply.outputs(times_ns, "".join(filter(None, answers)), answer=True)
-    else:
-        return False
-    return True
 
 
 def read_whole(reply: Reply, data: bytes) -> None:
@@ -175,7 +159,8 @@ def read_whole(reply: Reply, data: bytes) -> None:
 def read_embeddings(reply: Reply, data: bytes) -> None:
     event = _decode_embeddings(data)
     if event.data:
-        reply.input_tokens = event.usage.prompt_tokens if event.usage else None
+        usage = event.usage or _Usage()
+        reply.input_tokens = _given(usage.prompt_tokens, usage.input_tokens, usage.total_tokens)
         reply.total(0)
         reply.done = True
     else:
@@ -209,18 +194,37 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
 
 
 def _read_usage(reply: Reply, usage: _Usage, choices: list[_Choice] | None) -> None:
-    reply.input_tokens = usage.prompt_tokens or reply.input_tokens
-    if usage.prompt_tokens_details is not None:
-        reply.cached_tokens = usage.prompt_tokens_details.cached_tokens
-    details = usage.completion_tokens_details
-    if (reasoning := (details or usage).reasoning_tokens) is not None:
-        reply.reasoning_tokens = reasoning
-    if usage.completion_tokens is None:
+    prompt = usage.prompt_tokens or usage.input_tokens
+    output = _given(usage.completion_tokens, usage.output_tokens)
+    of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
+    of_output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
+    reasoning = _given(of_output.reasoning_tokens, usage.reasoning_tokens)
+    elsewhere = usage.cached_tokens, usage.prompt_cache_hit_tokens, usage.num_cached_tokens
+    cached = _given(of_prompt.cached_tokens, *elsewhere, usage.cache_read_input_tokens)
+    if prompt and output is not None:
+        # Some servers count a part in the total alone: xAI and Gemini their reasoning, and some
+        # gateways the cached prompt.
+        beyond = (usage.total_tokens or 0) - prompt - output
+        of_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
+        if beyond > 0 and beyond == of_cache != reasoning:
+            prompt += beyond
+        elif beyond > 0 and reasoning in (None, beyond):
+            output, reasoning = output + beyond, beyond
+        elif reasoning and reasoning > output:
+            output += reasoning
+    reply.input_tokens = prompt or reply.input_tokens
+    reply.cached_tokens = _given(cached, reply.cached_tokens)
+    reply.reasoning_tokens = _given(reasoning, reply.reasoning_tokens)
+    if output is None:
         return
     if choices and len(choices) == 1:
-        reply.count(choices[0].index or 0, usage.completion_tokens)
+        reply.count(choices[0].index or 0, output)
     else:
-        reply.total(usage.completion_tokens)
+        reply.total(output)
+
+
+def _given(*counts: int | None) -> int | None:
+    return next((count for count in counts if count is not None), None)
 
 
 def _read_error(reply: Reply, event: _Event) -> None:

@@ -1,27 +1,72 @@
 """OpenAI's Responses API."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from workers.dialects.ask import Ask, Count, text_of
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+from workers.dialects.patterns import Varying
+from workers.dialects.query import Count, Query, Unsupported, image_url, is_text, text_of
+from workers.dialects.reply import Reply
+from workers.model.target import Json, Target
+from workers.transport.repeats import DIGITS, TEXT, WORD
+
+VARYING = Varying(delta=TEXT, sequence_number=DIGITS, obfuscation=WORD)
 
 _ANSWERS = frozenset({"response.output_text.delta", "response.refusal.delta"})
-_REASONING = frozenset({"response.reasoning_text.delta", "response.reasoning_summary_text.delta"})
 _ENDINGS = frozenset({"response.completed", "response.incomplete", "response.failed"})
 
 
-def body(ask: Ask, target: Target) -> Json:
+def body(query: Query, target: Target) -> Json:
     return {
-        "model": ask.model,
-        "input": ask.messages,
-        "max_output_tokens": ask.output_tokens,
-        "ignore_eos": ask.ignore_eos(target),
+        "model": query.model,
+        "input": [item for message in query.messages for item in _items(message)],
+        "max_output_tokens": query.output_tokens,
+        "ignore_eos": query.ignore_eos(target),
         "stream": target.stream,
     }
+
+
+def fields(given: Json) -> Json:
+    """A row's fields, from the chat API's shape, which has each function one level down."""
+    found = dict(given)
+    if "tools" in given:
+        found["tools"] = [_flat(tool, "function") for tool in given["tools"]]
+    if isinstance(given.get("tool_choice"), dict):
+        found["tool_choice"] = _flat(given["tool_choice"], "function")
+    if shape := found.pop("response_format", None):
+        found["text"] = {"format": _flat(shape, "json_schema")}
+    return found
+
+
+def _flat(outer: Json, name: str) -> Json:
+    return {"type": name, **outer[name]} if name in outer else outer
+
+
+def _items(message: Json) -> Iterator[Json]:
+    role, content = message["role"], message.get("content")
+    if role == "tool":
+        if isinstance(content, list) and not all(map(is_text, content)):
+            raise Unsupported("media in a tool's result")
+        about = {"type": "function_call_output", "call_id": message.get("tool_call_id")}
+        yield about | {"output": text_of(content)}
+    elif isinstance(content, list) and role != "assistant":
+        yield {"role": role, "content": list(map(_part, content))}
+    elif content or not message.get("tool_calls"):
+        yield {"role": role, "content": text_of(content)}
+    for call in message.get("tool_calls") or ():
+        yield {"type": "function_call", "call_id": call["id"], **call["function"]}
+
+
+def _part(part: Json) -> Json:
+    kind = part.get("type")
+    if kind in ("input_audio", "audio_url", "video_url"):
+        raise Unsupported("video" if "video" in kind else "audio")
+    if kind == "image_url":
+        detail = part["image_url"].get("detail") if isinstance(part["image_url"], dict) else None
+        return {"type": "input_image", "image_url": image_url(part), "detail": detail or "auto"}
+    return {"type": "input_text", "text": part["text"]} if kind == "text" else part
 
 
 class _Details(Struct):
@@ -41,6 +86,7 @@ class _Item(Struct):
     type: str | None = None
     content: Any = None
     arguments: Any = None
+    input: Any = None
 
 
 class _Response(Struct):
@@ -73,16 +119,16 @@ def read_event(reply: Reply, data: bytes) -> None:
         return
     elif event.type in _ANSWERS:
         reply.output(0, event.delta)
-    elif event.type in _REASONING:
+    elif event.type.startswith("response.reasoning"):
         reply.output(0, "", event.delta)
-    elif event.type == "response.function_call_arguments.delta":
+    elif "_call" in event.type:  # of a function, a custom tool, MCP, code or a shell
         reply.output(0, "", event.delta, tool=True)
 
 
 def read_whole(reply: Reply, data: bytes) -> None:
     response = _decode_response(data)
     for item in response.output or ():
-        text = text_of(item.content) + text_of(item.arguments)
+        text = text_of(item.content) + text_of(item.arguments) + text_of(item.input)
         reply.output(0, *((text, "") if item.type == "message" else ("", text)))
     _end(reply, response, response.status)
 

@@ -5,19 +5,19 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from workers.dialects.ask import Ask, Count
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+from workers.dialects.query import Count, Query
+from workers.dialects.reply import Reply
+from workers.model.target import Json, Target
 
 
-def body(ask: Ask, target: Target) -> Json:
+def body(query: Query, target: Target) -> Json:
     sampling = {
-        "max_new_tokens": ask.output_tokens,
-        "ignore_eos": ask.ignore_eos(target),
+        "max_new_tokens": query.output_tokens,
+        "ignore_eos": query.ignore_eos(target),
         "n": target.n if target.n > 1 else None,
     }
     sampling = {key: value for key, value in sampling.items() if value is not None}
-    return {"text": ask.text, "sampling_params": sampling, "stream": target.stream}
+    return {"text": query.text, "sampling_params": sampling, "stream": target.stream}
 
 
 class _Finish(Struct):

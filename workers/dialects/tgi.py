@@ -5,14 +5,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from workers.dialects.ask import Ask, Count
-from workers.orders import Json, Target
-from workers.wire.reply import Reply
+from workers.dialects.query import Count, Query
+from workers.dialects.reply import Reply
+from workers.model.target import Json, Target
 
 
-def body(ask: Ask, target: Target) -> Json:
-    limit = {} if ask.output_tokens is None else {"max_new_tokens": ask.output_tokens}
-    return {"inputs": ask.text, "parameters": {"details": True, **limit}}
+def body(query: Query, target: Target) -> Json:
+    limit = {} if query.output_tokens is None else {"max_new_tokens": query.output_tokens}
+    return {"inputs": query.text, "parameters": {"details": True, **limit}}
 
 
 class _Token(Struct):

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from typing import Any
 
+import pynvml
+
 GpuSample = tuple[str, str, float]  # (the GPU's UUID, metric, value)
 
 
@@ -10,23 +12,17 @@ class Gpus:
     """Raises `OSError` where there is no NVIDIA driver."""
 
     def __init__(self, visible_devices: str) -> None:
-        import pynvml
-
-        self._nvml = pynvml
         try:
             pynvml.nvmlInit()
-            handles = [
-                pynvml.nvmlDeviceGetHandleByIndex(int(device))
-                if device.isdigit()
-                else pynvml.nvmlDeviceGetHandleByUUID(device)
-                for device in visible_devices.split(",")
-            ]
+            by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
+            devices = visible_devices.split(",")
+            handles = [by_index(int(each)) if each.isdigit() else by_uuid(each) for each in devices]
             self._handles: dict[str, Any] = {pynvml.nvmlDeviceGetUUID(h): h for h in handles}
         except pynvml.NVMLError as error:
             raise OSError(f"NVML: {error}") from None
 
     def sample(self) -> list[GpuSample]:
-        nvml, samples = self._nvml, []
+        nvml, samples = pynvml, []
         readers = {
             "gpu_utilization": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
             "gpu_memory_bytes": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used,

@@ -3,8 +3,9 @@
 However the actor dies, even by SIGKILL, the kernel closes its end of that pipe. We leave the
 actor's session and family first, so that whatever kills the actor's process group spares us.
 
-Run as a script. In: one JSON line, [arguments, environment]. Out: the server's log on stderr, and
-its exit status on stdout once nothing of it is left.
+Run as a script. In: one JSON line, [arguments, environment], and then the names of signals for the
+server and its descendants. Out: the server's log on stderr, and its exit status on stdout once
+nothing of it is left.
 """
 
 import ctypes
@@ -40,15 +41,31 @@ def main() -> None:
         print(127)
         return
     try:
-        while server.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
-            pass
+        while server.poll() is None:
+            if select.select([sys.stdin], [], [], 0.1)[0]:
+                if not (names := os.read(0, 4096).split()):
+                    break
+                for name in names:
+                    _signal_all(server, signal.Signals[name.decode()])
     finally:
         _end(server)
     with suppress(OSError):
         print(server.returncode, flush=True)
 
 
+def _signal_all(server: "subprocess.Popen[bytes]", number: int) -> None:
+    with suppress(OSError):
+        os.killpg(server.pid, number)
+    parents, family = _parents(), [os.getpid()]
+    for member in family:
+        family += [pid for pid, parent in parents.items() if parent == member]
+    for descendant in family[1:]:
+        with suppress(OSError):
+            os.kill(descendant, number)
+
+
 def _end(server: "subprocess.Popen[bytes]") -> None:
+    _signal_all(server, signal.SIGCONT)
     with suppress(OSError, subprocess.TimeoutExpired):
         os.killpg(server.pid, signal.SIGTERM)
         server.wait(_GRACE_S)
@@ -56,7 +73,9 @@ def _end(server: "subprocess.Popen[bytes]") -> None:
         os.killpg(server.pid, signal.SIGKILL)
     server.wait()
     deadline = time.monotonic() + 30
-    while (orphans := _children()) and time.monotonic() < deadline:
+    while time.monotonic() < deadline:
+        if not (orphans := [pid for pid, parent in _parents().items() if parent == os.getpid()]):
+            break
         for orphan in orphans:
             with suppress(OSError):
                 os.kill(orphan, signal.SIGKILL)
@@ -64,13 +83,12 @@ def _end(server: "subprocess.Popen[bytes]") -> None:
         time.sleep(0.02)
 
 
-def _children() -> list[int]:
-    children = []
+def _parents() -> dict[int, int]:
+    parents = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                children.append(int(stat.parent.name))
-    return children
+            parents[int(stat.parent.name)] = int(stat.read_bytes().rpartition(b")")[2].split()[1])
+    return parents
 
 
 if __name__ == "__main__":

@@ -1,0 +1,40 @@
+"""Ray's actors behind plain futures, so that no other layer needs Ray."""
+
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from orchestrator.cluster.connect import UNNICED, is_embedded
+
+stored: Any = ray.put  # makes an argument for many calls, which reaches each node just once
+
+
+class Lost(Exception):
+    """An actor has died, or its node has, or it does not answer."""
+
+
+class Actor:
+    def __init__(self, kind: type, **options: Any) -> None:
+        options["runtime_env"] = None if is_embedded() else {"env_vars": UNNICED}
+        self._handle: Any = ray.remote(kind).options(enable_task_events=False, **options).remote()
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        pending: Future[Any] = getattr(self._handle, method).remote(*arguments).future()
+        return pending
+
+    def kill(self) -> None:
+        ray.kill(self._handle)
+
+
+def answer(pending: Future[Any], timeout_s: float) -> Any:
+    """A call's result. An exception within the actor is raised as it is."""
+    try:
+        return pending.result(timeout_s)
+    except RayTaskError:
+        raise
+    except TimeoutError:
+        raise Lost(f"did not answer for {timeout_s:g} s") from None
+    except RayError as error:
+        raise Lost("died, or its node did") from error

@@ -1,0 +1,1 @@
+"""The servers under test: starting them, probing them and reading their telemetry."""

@@ -1,0 +1,44 @@
+"""Tells the engines to empty their prefix caches, or to profile. A router would tell only one."""
+
+from time import monotonic, sleep
+
+from orchestrator.console import waiting
+from orchestrator.errors import TargetError
+from orchestrator.scenario.endpoints import route_url
+from workers.model.target import Target
+from workers.transport.fetch import Call, fetch
+
+_RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # vLLM's, and SGLang's
+_BUSY_S, _WRITING_S = 60, 900
+
+
+@waiting("Emptying the prefix caches")
+def reset_caches(replicas: Target) -> None:
+    """An engine declines while it has requests: vLLM with "success": false, and SGLang with a 400."""
+    deadline = monotonic() + _BUSY_S
+    for endpoint in replicas.endpoints:
+        while True:
+            calls = (Call(endpoint, route_url(endpoint, route), {}) for route in _RESET_ROUTES)
+            answers = (fetch(replicas, [call], 30)[0] for call in calls)
+            got = next((each for each in answers if each.status in (200, 400)), None)
+            if got and got.status == 200 and got.json().get("success") is not False:
+                break
+            if got is None or monotonic() > deadline:
+                cause = (
+                    f"was still busy after {_BUSY_S} s"
+                    if got
+                    else "has no route for it (vLLM needs VLLM_SERVER_DEV_MODE=1)"
+                )
+                raise TargetError(
+                    f"cannot empty the prefix cache: {endpoint.label} {cause}. Remove target.reset_cache."
+                )
+            sleep(0.5)
+
+
+def profile(replicas: Target, route: str) -> str | None:
+    """Call /start_profile or /stop_profile on each, and say what went wrong."""
+    calls = [Call(endpoint, route_url(endpoint, route), {}) for endpoint in replicas.endpoints]
+    for call, got in zip(calls, fetch(replicas, calls, _WRITING_S), strict=True):
+        if got.status != 200:
+            return f"There may be no profile: {call.endpoint.label} answered {route} with {got.status}."
+    return None

@@ -1,0 +1,218 @@
+"""Before any load: find the model, and send one request to see that the target takes ours."""
+
+import math
+from dataclasses import dataclass, field
+from itertools import count
+from time import monotonic, monotonic_ns
+
+from msgspec.structs import replace
+
+from orchestrator.console import one_line, waiting
+from orchestrator.errors import InputError, TargetError
+from orchestrator.scenario.endpoints import route_url
+from workers.client.counters import Counters
+from workers.client.polling import PollingTicker
+from workers.client.request import Request
+from workers.dialects import DIALECTS, encoded_body
+from workers.dialects.query import Query
+from workers.model.target import Endpoint, Json, Target, redact
+from workers.transport.fetch import Call, fetch, run_async
+from workers.transport.pool import Pool
+from workers.transport.receiver import Receiver
+
+_LIMIT_S = 20
+_CONNECT_S = 5
+_TOKENS = 16  # the least that OpenAI's Responses API accepts
+_ADVICE = {
+    401: "Put the key in ${}, or name its variable with target.api_key_env.",
+    404: "Check target.url, target.api and target.model.",
+    407: "Put the proxy's login in $HTTP_PROXY or $HTTPS_PROXY.",
+}
+_ADVICE |= {403: _ADVICE[401], 405: _ADVICE[404]}
+
+
+@dataclass
+class Probed:
+    target: Target  # without the default fields that the server rejected
+    answered: bool = True
+    gives_usage: bool = True
+    warnings: list[str] = field(default_factory=list)
+
+
+@waiting("Asking the target for its models")
+def list_models(target: Target) -> list[str]:
+    endpoint = target.endpoints[0]
+    (answer,) = fetch(target, [Call(endpoint, route_url(endpoint, "/v1/models"))])
+    listed = answer.json().get("data")
+    ids = [m.get("id") for m in listed if isinstance(m, dict)] if isinstance(listed, list) else []
+    return [name for name in ids if isinstance(name, str)]
+
+
+@waiting("Asking the target for its context length")
+def context_length(target: Target, model: str | None) -> int | None:
+    """The most tokens that a request may come to, if the server tells."""
+    endpoint, routes = target.endpoints[0], ("/v1/models", "/props", "/info")
+    calls = [Call(endpoint, route_url(endpoint, route)) for route in routes]
+    models, llamacpp, tgi = (answer.json() for answer in fetch(target, calls))
+    listed = (
+        [m for m in models["data"] if isinstance(m, dict)]
+        if isinstance(models.get("data"), list)
+        else []
+    )
+    settings = llamacpp.get("default_generation_settings")
+    told = [each.get("max_model_len") for each in listed if each.get("id") == model]
+    told += (
+        settings.get("n_ctx") if isinstance(settings, dict) else None,
+        tgi.get("max_total_tokens"),
+    )
+    return next((tokens for tokens in told if isinstance(tokens, int) and tokens > 0), None)
+
+
+def probe(
+    target: Target, models: list[str | None], listed: list[str], run_id: str, length: int | None
+) -> Probed:
+    """Try every URL, and every model on the first. `length` is that of the load's own answers."""
+    probed, serials = Probed(target), count()
+    tokens: int | None = _TOKENS
+    pairs = [(target.endpoints[0], model) for model in models]
+    for endpoint, model in pairs + [(endpoint, models[0]) for endpoint in target.endpoints[1:]]:
+        while True:
+            name = f"{run_id}-probe-{next(serials)}"
+            request = run_async(_send(probed.target, endpoint, model, name, tokens))
+            if _refused(request) and target.extra_body and tokens != length:
+                tokens = length  # a least length or a thinking budget may not allow a short one
+            elif not _drop_rejected_default(probed, request):
+                break
+        if request.decoder.http.status in (400, 422) and (keys := _explicit_fields(target)):
+            # Settle whether the user's own fields are to blame, by asking without them.
+            bare = replace(probed.target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+            named = [key for name, key in keys.items() if name in (request.error or "")]
+            if named or run_async(_send(bare, endpoint, model, f"{name}-bare")).status == "ok":
+                blamed = " or ".join(dict.fromkeys(named or keys.values()))
+                raise InputError(f"{_told(target, request, endpoint)}. Remove or change {blamed}.")
+        _judge(probed, request, endpoint, model, listed)
+    return probed
+
+
+def await_idle(target: Target, model: str | None, most_s: float) -> None:
+    """Wait until a small request stops getting quicker, as it does while a queue empties."""
+    target = replace(target, ignore_eos=False, include_usage=False)
+    deadline, before_ns = monotonic() + most_s, math.inf
+    while monotonic() < deadline:
+        name = f"idle-probe-{monotonic_ns()}"
+        request = run_async(_send(target, target.endpoints[0], model, name))
+        took_ns = request.end_ns - request.started_ns
+        if request.status != "timeout" and took_ns > 0.7 * before_ns:
+            return
+        before_ns = took_ns
+
+
+async def _send(
+    target: Target, endpoint: Endpoint, model: str | None, name: str, tokens: int | None = _TOKENS
+) -> Request:
+    query = Query(model, [{"role": "user", "content": f"{name}: count to twenty."}], tokens)
+    return await send_one(target, endpoint, query, name)
+
+
+async def send_one(
+    target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None = None
+) -> Request:
+    connect_s = min(target.limits.connect_s, _CONNECT_S)
+    limits = replace(target.limits, connect_s=connect_s, total_s=_LIMIT_S)
+    target = replace(target, limits=replace(limits, first_token_s=_LIMIT_S, idle_s=_LIMIT_S))
+    receiver = Receiver()
+    ticker, pool = PollingTicker(receiver, Counters()), Pool(endpoint, target, receiver)
+    message = pool.message(f"X-Request-Id: {name}\r\n", encoded_body(query, target, fields))
+    request = Request(target, ticker)
+    try:
+        await request.run(pool, message)
+    finally:
+        ticker.stop()
+        receiver.close()
+    return request
+
+
+def _refused(request: Request) -> bool:
+    return request.decoder.http.status in (400, 422) or request.status == "stream_error"
+
+
+def _drop_rejected_default(probed: Probed, request: Request) -> bool:
+    """Take back one field that we added unasked, if the server may have refused us for it."""
+    target, error = probed.target, request.error or ""
+    if not _refused(request):
+        return False
+    takes = DIALECTS[target.api].takes
+    options = {}
+    if target.ignore_eos is None and "ignore_eos" in takes:
+        options["ignore_eos"] = replace(target, ignore_eos=False), "answers may end early"
+    if "stream_options" in takes and target.stream and target.include_usage:
+        options["stream_options"] = replace(target, include_usage=False), "it may give no usage"
+    names_theirs = any(name in error for name in _explicit_fields(target))
+    may_rename = "max_completion_tokens" in takes and target.length_field == "max_tokens"
+    if may_rename and not names_theirs and "max_tokens" in error:
+        renamed = replace(target, length_field="max_completion_tokens")
+        options["max_tokens"] = renamed, "max_completion_tokens is sent in its place"
+    if "documents" in takes and target.documents_field == "documents" and "texts" in error:
+        probed.target = replace(target, documents_field="texts")  # as TEI calls them
+        return True
+    options = {name: option for name, option in options.items() if name not in target.extra_body}
+
+    error = error.replace("include_usage", "stream_options")
+    named = [name for name in options if name in error]
+    blames_other = request.status == "stream_error" or names_theirs
+    for name in named or ([] if blames_other else options):
+        probed.target, consequence = options[name]
+        probed.warnings.append(f"The server rejected {name}, so it is left out: {consequence}.")
+        return True
+    return False
+
+
+def _explicit_fields(target: Target) -> dict[str, str]:
+    """The scenario key behind each field that the user added, by how an error would name it."""
+    keys = {name: f"target.extra_body.{name}" for name in target.extra_body if len(name) > 2}
+    keys |= {"ignore_eos": "target.ignore_eos"} if target.ignore_eos else {}
+    keys |= dict.fromkeys(("'n'", '"n"', "n must"), "target.n") if target.n > 1 else {}
+    return keys
+
+
+def _told(target: Target, request: Request, endpoint: Endpoint) -> str:
+    error = one_line(redact(request.error or "", target.secrets), 300).rstrip(".")
+    status = request.decoder.http.status
+    answered = f" answered {status}" if status else ""
+    return f"{endpoint.label}{answered}: {error}"
+
+
+def _judge(
+    probed: Probed, request: Request, endpoint: Endpoint, model: str | None, listed: list[str]
+) -> None:
+    """Raise if the set-up is wrong. A server that is merely failing or busy is there to be measured."""
+    target, status = probed.target, request.decoder.http.status
+    if request.status == "ok":
+        probed.gives_usage &= request.decoder.reply.output_tokens()[0] is not None
+        return
+    told = _told(target, request, endpoint)
+    if request.status == "timeout":
+        if request.decoder.reply.chunk_ns:
+            return
+        raise TargetError(
+            f"{endpoint.label} gave no answer to a probe request in {_LIMIT_S} s. If the server is "
+            "only slow, skip the probe with target.check=false."
+        )
+    if status is None:
+        advised = "target." in (request.error or "")
+        advice = "" if advised else " Is the server up, and is target.url right?"
+        if request.status == "truncated" and endpoint.url.startswith("https:"):
+            advice = " If it wants our certificate, give target.cert_file and target.key_file."
+        raise TargetError(f"{told}.{advice}")
+    is_page = b"html" in request.decoder.http.headers.get(b"content-type", b"")
+    if (300 <= status < 500 and status not in (408, 429)) or (status < 300 and is_page):
+        advice = _ADVICE.get(status, _ADVICE[404]).format(DIALECTS[target.api].key_env)
+        if location := request.decoder.http.headers.get(b"location"):
+            advice = f"It redirects to {one_line(location.decode(errors='replace'))}; use that URL."
+        elif model is None and status not in (401, 403):
+            advice += " No model was given, and the server lists none."
+        elif listed and model not in listed:
+            advice = f"Set target.model to one that it lists: {one_line(', '.join(listed))}."
+        raise TargetError(redact(f"{told}. {advice}", target.secrets))
+    probed.answered = False
+    probed.warnings.append(f"The probe request failed ({told}); the load is sent all the same.")

@@ -1,0 +1,124 @@
+"""Samples the servers' metrics and GPUs during a run, into telemetry.parquet."""
+
+import tempfile
+import threading
+from collections import Counter
+from time import sleep
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.clock import now_ns
+from orchestrator.deployment.metrics import read_metrics
+from orchestrator.deployment.servers import Servers
+from orchestrator.errors import StorageError
+from orchestrator.scenario.endpoints import parse_url, plain_endpoint, route_url
+from orchestrator.scenario.schema import Scenario
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import TELEMETRY
+from workers.model.target import Endpoint, Target
+from workers.transport.fetch import Call, fetch
+
+_SCHEMA = pa.schema(
+    {"time_ns": pa.int64(), "source": pa.string(), "metric": pa.string(), "value": pa.float64()}
+)
+_ROWS_IN_MEMORY = 10_000
+_SETTLE_S = 0.5  # counters trail the last token a little
+
+
+def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[Call]:
+    own = endpoints if scenario.serve.engine else []
+    calls = [Call(endpoint, route_url(endpoint, "/metrics")) for endpoint in own]
+    for text in scenario.telemetry.metrics_urls:
+        url = parse_url(text, "telemetry.metrics_urls")
+        url = url if url.path != "/" else url.with_path("/metrics", keep_query=True)
+        # The target's key goes to the target alone.
+        same = [e.headers for e in endpoints if e.url.startswith(f"{url.origin()}/")]
+        endpoint = plain_endpoint(url, same[0] if same else None)
+        calls.append(Call(endpoint, endpoint.url))
+    return calls
+
+
+class Scraper:
+    def __init__(self, scenario: Scenario, target: Target, servers: Servers | None) -> None:
+        """`target` has each replica's own endpoint."""
+        self._target, self._servers, self._disturbed = target, servers, bool(scenario.events)
+        self.latest: dict[str, list[float]] = {}  # each metric's values in the last round
+        self._interval_s = scenario.telemetry.interval
+        self._calls = metrics_calls(scenario, target.endpoints)
+        self._labels = [plain_endpoint(parse_url(call.url, "")).label for call in self._calls]
+        self._rows: list[tuple[int, str, str, float]] = []
+        self._rounds, self._failures = 0, Counter[str]()
+        self._spool = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115 (closed in finish)
+        self._writer: pq.ParquetWriter | None = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._sample_often, daemon=True)
+
+    def start(self) -> None:
+        if self._calls:
+            self._sample()
+            self._thread.start()
+
+    def stop(self, *, settle: bool) -> None:
+        self._stopping.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        if settle and self._calls:
+            sleep(_SETTLE_S)
+            self._sample()
+
+    def finish(self, folder: Folder, *, settle: bool) -> list[str]:
+        """Write the samples, and return any warnings."""
+        self.stop(settle=settle)
+        warnings = [
+            f"{failures} of {self._rounds} scrapes of {label} gave no metrics that we know."
+            for label, failures in self._failures.items()
+            if failures == self._rounds or not self._disturbed
+        ]
+        with self._spool:
+            self._spill()
+            if self._writer is not None:
+                self._writer.close()
+                self._spool.seek(0)
+                try:
+                    folder.write(TELEMETRY, self._spool.read())
+                except StorageError as error:
+                    warnings.append(f"The telemetry is lost: {error}.")
+        return warnings
+
+    def _sample_often(self) -> None:
+        while not self._stopping.wait(self._interval_s):
+            self._sample()
+
+    def _sample(self) -> None:
+        at_ns = now_ns()
+        self._rounds += 1
+        latest: dict[str, list[float]] = {}
+        answers = fetch(self._target, self._calls, 2)
+        for place, (label, answer) in enumerate(zip(self._labels, answers, strict=True)):
+            call = self._calls[place]
+            if self._rounds == 1 and answer.body[:1] == b"[" and call.url.endswith("/metrics"):
+                # TensorRT-LLM has JSON there.
+                url = call.url.removesuffix("/metrics") + "/prometheus/metrics"
+                self._calls[place] = Call(call.endpoint, url)
+                (answer,) = fetch(self._target, [self._calls[place]], 2)
+            found = read_metrics(
+                answer.body.decode(errors="replace") if answer.status == 200 else ""
+            )
+            self._rows += [(at_ns, gpu or label, name, value) for gpu, name, value in found]
+            for _, name, value in found:
+                latest.setdefault(name, []).append(value)
+            if not found:
+                self._failures[label] += 1
+        self.latest = latest
+        if self._servers is not None:
+            self._rows += [(at_ns, *sample) for sample in self._servers.gpu_samples()]
+        if len(self._rows) > _ROWS_IN_MEMORY:
+            self._spill()
+
+    def _spill(self) -> None:
+        if self._rows:
+            if self._writer is None:
+                self._writer = pq.ParquetWriter(self._spool, _SCHEMA, compression="zstd")
+            self._writer.write_table(pa.table(list(zip(*self._rows, strict=True)), _SCHEMA))
+            self._rows = []

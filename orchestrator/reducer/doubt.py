@@ -1,0 +1,84 @@
+"""How far our own delay could have moved each latency figure.
+
+The records say how late we sent each request, and how much earlier each late-read chunk may have
+come. So every figure is worked out twice, as measured and with our delay taken out, and its doubt
+is the difference. Times to a first or last token lose all that they may owe to us, which gives a
+bound. Gaps and TPOT could have moved either way, so for them the late-read chunks are spaced out
+again at their stream's own pace (see chunks.py).
+"""
+
+from operator import itemgetter
+
+import numpy as np
+
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.percentiles import Floats, Histogram, Mask, Samples, distribution
+from orchestrator.reducer.rows import Rows, only, or_zero
+from orchestrator.reducer.summary import COLUMNS, Figures, Latencies
+
+SHARE = 0.05
+READ_FLOOR_MS = 2.0
+SEND_FLOOR_MS = 5.0  # a request's start includes connecting, which the from-due figures count
+FROM_DUE = ("ttft_from_due", "e2e_from_due")
+_OUR_DELAYS = {
+    "ttft": ("ttft_slack",),
+    "first_answer": ("first_answer_slack",),
+    "e2e": ("e2e_slack",),
+    "ttft_from_due": ("ttft_slack", "charged_lag"),
+    "e2e_from_due": ("e2e_slack", "charged_lag"),
+    "connect": ("connect_lag",),
+    "send_lag": (),  # which is our delay, exactly
+}
+
+
+def without_our_delay(rows: Rows, metric: str) -> Floats:
+    if metric == "tpot":
+        return rows.respaced_tpot
+    delay_ms = sum(or_zero(rows[name]) for name in _OUR_DELAYS[metric])
+    return np.asarray(np.maximum(0, rows[metric] - delay_ms))
+
+
+def figures_and_doubt(run: Analysis, metric: str) -> tuple[Figures, Figures]:
+    """A metric's figures, and the doubt of each. The doubt's `count` is of the samples touched."""
+    if metric == "itl":
+        return _compared(run.digest.itl, run.digest.respaced_itl, run.digest.respaced_gaps)
+    measured, sections = run.latencies(metric), run.rows_of(metric)
+    touched = sections.count(lambda r: _touched(r, metric))
+    ideal = sections.samples(lambda r: _ideal(r, metric)) if touched else measured
+    return _compared(measured, ideal, touched)
+
+
+def figures_and_doubt_by(
+    run: Analysis, metric: str, column: str, keys: list[int]
+) -> dict[int, tuple[Figures, Figures]]:
+    sections, key_of = run.rows_of(metric), itemgetter(column)
+    measured = sections.samples_by(key_of, keys, lambda r: r.latency(metric))
+    touched = sections.totals_by(key_of, lambda r: _touched(r, metric))
+    ideal = sections.samples_by(key_of, keys, lambda r: _ideal(r, metric)) if touched else measured
+    return {key: _compared(measured[key], ideal[key], int(touched[key])) for key in keys}
+
+
+def _ideal(rows: Rows, metric: str) -> Floats:
+    return only(~np.isnan(rows.latency(metric)), without_our_delay(rows, metric))
+
+
+def _touched(rows: Rows, metric: str) -> Mask:
+    return np.asarray(abs(rows.latency(metric) - without_our_delay(rows, metric)) > 0)
+
+
+def _compared(
+    measured: Samples | Histogram, ideal: Samples | Histogram, touched: int
+) -> tuple[Figures, Figures]:
+    if not (figures := distribution(measured)).count:
+        return figures, figures
+    others = distribution(ideal) if touched else figures
+    doubts = (abs(getattr(figures, column) - getattr(others, column)) for column in COLUMNS)
+    return figures, Figures(touched, *(round(doubt, 6) for doubt in doubts))
+
+
+def matters(latency: Latencies, doubts: Latencies, metric: str, column: str) -> bool:
+    figure_ms, doubt_ms = latency.figure(metric, column), doubts.figure(metric, column)
+    if figure_ms is None or doubt_ms is None or metric == "connect":
+        return False
+    floor_ms = SEND_FLOOR_MS if metric in FROM_DUE else READ_FLOOR_MS
+    return doubt_ms > max(floor_ms, SHARE * (figure_ms - doubt_ms))

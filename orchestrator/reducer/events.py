@@ -1,0 +1,142 @@
+"""What each event cost: the requests that failed or missed, and the time until service was back.
+
+A request is bad if it failed or missed the SLO. With no SLO, the limits are a little above what the
+requests before the first event took. In order of due time, an event is followed by a stretch in which
+bad requests are common, and then by one in which they are as rare as usual. The boundary is put where
+those two shares explain the requests best, so a stray miss long after does not prolong the outage.
+Service is back when the last bad request of that stretch failed, or got its tokens again. The fault may
+have outlasted that request unseen, until so many more went well that luck no longer explains it.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from orchestrator.reducer import slo
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.percentiles import Floats, Mask, percentile
+from orchestrator.reducer.rows import Rows, only, or_zero
+from orchestrator.reducer.summary import EventFigures
+from workers.model.record import FAILURES
+
+_BIN_S, _MOST_BINS = 0.02, 200_000
+_LEEWAY = 1.5  # times the earlier p99, and then a little, where there is no SLO
+_FLOORS_MS = {"ttft_ms": 50.0, "tpot_ms": 2.0, "e2e_ms": 50.0}
+_LEAST_GOOD, _LEAST_GOOD_S = 5, 1  # that must follow, for service to count as back
+_ESCAPES = 4  # bad requests that a fault would have caused; by luck there are none 2% of the time
+_TOGETHER_S = 0.4  # not a spacing that people type, where jitter would decide
+_EVIDENCE = 3  # the logarithm of how much likelier than chance a bad stretch must be
+
+
+def events_of(run: Analysis) -> list[EventFigures]:
+    if not (entries := sorted(run.manifest.events, key=lambda entry: entry.at_ns)):
+        return []
+    starts_s = [(entry.at_ns - run.manifest.start_ns) / 1e9 for entry in entries]
+
+    def before(rows: Rows) -> Mask:
+        return np.asarray(~rows.where("status", "cancelled") & (rows.end_s < starts_s[0]))
+
+    limits = run.slo.limits or _usual_limits(run, starts_s[0])
+
+    def bad(rows: Rows) -> Mask:
+        return np.asarray(~rows.where("status", "cancelled") & (slo.strain(rows, limits) > 1))
+
+    settled = run.requests.count(lambda r: before(r) & r.measured)
+    usual = run.requests.count(lambda r: before(r) & r.measured & bad(r)) / max(1, settled)
+    usual = min(0.5, max(0.002, 1 - run.slo.attainment, 0 if run.slo.limits else usual))
+    found = []
+    for entry, at_s in zip(entries, starts_s, strict=True):
+        later_s = [each for each in starts_s if each > at_s + _TOGETHER_S] + [math.inf]
+        until_s = entry.until_ns and (entry.until_ns - run.manifest.start_ns) / 1e9
+
+        def hit(rows: Rows, at_s: float = at_s, next_s: float = later_s[0]) -> Mask:
+            return np.asarray(bad(rows) & (rows.end_s >= at_s) & (_over_s(rows, at_s) < next_s))
+
+        failed = run.requests.count(lambda r: hit(r) & r.where("status", *FAILURES))
+        timeline = _Timeline(run, at_s, bad)
+        back_s = next(filter(None, (timeline.back_s(each, usual) for each in later_s)), None)
+        after_s, by_s = (round(max(0, s - at_s), 3) for s in back_s) if back_s else (None, None)
+        found.append(
+            EventFigures(
+                at_s=round(at_s, 3),
+                action=entry.action,
+                replica=entry.replica,
+                duration_s=round(until_s - at_s, 3) if until_s else None,
+                failed=failed,
+                missed=run.requests.count(hit) - failed,
+                recovered_after_s=after_s,
+                recovered_by_s=by_s,
+                error=entry.error,
+            )
+        )
+    return found
+
+
+def _usual_limits(run: Analysis, first_s: float) -> dict[str, float]:
+    streamed = run.requests.total(lambda r: r.chunks) > 0
+    metrics = (
+        {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot"} if streamed else {"e2e_ms": "e2e_from_due"}
+    )
+    limits = {}
+    for name, metric in metrics.items():
+        earlier = run.requests.samples(partial(_earlier, metric=metric, first_s=first_s))
+        if earlier:
+            limits[name] = _LEEWAY * percentile(earlier, 99) + _FLOORS_MS[name]
+    return limits
+
+
+def _earlier(rows: Rows, metric: str, first_s: float) -> Floats:
+    return only(rows.where("status", "ok") & (rows.end_s < first_s), rows[metric])
+
+
+def _over_s(rows: Rows, at_s: float) -> Floats:
+    """When each request's trouble ended. One that we gave up on tells only of when it was due."""
+    flowing_s = (
+        np.fmax(np.fmin(rows.first_token_s, rows.end_s), at_s) + or_zero(rows.max_itl) / 1000
+    )
+    over_s = np.where(rows.where("status", "ok"), np.fmin(flowing_s, rows.end_s), rows.end_s)
+    return np.where(
+        rows.where("status", "timeout", "unfinished"), np.fmax(rows.due_s, at_s), over_s
+    )
+
+
+class _Timeline:
+    """The requests from an event on, in bins by due time. Those that were open then are in the first."""
+
+    def __init__(self, run: Analysis, at_s: float, bad: Callable[[Rows], Mask]) -> None:
+        self._at_s, self._bin_s = at_s, max(_BIN_S, run.end_s / _MOST_BINS)
+        size = int(max(0, run.end_s - at_s) / self._bin_s) + 1
+        self._all, self._bad, self._over_s, self._ended_s = np.zeros((4, size))
+        for rows in run.requests:
+            touched = (rows.end_s >= at_s) & ~rows.where("status", "cancelled")
+            bins = ((rows.due_s - at_s) // self._bin_s).clip(0, size - 1).astype(np.int64)
+            hurt = touched & bad(rows)
+            self._all += np.bincount(bins[touched], minlength=size)
+            self._bad += np.bincount(bins[hurt], minlength=size)
+            np.maximum.at(self._over_s, bins[hurt], _over_s(rows, at_s)[hurt])
+            np.maximum.at(self._ended_s, bins[touched], rows.end_s[touched])
+
+    def back_s(self, next_s: float, usual: float) -> tuple[float, float] | None:
+        """When service was back, and when at the latest, by the requests over before `next_s`."""
+        clear = np.maximum.accumulate(self._ended_s) < next_s
+        totals, bads = self._all[clear].cumsum(), self._bad[clear].cumsum()
+        if not len(totals) or not totals[-1]:
+            return None
+        shares = (bads / totals.clip(1)).clip(usual, 1 - 1e-9)
+        evidence = bads * np.log(shares / usual) + (totals - bads) * np.log(
+            (1 - shares) / (1 - usual)
+        )
+        if evidence[last := int(evidence.argmax())] < _EVIDENCE:
+            return self._at_s, self._at_s
+        after, bad_after = totals[-1] - totals[last], bads[-1] - bads[last]
+        lasted_s = (np.flatnonzero(self._all[clear])[-1] - last) * self._bin_s
+        telling = _ESCAPES / shares[last]
+        enough = after >= max(_LEAST_GOOD, telling) and lasted_s >= _LEAST_GOOD_S
+        rare = bad_after <= max(2 * usual, shares[last] / 10) * after + 1
+        if not (enough and rare):
+            return None
+        over_s = float(self._over_s[: last + 1].max())
+        sure = int(totals.searchsorted(totals[last] + telling))
+        return over_s, max(over_s, self._at_s + (sure + 1) * self._bin_s)

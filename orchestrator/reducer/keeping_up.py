@@ -1,0 +1,120 @@
+"""Whether the server kept up with a finished run, from its records."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from orchestrator.console import number
+from orchestrator.findings import Finding
+from orchestrator.reducer import doubt, overload
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.overload import Counts
+from orchestrator.reducer.percentiles import Floats, Mask, Samples
+from orchestrator.reducer.rows import Rows, only, or_zero
+from orchestrator.reducer.summary import Overload
+from workers.model.record import TOO_BUSY
+
+_MOMENTS = 400  # while the load is sent, and as many again for the rest of the run
+
+
+def judge_overload(run: Analysis) -> tuple[Overload | None, float | None]:
+    """The overload if there was one, and the ms that a steady open loop's waiting gained a second."""
+    if not run.measured:
+        return None, None
+    manifest, last_s = run.manifest, run.requests.most(_offered_s)
+    # Those that never got a slot have no row, and are taken to follow the rest evenly.
+    end_s = max(last_s, run.window_s[1]) if run.held_back else last_s
+    counts = _counts(run, last_s, end_s)
+    spans: dict[int | None, tuple[float, float]] = {}
+    for stage in manifest.stages:
+        if stage.number and stage.start_s < end_s:
+            since_s = spans.get(stage.number, (stage.start_s,))[0]
+            spans[stage.number] = since_s, min(stage.end_s, end_s)
+    for stage_number, (since_s, until_s) in (spans or {None: (0.0, end_s)}).items():
+        growth = None
+        if not manifest.closed_loop:
+            gained = overload.queue_growth(counts, since_s, until_s)
+            growth = (manifest.steady and _delay_growth(run)) or (gained and 1000 * gained)
+        if not growth and not overload.keeps_refusing(counts, since_s, until_s):
+            continue
+        busy_until_s = until_s
+        if growth and until_s == end_s:  # the server stays full while its queue drains
+            unserved = counts.at_s[~(counts.newest_answered_s >= end_s) & (counts.waiting > 0)]
+            busy_until_s = float(unserved.max(initial=end_s))
+        sustained = overload.sustained_per_s(counts, since_s, busy_until_s)
+        sustained = sustained or overload.sustained_per_s(counts, since_s, math.inf)
+        offered = run.offered_per_s
+        sent_late = last_s > (1 + doubt.SHARE) * run.requests.most(lambda r: r.due_s) + 1
+        if stage_number or (sent_late and not manifest.closed_loop):
+            offered = _offered_per_s(run, since_s, until_s, end_s)
+        for_cap_ms = run.requests.total(lambda r: (r.cap_wait - or_zero(r.ttft))[r.measured])
+        shown_by: Any = "refusals" if not growth else "cap" if for_cap_ms > 0 else "queue"
+        found = Overload(shown_by, offered, sustained, stage_number)
+        return found, (growth or None) if manifest.steady else None
+    return None, None
+
+
+def overload_finding(run: Analysis, found: Overload) -> Finding:
+    where = f" in stage {found.stage}" if found.stage else ""
+    offered, rate = number(found.offered_per_s), found.sustained_per_s
+    did = f"finishes about {number(rate)} requests/s of the {offered} offered"
+    if rate is None:
+        did = f"finished no request in {run.end_s:,.0f} s, of the {offered} offered a second"
+    remedy = "Try load.concurrency=1, or shorter prompts and answers, to see what it can do."
+    if rate:
+        remedy = f"Try load.rate={0.7 * rate:.2g}, or let `tokenstorm search` find the limit."
+    ending = ". The queue was still growing, so a longer run would show worse latencies."
+    if found.shown_by == "refusals":
+        ending = ", and refuses the rest or lets them time out."
+    elif found.shown_by == "cap":
+        remedy = f"Raise the cap, or lower the rate. {remedy}"
+    within = "within the cap (load.concurrency), " if found.shown_by == "cap" else ""
+    message = f"Overloaded{where}: {within}the server {did}{ending}"
+    return Finding("overloaded", message, remedy, figures=("overload", "latency_ms"))
+
+
+def _offered_s(rows: Rows) -> Floats:
+    """When each request was offered: a burst after a stall of ours is no queue of the server's."""
+    return rows.due_s + or_zero(rows.own_lag) / 1000
+
+
+def _offered_per_s(run: Analysis, since_s: float, until_s: float, end_s: float) -> float | None:
+    offered = run.requests.count(lambda r: (_offered_s(r) >= since_s) & (_offered_s(r) <= until_s))
+    return (offered + run.held_back * (until_s == end_s)) / (until_s - since_s)
+
+
+def _counts(run: Analysis, last_row_s: float, last_s: float) -> Counts:
+    rest_s = np.linspace(last_s, max(last_s, run.end_s), _MOMENTS)
+    at_s = np.union1d(np.linspace(0, last_s, _MOMENTS), rest_s)
+    totals, newest_s = np.zeros((5, len(at_s))), np.full((2, len(at_s) + 1), np.nan)
+    for rows in run.requests:
+        offered_s, finished_s = _offered_s(rows), only(rows.where("status", "ok"), rows.end_s)
+        answered_s = np.fmin(rows.first_token_s, finished_s)
+        refused = rows.where("status", "timeout") | np.isin(rows.http_status, TOO_BUSY)
+        ended_s = only(~rows.where("status", "unfinished"), rows.end_s)
+        events_s = offered_s, finished_s, rows.end_s[refused], np.fmin(answered_s, ended_s), ended_s
+        totals += [np.sort(times_s).searchsorted(at_s, "right") for times_s in events_s]
+        for newest, times_s in zip(newest_s, (answered_s, finished_s), strict=True):
+            np.fmax.at(newest, at_s.searchsorted(times_s), offered_s)  # NaN falls past the end
+    offered, finished, refusals, no_longer_waiting, ended = totals
+    offered += np.floor(np.interp(at_s, [last_row_s - 1e-9, last_s], [0, run.held_back]))
+    load, newest_s = run.scenario.load, np.fmax.accumulate(newest_s[:, :-1], axis=1)
+    counts = offered, finished, refusals, offered - no_longer_waiting, offered - ended
+    return Counts(overload.planned_dispersion(load), at_s, *counts, *newest_s)
+
+
+def _delay_growth(run: Analysis) -> float | None:
+    def waiting(rows: Rows) -> Mask:
+        return rows.measured & rows.where("status", "ok", "unfinished", "timeout")
+
+    def delays_ms(metric: str) -> Samples:
+        delays = run.requests.samples
+        return delays(lambda r: (r.or_waited(metric) - or_zero(r.own_lag))[waiting(r)])
+
+    times_s = run.requests.samples(lambda r: r.due_s[waiting(r)])
+    first, last = delays_ms("ttft_from_due"), delays_ms("e2e_from_due")
+    # The 90th percentile shows one replica that falls behind among several that do not.
+    cases = (first, 50), (last, 50), (first, 90)
+    slopes = [overload.delay_growth_ms_per_s(times_s, *case) for case in cases]
+    return max(filter(None, slopes), default=None)

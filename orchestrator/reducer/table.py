@@ -1,0 +1,35 @@
+"""A row for each request with its latencies, by the same definitions as the summary's figures."""
+
+import pandas as pd
+
+from orchestrator.reducer.digest import Setting, digest
+from orchestrator.reducer.rows import Labels, Rows
+from orchestrator.reducer.sources import read_requests
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import read_manifest
+from workers.model.record import conformed
+
+_LATENCIES = ("ttft", "tpot", "e2e", "max_itl", "ttft_from_due", "e2e_from_due", "send_lag")
+_FIRST = ["request_id", "status", "warmup"]
+_LAST = [
+    "input_tokens",
+    "output_tokens",
+    "cached_tokens",
+    "conversation",
+    "turn",
+    "dataset",
+    "stage",
+    "url",
+    "canary",
+    "error",
+]
+
+
+def request_table(folder: Folder) -> pd.DataFrame:
+    manifest, records, labels = read_manifest(folder), conformed(read_requests(folder)), Labels()
+    setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, labels)
+    rows = Rows(digest(records, setting).requests.__getitem__, labels, manifest.closed_loop)
+    times = {"due_s": rows.due_s} | {f"{name}_ms": rows[name] for name in _LATENCIES}
+    own = records.select(["request_index", *_FIRST, *_LAST]).to_pandas().set_index("request_index")
+    table = own.join(pd.DataFrame(times, index=rows["request_index"]))
+    return table[[*_FIRST, *times, *_LAST]]  # type: ignore[no-any-return]

@@ -1,0 +1,283 @@
+"""Warnings: things about a run that do not spoil the measurement, but change what it means."""
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from orchestrator.console import counted, number, percent
+from orchestrator.findings import Finding
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.percentiles import Floats, Mask, Samples, percentile
+from orchestrator.reducer.rows import Rows, only, or_zero
+from orchestrator.reducer.summary import Latencies, Streams
+from orchestrator.store.manifest import DatasetEntry
+from workers.dialects import DIALECTS
+
+_BURST_US = 100
+_TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
+_SHORTEST_CACHED, _WHOLLY_CACHED = 64, 0.9
+_SHORT_WINDOW, _LONG_WINDOW, _EDGE_SHARE = 5, 20, 0.05  # the windows in lengths of one request
+_PACE = ("latency_ms.tpot", "throughput")
+
+
+def warnings(
+    run: Analysis, latency: Latencies, streams: Streams, *, overloaded: bool
+) -> Iterator[Finding]:
+    yield from _endings(run, latency, overloaded)
+    yield from _abandoned_turns(run)
+    if run.ok:
+        yield from _lengths(run)
+        yield from _outputs(run)
+        yield from _delivery(run)
+        yield from () if overloaded else _short_window(run)
+        yield from _queued_streams(run, latency, streams)
+        for dataset in run.manifest.datasets:
+            yield from _cached_rows(run, dataset)
+            yield from _prompts(run, dataset)
+    if steps := sum(entry.clock_steps for entry in run.manifest.clients):
+        told = f"A client's wall clock stepped {counted(steps, 'time')}"
+        yield Finding("clock_stepped", f"{told}; the records are corrected for it.")
+
+
+def empty_answers(run: Analysis, rows: Rows) -> Mask:
+    """Those that succeeded with no output."""
+    empty = np.isnan(rows.last_token_s) | (rows.output_tokens == 0)
+    return np.asarray(rows.ok & empty & DIALECTS[run.scenario.target.api].generates)
+
+
+def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Finding]:
+    manifest = run.manifest
+    if manifest.state == "interrupted":
+        yield Finding("ended_early", "The run was interrupted; the figures cover what it had done.")
+    if manifest.state == "cut_short":
+        yield Finding("ended_early", f"The run was ended early: {manifest.state_detail}.")
+    if unfinished := run.statuses["unfinished"]:
+        drained = manifest.state == "complete" and not overloaded
+        remedy = "Raise load.drain to let them finish."
+        if not latency.ttft.count and run.scenario.target.stream:
+            remedy = "None had a first token: try load.concurrency=1, or a longer load.drain."
+        told = f"{counted(unfinished, 'request')} did not finish, so percentiles are lower bounds."
+        yield Finding("unfinished", told, remedy if drained else None, figures=("latency_ms",))
+    waited = run.requests.count(lambda r: r.measured & (r.cap_wait > 0))
+    if waited or run.held_back:
+        longest_ms = run.requests.most(lambda r: r.cap_wait[r.measured])
+        held = f", and {run.held_back:,} more never got a slot" if run.held_back else ""
+        yield Finding(
+            "cap_reached",
+            f"The cap (load.concurrency) made {counted(waited, 'request')} wait, "
+            f"for up to {longest_ms:,.0f} ms{held}. "
+            "The figures from the due time include that.",
+            figures=("latency_ms.ttft_from_due", "latency_ms.e2e_from_due"),
+        )
+
+
+def _abandoned_turns(run: Analysis) -> Iterator[Finding]:
+    turns = sum(entry.abandoned for entry in run.manifest.clients)
+    if run.manifest.format_version == 1 and (each := run.scenario.dataset.turns):
+        turns = int(run.requests.total(lambda r: each - r.turn[r.failed]))
+    if turns > 0:
+        yield Finding(
+            "turns_abandoned",
+            f"Failed turns ended their conversations, so {counted(turns, 'later turn')} went unsent. "
+            "Those have the longest prompts: the server had lighter work than planned, and no "
+            "latency or attainment covers them.",
+            "Go by the figures for each turn.",
+            figures=("latency_ms", "slo"),
+        )
+
+
+def _short_window(run: Analysis) -> Iterator[Finding]:
+    """Requests count when they end, so each edge of the window can gain or lose a wave of them."""
+    manifest, window_s = run.manifest, run.window_s[1] - run.window_s[0]
+    length_s = run.requests.total(lambda r: (r.end_s - r.sent_s)[r.ok]) / run.ok
+    lengths, timed = window_s / max(length_s, 1e-9), manifest.stop_ns is not None
+    if not manifest.steady or lengths >= _LONG_WINDOW or (manifest.closed_loop and not timed):
+        return
+
+    def share_inside(rows: Rows) -> Floats:
+        inside_s = rows.end_s.clip(*run.window_s) - rows.sent_s.clip(*run.window_s)
+        return only(rows.where("status", "ok"), inside_s / (rows.end_s - rows.sent_s).clip(1e-9))
+
+    steady = run.requests.total(share_inside) if manifest.closed_loop else run.ok
+    counted_ends = run.requests.count(lambda r: r.where("status", "ok") & run.inside(r.end_s))
+    off_pace = abs(counted_ends - steady) > max(1.5, _EDGE_SHARE * steady)
+    if off_pace or (timed and lengths < _SHORT_WINDOW):
+        warmup = f", after load.warmup={math.ceil(2 * length_s)}" * (run.window_s[0] < length_s)
+        yield Finding(
+            "short_window",
+            f"The window is only {lengths:.1f} times as long as a request ({number(length_s)} s), so "
+            f"its edges weigh on throughput: it counts {number(run.per_s(counted_ends))} requests/s, "
+            f"where the pace was about {number(run.per_s(steady))}.",
+            f"Use load.duration={math.ceil(_LONG_WINDOW * length_s)} or more{warmup}.",
+            figures=("throughput",),
+        )
+
+
+def _queued_streams(run: Analysis, latency: Latencies, streams: Streams) -> Iterator[Finding]:
+    """A closed loop cannot overload a server, but past its batch more streams only stand in line."""
+    asked, waiting, batch = streams.asked, streams.waiting.mean, streams.decoding.max
+    if not (run.manifest.closed_loop and asked and waiting) or not 0 < batch <= asked / 2 < waiting:
+        return
+    streamed = run.requests.count(lambda r: r.ok & (r.chunks >= 8)) > run.ok / 2
+    if streamed and (latency.ttft.p50 or 0) > 3 * run.requests.least(lambda r: r.ttft):
+        yield Finding(
+            "streams_queued",
+            f"Of the {asked:,} streams, at most {batch:,} got tokens at once, and {number(waiting)} "
+            "on average were waiting for a first one. So TTFT is mostly time in the server's queue.",
+            f"Try load.concurrency={batch}, or give the server a larger batch.",
+            figures=("latency_ms.ttft", "streams"),
+        )
+
+
+def _lengths(run: Analysis) -> Iterator[Finding]:
+    target, requests, choices = run.scenario.target, run.requests, run.scenario.target.n
+    if not DIALECTS[target.api].generates:
+        return
+    streamed = choices > 1 and requests.count(lambda r: r.ok & (r.chunks > 0))
+    if streamed and not requests.count(lambda r: r.ok & r.several_choices):
+        choices = 1
+        message = f"The server ignored target.n={target.n}: every answer has one choice."
+        yield Finding("n_ignored", message)
+
+    def asked(rows: Rows, if_estimated: float = 1) -> Floats:
+        leeway = np.where(rows.where("token_count_source", "server"), 1, if_estimated)
+        return np.asarray(rows.planned_output_tokens * choices * leeway)
+
+    def told(how: str, which: Callable[[Rows], Mask]) -> str | None:
+        if not (count := requests.count(which)):
+            return None
+        tokens = requests.total(lambda r: r.output_tokens[which(r)]) / count
+        return (
+            f"{count:,} of {counted(run.ok, 'answer')} came out {how} than asked: {tokens:,.0f} "
+            f"tokens on average, not {requests.total(lambda r: asked(r)[which(r)]) / count:,.0f}."
+        )
+
+    def is_short(rows: Rows) -> Mask:
+        return rows.ok & ~empty_answers(run, rows) & (rows.output_tokens < asked(rows, 0.9))
+
+    short = told("shorter", is_short)
+    if short and target.ignore_eos is not False:
+        cause = "The server stops early (it lacks ignore_eos, or its context is full)."
+        yield Finding("answers_short", f"{short} {cause}", figures=_PACE)
+    if long := told("longer", lambda r: r.ok & (r.output_tokens > asked(r, 1.5) + choices)):
+        yield Finding(
+            "answers_long",
+            f"{long} So the load was heavier than planned.",
+            "The server ignores the limit, or leaves reasoning out of it; set its own field for "
+            "that in target.extra_body.",
+            figures=_PACE,
+        )
+    if empty := requests.count(lambda r: empty_answers(run, r)):
+        yield Finding(
+            "answers_empty",
+            f"{empty:,} of {counted(run.ok, 'answer')} ({percent(empty / run.ok)}) "
+            "had no output. They count as ok, and have no TTFT or TPOT.",
+            "Look for a content filter, a stop sequence, or a length that hidden reasoning uses up.",
+            figures=("empty_answers", "throughput"),
+        )
+
+
+def _outputs(run: Analysis) -> Iterator[Finding]:
+    if estimates := run.requests.count(lambda r: r.ok & r.where("token_count_source", "estimate")):
+        yield Finding(
+            "counts_estimated",
+            f"The token counts of {counted(estimates, 'request')} are estimates, since the server "
+            "gave no usage for them; so are TPOT and tokens/s.",
+            "Set tokenizer.name to count them.",
+            figures=("tokens", *_PACE),
+        )
+
+
+def _delivery(run: Analysis) -> Iterator[Finding]:
+    def long(rows: Rows) -> Mask:
+        return rows.ok & (rows.output_tokens - or_zero(rows.reasoning_tokens) >= 8)
+
+    target, requests, gaps = run.scenario.target, run.requests, run.digest.respaced_itl
+    in_bursts = len(gaps) >= 8 and gaps.counts[gaps.values_us <= _BURST_US].sum() > len(gaps) / 2
+    in_one_chunk = requests.count(lambda r: long(r) & (r.chunks == 1)) > requests.count(long) / 2
+    if in_bursts or in_one_chunk:
+        yield Finding(
+            "stream_buffered",
+            "Something buffers the stream: most tokens arrived in bursts, so TTFT and ITL show the "
+            "buffer and not the model.",
+            "Look for a proxy on the way (in nginx: proxy_buffering off).",
+            figures=("latency_ms.ttft", "latency_ms.itl"),
+        )
+    whole = requests.count(lambda r: r.ok & (r.chunks == 0) & ~np.isnan(r.e2e))
+    if target.stream and DIALECTS[target.api].generates and whole:
+        message = f"The server did not stream {counted(whole, 'answer')}, so they have no TTFT."
+        yield Finding("not_streamed", message, figures=("latency_ms.ttft",))
+    if requests.count(lambda r: r.ok & r.where("clock", "user")) > 0.01 * run.ok:
+        message = "With no kernel receive times, chunks were timed on reading, 1 to 2 ms late."
+        yield Finding("no_kernel_times", message, figures=("latency_ms",))
+
+
+def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
+    """A file is sent as it is, so the server may remember it from the run before."""
+    if dataset.kind != "file" or any(f.code == "dataset_reused" for f in run.manifest.findings):
+        return
+
+    def opening(rows: Rows) -> Mask:
+        return np.asarray(_ok_in(rows, dataset) & (rows.turn == 1))
+
+    def remembered(rows: Rows) -> Mask:
+        least: Floats = np.maximum(_SHORTEST_CACHED, _WHOLLY_CACHED * rows.input_tokens)
+        return np.asarray(opening(rows) & (rows.cached_tokens >= least))
+
+    cached, prompts = run.requests.count(remembered), run.requests.count(opening)
+    if cached > max(1, 0.1 * prompts):
+        yield Finding(
+            "prompts_cached",
+            f"The server had {cached:,} of {counted(prompts, 'prompt')} almost wholly "
+            "cached, so their TTFT leaves out the prefill.",
+            "If it remembers them from an earlier run, set dataset.cache_bust=true.",
+            figures=("latency_ms.ttft", "tokens"),
+        )
+
+
+def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
+    if dataset.shared_tokens is None and dataset.kind != "trace":
+        return
+
+    def comparable(rows: Rows) -> Mask:
+        both = rows.where("token_count_source", "server") & (rows.planned_input_tokens >= 0)
+        return np.asarray(both & _ok_in(rows, dataset))
+
+    def of_prompts(values: Callable[[Rows], Floats]) -> Samples:
+        return run.requests.samples(lambda r: values(r)[comparable(r)])
+
+    def differs(rows: Rows) -> Floats:
+        chat = "messages" in DIALECTS[run.scenario.target.api].takes
+        template = _TEMPLATE_TOKENS if chat else _SPECIAL_TOKENS
+        extra = rows.input_tokens - rows.planned_input_tokens
+        leeway = 0 if dataset.exact_lengths else 0.05 * rows.planned_input_tokens
+        return np.asarray((extra < -leeway) | (extra > leeway + template), float)
+
+    if not (counts := of_prompts(lambda r: r.input_tokens)):
+        return
+    whose = f"the prompts of {dataset.name}" if dataset.name else "the prompts"
+    if of_prompts(differs).mean() > 0.1:
+        yield Finding(
+            "prompt_lengths_differ",
+            f"The server counts {counts.mean():,.0f} tokens on average in {whose}, where the plan "
+            f"has {of_prompts(lambda r: r.planned_input_tokens).mean():,.0f}.",
+            "Set tokenizer.name to the model's own tokenizer.",
+            figures=("tokens",),
+        )
+    cached, shared = of_prompts(lambda r: r.cached_tokens), dataset.shared_tokens
+    if shared is None or not cached or len(counts) < 4:
+        return
+    typical = percentile(cached, 50)
+    # The template is shared too.
+    added = max(0, percentile(of_prompts(lambda r: r.input_tokens - r.planned_input_tokens), 50))
+    told = f"The server had {typical:,.0f} tokens of {whose} cached; the plan shares {shared:,}."
+    if typical > shared + added + _SPECIAL_TOKENS:
+        yield Finding("cache_differs", told, "Is dataset.salt being reused?", figures=("tokens",))
+    elif shared >= _SHORTEST_CACHED and typical < shared / 2:
+        remedy = "Is its prefix cache on, and large enough?"
+        yield Finding("cache_differs", told, remedy, figures=("tokens",))
+
+
+def _ok_in(rows: Rows, dataset: DatasetEntry) -> Mask:
+    return rows.ok & rows.where("dataset", dataset.name) if dataset.name else rows.ok

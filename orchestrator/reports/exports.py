@@ -1,0 +1,85 @@
+"""A comparison for other programs: Markdown for a pull request, JSON, and JUnit XML."""
+
+import re
+from xml.etree import ElementTree
+
+import msgspec
+
+from orchestrator.console import one_line
+from orchestrator.errors import Exit
+from orchestrator.reports.comparison import against, conclusion, headline, name_of, notes, table_of
+from orchestrator.study.compare import Comparison
+
+_VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
+
+
+def as_markdown(comparison: Comparison) -> str:
+    def inert(text: str) -> str:
+        text = re.sub(r"([\\`*_\[\]|~#!$])", r"\\\1", one_line(text, 2000)).replace("&", "&amp;")
+        return text.replace("<", "&lt;").replace("@", "@&#8203;").replace("://", ":&#8203;//")
+
+    table = table_of(comparison)
+    rows = [list(map(inert, row)) for row in (table.header, *table.rows)]
+    rows.insert(1, [":--", *["--:"] * 4, ":--"])
+    parts = [f"**{inert(conclusion(comparison))}**", inert(against(comparison))]
+    if table.rows:
+        parts.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    for title, lines in notes(comparison).items():
+        parts.append("\n- ".join([f"{title}:\n", *map(inert, lines)]))
+    return "\n\n".join(parts) + "\n"
+
+
+def as_json(comparison: Comparison) -> str:
+    measures = [
+        {
+            "point": d.point or None,
+            "measure": d.measure,
+            "title": d.title,
+            "base": d.base,
+            "new": d.new,
+            "change": d.new / d.base - 1,
+            "interval": d.interval and [ratio - 1 for ratio in d.interval],
+            "verdict": d.verdict or ("not_judged" if d.unjudged else "same"),
+            "why_not_judged": d.unjudged,
+        }
+        for d in comparison.differences
+    ]
+    fields = {
+        "verdict": _VERDICTS.get(comparison.exit_code, "failed"),
+        "exit_code": comparison.exit_code,
+        "message": conclusion(comparison),
+        "new": str(comparison.new.folder),
+        "baselines": [str(each.folder) for each in comparison.baselines],
+        "tolerance": comparison.tolerance,
+        "measures": measures,
+        "problems": [text for _, text in comparison.problems],
+        "changes": comparison.changes,
+    }
+    return msgspec.json.format(msgspec.json.encode(fields)).decode() + "\n"
+
+
+def as_junit(comparison: Comparison) -> str:
+    """A test for each measure, and one for each problem."""
+    cases: list[tuple[str, str | None, str]] = []
+    for d in comparison.differences:
+        ending = "failure" if d.verdict == "worse" else "skipped" if d.unjudged else None
+        cases.append((name_of(d), ending, d.unjudged or headline(d)))
+    for code, text in comparison.problems:
+        cases.append((one_line(text, 100), "error" if code == Exit.INVALID else "failure", text))
+    endings = [ending for _, ending, _ in cases]
+    counts = {"tests": len(cases), "skipped": endings.count("skipped")}
+    counts |= {"failures": endings.count("failure"), "errors": endings.count("error")}
+    totals = {name: str(count) for name, count in counts.items()}
+    root = ElementTree.Element("testsuites", totals)
+    suite = ElementTree.SubElement(root, "testsuite", totals, name="tokenstorm compare")
+    for name, ending, message in cases:
+        case = ElementTree.SubElement(
+            suite, "testcase", classname="tokenstorm", name=one_line(name)
+        )
+        if ending:
+            ElementTree.SubElement(case, ending, message=one_line(message, 2000))
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+EXPORTS = {"markdown": as_markdown, "json": as_json, "junit": as_junit}

@@ -1,0 +1,97 @@
+"""What is slow to get, and so is kept from run to run: Ray, the servers, the clients and loaded inputs."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from typing import Any, TypeVar
+
+from orchestrator.cluster.actors import stored
+from orchestrator.cluster.connect import check_room_here, connected
+from orchestrator.deployment.servers import Servers, layouts_of
+from orchestrator.run.clients import Clients, room_for_clients
+from orchestrator.run.collector import Inputs
+from orchestrator.run.exporter import Exporter
+from orchestrator.scenario.schema import Cluster, Scenario
+
+T = TypeVar("T")
+
+
+class Resources(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self.servers: Servers | None = None
+        self.clients: Clients | None = None
+        self._kept: dict[str, tuple[str, Any]] = {}
+
+    def keep(self, name: str, keys: object, make: Callable[[], T]) -> T:
+        """A thing that is made once, and again whenever the keys behind it change."""
+        if not self.has(name, keys):
+            self._kept[name] = repr(keys), make()
+        kept: T = self._kept[name][1]
+        return kept
+
+    def has(self, name: str, keys: object) -> bool:
+        return name in self._kept and self._kept[name][0] == repr(keys)
+
+    def forget(self, *names: str) -> None:
+        for name in names:
+            self._kept.pop(name, None)
+
+    def start_servers(self, scenario: Scenario) -> Servers:
+        layouts_of(scenario)  # so that a mistake in it shows before Ray starts
+        self.connect(scenario.cluster)
+        if self.servers is None or not self.servers.suit(scenario):
+            self.stop_servers()
+            self.servers = Servers(scenario)
+            self.servers.start()
+        return self.servers
+
+    def stop_servers(self) -> None:
+        if self.servers is not None:
+            self.servers.stop()
+        self.servers = None
+
+    def room_for_clients(self, keys: Cluster) -> int:
+        self.connect(keys)
+        return room_for_clients(keys, self._serving_node_ids)
+
+    def start_clients(self, keys: Cluster, count: int) -> Clients:
+        check_room_here(keys.address, count)
+        self.connect(keys)
+
+        def start() -> Clients:
+            self.stop_clients()
+            self.clients = Clients()
+            self.clients.start(keys, self._serving_node_ids, count)
+            return self.clients
+
+        if self.clients is not None and not self.clients.healthy():
+            self.stop_clients()
+        return self.keep("clients", (count, keys.labels, self._serving_node_ids), start)
+
+    def stop_clients(self) -> None:
+        if self.clients is not None:
+            self.clients.stop()
+        self.clients = None
+        self.forget("clients")
+
+    def exporter(self, address: str | None) -> Exporter | None:
+        """It listens from the first run of a study to the last."""
+        if address is None:
+            return None
+        return self.keep(
+            f"exporter {address}", None, lambda: self.enter_context(closing(Exporter(address)))
+        )
+
+    def stored(self, inputs: Inputs) -> Any:
+        """The inputs in Ray's object store. They are kept beside it, so that their ids stay theirs."""
+        return self.keep("stored", list(map(id, inputs)), lambda: (stored(inputs), inputs))[0]
+
+    @property
+    def _serving_node_ids(self) -> set[str]:
+        return self.servers.node_ids if self.servers else set()
+
+    def connect(self, keys: Cluster) -> None:
+        if not self.has("ray", None):
+            self.keep("ray", None, lambda: self.enter_context(connected(keys.address)))
+            self.callback(self.stop_servers)
+            self.callback(self.stop_clients)

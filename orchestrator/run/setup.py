@@ -1,0 +1,111 @@
+"""What a scenario's names stand for: its target, model, tokenizer and datasets.
+
+Each is resolved once, and only if needed. A file of plain prompts loads no tokenizer, and is checked
+before any server starts.
+"""
+
+import math
+from dataclasses import replace
+from functools import cached_property, partial
+
+from orchestrator.console import say
+from orchestrator.deployment import engines
+from orchestrator.deployment.probe import context_length, list_models
+from orchestrator.errors import InputError
+from orchestrator.run.resources import Resources
+from orchestrator.scenario.endpoints import resolve_target
+from orchestrator.scenario.schema import Scenario
+from orchestrator.workload.datasets import Dataset, load_datasets
+from orchestrator.workload.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
+from workers.model.target import Target
+
+
+class Setup:
+    def __init__(self, scenario: Scenario, resources: Resources, *, offline: bool = False) -> None:
+        self.scenario, self.resources = scenario, resources
+        self._offline = offline  # for a dry run, which neither starts nor asks any server
+        target = scenario.target
+        self._tokenizer_keys = scenario.tokenizer, target.model, target.url, scenario.serve.model
+        if (known := self.tokenizer_if_loaded) and known.mode == "server" and scenario.serve.engine:
+            resources.forget("tokenizer", "datasets")  # that server may be started anew
+
+    @cached_property
+    def target(self) -> Target:
+        scenario = self.scenario
+        if scenario.serve.engine is not None:
+            servers = self.resources.start_servers(scenario)
+            urls = [servers.router.url] if servers.router else servers.replica_urls
+            return resolve_target(scenario, urls, engines.api_key(scenario.serve))
+        if not scenario.target.urls:
+            raise InputError(
+                "no target. Name a server with target.url=http://localhost:8000, or have one "
+                "started with serve.engine. `tokenstorm demo` needs neither."
+            )
+        self.resources.stop_servers()
+        return resolve_target(scenario, scenario.target.urls)
+
+    @cached_property
+    def replicas(self) -> Target:
+        """The servers themselves, and not any router that we put in front."""
+        target, servers = self.target, self.resources.servers
+        if servers is None or servers.router is None:
+            return target
+        return resolve_target(self.scenario, servers.replica_urls, engines.api_key(servers.keys))
+
+    @cached_property
+    def listed_models(self) -> list[str]:
+        target = self.replicas
+        return self.resources.keep("models", target.endpoints, lambda: list_models(target))
+
+    @cached_property
+    def model(self) -> str | None:
+        if self.scenario.target.model or self._offline:
+            return self.scenario.target.model
+        return next(iter(self.listed_models), self.scenario.serve.model)
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.resources.keep("tokenizer", self._tokenizer_keys, self._load_tokenizer)
+
+    @property
+    def tokenizer_if_loaded(self) -> Tokenizer | None:
+        return self.tokenizer if self.resources.has("tokenizer", self._tokenizer_keys) else None
+
+    @cached_property
+    def datasets(self) -> list[Dataset]:
+        scenario = self.scenario
+        keys = replace(scenario.dataset, salt=None), scenario.seed, scenario.target.api
+        counts = any(source.source for source in scenario.dataset.sources.values())
+        limits = (
+            scenario.target.max_context,
+            scenario.serve,
+            counts and (scenario.load.requests, scenario.load.warmup),
+        )
+        return self.resources.keep(
+            "datasets", (keys, self._tokenizer_keys, limits), self._load_datasets
+        )
+
+    @cached_property
+    def _context(self) -> int | None:
+        keys = self.scenario.target
+        asks = keys.check and not self._offline and not keys.max_context
+        return context_length(self.replicas, self.model) if asks else keys.max_context
+
+    def _load_datasets(self) -> list[Dataset]:
+        """Files are checked before a server is started, and read again if they may not fit it."""
+        load = partial(load_datasets, self.scenario, lambda: self.tokenizer)
+        if self.scenario.target.urls or self._offline:
+            return load(self._context)
+        datasets = load(self.scenario.target.max_context)
+        fit = all(each.sessions.longest <= (self._context or math.inf) for each in datasets)
+        return datasets if fit else load(self._context)
+
+    def _load_tokenizer(self) -> Tokenizer:
+        def from_server() -> Tokenizer | None:
+            return NONE if self._offline else server_tokenizer(self.replicas, self.model)
+
+        keys, warnings = self.scenario.tokenizer, list[str]()
+        name = keys.name or self.scenario.serve.model or self.model
+        loaded = load_tokenizer(keys, name, from_server, warnings)
+        say(f"Tokenizer: {loaded}.")
+        return replace(loaded, warnings=tuple(warnings))

@@ -1,0 +1,83 @@
+"""Looks at a run once a round: it shows the progress, and says when the run must end early."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from orchestrator.deployment.scrape import Scraper
+from orchestrator.deployment.servers import Servers
+from orchestrator.run.events import Events
+from orchestrator.run.exporter import Exporter
+from orchestrator.run.falling_behind import FallingBehind
+from orchestrator.run.live import Live
+from orchestrator.run.liveness import Liveness
+from orchestrator.run.prepare import Prepared
+from orchestrator.run.progress import Progress
+from orchestrator.store.manifest import State
+from workers.client.counters import Counters
+
+# Given the time, the clients' counts and the SLO's misses so far, it may give a reason to stop.
+StopRule = Callable[[float, Counters, int], str | None]
+
+
+class Ending(NamedTuple):
+    state: State
+    detail: str | None = None
+
+
+class Watch:
+    def __init__(
+        self,
+        prepared: Prepared,
+        servers: Servers | None,
+        rule: StopRule | None,
+        scraper: Scraper,
+        exporter: Exporter | None,
+    ) -> None:
+        plan, size, manifest = prepared.plan, prepared.size, prepared.manifest
+        self._servers, self._stop_rule = servers, rule
+        last_due_s = size.last_due_s if size and not plan.closed_loop else None
+        self._behind = FallingBehind(plan, manifest.start_ns, last_due_s)
+        self._liveness = Liveness(prepared.assignments[0].target, manifest.start_ns)
+        total = size.end_index if size and manifest.stop_ns is None else None
+        slo, seconds = prepared.scenario.slo, plan.stop_s if total is None else None
+        self._progress = Progress(seconds, total, plan.load.warmup, slo.attainment)
+        self._live, self._scraper, self._exporter = (
+            Live(has_slo=bool(slo.limits)),
+            scraper,
+            exporter,
+        )
+        self.events = Events(prepared, servers, self._progress.announce)
+
+    def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
+        if news := self._behind.news(elapsed_s, counters):
+            self._progress.announce(news)
+        now = self._live.moment(
+            elapsed_s, counters, self._scraper.latest, overloaded=self._behind.overloaded
+        )
+        self._progress.update(now)
+        if self._exporter is not None:
+            self._exporter.latest, self._exporter.running = now, True
+        # Once an event has struck, silence is what is being measured.
+        death = None if self.events.begun else self._liveness.death(elapsed_s, counters)
+        if self._servers and (exited := self._servers.death()):
+            when = f"{elapsed_s:.1f} s into the run"
+            death = f"The target died {when}. {self._liveness.lately()} The {exited}"
+        if death:
+            return Ending("target_died", death)
+        reason = self._stop_rule and self._stop_rule(elapsed_s, counters, counters.missed)
+        return Ending("cut_short", reason) if reason else None
+
+    def confirmed(self, ending: Ending, counters: Counters) -> Ending:
+        """A run can be over before a death is certain."""
+        if ending.state != "complete" or self.events.begun:
+            return ending
+        if not (death := self._liveness.death_at_end(counters)):
+            return ending
+        exited = self._servers and self._servers.death(wait_s=2)
+        return Ending("target_died", f"{death} The {exited}" if exited else death)
+
+    def close(self) -> None:
+        self.events.close()
+        self._progress.close()
+        if self._exporter is not None:
+            self._exporter.running = False

@@ -1,0 +1,84 @@
+"""Which shapes of deployment there can be, and which events can befall them."""
+
+from orchestrator.errors import InputError
+from orchestrator.scenario.schema import Pool, Scenario
+
+_MOST_EVENTS = 1000
+
+
+def check_shape(scenario: Scenario) -> None:
+    serve = scenario.serve
+    if serve.engine is None and (serve.routed or serve.nodes > 1):
+        raise InputError(
+            "serve.router, nodes, prefill and decode shape servers that we start; set serve.engine."
+        )
+    if serve.split and Pool() in (serve.prefill, serve.decode):
+        raise InputError(
+            "serve.prefill and serve.decode go together; give each its replicas and gpus."
+        )
+    if serve.split and serve.replicas > 1:
+        raise InputError(
+            "serve.prefill and serve.decode have their own replicas; remove serve.replicas."
+        )
+    if serve.split and serve.engine == "llamacpp":
+        raise InputError("llama.cpp cannot split prefill from decode; use vllm, sglang or command.")
+    nodes = max(serve.nodes, serve.prefill.nodes or 1, serve.decode.nodes or 1)
+    if nodes > 1 and serve.engine in ("llamacpp", "simulator"):
+        raise InputError(
+            f"serve.engine={serve.engine} runs on one node; use vllm, sglang or command."
+        )
+
+
+def replicas_of_events(scenario: Scenario) -> list[int | None]:
+    """The replica that each event is for. `add` brings back one that was killed, or else a new one."""
+    found: dict[int, int | None] = {}
+    count, dead = len(scenario.serve.roles), list[int]()
+    for place, event in sorted(enumerate(scenario.events), key=lambda pair: pair[1].at or 0):
+        key, number = f"events[{place}]", event.replica
+        if event.action == "add":
+            number = [*dead, count][0] if number is None else number
+            if number != count and number not in dead:
+                raise InputError(
+                    f"{key} adds replica {number}, which is not one that was killed, nor the next."
+                )
+            if number == count and not scenario.serve.routed:
+                raise InputError(
+                    f"{key} adds a new replica, which only a router can use; set serve.router."
+                )
+            count, dead = max(count, number + 1), [each for each in dead if each != number]
+        elif event.action != "http":
+            number = number or 0
+            if number >= count or number in dead:
+                raise InputError(
+                    f"{key}: there is no living replica {number} by then; they count from 0."
+                )
+            dead += [number] * (event.action == "kill")
+        found[place] = number
+    return [found[place] for place in range(len(found))]
+
+
+def check_events(scenario: Scenario) -> None:
+    load = scenario.load
+    length_s = sum(stage.duration or 0 for stage in load.stages) or load.duration
+    if len(scenario.events) > _MOST_EVENTS:
+        raise InputError(f"events is past the limit of {_MOST_EVENTS:,}.")
+    for place, event in enumerate(scenario.events):
+        key = f"events[{place}]"
+        if event.at is None or event.action is None:
+            raise InputError(
+                f"{key} needs a time and an action, like {{at: 60s, action: kill, replica: 0}}."
+            )
+        if (event.action == "http") != (event.url is not None):
+            raise InputError(f"{key}: the action http needs a url, and no other takes one.")
+        if (event.action == "pause") != (event.duration is not None):
+            raise InputError(f"{key}: the action pause needs a duration, and no other takes one.")
+        if event.action != "http" and scenario.serve.engine is None:
+            raise InputError(
+                f"{key}: we {event.action} only replicas that we started (serve.engine). For others, "
+                "use the action http with a url that does it."
+            )
+        if length_s is not None and event.at >= load.warmup + length_s:
+            raise InputError(
+                f"{key} is at {event.at:g} s, after the load has ended; raise load.duration."
+            )
+    replicas_of_events(scenario)

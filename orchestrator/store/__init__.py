@@ -1,0 +1,1 @@
+"""The run folder: its manifest, shards and format versions, on any filesystem."""

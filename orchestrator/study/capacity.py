@@ -1,0 +1,213 @@
+"""A search's result, as capacity.json has it. docs/capacity.md describes each field."""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from orchestrator.console import counted, duration, number, percent
+from orchestrator.errors import Exit
+from orchestrator.reducer.intervals import requests_to_show
+from orchestrator.reducer.summary import Summary
+from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import FORMAT_VERSION
+from orchestrator.study.evidence import Evidence, weigh
+from orchestrator.study.series import Series
+from orchestrator.study.steps import within
+from orchestrator.study.trials import Trial
+
+CAPACITY = "capacity.json"
+_WIDE = 1.25  # an interval's high end over its low one
+_MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.items()} | {
+    "throughput": "throughput stopped following the load",
+    "errors": "requests failed",
+    "target_died": "the server died",
+}
+_STOPS = {
+    "search.max": "The search stopped at search.max.",
+    "search.budget": "The time ran out before the limit was found; raise search.budget.",
+    "interrupted": "The limit had not been found yet.",
+    "invalid": "A measurement then failed twice.",
+    "clients": "Our own clients were the limit, with no room for more, so the server's capacity is "
+    "unknown; add machines, or use a quieter one.",
+}
+_EXITS = {"clients": Exit.INVALID, "invalid": Exit.INVALID, "target_died": Exit.TARGET_FAILED}
+
+
+class Demand(Struct, frozen=True):
+    requests_per_s: float
+    replicas: int
+    gpus: int | None
+    cost_per_hour: float | None
+    replicas_by_estimate: int | None
+
+
+class Capacity(Struct, frozen=True, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    over: str
+    capacity: float | int | None
+    estimate: float | int | None = None
+    interval: tuple[float | int, float | int] | None = None
+    low: float | int | None
+    high: float | int | None
+    limited_by: str
+    limits: dict[str, float]
+    attainment: float | None
+    output_tokens_per_s: float | None
+    gpus: int | None
+    capacity_per_gpu: float | None
+    cost_per_million_output_tokens: float | None = None
+    demand: Demand | None = None
+    simulated: bool
+    points: int
+    exit_code: Exit
+    answer: str = ""
+
+    @property
+    def unit(self) -> str:
+        return "requests/s" if self.over == "rate" else "streams"
+
+
+def read_capacity(folder: Folder) -> Capacity | None:
+    return folder.read_json(CAPACITY, Capacity) if folder.has(CAPACITY) else None
+
+
+def conclude(
+    scenario: Scenario, series: Series, trials: list[Trial], summaries: dict[Trial, Summary]
+) -> Capacity:
+    seen = weigh(scenario, trials)
+    limited_by = _limited_by(scenario, series, trials, seen)
+    code = _EXITS.get(limited_by, Exit.OK) if series.finished else Exit.INTERRUPTED
+    if summaries and not any(summary.requests.ok for summary in summaries.values()):
+        code = Exit.TARGET_FAILED
+    capacity, low, high = (t.load if t else None for t in (seen.passed, seen.held, seen.missed))
+    best = summaries[seen.passed] if seen.passed else None
+    gpus, price = best.gpus if best else None, scenario.telemetry.price_per_gpu_hour
+    tokens_per_s = best.throughput.output_tokens_per_s if best else None
+    if capacity and scenario.search.over == "rate":
+        tokens_per_s = _tokens_per_s(capacity, [summaries[t] for t in seen.trials if not t.limit])
+    cost = (
+        gpus.count * price / 3600 / tokens_per_s * 1e6 if gpus and price and tokens_per_s else None
+    )
+    found = Capacity(
+        over=scenario.search.over,
+        capacity=capacity,
+        estimate=seen.estimate,
+        interval=seen.interval,
+        low=low,
+        high=high,
+        limited_by=limited_by,
+        limits=scenario.slo.limits,
+        attainment=scenario.slo.attainment if scenario.slo.limits else None,
+        output_tokens_per_s=tokens_per_s,
+        gpus=gpus.count if gpus else None,
+        capacity_per_gpu=capacity / gpus.count if gpus and capacity else None,
+        cost_per_million_output_tokens=cost,
+        simulated=any(summary.simulated for summary in summaries.values()),
+        points=len(series.points),
+        exit_code=code,
+    )
+    return with_demand(scenario, found, best.throughput.requests_per_s if best else None)
+
+
+def _tokens_per_s(rate: float, held: list[Summary]) -> float | None:
+    """One short point's own figure would carry its start, and the luck of its arrivals."""
+    tokens = sum(summary.tokens.output or 0 for summary in held)
+    return round(rate * tokens / sum(s.requests.recorded for s in held), 3) if tokens else None
+
+
+def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: Evidence) -> str:
+    if trials[-1].limit == "target_died":
+        return "target_died"
+    if seen.missed:
+        return seen.missed.limit or ""
+    reached = seen.held.load if seen.held else 0
+    if ours := [t.limit for t in trials if t.limit in ("clients", "invalid") and t.load > reached]:
+        return ours[-1] or ""
+    if scenario.search.max and reached >= within(scenario.search, scenario.search.max):
+        return "search.max"
+    return "search.budget" if series.finished else "interrupted"
+
+
+def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None) -> Capacity:
+    """It takes load to spread evenly over replicas, and each to take what one did here."""
+    demand, served = (
+        scenario.search.demand,
+        found.capacity if found.over == "rate" else served_per_s,
+    )
+    if demand and served and found.capacity:
+        tested = (
+            scenario.serve.replicas if scenario.serve.engine else len(scenario.target.urls) or 1
+        )
+        tested = 1 if scenario.serve.split else tested  # both pools together are one replica
+        needed = round(demand / served * tested, 9)
+        gpus = found.gpus and math.ceil(math.ceil(needed) * found.gpus / tested)
+        price = scenario.telemetry.price_per_gpu_hour
+        hoped = found.over == "rate" and found.estimate
+        by_estimate = math.ceil(needed * found.capacity / hoped) if hoped else None
+        cost = gpus * price if gpus and price else None
+        found = replace(found, demand=Demand(demand, math.ceil(needed), gpus, cost, by_estimate))
+    return replace(found, answer="\n".join(filter(None, [in_words(found), demand_words(found)])))
+
+
+def progress(scenario: Scenario, seen: Evidence, spent_s: float, budget_s: float) -> str:
+    low, high = seen.interval or (0, 0)
+    so_far = f"{_amount(seen.estimate or 0)} ({_amount(low)} to {_amount(high)})"
+    spent = f"{duration(spent_s)} of {duration(budget_s)}"
+    return f"Estimate so far: {scenario.search.over} {so_far}, after {spent}."
+
+
+def _amount(load: float) -> str:
+    return f"{load:,}" if isinstance(load, int) else number(load)
+
+
+def in_words(found: Capacity) -> str:
+    capacity, low, high, cause = found.capacity, found.low, found.high, found.limited_by
+
+    def load(amount: float) -> str:
+        return f"{amount:,g} requests/s" if found.over == "rate" else counted(amount, "stream")
+
+    goal = ""
+    if found.limits:
+        goal = f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
+    ending = _STOPS.get(cause, "") if high is None else f"At {load(high)}, {_MISSES[cause]}."
+    if cause == "target_died":
+        ending = "The server died, which ended the search."
+    if low is None:
+        return f"No load held{goal}. {ending}"
+    if capacity is None:
+        parts = [
+            f"{load(low)} held{goal}, but there were too few requests for it to pass: that takes "
+            f"{requests_to_show(found.attainment or 1):,.0f}, and more near the limit. "
+            "Raise search.budget, or lower slo.attainment."
+        ]
+    else:
+        parts = [f"Capacity: {'' if high else 'at least '}{load(capacity)}{goal}."]
+    if found.output_tokens_per_s:
+        parts.append(f"That is {number(found.output_tokens_per_s)} output tokens/s.")
+    if found.capacity_per_gpu:
+        parts.append(f"Per GPU, of {found.gpus}: {load(round(found.capacity_per_gpu, 3))}.")
+    limit = []
+    if found.estimate and found.interval:
+        least, most = found.interval
+        between = f"{_amount(least)} to {_amount(most)}"
+        exact = f"The limit itself is about {_amount(found.estimate)} (95% interval {between})."
+        limit += [exact] if least < most else []
+        if capacity and most > _WIDE * least + (found.over != "rate"):
+            limit.append("A longer search.budget would narrow that.")
+    return f"{' '.join(parts)}\n{' '.join([*limit, ending])}"
+
+
+def demand_words(found: Capacity) -> str | None:
+    if (demand := found.demand) is None:
+        return None
+    text = f"{demand.requests_per_s:,g} requests/s take {counted(demand.replicas, 'replica')}"
+    if demand.gpus:
+        text += f", or {counted(demand.gpus, 'GPU')}"
+    if demand.cost_per_hour:
+        text += f", at {demand.cost_per_hour:,.2f} an hour"
+    if (hoped := demand.replicas_by_estimate) and hoped < demand.replicas:
+        text += f"; by the estimate, {counted(hoped, 'replica')} might just do"
+    hint = "" if demand.gpus else " Set telemetry.gpus to count GPUs."
+    return f"{text}.{hint}"

@@ -1,0 +1,224 @@
+"""Compares results, and says which differences are real.
+
+Everything is done on logarithms, so a difference is a ratio. Noise comes from within each run, or,
+given three or more results or repeats, from how they differ among themselves if that is more. The
+more measures we look at, the likelier that one strays by chance, so their intervals widen together
+(Bonferroni) to keep false alarms under 5% for the comparison as a whole.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from orchestrator.errors import Exit
+from orchestrator.reducer.intervals import SECTIONS, t_value
+from orchestrator.study.outcomes import Measure, Outcome, Sample
+from orchestrator.study.series import differences
+
+CHIEF = (
+    ".p50",
+    "capacity",
+    "estimate",
+)  # how the keys end of those that a verdict cannot do without
+IN_DOUBT = "our own delay could have moved it"
+_TOO_SHORT = "the runs do not show its noise"
+_FLAGGED = 3  # results, for which a change stays flagged before it is the new level
+_FALSE_ALARMS = 0.05
+_SHARE_TOLERANCE, _LENGTH_TOLERANCE = 0.01, 0.05
+_WORKLOAD = ("dataset.", "load.", "target.api", "target.stream", "target.n", "searched.")
+_ONLY_CHANGES = {f"load.{name}" for name in ("duration", "requests", "warmup", "drain")}
+_ONLY_CHANGES.add("target.api_key_env")
+_UNREMARKABLE = ("dataset.salt", "output.", "sweep.")
+
+
+@dataclass(frozen=True)
+class Difference:
+    point: str
+    measure: str  # its key
+    title: str
+    base: float
+    new: float
+    interval: tuple[float, float] | None  # of new / base; None if the noise is unknown
+    verdict: str  # "worse", "better" or ""
+    is_share: bool = False
+    unjudged: str | None = None  # why
+
+
+@dataclass
+class Comparison:
+    baselines: list[Outcome]
+    new: Outcome
+    tolerance: float
+    differences: list[Difference] = field(default_factory=list)
+    problems: list[tuple[Exit, str]] = field(default_factory=list)
+    changes: list[str] = field(default_factory=list)
+    undecided: bool = False
+
+    @property
+    def exit_code(self) -> Exit:
+        worse = any(difference.verdict == "worse" for difference in self.differences)
+        return max([Exit.MISSED if worse else Exit.OK, *(code for code, _ in self.problems)])
+
+
+class _Pair(NamedTuple):
+    point: str
+    measure: str
+    before: list[list[Measure]]  # the repeats of each earlier result
+    after: list[Measure]
+
+
+def baselines_for(new: Outcome, history: Sequence[Outcome], last: int) -> list[Outcome]:
+    """The latest sound results before `new` that have the same workload as the very latest.
+
+    They reach back past any that are still flagged.
+    """
+    earlier = [o for o in history if o.start_ns < new.start_ns and o.kind == new.kind and o.sound]
+    return [outcome for outcome in earlier if _same_workload(outcome, earlier[-1])][
+        -max(last, _FLAGGED) :
+    ]
+
+
+def compare(baselines: list[Outcome], new: Outcome, tolerance: float, last: int = 7) -> Comparison:
+    result = Comparison(baselines, new, tolerance)
+    if not baselines or baselines[-1].kind != new.kind:
+        found = f"is a {baselines[-1].kind}" if baselines else "has no earlier valid one"
+        message = f"The new result is a {new.kind}, and the baseline {found}."
+        result.problems.append((Exit.INVALID, message))
+        return result
+    pairs: list[_Pair] = []
+    for point in baselines[-1].points | new.points:
+        before = [outcome.points[point] for outcome in baselines if point in outcome.points]
+        after = new.points.get(point, [])
+        if _comparable(result, point, before[-1] if before else [], after):
+            if _growing(after) and not all(map(_growing, before[-_FLAGGED:])):
+                _problem(
+                    result, point, Exit.MISSED, "The server no longer keeps up: its queue grows"
+                )
+            every = [sample for samples in [*before[-1:], after] for sample in samples]
+            for name in after[0].measures:
+                if all(name in sample.measures for sample in every):
+                    old = [measures for each in before if (measures := _measures(each, name))]
+                    pairs.append(_Pair(point, name, old, _measures(after, name)))
+    looks = max(2, sum(pair.after[0].noise is not None for pair in pairs))
+    result.differences = [_difference(pair, tolerance, looks, last) for pair in pairs]
+    doubtful = [
+        d for d in result.differences if d.unjudged == IN_DOUBT and d.measure.endswith(CHIEF)
+    ]
+    if doubtful and not result.exit_code:
+        result.undecided = True
+        for d in doubtful:
+            _problem(result, d.point, Exit.INVALID, f"{d.title} is not judged: {IN_DOUBT}")
+    result.changes = list(dict.fromkeys(result.changes))
+    return result
+
+
+def _growing(repeats: list[Sample]) -> bool:
+    return all(sample.growing for sample in repeats)
+
+
+def _problem(result: Comparison, point: str, code: Exit, text: str) -> bool:
+    result.problems.append((code, f"{f'At {point}: ' if point else ''}{text.rstrip('.')}."))
+    return False
+
+
+def _measures(repeats: list[Sample], name: str) -> list[Measure]:
+    return [sample.measures[name] for sample in repeats if name in sample.measures]
+
+
+def _workload_changes(before: Sample, after: Sample) -> tuple[list[str], list[str]]:
+    """The differences in set-up that change the workload, and the others."""
+    found = differences(before.setup, after.setup)
+    keys = [key for key in found if not key.startswith(_UNREMARKABLE)]
+    workload = [key for key in keys if key.startswith(_WORKLOAD) and key not in _ONLY_CHANGES]
+    return [found[key] for key in workload], [found[key] for key in keys if key not in workload]
+
+
+def _same_workload(first: Outcome, second: Outcome) -> bool:
+    return first.points.keys() == second.points.keys() and not any(
+        _workload_changes(samples[0], second.points[point][0])[0]
+        for point, samples in first.points.items()
+    )
+
+
+def _comparable(result: Comparison, point: str, before: list[Sample], after: list[Sample]) -> bool:
+    problem = partial(_problem, result, point)
+    if not after or not before:
+        side = "new result" if before else "baseline"
+        return problem(Exit.INVALID, f"The point is missing from the {side}")
+    base_problem = next((sample.problem for sample in before if sample.problem), None)
+    for sample in sorted(after, key=lambda sample: not sample.failed):
+        if sample.failed and not any(old.failed for old in before):
+            return problem(Exit.TARGET_FAILED, f"Newly failed: {sample.problem}")
+        if sample.problem:
+            return problem(Exit.INVALID, f"The new result cannot be used: {sample.problem}")
+    if base_problem:
+        return problem(Exit.INVALID, f"The baseline cannot be used: {base_problem}")
+
+    workload, others = _workload_changes(before[0], after[0])
+    result.changes += others
+    if workload:
+        return problem(Exit.INVALID, f"The workloads differ: {'; '.join(workload)}")
+    for kind in before[0].lengths.keys() & after[0].lengths.keys():
+        old, new = (fmean(each.lengths.get(kind, 0) for each in side) for side in (before, after))
+        chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # in lengths that vary
+        dataset = after[0].setup["dataset"]
+        fixed = isinstance(dataset[f"{kind}_tokens"], int) and not dataset["path"]
+        if abs(new - old) > (_LENGTH_TOLERANCE + (0 if fixed else chance)) * old:
+            lengths = f"{old:,.1f} tokens, then {new:,.1f}"
+            return problem(Exit.INVALID, f"The achieved {kind} length differs: {lengths}")
+    return True
+
+
+def _level(measures: list[Measure]) -> tuple[float, float | None]:
+    """The mean logarithm of some repeats, and its standard error."""
+    logs = [math.log(m.value) for m in measures]
+    noises = [m.noise for m in measures if m.noise is not None]
+    if len(noises) < len(measures):
+        return fmean(logs), None
+    noise = max(math.sqrt(fmean(noise**2 for noise in noises)), stdev(logs) if len(logs) > 2 else 0)
+    return fmean(logs), noise / math.sqrt(len(logs))
+
+
+def _difference(pair: _Pair, tolerance: float, looks: int, last: int) -> Difference:
+    """Goes through the earlier results in turn, to find the level that the new one is held against.
+
+    One that is flagged stays out, or it would pass for noise. If those after it come back, it was
+    noise, and joins. If they stay where it went, they are the new level.
+    """
+    nights = [repeats for repeats in pair.before if not any(m.in_doubt for m in repeats)]
+    if not nights or any(measure.in_doubt for measure in pair.after):
+        unjudged = _held_against(pair, tolerance, looks)
+        return replace(unjudged, interval=None, verdict="", unjudged=IN_DOUBT)
+    level, way = nights[:1], ""
+    flagged: list[list[Measure]] = []
+    for night in nights[1:]:
+        found = _held_against(pair._replace(before=level[-last:], after=night), tolerance, looks)
+        if found.verdict != way:
+            level, flagged = level + flagged, []
+        (flagged if (way := found.verdict) else level).append(night)
+        if len(flagged) == _FLAGGED:
+            level, flagged = flagged, []
+    return _held_against(pair._replace(before=level[-last:]), tolerance, looks)
+
+
+def _held_against(pair: _Pair, tolerance: float, looks: int) -> Difference:
+    point, name, before, after = pair
+    olds, (new, new_noise) = [_level(repeats) for repeats in before], _level(after)
+    old, old_noise = fmean(level for level, _ in olds), olds[-1][1]
+    confidence, interval, verdict = 1 - _FALSE_ALARMS / looks, None, ""
+    if old_noise is not None and new_noise is not None:
+        noise = math.hypot(old_noise / math.sqrt(len(olds)), new_noise)
+        half = t_value(SECTIONS - 1, confidence) * noise
+        if len(olds) > 2:
+            nightly = stdev(level for level, _ in olds) * math.sqrt(1 + 1 / len(olds))
+            half = max(half, t_value(len(olds) - 1, confidence) * nightly)
+        interval = math.exp(new - old - half), math.exp(min(50, new - old + half))
+        tolerance = min(tolerance, _SHARE_TOLERANCE) if after[0].is_share else tolerance
+        if abs(new - old) > half and abs(math.expm1(new - old)) > tolerance:
+            verdict = "better" if (new > old) == after[0].higher_is_better else "worse"
+    levels, unjudged = (math.exp(old), math.exp(new)), None if interval else _TOO_SHORT
+    title, is_share = after[0].title, after[0].is_share
+    return Difference(point, name, title, *levels, interval, verdict, is_share, unjudged)

@@ -1,0 +1,68 @@
+"""What a search or a sweep will do, and about how long that takes."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from orchestrator.console import counted, duration, percent, shown
+from orchestrator.scenario.schema import Scenario, limits_text
+from orchestrator.study.evidence import seeks_plateau
+from orchestrator.study.search import whole_time
+from orchestrator.study.series import Point
+from orchestrator.study.steps import first_load
+from orchestrator.workload.plan import DEFAULT_DURATION_S
+
+_BETWEEN_S, _USUAL_POINTS = 4, 14
+
+
+def search_lines(scenario: Scenario) -> Iterator[str]:
+    keys, slo, load, time = scenario.search, scenario.slo, scenario.load, whole_time(scenario)
+    goal = f"the highest {keys.over} at which the server keeps up"
+    if seeks_plateau(scenario):
+        goal = "the fewest streams that get 95% of the most throughput"
+    elif slo.limits:
+        goal = f"the highest {keys.over} with {limits_text(slo.limits)}"
+        goal += f" for {percent(slo.attainment)} of requests"
+    yield f"Search: for {goal}."
+    length = duration(time.short_s)
+    if load.requests and not load.duration:
+        length = counted(load.requests, "request")
+    most = f", to at most {shown(keys.max)}," if keys.max else ""
+    start = f"{keys.over} {shown(first_load(scenario))}"
+    yield f"  From {start}, points of {length} raise the load{most} until it is too much."
+    yield "  Longer points on both sides of the limit then narrow the estimate."
+    if (seconds := _search_s(scenario)) is None:
+        yield "Time: that of about 20 times load.requests; search.budget would bound it."
+    else:
+        yield f"Time: up to about {duration(seconds)}{_starts([scenario])}; search.budget sets it."
+
+
+def sweep_lines(points: list[tuple[Point, Scenario]], *, searching: bool) -> Iterator[str]:
+    scenarios = [scenario for _, scenario in points]
+    times_s = list(map(_search_s if searching else _run_s, scenarios))
+    yield f"Sweep: {counted(len(points), 'point')}, with a {'search' if searching else 'run'} at each."
+    for (point, _), seconds in zip(points, times_s, strict=True):
+        yield f"  {point.name}: {duration(seconds) if seconds else 'until its requests are done'}"
+    known_s, unknown = sum(filter(None, times_s)), times_s.count(None)
+    parts = [f"about {duration(known_s)}"] if known_s else []
+    parts += [f"as long as the server needs for {counted(unknown, 'point')}"] if unknown else []
+    yield f"Time: {', and '.join(parts)}{_starts(scenarios)}."
+
+
+def _starts(scenarios: list[Scenario]) -> str:
+    count = sum(bool(serve.engine) for serve, _ in groupby(each.serve for each in scenarios))
+    return f", besides {counted(count, 'start')} of the servers" if count else ""
+
+
+def _search_s(scenario: Scenario) -> float | None:
+    if scenario.search.budget or (scenario.load.requests and not scenario.load.duration):
+        return scenario.search.budget
+    return whole_time(scenario).left_s + _USUAL_POINTS * _BETWEEN_S
+
+
+def _run_s(scenario: Scenario) -> float | None:
+    load = scenario.load
+    ends_s = [load.duration, sum(stage.duration or 0 for stage in load.stages)]
+    ends_s.append(load.requests and load.rate and load.requests / load.rate)
+    counted_out = load.requests or scenario.dataset.path
+    seconds = min(filter(None, ends_s), default=None if counted_out else DEFAULT_DURATION_S)
+    return seconds and load.warmup + seconds + _BETWEEN_S

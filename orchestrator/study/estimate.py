@@ -1,0 +1,131 @@
+"""Estimates the highest load that meets an SLO, from all of a search's points together.
+
+One point says little: misses come in bursts, so a minute at the true limit may have none, or five
+times too many. But the share that miss rises smoothly with the load, and near the limit it is close
+to a straight line on a probit scale, against the logarithm of the load. We weigh every such line,
+from nearly flat to a cliff, by how well it explains all the points, and read off where they cross
+the share that is allowed. No queueing model is assumed. Five things keep the line honest:
+
+- A point counts as its requests divided by the size of a burst, which the points near it measure.
+- A point stands at the rate that its random arrivals came to, which explains much of its noise.
+- A point far past the limit counts for little, since the line is straight only near it.
+- Some requests may miss at any load, such as the longest prompts, so the line has a floor.
+- A queue too slow to reach a loose limit within a point would reach it in time. So the answer is
+  the lower of the line's and the server's greatest throughput.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from orchestrator.reducer.percentiles import Floats
+from orchestrator.study.trials import Trial
+
+# The constants were set by simulating SERVERS in tests/support/servers.py.
+_SLOPES = np.geomspace(1, 2000, 23)  # at the limit, of the log-odds of a miss
+_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 15) / 1.2) ** 2) ** 1.5
+_FLOORS, _FLOOR_PRIOR = np.array([0, 0.2, 0.5, 0.8]), np.array([0.88, 0.06, 0.04, 0.02])
+_LIMITS = 160  # that are weighed, in each of three passes that close in
+_BEND = 0.17  # how far off the line may be, in log-odds, for each one that it is from the limit
+_FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
+_SETTLING = 3  # bursts' worth of requests, which meet a server that is not yet as full as it gets
+_NEAR = 0.15  # in the logarithm of the load
+_MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
+_THROUGHPUT_NOISE, _LENGTH_SPREAD = 0.005, 0.9
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The weight of each line, by its limit and its slope. Loads are logarithms here."""
+
+    limits: Floats
+    weights: Floats
+    ceiling: tuple[float, float] | None = None  # the greatest throughput, and its standard error
+
+    def quantile(self, share: float) -> float:
+        """The load that the true limit is under, with this probability."""
+        weights, loads = self.weights.sum(axis=1), self.limits
+        under = weights.cumsum() - weights / 2
+        if self.ceiling:
+            ceiling, error = self.ceiling
+            loads = np.union1d(loads, ceiling + error * np.linspace(-4, 4, _LIMITS))
+            under = np.interp(loads, self.limits, under, 0, 1)
+            under += (1 - under) * special.ndtr((loads - ceiling) / error)
+        return math.exp(np.interp(share, under, loads))
+
+    def load_at(self, odds: float) -> float:
+        """The load at which misses are probably this many times as likely as at the limit."""
+        loads = (self.limits[:, None] + math.log(odds) / _SLOPES).ravel()
+        order = loads.argsort()
+        return math.exp(loads[order][self.weights.ravel()[order].cumsum().searchsorted(0.5)])
+
+
+def fit(trials: list[Trial], allowed: float) -> Fit:
+    """`allowed` is the share of requests that may miss."""
+    loads = [trial.load for trial in trials]
+    low, high = math.log(min(loads) / 8), math.log(max(loads) * 4)
+    bursts = [trial.burst for trial in trials]
+    for _ in range(3):
+        limits = np.linspace(low, high, _LIMITS)
+        scores = np.log(_SLOPE_PRIOR[:, None] * _FLOOR_PRIOR)
+        for trial, burst in zip(trials, bursts, strict=True):
+            scores = scores + _score(trial, burst, allowed, limits)
+        weights = np.exp(scores - scores.max()).sum(axis=2)
+        found = Fit(limits, weights / weights.sum())
+        step = limits[1] - limits[0]
+        low = max(low, math.log(found.quantile(1e-4)) - step)
+        high = min(high, math.log(found.quantile(1 - 1e-4)) + step)
+        bursts = [_burst_near(trial, trials) for trial in trials]
+    return Fit(found.limits, found.weights, _ceiling(trials))
+
+
+def greatest_throughput(trials: list[Trial]) -> float | None:
+    """The fastest that requests finished as a queue grew, unless a point did better with none."""
+    best = max(trial.finished_per_s or 0 for trial in trials)
+    kept_up = max((trial.load for trial in trials if trial.limit is None), default=0)
+    return best if kept_up < 1.1 * best else None
+
+
+def _ceiling(trials: list[Trial]) -> tuple[float, float] | None:
+    best = greatest_throughput(trials) or 0
+    full = [t for t in trials if (t.finished_per_s or 0) > 0.85 * best and t.load < _MODEST * best]
+    if not full:
+        return None
+    counts = [1 + trial.requests for trial in full]
+    rate = np.average([trial.finished_per_s or 0 for trial in full], weights=counts)
+    return math.log(rate), _THROUGHPUT_NOISE + _LENGTH_SPREAD / math.sqrt(sum(counts))
+
+
+def _burst_near(own: Trial, trials: list[Trial]) -> float:
+    """A point that met no burst cannot tell their size, and one that met a large one overrates it."""
+    whole = [trial for trial in trials if not trial.hopeless] or trials
+    apart = np.log([trial.load / own.load for trial in whole]) / _NEAR
+    weights = np.array([trial.requests for trial in whole]) / (1 + apart**2) ** 2 + 1e-9
+    return math.exp(np.average(np.log([trial.burst for trial in whole]), weights=weights))
+
+
+def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats:
+    """The logarithm of how likely a point was, under each line."""
+    floors, density = (
+        allowed * _FLOORS,
+        math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
+    )
+    steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
+    rise = (math.log(trial.load) + trial.luck - limits)[:, None, None] * steepness
+    probits = rise + special.ndtri((allowed - floors) / (1 - floors))
+    # The line is that of a long run, whose own spread includes the luck that is known here.
+    probits /= np.sqrt(np.maximum(0.5, 1 - steepness**2 * trial.luck_variance))
+    expected = floors + (1 - floors) * special.ndtr(probits.clip(-6, 6))
+
+    far = special.expit(special.logit(allowed) + _FAR)
+    requests = max(1, trial.requests / 2, trial.requests - _SETTLING * (burst - 1))
+    worth = max(1, requests / burst)
+    share = far if trial.hopeless else min(far, trial.misses / requests)
+    likely = (share * worth + allowed) / (worth + 1)
+    bend = _BEND * (special.logit(likely) - special.logit(allowed))
+    worth = 1 / (1 / worth + bend**2 * likely * (1 - likely))
+    if share == far:
+        expected = expected.clip(max=far)
+    return np.asarray(worth * (share * np.log(expected) + (1 - share) * np.log1p(-expected)))

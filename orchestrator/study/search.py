@@ -1,0 +1,178 @@
+"""`search`: the highest rate or concurrency that meets the SLO."""
+
+from copy import deepcopy
+from time import monotonic
+from zlib import crc32
+
+from orchestrator.console import say, shown
+from orchestrator.errors import Exit, InputError, TokenstormError
+from orchestrator.reducer.summary import Summary
+from orchestrator.scenario.schema import Scenario
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import SERIES, read_manifest
+from orchestrator.study.capacity import (
+    CAPACITY,
+    Capacity,
+    conclude,
+    progress,
+    read_capacity,
+    with_demand,
+)
+from orchestrator.study.early_stop import EarlyStop
+from orchestrator.study.evidence import weigh
+from orchestrator.study.series import Bench, Point, Series, finished, opened, run_point
+from orchestrator.study.steps import Step, Time, next_step
+from orchestrator.study.trials import Trial, trial_of
+from orchestrator.workload.plan import DEFAULT_DURATION_S
+
+_POINTS = 20  # of the usual length, in a budget
+_LEAST_S, _SHORT_S = 3, 10
+_BETWEEN_S = 2  # the least that we allow for what comes between two points
+
+
+def check_searchable(scenario: Scenario) -> None:
+    if scenario.load.stages or scenario.load.speedup:
+        raise InputError("a search sets the load itself; remove load.stages and load.speedup.")
+    if scenario.search.over == "concurrency" and scenario.load.rate:
+        raise InputError("search.over=concurrency is a closed loop; remove load.rate.")
+    least_s = 3 * (scenario.load.warmup + (scenario.load.duration or _LEAST_S))
+    if (budget_s := scenario.search.budget) and budget_s < least_s:
+        raise InputError(
+            f"search.budget={shown(budget_s)}s is too short for three points; give it at least "
+            f"{shown(least_s)}s, or lower load.duration and load.warmup."
+        )
+
+
+def whole_time(scenario: Scenario) -> Time:
+    """With load.requests and no load.duration, a point's seconds only scale that count."""
+    load, budget_s = scenario.load, scenario.search.budget
+    usual_s = load.duration or (
+        max(_LEAST_S, budget_s / _POINTS) if budget_s else DEFAULT_DURATION_S
+    )
+    short_s = usual_s if load.duration or load.requests else min(_SHORT_S, usual_s)
+    return Time(short_s, usual_s, budget_s or _POINTS * (load.warmup + usual_s))
+
+
+def search(bench: Bench, scenario: Scenario, folder: Folder) -> Capacity:
+    """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json."""
+    with opened(folder, "search", scenario) as series:
+        earlier = read_capacity(folder) if series.finished else None
+        if earlier and not earlier.exit_code and earlier.format_version == 1:  # as it was found
+            folder.write_json(CAPACITY, capacity := with_demand(scenario, earlier, None))
+            return capacity
+        going, series.finished = _Search(bench, scenario, folder, series), False
+        try:
+            if earlier is None or earlier.exit_code or not going.trials:
+                going.run()
+            series.finished = True
+        finally:
+            if going.trials:
+                capacity = conclude(scenario, series, going.trials, going.summaries)
+                folder.write_json(CAPACITY, capacity)
+            folder.write_json(SERIES, series)
+    return capacity
+
+
+class _Search:
+    def __init__(self, bench: Bench, scenario: Scenario, folder: Folder, series: Series) -> None:
+        self.trials: list[Trial] = []
+        self.summaries: dict[Trial, Summary] = {}
+        self._bench, self._scenario, self._folder, self._series = bench, scenario, folder, series
+        self._whole, self._spent_s, self._between_s = whole_time(scenario), 0.0, [0.0]
+        self._fewest_clients: int | None = None
+        for point in series.points:  # of a search that is resumed
+            if point.dir and (summary := finished(folder / point.dir)):
+                load = point.settings[f"load.{scenario.search.over}"]
+                trial = trial_of(scenario, load, point.seconds or summary.window_s, summary)
+                if not trial.doubtful:
+                    self._note(point, trial, summary)
+
+    def run(self) -> None:
+        while True:
+            seen = weigh(self._scenario, self.trials)
+            if seen.estimate:
+                say(f"  {progress(self._scenario, seen, self._spent_s, self._whole.left_s)}")
+            time = Time(self._whole.short_s, self._whole.usual_s, self._sending_left_s())
+            if (step := next_step(self._scenario, self.trials, seen, time)) is None:
+                return
+            self._try(step)
+
+    def _sending_left_s(self) -> float:
+        """A budget that was asked for is of all the time that passes, and the default one of load."""
+        left_s = self._whole.left_s - self._spent_s - self._scenario.load.warmup
+        if self._scenario.search.budget:
+            left_s -= min(left_s / 3, _BETWEEN_S + max(self._between_s[-3:]))
+        return left_s
+
+    def _try(self, step: Step) -> None:
+        scenario, points, keys = self._at(step), self._series.points, self._scenario.search
+        name = f"{len(points) + 1:02}-{keys.over}-{shown(step.load)}"
+        points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
+        say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
+        most_s = keys.budget - self._spent_s if keys.budget else float("inf")
+        scenario.load.drain = min(scenario.load.drain, most_s)
+        began_s, stop_rule = monotonic(), EarlyStop(scenario, self._patience_s(), most_s)
+        summary = run_point(self._bench, scenario, self._folder, point, stop_rule)
+        point.took_s = round(monotonic() - began_s, 1)
+        if summary is not None:
+            trial = trial_of(scenario, step.load, step.seconds, summary)
+            if self._add_clients(scenario, point, summary):
+                trial = Trial(
+                    0, step.seconds, "clients", doubtful=True
+                )  # its load is to come again
+            if not self.trials:  # Ray and the servers started, which is no part of the budget
+                point.took_s = None
+        elif not self.trials or point.exit_code == Exit.BAD_INPUT:
+            error = TokenstormError(f"the search cannot go on: {point.error}")
+            error.exit_code = Exit(point.exit_code or Exit.INVALID)
+            raise error
+        elif point.exit_code == Exit.TARGET_FAILED:
+            trial = Trial(step.load, 0, "target_died", hopeless=True)
+        else:
+            trial = Trial(step.load, 0, "invalid", doubtful=True)
+        self._note(point, trial, summary)
+        self._folder.write_json(SERIES, self._series)
+
+    def _note(self, point: Point, trial: Trial, summary: Summary | None) -> None:
+        self.trials.append(trial)
+        load, sent_s = self._scenario.load, trial.seconds
+        if summary is not None:
+            self.summaries[trial] = summary
+            if self._scenario.search.budget or (summary.state == "cut_short" and not load.requests):
+                sent_s = summary.window_s
+        sent_s += load.warmup
+        self._between_s.append(between_s := max(0, (point.took_s or 0) - sent_s))
+        self._spent_s += sent_s + (between_s if self._scenario.search.budget else 0)
+
+    def _at(self, step: Step) -> Scenario:
+        scenario = deepcopy(self._scenario)
+        keys, over = scenario.load, scenario.search.over
+        setattr(keys, over, int(step.load) if over == "concurrency" else step.load)
+        # With one seed, every point would meet the same bursts, and be no new evidence.
+        scenario.seed = crc32(f"{scenario.seed} {len(self._series.points)}".encode())
+        scenario.cluster.clients = self._fewest_clients or scenario.cluster.clients
+        if keys.duration or not keys.requests:
+            keys.duration = step.seconds
+        if keys.requests:
+            keys.requests = max(1, round(keys.requests * step.seconds / self._whole.usual_s))
+        return scenario
+
+    def _patience_s(self) -> float:
+        """With no limit on it, a wait of ten times the first point's stands for a growing queue."""
+        for summary in self.summaries.values():
+            if wait_ms := summary.latency_ms.ttft.p50 or summary.latency_ms.e2e.p50:
+                return max(2.0, 10 * wait_ms / 1000)
+        return 30.0
+
+    def _add_clients(self, scenario: Scenario, point: Point, summary: Summary) -> bool:
+        """If ours limited the point, and there is room for more."""
+        limited = summary.spoiled("slo") and summary.validity.client_limited
+        if not limited or summary.found("client_starved"):
+            return False
+        clients = len(read_manifest(self._folder / (point.dir or "")).clients)
+        clients = max(clients, self._fewest_clients or 0)
+        if (room := self._bench.room_for_clients(scenario.cluster)) <= clients:
+            return False
+        self._fewest_clients = min(room, 2 * clients)
+        say(f"Our clients limited that point; trying it with {self._fewest_clients}.")
+        return True

@@ -1,0 +1,170 @@
+"""What sweeps and searches share: a folder of points that can be resumed, and series.json."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from itertools import count
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from orchestrator.clock import now_ns
+from orchestrator.console import say, shown
+from orchestrator.errors import Exit, InputError, TokenstormError
+from orchestrator.reducer.reduce import summary_of
+from orchestrator.reducer.summary import Summary
+from orchestrator.run.output import check_vacant
+from orchestrator.run.watch import StopRule
+from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.scenario.secrets import masked
+from orchestrator.store.folder import Folder
+from orchestrator.store.lock import locked
+from orchestrator.store.manifest import FORMAT_VERSION, MANIFEST, SERIES, read_manifest, read_typed
+from workers.model.target import Json
+
+_FREE_TO_CHANGE = (
+    "output.dir",
+    "output.labels",
+    "cluster.address",
+    "cluster.wait",
+    "telemetry.listen",
+    "search.budget",
+    "search.demand",
+)
+
+
+@dataclass(frozen=True)
+class Bench:
+    """All that a study needs of the world, so that it can be tried on a simulated queue."""
+
+    run: Callable[[Scenario, Folder, StopRule | None], Summary]
+    room_for_clients: Callable[[Cluster], int]
+    show: Callable[[Summary], None]  # a point, as soon as it has been run
+    publish: Callable[[Folder], object]  # a search within a sweep
+
+
+class Point(Struct):
+    name: str
+    settings: dict[str, Any] = {}  # what sets it apart, with secrets masked
+    repeat: int = 1
+    dir: str | None = None  # within the series' folder; None until it has been run
+    error: str | None = None  # why it has no result
+    exit_code: int | None = None
+    seconds: float | None = None  # for which a search meant it to send
+    took_s: float | None = None
+
+
+class Series(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    kind: Literal["sweep", "search"]
+    scenario: Scenario
+    start_ns: int
+    finished: bool = False
+    points: list[Point] = []
+
+
+def read_series(folder: Folder) -> Series:
+    return read_typed(folder, SERIES, Series)
+
+
+@contextmanager
+def opened(
+    folder: Folder, kind: Literal["sweep", "search"], scenario: Scenario
+) -> Iterator[Series]:
+    """A new series, or the one to resume, locked."""
+    series = Series(kind=kind, scenario=masked(scenario), start_ns=now_ns())
+    if not folder.has(SERIES):
+        check_vacant(folder)
+    with locked(folder):
+        # Until a point has been run there is nothing to protect, so a typo can still be put right.
+        if folder.has(SERIES) and _has_runs(folder):
+            earlier = read_series(folder)
+            _check_unchanged(folder, earlier, series)
+            series.start_ns = earlier.start_ns
+            if kind == "search":  # its points depend on each other, and more time allows more
+                series.points = earlier.points
+                same_budget = earlier.scenario.search.budget == scenario.search.budget
+                series.finished = earlier.finished and same_budget
+            say(f"Resuming the {kind} in {folder}")
+        folder.write_json(SERIES, series)
+        yield series
+
+
+def _check_unchanged(folder: Folder, earlier: Series, series: Series) -> None:
+    before, after = (asdict(each.scenario) | {"command": each.kind} for each in (earlier, series))
+    changes = differences(before, after)
+    if changed := [text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)]:
+        raise InputError(
+            f"{folder} holds a {earlier.kind} of another scenario: {'; '.join(changed)}. "
+            "Undo that to resume it, or choose another output.dir."
+        )
+
+
+def _has_runs(folder: Folder) -> bool:
+    inner = [folder / entry.base_name for entry in folder.entries() if not entry.is_file]
+    return any(each.has(MANIFEST) or _has_runs(each) for each in inner)
+
+
+def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
+    """Each dotted key whose value differs, with the change in words."""
+    found: dict[str, str] = {}
+    for name in before | after:
+        old, new = before.get(name), after.get(name)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found |= differences(old, new, f"{prefix}{name}.")
+        elif name == "block_tokens" and {old, new} == {512, None}:
+            continue  # format 1 recorded 512 where it was not set
+        elif old != new:
+            found[prefix + name] = f"{prefix}{name} was {shown(old)}, and is {shown(new)}"
+    return found
+
+
+def run_point(
+    bench: Bench,
+    scenario: Scenario,
+    parent: Folder,
+    point: Point,
+    stop_rule: StopRule | None = None,
+) -> Summary | None:
+    """The point's summary, from its folder if it has finished before. None if it could not be run."""
+    for attempt in count(1):  # what a killed or invalid attempt left stays as it is
+        folder = parent / (point.name + (f"-try{attempt}" if attempt > 1 else ""))
+        summary = finished(folder)
+        if summary and summary.exit_code == Exit.INVALID:
+            summary = None
+        if summary or not folder.has(MANIFEST):
+            break
+    try:
+        scenario = _uncached(scenario, f"{parent.name}-{folder.name}")
+        summary = summary or bench.run(scenario, folder, stop_rule)
+    except TokenstormError as error:
+        point.error, point.exit_code = str(error), error.exit_code
+        say(f"error: {error}")
+        return None
+    point.dir, point.exit_code = folder.name, summary.exit_code
+    if point.exit_code == Exit.INTERRUPTED:
+        raise KeyboardInterrupt
+    bench.show(summary)
+    return summary
+
+
+def _uncached(scenario: Scenario, name: str) -> Scenario:
+    """So that no point finds the prompts of another in the server's cache."""
+    scenario = deepcopy(scenario)
+    if scenario.dataset.salt:
+        scenario.dataset.salt += f"-{name}"
+    for source in (scenario.dataset, *scenario.dataset.mix.values()):
+        source.cache_bust = source.cache_bust is not False
+    return scenario
+
+
+def finished(folder: Folder) -> Summary | None:
+    try:
+        if read_manifest(folder).state not in ("complete", "cut_short"):
+            return None
+    except InputError:  # never begun, or killed as it wrote its first manifest
+        return None
+    summary = summary_of(folder)
+    failed = summary.exit_code == Exit.TARGET_FAILED and summary.state != "cut_short"
+    return None if failed else summary

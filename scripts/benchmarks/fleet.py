@@ -1,0 +1,179 @@
+"""What the driver and a collector spend, on a small real cluster and among stand-ins for a huge one."""
+
+import os
+import tempfile
+import threading
+import time
+from argparse import Namespace
+from collections import Counter
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+
+from orchestrator.clock import now_ns
+from orchestrator.cluster.actors import Actor, answer
+from orchestrator.cluster.connect import connected
+from orchestrator.reducer.summary import read_summary
+from orchestrator.run.clients import Clients, RemoteClient
+from orchestrator.run.collector import Briefing, Collector, Round
+from orchestrator.run.execute import execute
+from orchestrator.run.resources import Resources
+from orchestrator.scenario.read import build, read_settings
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import read_manifest
+from orchestrator.store.shards import Written
+from scripts.benchmarks.reducing import message
+from scripts.benchmarks.referee import referee
+from tests.support.cluster import three_nodes
+from tests.support.programs import wait_for
+from workers.client.counters import Counters
+from workers.client.recorder import Batch
+from workers.model.assignment import Assignment
+
+_CLIENTS, _NODES, _TOKENS, _TOKENS_PER_S, _SECONDS = 1000, 16, 256, 50e6, 45
+_EACH_PER_S = _TOKENS_PER_S / _TOKENS / _CLIENTS
+_BATCH_ROWS = round(0.4 * _EACH_PER_S)  # a client seals a batch that often
+
+
+def _cpu_shares(pids: list[int], seconds: float) -> list[float]:
+    def spent_s() -> list[float]:
+        return [time.clock_gettime((~pid << 3) | 2) for pid in pids]  # their CPU clocks
+
+    before = spent_s()
+    time.sleep(seconds)
+    return [(after - then) / seconds for then, after in zip(before, spent_s(), strict=True)]
+
+
+def driver(options: Namespace) -> None:
+    """The driver's CPU on three nodes with shared storage, at 100 and 2,000 requests/s. Needs root."""
+    with three_nodes() as cluster:
+        there = cluster.command("exec", "switch", "env", "REFEREE_HOST=10.77.0.254")
+        os.environ |= cluster.env
+        cluster.do("shift", "w2", 0)  # under a clock that is faked to be behind, a raylet spins
+        with referee(cluster.work, pin=tuple(there), most_s=3000) as server:
+            url = server.url.replace("127.0.0.1", "10.77.0.254")
+            for number, rate in enumerate([100, 2000] * options.repeats):
+                load = [f"load.rate={rate}", "load.duration=35", "cluster.clients=2"]
+                lengths = ["dataset.input_tokens=16", "dataset.output_tokens=4"]
+                name = f"shared-{number}"
+                with cluster.driver(name, f"target.url={url}", *load, *lengths) as outer:
+                    inner = outer.children(recursive=True)
+                    watched = [p for p in inner if p.cmdline()[0] == "python"]
+                    watched += cluster.processes("w1", "ray::Collector")
+                    own, collector = _cpu_shares([process.pid for process in watched], 20)
+                    outer.wait(200)
+                counts = read_summary(Folder.at(str(cluster.folder(name)))).requests
+                served = f"{counts.ok:,} of {counts.planned:,} ok"
+                print(f"{rate}/s, {served}: driver {own:.2%}, a collector {collector:.2%}")
+            for process in psutil.Process().children(recursive=True):
+                if process.name() == "referee":  # nsenter does not pass a signal on
+                    process.terminate()
+
+
+def _counters(start_ns: int) -> Counters:
+    """Those of a client that keeps up."""
+    elapsed_s = max(0, now_ns() - start_ns) / 1e9
+    sent = int(min(elapsed_s, _SECONDS) * _EACH_PER_S)
+    counters = Counters(sent, sent, started=sent, ended=sent, ok=sent, chunks=sent * _TOKENS)
+    counters.heard_ns = counters.newest_answered_ns = counters.newest_finished_ns = now_ns()
+    counters.ttfts_ns, counters.done = [10**8] * 16, elapsed_s > _SECONDS
+    return counters
+
+
+class StandInClients:
+    """One process that answers for many clients. Each takes its plan, and gives full batches."""
+
+    def __init__(self) -> None:
+        self._batch = Batch(message(0, _BATCH_ROWS, _TOKENS), _BATCH_ROWS, {})
+        self._given, self._rows, self._start_ns = Counter[int](), Counter[int](), 0
+
+    def clocks_ns(self, _: int) -> tuple[int, int]:
+        return time.monotonic_ns(), time.time_ns()
+
+    def prepare(self, client: int, _: Assignment, blocks: list[bytes | None]) -> None:
+        for block in filter(None, blocks):
+            self._given[client] += len(msgspec.msgpack.decode(block, type=list[msgspec.Raw]))
+
+    def start(self, _: int, start_ns: int, __: int) -> None:
+        self._start_ns = start_ns
+
+    def exchange(self, client: int, blocks: list[bytes | None], *_: Any) -> tuple[Counters, Any]:
+        counters = _counters(self._start_ns)
+        assert self._given[client] >= 0.95 * counters.taken, "the plan came too late"
+        self.prepare(client, None, blocks)
+        batches = (counters.ended - self._rows[client]) // _BATCH_ROWS
+        self._rows[client] += batches * _BATCH_ROWS
+        # Copies, since one object would be sent only once.
+        fresh = (bytes(bytearray(self._batch.message)) for _ in range(batches))
+        return counters, [Batch(each, _BATCH_ROWS, {}) for each in fresh]
+
+
+class StandInCollector:
+    def prepare(self, _: object, briefing: Briefing) -> None:
+        self._clients = [own.client for _, own in briefing.clients]
+
+    def open(self, *_: Any) -> None: ...
+
+    def start(self, start_ns: int, _: int) -> None:
+        self._start_ns = start_ns
+
+    def exchange(self, *_: Any) -> Round:
+        return Round({client: _counters(self._start_ns) for client in self._clients})
+
+    def finish(self) -> Written:
+        return Written()
+
+
+class _OneOfMany:
+    def __init__(self, actor: Actor, client: int) -> None:
+        self._actor, self._client = actor, client
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._actor.call(method, self._client, *arguments)
+
+
+class _Fleet(Resources):
+    def start_clients(self, *_: Any) -> Clients:
+        clients, hosts = Clients(), [Actor(StandInClients, num_cpus=0) for _ in range(4)]
+        kinds = [Collector] + [StandInCollector] * (_NODES - 1)
+        clients.collectors = {str(n): Actor(kind, num_cpus=0) for n, kind in enumerate(kinds)}
+        for number in range(_CLIENTS):
+            node, actor = str(number % _NODES), _OneOfMany(hosts[number // _NODES % 4], number)
+            clients.members.append(RemoteClient(actor, node, node, 0, 1 << 20, _CLIENTS))
+        for host in hosts:
+            answer(host.call("clocks_ns", 0), 300)
+        return clients
+
+
+def fleet(_: Namespace) -> None:
+    """The real driver and one real collector, as if among 1,000 clients at 50 million tokens/s."""
+    settings = {
+        "target": {"url": "127.0.0.1:9", "model": "m", "check": False},
+        "tokenizer": {"mode": "none"},
+        "dataset": {"input_tokens": 1024, "output_tokens": _TOKENS},
+        "load": {"rate": _EACH_PER_S * _CLIENTS, "duration": _SECONDS},
+        "cluster": {"clients": _CLIENTS},
+    }
+
+    def watch(shards: Path) -> None:
+        wait_for(lambda: list(shards.glob("*")), 600)
+        time.sleep(5)
+        family = psutil.Process().children(recursive=True)
+        (collector,) = (p for p in family if "".join(p.cmdline()).startswith("ray::Collector"))
+        # While the plan is still being supplied, which ends 10 s before the run does.
+        own, its = _cpu_shares([os.getpid(), collector.pid], 25)
+        print(f"the driver {own:.1%} of a core, and the collector {its:.1%}")
+
+    with tempfile.TemporaryDirectory() as scratch, connected(), _Fleet() as resources:
+        folder = Folder.at(f"{scratch}/run")
+        threading.Thread(target=watch, args=[Path(folder.path, "shards")], daemon=True).start()
+        manifest = execute(resources, build(read_settings(settings)), folder, read_manifest)
+        assert manifest.state == "complete" and not any(each.lost for each in manifest.clients)
+        size = sum(file.stat().st_size for file in Path(folder.path).glob("shards/*"))
+        print(
+            f"the collector wrote {manifest.records * _TOKENS / _SECONDS:,.0f} tokens/s, "
+            f"or {size / _SECONDS / 1e6:.1f} MB/s"
+        )

@@ -1,0 +1,28 @@
+"""Scores the naming of overload on simulated servers whose capacity is known."""
+
+from argparse import Namespace
+from itertools import product
+
+from orchestrator.reducer.keeping_up import judge_overload
+from tests.reducer import test_overload as simulated
+from tests.support.folders import analysis_of
+
+SEEDS = 40
+SERVERS = (simulated.slots, simulated.varied_slots, simulated.batches)
+
+
+def overload(_: Namespace) -> None:
+    """how often overload is named, by the load and the length of the run"""
+    print("Load over capacity; named after 10, 30 and 60 s; said during the 60 s")
+    for factor in (0.9, 1.1, 1.3):
+        runs = [simulated.timeline(s, factor, seed) for s, seed in product(SERVERS, range(SEEDS))]
+        counts = [sum(_named(seconds, *run[:3]) for run in runs) for seconds in (10, 30, 60)]
+        counts.append(sum(simulated.while_it_goes(*run) is not None for run in runs))
+        print(factor, *(f"{count / len(runs):.0%}" for count in counts))
+
+
+def _named(seconds, due_s, first_s, end_s) -> bool:
+    sent = due_s < seconds
+    over_s = seconds + simulated.DRAIN_S
+    records = simulated.as_records(due_s[sent], first_s[sent], end_s[sent], over_s)
+    return judge_overload(analysis_of(records))[0] is not None

@@ -1,0 +1,208 @@
+import asyncio
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
+
+from orchestrator.deployment.metrics import read_metrics
+from tests.support.folders import warned
+from tests.support.programs import FIXTURES, free_port
+from tests.support.server import DONE, token, usage
+from workers.serving.gpus import Gpus
+
+
+def metrics(text):
+    return {name: value for _, name, value in read_metrics(text)}
+
+
+def test_recorded_metrics():
+    vllm, llama = (
+        metrics((FIXTURES / f"captures/{name}-metrics.http").read_text())
+        for name in ("vllm", "llamacpp")
+    )
+    assert vllm.keys() == {
+        "running",
+        "waiting",
+        "kv_cache_use",
+        "prompt_tokens",
+        "output_tokens",
+        "cache_hit_tokens",
+        "cache_query_tokens",
+        "preemptions",
+    }
+    assert llama.keys() == {"running", "waiting", "uncached_prompt_tokens", "output_tokens"}
+
+
+def test_engines_add_up_and_shares_do_not():
+    text = 'sglang:num_running_reqs{dp="0"} 3\nsglang:num_running_reqs{dp="1",m="a b}"} 4e0 17\n'
+    text += (
+        'sglang:token_usage{dp="0"} 0.25\nsglang:token_usage{dp="1"} 0.75\n'
+        "tgi_queue_size 2\ntgi_batch_current_size NaN"
+    )
+    assert metrics(text) == {"running": 7, "kv_cache_use": 0.5, "waiting": 2}
+
+
+@given(st.text('{}="\\, a1.e#', max_size=15))
+def test_a_broken_line_spoils_no_other(rest):
+    assert metrics(f"vllm:num_requests_running{rest}\ntgi_queue_size 2")["waiting"] == 2
+
+
+def test_server_and_gpu_figures(serve, run):
+    def page(_):
+        done = len([exchange for exchange in server.seen if exchange.written])
+        lines = [f"vllm:generation_tokens_total {1000 + 5 * done}", "vllm:num_requests_waiting 3"]
+        lines += [
+            f"vllm:prefix_cache_hits_total {4 * done}",
+            f"vllm:prefix_cache_queries_total {16 * done}",
+        ]
+        for gpu in "ab":
+            lines += [
+                f'DCGM_FI_DEV_POWER_USAGE{{UUID="{gpu}"}} 300',
+                f'DCGM_FI_DEV_GPU_UTIL{{UUID="{gpu}"}} 80',
+            ]
+        return "\n".join(lines)
+
+    server = serve(routes={"/metrics": page})
+    settings = [
+        f"telemetry.metrics_urls={server.url}",
+        "telemetry.interval=0.2",
+        "telemetry.price_per_gpu_hour=3.6",
+    ]
+    result = run(server, *settings, "load.rate=10", "load.requests=20")
+    figures, gpus, rate = (
+        result.summary["server"],
+        result.summary["gpus"],
+        result.summary["throughput"]["output_tokens_per_s"],
+    )
+    assert (figures["waiting"]["mean"], figures["prefix_cache_hit_share"]) == (3, 0.25)
+    assert warned(result.summary, "counted 100 output tokens, and we 80")
+    assert (gpus["count"], gpus["utilization"]["mean"]) == (2, pytest.approx(0.8))
+    assert gpus["joules_per_output_token"] == pytest.approx(600 / rate)
+    assert gpus["cost_per_million_output_tokens"] == pytest.approx(2000 / rate)
+    times = pd.read_parquet(Path(result.dir) / "telemetry.parquet")["time_ns"]
+    assert (
+        times.min() < result.records["sent_ns"].min() < result.records["end_ns"].max() < times.max()
+    )
+
+
+def test_nvml_reads_only_the_servers_own_gpus(monkeypatch):
+    def no_power(_):
+        raise LookupError
+
+    fake = SimpleNamespace(
+        NVMLError=LookupError,
+        nvmlInit=lambda: None,
+        nvmlDeviceGetHandleByIndex=lambda index: index,
+        nvmlDeviceGetHandleByUUID=lambda uuid: int(uuid.removeprefix("GPU-")),
+        nvmlDeviceGetUUID=lambda handle: f"GPU-{handle}",
+        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=10 * handle),
+        nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(used=7),
+        nvmlDeviceGetPowerUsage=no_power,
+    )
+    monkeypatch.setattr("workers.serving.gpus.pynvml", fake)
+    assert (
+        Gpus("5").sample()
+        == Gpus("GPU-5").sample()
+        == [
+            ("GPU-5", "gpu_utilization", 0.5),
+            ("GPU-5", "gpu_memory_bytes", 7),
+        ]
+    )
+
+
+@pytest.fixture
+def collector():
+    spans = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            batch = ExportTraceServiceRequest.FromString(
+                self.rfile.read(int(self.headers["Content-Length"]))
+            )
+            spans.extend(
+                span
+                for each in batch.resource_spans
+                for scope in each.scope_spans
+                for span in scope.spans
+            )
+            self.send_response(200 if self.path == "/v1/traces" else 404)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", spans
+        server.shutdown()
+
+
+def test_spans_arrive_over_otlp_and_leave_out_what_is_unknown(collector, serve, run):
+    async def handler(exchange):
+        await asyncio.sleep(1)  # so that a hang-up comes before any reply
+        if exchange.index % 4 == 0:
+            return exchange.reply(500, "no")
+        return exchange.reply(200, token("a", "stop") + token("b", "stop", 1) + usage(16, 2) + DONE)
+
+    (url, spans), server = collector, serve(handler)
+    settings = [
+        f"telemetry.otlp_endpoint={url}",
+        "telemetry.trace_share=0.6",
+        "target.n=2",
+        "target.model=m",
+    ]
+    result = run(
+        server,
+        *settings,
+        "load.cancel={fraction: 0.3, after: 0}",
+        "target.check=false",
+        "load.rate=100",
+        "load.requests=100",
+    )
+    sent = {e.headers["traceparent"] for e in server.load if "traceparent" in e.headers}
+    assert sent == {f"00-{span.trace_id.hex()}-{span.span_id.hex()}-01" for span in spans}
+    assert 35 < len(spans) == result.records["trace_id"].count() < 85
+    assert {request["trace_id"] for request in result.summary["slowest"]} & {
+        span.trace_id.hex() for span in spans
+    }
+
+    by_status = {}
+    for span in spans:
+        attributes = {each.key: each.value for each in span.attributes}
+        by_status[attributes["tokenstorm.status"].string_value] = span, attributes
+        assert (span.name, span.end_time_unix_nano > span.start_time_unix_nano) == ("chat m", True)
+    assert by_status["ok"][1]["gen_ai.usage.output_tokens"].int_value == 2
+    assert by_status["ok"][1]["gen_ai.request.choice.count"].int_value == 2
+    assert not [
+        key
+        for key in by_status["cancelled"][1]
+        if "usage" in key or "response" in key or "error" in key
+    ]
+    assert (by_status["http_error"][0].status.code, by_status["cancelled"][0].status.code) == (2, 0)
+
+
+def test_telemetry_that_is_down_is_only_a_warning(serve, run):
+    down = f"127.0.0.1:{free_port()}"
+    summary = run(
+        serve(),
+        f"telemetry.otlp_endpoint={down}",
+        f"telemetry.metrics_urls={down}",
+        "load.requests=2",
+    ).summary
+    assert (summary["requests"]["ok"], summary["server"]) == (2, None)
+    assert warned(summary, "Spans were not exported")
+    assert warned(summary, "scrapes of")
+
+
+def test_the_ranks_of_one_engine_count_once():
+    lines = [
+        f'sglang:num_running_reqs{{dp_rank="{dp}",tp_rank="{tp}",priority="{priority}"}} {count}'
+        for dp, count in enumerate((10, 3))
+        for tp in range(4)
+        for priority in ("", "1")
+    ]
+    assert metrics("\n".join(lines)) == {"running": 13}

@@ -1,0 +1,211 @@
+import json
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from orchestrator.cli.main import _dispatch
+from orchestrator.reducer.percentiles import Samples, distribution
+from orchestrator.reducer.summary import Headline, Intervals
+from orchestrator.reports.comparison import conclusion
+from orchestrator.reports.exports import as_markdown
+from orchestrator.store.folder import Folder
+from orchestrator.study.compare import baselines_for, compare
+from orchestrator.study.outcomes import (
+    Measure,
+    Outcome,
+    Sample,
+    latency_measures,
+    read_history,
+    read_outcome,
+)
+from tests.support.folders import START_NS, record, summary_of
+from tests.support.queues import interval_of, mm1
+
+
+def simulated(seed, load, count, slowdown=1.0):
+    """A queue's run. Each metric gets a queue of its own, which gives chance the most tries."""
+    ttft, tpot, e2e = (mm1(3 * seed + place, load, count)[1] for place in range(3))
+    queues = ttft * slowdown, tpot, e2e
+    figures = [distribution(Samples([waits_ms])) for waits_ms in queues]
+    intervals = [
+        Intervals(*(interval_of(waits_ms, p) for p in (50, 90, 99))) for waits_ms in queues
+    ]
+    measures = latency_measures(
+        *(Headline(None, b, None, a, c) for a, b, c in (figures, intervals))
+    )
+    return Outcome(None, "run", seed, {}, {"": [Sample(measures)]})
+
+
+@pytest.mark.parametrize(("load", "count"), [(0.5, 15_000), (0.8, 100_000)])
+def test_false_alarms_are_rare_and_a_20_percent_slowdown_is_caught(load, count):
+    runs = [simulated(seed, load, count) for seed in range(30)]
+    slower = [simulated(100 + seed, load, count, 1.2) for seed in range(10)]
+    assert (
+        np.mean([compare([a], b, 0.05).exit_code == 3 for a in runs for b in runs if a is not b])
+        <= 0.05
+    )
+    assert np.mean([compare([a], b, 0.05).exit_code == 3 for a in runs for b in slower]) >= 0.9
+
+
+def night(number, capacity):
+    return Outcome(
+        None,
+        "search",
+        number,
+        {},
+        {"": [Sample({"capacity": Measure("Capacity", capacity, 0.005, True)})]},
+    )
+
+
+def test_the_spread_between_nights_is_the_noise():
+    calm, wild = ([night(n, 100 + swing * (-1) ** n) for n in range(7)] for swing in (0.5, 8))
+    assert [compare(nights, night(9, 88), 0.05).exit_code for nights in (calm, wild)] == [3, 0]
+    assert compare(calm, night(9, 97), 0.05).exit_code == 0  # real, but within the tolerance
+    assert compare([*calm, night(8, 70)], night(9, 70), 0.05).exit_code == 3  # and the night after
+    broken = Outcome(None, "search", 8, {}, {"": [Sample(problem="invalid")]})
+    assert baselines_for(night(9, 1), [*calm, broken, night(10, 1)], 3) == calm[-3:]
+
+
+@pytest.mark.parametrize("last", [1, 2, 7])
+@pytest.mark.parametrize("good_nights", [1, 2, 3, 9])
+def test_a_regression_is_flagged_for_three_results(good_nights, last):
+    nights = [night(n, 100 if n < good_nights else 90) for n in range(good_nights + 5)]
+    nights.append(night(99, 80))
+    codes = [
+        compare(baselines_for(new, nights, last), new, 0.05, last).exit_code
+        for new in nights[good_nights:]
+    ]
+    assert codes == [3, 3, 3, 0, 0, 3]
+
+
+def test_a_missing_point_is_never_green():
+    sample = [Sample({"capacity": Measure("Capacity", 10, 0.01, True)})]
+    base, new = (
+        Outcome(None, "sweep", 0, {}, dict.fromkeys(names, sample)) for names in ("ab", "a")
+    )
+    assert compare([base], new, 0.05).exit_code == 4
+
+
+@pytest.fixture
+def result(tmp_path):
+    def result(
+        name,
+        *overrides,
+        ttft_ms=100,
+        tokens=3,
+        hours=0,
+        failing=0,
+        fate="connect_error",
+        count=200,
+        lag_ms=0,
+        late_share=1,
+        gap_ms=10,
+        **manifest,
+    ):
+        noise = np.random.default_rng(list(name.encode())).normal(1, 0.02, count)
+        records = [
+            record(
+                ttft_ms * each + gap_ms * np.arange(tokens),
+                3.6e6 * hours + 50 * n,
+                lag_ms * (n < late_share * count),
+            )
+            if n >= failing * count
+            else record([], 3.6e6 * hours, end_ms=1, status=fate, error="refused")
+            for n, each in enumerate(noise)
+        ]
+        summary_of(
+            tmp_path / name,
+            records,
+            "dataset.output_tokens=3",
+            *overrides,
+            start_ns=START_NS + hours * 3600 * 10**9,
+            **manifest,
+        )
+        return read_outcome(Folder.at(str(tmp_path / name)))
+
+    return result
+
+
+@pytest.mark.parametrize(
+    ("overrides", "changes", "code"),
+    [
+        ([], {}, 0),
+        ([], {"ttft_ms": 80}, 0),
+        ([], {"ttft_ms": 120}, 3),
+        ([], {"ttft_ms": 150, "count": 8}, 3),
+        ([], {"failing": 0.2}, 3),
+        ([], {"failing": 0.2, "fate": "unfinished"}, 3),
+        ([], {"tokens": 2}, 4),
+        (["load.rate=9"], {}, 4),
+        ([], {"lag_ms": 50}, 4),
+        ([], {"state": "interrupted"}, 4),
+        ([], {"failing": 1}, 5),
+    ],
+)
+def test_the_gate(overrides, changes, code, result):
+    assert compare([result("base")], result("new", *overrides, **changes), 0.05).exit_code == code
+
+
+def test_the_measures_that_are_free_of_doubt_are_judged(result):
+    base = result("base", count=1000)
+    slower = compare([base], result("slower", lag_ms=50, gap_ms=13), 0.05)
+    worse = {d.measure for d in slower.differences if d.verdict}
+    assert (slower.exit_code, "tpot.p50" in worse, "ttft_from_due.p50" in worse) == (3, True, False)
+    assert "UNDECIDED" in conclusion(compare([base], result("same", lag_ms=50), 0.05))
+
+    tail = compare([base], result("tail", count=1000, lag_ms=50, late_share=0.03), 0.05)
+    assert tail.exit_code == 0
+    assert "Not judged, for doubt: TTFT from due p99" in conclusion(tail)
+
+
+def test_markdown_lists_what_changed_and_keeps_it_text(result):
+    base, new = (
+        result(name, versions={"server": version})
+        for name, version in (("a", "0.1"), ("b", "<img> | @all [x](y)"))
+    )
+    assert r"versions.server was 0.1, and is &lt;img> \| @&#8203;all \[x\](y)" in as_markdown(
+        compare([base], new, 0.05)
+    )
+
+
+def test_history_and_compare_from_the_command_line(result, tmp_path, capsys):
+    for number in range(6):
+        result(
+            f"night-{number}",
+            f"output.labels.build=b{number}",
+            hours=24 * number,
+            ttft_ms=130 if number == 5 else 100,
+        )
+    assert [outcome.labels["build"] for outcome in read_history(Folder.at(str(tmp_path)))] == [
+        f"b{n}" for n in range(6)
+    ]
+    assert _dispatch(["history", str(tmp_path)]) == 0
+    assert [
+        line.split()[0] for line in capsys.readouterr().out.splitlines() if "WORSE" in line
+    ] == ["night-5"]
+    gate = ["compare", str(tmp_path), f"{tmp_path}/night-5"]
+    assert _dispatch([*gate, "--markdown", f"{tmp_path}/note.md"]) == 3
+    assert "against 5 earlier results" in capsys.readouterr().out
+    assert (tmp_path / "note.md").read_text().startswith("**REGRESSION: TTFT from due p50 +")
+    assert _dispatch([*gate, "--json", "-", "--junit", f"{tmp_path}/junit.xml"]) == 3
+    told = json.loads(capsys.readouterr().out)
+    worse = [each for each in told["measures"] if each["verdict"] == "worse"]
+    assert (told["verdict"], worse[0]["change"]) == ("regression", pytest.approx(0.3, abs=0.01))
+    suite = ElementTree.parse(tmp_path / "junit.xml").find("testsuite")
+    failed = [case.get("name") for case in suite.findall("testcase[failure]")]
+    assert (failed, int(suite.get("failures"))) == ([each["title"] for each in worse], len(worse))
+    assert _dispatch([*gate, "--tolerance", "50%"]) == 0
+
+
+def test_conversations_are_compared_turn_by_turn(tmp_path):
+    """Its last turns are slower, but the new server failed so many that the pooled median is not."""
+
+    def talks(name, last_ms, last_turns):
+        turns = [(1, 100)] * 300 + [(2, last_ms)] * last_turns
+        records = [record([ms, ms + 9], due_ms=n, turn=turn) for n, (turn, ms) in enumerate(turns)]
+        summary_of(tmp_path / name, records, steady=False)
+        return read_outcome(Folder.at(str(tmp_path / name)))
+
+    found = compare([talks("base", 200, 100)], talks("new", 400, 20), 0.05).differences
+    assert [d.title for d in found if d.verdict == "worse"] == ["TTFT from due p50 of turn 2, ms"]

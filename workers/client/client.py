@@ -1,0 +1,358 @@
+"""One client's part in one run: it paces its sessions, sends them and records them.
+
+A client needs no orders after the start, only a supply of sessions and a renewed lease. Due
+times are absolute, so a late wake-up never delays the requests after it. A client keeps time by its
+own monotonic clock; adding `offset_ns` gives the driver's.
+"""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+from time import monotonic_ns
+
+import msgspec
+
+from workers.client.counters import Counters
+from workers.client.polling import PollingTicker
+from workers.client.recorder import Batch, Recorder
+from workers.client.request import Request
+from workers.client.session_progress import Due, SessionProgress
+from workers.client.slots import Slots, share
+from workers.client.ticker import AlarmTicker, Ticker
+from workers.dialects import encoded_body
+from workers.dialects.query import Query
+from workers.dialects.reply import Choice, Reply
+from workers.model import canary
+from workers.model.assignment import Assignment, level_at, stage_at
+from workers.model.record import FAILURES, Record, trace_ids
+from workers.model.session import Session, Step
+from workers.transport.compiled import CompiledReader
+from workers.transport.pool import Pool
+from workers.transport.receiver import Receiver
+
+LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
+_FIRST_BACKOFF_NS, _MAX_BACKOFF_NS = 20_000_000, 500_000_000
+_LATE_SENDS_S = 1  # how long after the stop a request that was ready before it may still leave
+# Begun all at once, overdue requests would make each turn of the event loop longer than the last,
+# until the client could not answer its collector and was taken for lost.
+_OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
+_decode_block = msgspec.msgpack.Decoder(list[Session]).decode
+
+
+class Client:
+    def __init__(self, assignment: Assignment) -> None:
+        self.offset_ns = 0
+        self._assignment = assignment
+        self._counters, target = Counters(), assignment.target
+        self._ticker: Ticker = (
+            AlarmTicker(CompiledReader(), self._counters)
+            if assignment.compiled
+            else PollingTicker(Receiver(), self._counters)
+        )
+        self._reader = self._ticker.reader
+        self._pools = [Pool(endpoint, target, self._reader) for endpoint in target.endpoints]
+        self._recorder = Recorder(assignment, self._ticker)
+        self._blocks: deque[bytes | None] = deque()  # None ends the plan
+        self._sessions: deque[Session] = deque()
+        self._supplied = asyncio.Event()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._slots: Slots | None = None
+        self._backoff_ns = 0
+        self._start_ns = self._leased_ns = 0
+        self._stop_ns = 2**63
+        self._halted = asyncio.Event()
+        self._bug: BaseException | None = None
+
+    def supply(self, blocks: list[bytes | None]) -> None:
+        """Take more of the plan. This also renews the lease."""
+        self._leased_ns = monotonic_ns()
+        self._blocks += blocks
+        self._supplied.set()
+
+    def halt(self) -> None:
+        """End the run now. Open streams become `unfinished`."""
+        self._halted.set()
+
+    def report(self) -> tuple[Counters, list[Batch]]:
+        """The counts so far, and the records since the last report."""
+        counters = self._counters
+        counters.heard_ns = self._reader.heard_ns and self._reader.heard_ns + self.offset_ns
+        counters.unrested_ns = 0 if self._halted.is_set() else self._ticker.unrested_ns()
+        counters.clock_steps = self._reader.clock.steps
+        return counters.copy(), self._recorder.take(
+            everything=self._halted.is_set() or counters.done
+        )
+
+    async def run(self, start_ns: int) -> None:
+        """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""
+        self._start_ns, self._leased_ns = start_ns, monotonic_ns()
+        if self._assignment.stop_s is not None:
+            self._stop_ns = start_ns + int(self._assignment.stop_s * 1e9)
+        cpu_ns = time.process_time_ns()
+        used = deque([(monotonic_ns(), cpu_ns)], maxlen=5)
+        self._spawn(asyncio.create_task(self._send_and_drain()))
+        try:
+            while not self._halted.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._halted.wait(), 0.5)
+                used.append((monotonic_ns(), time.process_time_ns()))
+                self._counters.cpu_ns = used[-1][1] - cpu_ns
+                self._counters.cpu_share = (used[-1][1] - used[0][1]) / (used[-1][0] - used[0][0])
+                if monotonic_ns() - self._leased_ns > LEASE_S * 1e9:
+                    self._counters.lease_expired = True
+                    break
+        finally:
+            await self.close()
+        if self._bug is not None:
+            raise self._bug
+        self._counters.done = True
+
+    async def close(self) -> None:
+        self._ticker.stop()
+        # In batches, since a driver that waits for the records must still be answered.
+        while tasks := list(self._tasks)[:500]:
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
+        self._reader.close()
+
+    def _now_ns(self) -> int:
+        return monotonic_ns() + self.offset_ns
+
+    def _spawn(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._reap)
+
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception() is not None:
+            self._bug = task.exception()
+            self.halt()
+
+    async def _send_and_drain(self) -> None:
+        await self._ticker.until(self._start_ns - self.offset_ns)
+        timed = self._assignment.stop_s is not None
+        left_s = (self._stop_ns - self._now_ns()) / 1e9
+        with suppress(TimeoutError):
+            async with asyncio.timeout(left_s + _LATE_SENDS_S if timed else None):
+                await self._pace()
+        if running := self._tasks - {asyncio.current_task()}:
+            left_s = (self._stop_ns - self._now_ns()) / 1e9
+            drain_s = max(0, left_s + self._assignment.drain_s) if timed else None
+            await asyncio.wait(running, timeout=drain_s)
+        self.halt()
+
+    async def _pace(self) -> None:
+        assignment, counters = self._assignment, self._counters
+        slots = self._slots = self._new_slots()
+        while assignment.quota is None or counters.planned < assignment.quota:
+            freed_ns = await slots.take() if slots else None
+            if (session := await self._next_session()) is None:
+                return
+            if session.due_ns is None:
+                assert slots is not None
+                free_since_ns = (freed_ns or slots.added_ns) + self.offset_ns
+                due_ns = ready_ns = max(self._start_ns, free_since_ns)
+            else:
+                due_ns = self._start_ns + session.due_ns
+                ready_ns = max(due_ns, freed_ns + self.offset_ns) if freed_ns else due_ns
+            if ready_ns >= self._stop_ns:
+                return
+            await self._ticker.until(self._ticker.ahead_of(ready_ns - self.offset_ns))
+
+            begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
+            if session.skipped and begins_ns >= self._stop_ns:  # it rests through the whole run
+                continue
+            progress = SessionProgress(session, measured=not self._in_warmup(begins_ns))
+            if progress.measured and not self._count_as_planned(progress):
+                return
+            counters.taken += 1
+            self._spawn(asyncio.create_task(self._run_session(progress, due_ns, ready_ns)))
+            if session.due_ns is None and freed_ns is None:
+                await asyncio.sleep(0)  # a closed loop opens its slots one at a time
+            elif counters.taken % _OVERDUE_AT_ONCE == 0 and self._now_ns() - ready_ns > _OVERDUE_NS:
+                await asyncio.sleep(0)
+
+    def _in_warmup(self, due_ns: int) -> bool:
+        warmup_s = self._assignment.warmup_s
+        return warmup_s > 0 and due_ns < self._start_ns + int(warmup_s * 1e9)
+
+    def _count_as_planned(self, progress: SessionProgress) -> int:
+        """Count the steps that have not begun as measured, as far as the quota allows."""
+        steps, quota = progress.session.steps, self._assignment.quota
+        if quota is not None:
+            del steps[progress.begun + quota - self._counters.planned :]
+        self._counters.planned += len(steps) - progress.begun
+        return len(steps) - progress.begun
+
+    def _new_slots(self) -> Slots | None:
+        assignment = self._assignment
+        if not assignment.closed_loop and assignment.cap is None:
+            return None
+
+        def limit() -> int:
+            elapsed_s = (self._now_ns() - self._start_ns) / 1e9
+            total = assignment.cap or round(level_at(assignment.stages, elapsed_s))
+            return share(total, assignment.client, assignment.clients)
+
+        levels = {level for stage in assignment.stages for level in (stage.first, stage.last)}
+        return Slots(limit, changing=assignment.closed_loop and len(levels) > 1)
+
+    async def _next_session(self) -> Session | None:
+        waited_from_ns = None
+        while not self._sessions:
+            if not self._blocks:
+                waited_from_ns = waited_from_ns or self._now_ns()
+                self._supplied.clear()
+                await self._supplied.wait()
+            elif (block := self._blocks.popleft()) is None:
+                return None
+            else:
+                self._sessions += _decode_block(block)
+        session = self._sessions.popleft()
+        if waited_from_ns is not None:
+            needed_ns = max(waited_from_ns, self._start_ns + (session.due_ns or 0))
+            self._counters.starved_ns += max(0, self._now_ns() - needed_ns)
+        return session
+
+    async def _run_session(self, progress: SessionProgress, due_ns: int, ready_ns: int) -> None:
+        last = await self._run_steps(progress, progress.first_steps(due_ns), ready_ns)
+        if progress.failed:
+            self._counters.abandoned += len(progress.session.steps) - progress.begun
+        if self._slots is not None:
+            freed_ns = last.end_ns + self._pause_ns(last)
+            if not last.handed_on:
+                await self._ticker.until(min(freed_ns, self._stop_ns - self.offset_ns))
+                self._slots.give_back(freed_ns)
+
+    def _hand_on(self, end_ns: int) -> None:
+        assert self._slots is not None
+        self._counters.ended += 1
+        self._slots.give_back(end_ns)
+
+    async def _run_steps(self, progress: SessionProgress, due: list[Due], ready_ns: int) -> Request:
+        """Run some steps and all that follow from them. Returns the request that ended last."""
+        while len(due) == 1:
+            request, due = await self._run_step(progress, due[0], ready_ns)
+            if not (due := [each for each in due if self._is_sent(progress, each)]):
+                return request
+        branches = [self._run_steps(progress, [each], ready_ns) for each in due]
+        return max(await asyncio.gather(*branches), key=lambda request: request.end_ns)
+
+    def _is_sent(self, progress: SessionProgress, due: Due) -> bool:
+        """Whether a later step falls within the run. The first after the warm-up joins the count."""
+        if due.due_ns >= self._stop_ns:
+            return False
+        if not progress.measured and not self._in_warmup(due.due_ns):
+            progress.measured = True
+            self._counters.carried += self._count_as_planned(progress)
+        return due.place < len(progress.session.steps)
+
+    async def _run_step(
+        self, progress: SessionProgress, due: Due, ready_ns: int
+    ) -> tuple[Request, list[Due]]:
+        assignment, counters, session = self._assignment, self._counters, progress.session
+        step, index = session.steps[due.place], session.first_index + due.place
+        sender, pool = assignment.senders[session.dataset], self._pools[session.endpoint]
+        history, known_tokens = progress.begin(step)
+        name, ready_ns = f"{assignment.run_id}-{index}", max(ready_ns, due.due_ns)
+        await self._ticker.until(self._ticker.ahead_of(ready_ns - self.offset_ns))
+        record = Record(name, index, assignment.client, not progress.measured, due.due_ns, ready_ns)
+        record.conversation, record.turn = session.number, session.skipped + due.place + 1
+        record.dataset, record.url = sender.name, pool.label
+        messages = [*history, *step.messages(sender)]
+        query, offset_ns = Query(sender.model, messages, step.output_tokens), self.offset_ns
+        if code := canary.code_of(assignment.run_id, index) if step.canary else None:
+            query = canary_query(query, code)
+        message, request = self._prepare(record, step, query, pool, alone=len(session.steps) == 1)
+        counters.count_started()
+        try:
+            await request.run(pool, message, assignment.retries, ready_ns - offset_ns)
+        finally:
+            if request.started_ns:
+                chunks = len(request.decoder.reply.chunk_ns)
+                self._recorder.complete(record, request, query, offset_ns)
+                if assignment.canaries:
+                    record.canary = judge_answer(assignment.run_id, code, request)
+                record.ideal_cached_tokens = _ideal_cached(record, step, known_tokens)
+                following = progress.ended(due.place, record)
+                self._recorder.add(record)
+                counters.ended += not request.handed_on
+                counters.count_outcome(record, request.decoder, chunks, request.offered_ns)
+                if assignment.limits_ms is not None:
+                    counters.judge(record, assignment.limits_ms)
+            else:  # the run was halted just before its time
+                counters.count_started(-1)
+        if request.status == "ok" and progress.is_continued(due.place):
+            answer = step.answer or {"role": "assistant", "content": _said(request.decoder.reply)}
+            if assignment.canaries and not step.answer:  # or a later answer could repeat a code
+                answer["content"] = canary.CODE.sub("CODE", answer["content"])
+            live = (
+                0 if step.answer else (record.output_tokens or 0) - (record.reasoning_tokens or 0)
+            )
+            tokens = (record.input_tokens or 0) + live // assignment.target.n
+            progress.keep_history(due.place, [*messages, answer], tokens)
+        return request, following
+
+    def _pause_ns(self, request: Request) -> int:
+        """How long a closed loop's slot rests: to think, or so as not to spin on errors."""
+        if not self._assignment.closed_loop:
+            return 0
+        longer_ns = min(_MAX_BACKOFF_NS, 2 * self._backoff_ns or _FIRST_BACKOFF_NS)
+        self._backoff_ns = longer_ns if request.status in FAILURES else 0
+        asked_s = request.retry_after_s() or 0
+        return max(self._backoff_ns, int(max(asked_s, self._assignment.think_s) * 1e9))
+
+    def _prepare(
+        self, record: Record, step: Step, query: Query, pool: Pool, *, alone: bool
+    ) -> tuple[bytes, Request]:
+        assignment, target = self._assignment, self._assignment.target
+        record.planned_output_tokens = query.output_tokens
+        record.planned_input_tokens = (
+            None if step.continues is not None or step.canary else step.input_tokens
+        )
+        if assignment.stages:
+            due_s = (record.due_ns - self._start_ns) / 1e9
+            record.stage = stage_at(assignment.stages, due_s).number
+        headers = f"X-Request-Id: {record.request_id}\r\n"
+        for name in target.session_headers:
+            headers += f"{name}: {assignment.run_id}-s{record.conversation}\r\n"
+        if assignment.trace_share and (ids := trace_ids(record.request_id, assignment.trace_share)):
+            record.trace_id = ids[0]
+            headers += f"traceparent: 00-{ids[0]}-{ids[1]}-01\r\n"
+        message = pool.message(headers, encoded_body(query, target, step.body))
+
+        hang_up = (assignment.cancel_after_s, assignment.cancel_after_chunks) if step.cancel else ()
+        awaited = not alone or assignment.closed_loop or bool(assignment.cap or assignment.retries)
+        request = Request(assignment.target, self._ticker, *hang_up, awaited=awaited)
+        request.offered_ns = record.due_ns + max(0, self._now_ns() - record.ready_ns)
+        if alone and self._slots and not (assignment.think_s or self._backoff_ns):
+            request.on_over = self._hand_on
+        return message, request
+
+
+def canary_query(query: Query, code: str) -> Query:
+    tokens = query.output_tokens and max(query.output_tokens, canary.LEAST_TOKENS)
+    return Query(query.model, canary.asking_for(code, query.messages), tokens)
+
+
+def judge_answer(run_id: str, code: str | None, request: Request) -> str | None:
+    choices = request.decoder.reply.choices.values()
+    said = " ".join((choice.other + b" " + choice.answer).decode() for choice in choices)
+    found = canary.judge(run_id, code, said)
+    return "unanswered" if request.status != "ok" and found in ("right", "wrong") else found
+
+
+def _ideal_cached(record: Record, step: Step, known_tokens: int) -> int | None:
+    if step.continues is not None:
+        return min(known_tokens, record.input_tokens or 0)
+    tokens = record.planned_input_tokens or record.input_tokens
+    return None if step.shared is None or not tokens else round(step.shared * tokens)
+
+
+def _said(reply: Reply) -> str:
+    """Servers refuse an empty message, so reasoning or a tool call stands in for a missing answer."""
+    first = reply.choices[min(reply.choices)] if reply.choices else Choice()
+    texts = (first.answer.decode(), first.other.decode())
+    return next((text for text in texts if text.strip()), "...")

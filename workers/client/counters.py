@@ -1,0 +1,150 @@
+"""A client's running counts, for the live view, the watch on the target and the manifest."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any
+
+from msgspec import Struct, structs
+
+from workers.dialects.decoder import Decoder
+from workers.model.record import FAILURES, TOO_BUSY, Record
+from workers.model.target import SIMULATOR
+
+BUCKETS_AN_OCTAVE = 16  # bucket n holds the times up to 2 ** (n / 16) ms
+
+
+def _added(each: Iterable[dict[Any, int]]) -> dict[Any, int]:
+    total = Counter[Any]()
+    for counts in each:
+        total.update(counts)
+    return total
+
+
+_LATEST = ("heard_ns", "newest_answered_ns", "newest_finished_ns")
+_WORST = ("longest_gap_ns", "unrested_ns", "cpu_share")
+_MERGERS: dict[str, Callable[[Any], Any]] = dict.fromkeys(("ttfts", "tpots", "errors"), _added)
+_MERGERS |= dict.fromkeys(_LATEST + _WORST, max)
+_MERGERS |= dict.fromkeys(("last_unanswered", "simulated", "lease_expired", "done"), any)
+
+
+class Counters(Struct):
+    taken: int = 0  # sessions
+    planned: int = 0  # requests after the warm-up, in the sessions begun so far
+    carried: int = 0  # those of them whose session began in the warm-up
+    abandoned: int = 0  # those of them that followed a failed step
+    started: int = 0
+    ended: int = 0
+    waiting: int = 0  # open, and with no token yet
+    ok: int = 0
+    failed: int = 0
+    errors: dict[str, int] = {}  # the failed, by kind
+    refused: int = 0  # failed as requests do at a server that is too busy
+    our_errors: int = 0
+    cancelled: int = 0
+    judged: int = 0  # against the SLO, after the warm-up
+    missed: int = 0
+    canaries: int = 0  # that were answered
+    wrong_canaries: int = 0
+    chunks: int = 0
+    ttfts: dict[int, int] = {}  # by bucket
+    tpots: dict[int, int] = {}
+    # On the driver's clock: when a server last sent anything, and when the newest request that has
+    # had a first token, and the newest that has finished, were offered.
+    heard_ns: int = 0
+    newest_answered_ns: int = 0
+    newest_finished_ns: int = 0
+    starved_ns: int = 0
+    stalls: int = 0
+    stalled_ns: int = 0
+    longest_gap_ns: int = 0
+    behind_ns: int = 0  # in long spells, and the CPU time in those
+    behind_cpu_ns: int = 0
+    unrested_ns: int = 0  # the spell that is going on
+    clock_steps: int = 0
+    cpu_ns: int = 0
+    cpu_share: float = 0  # of a core, lately
+    last_unanswered: bool = False  # the latest request lost its connection, or found none
+    simulated: bool = False
+    lease_expired: bool = False
+    done: bool = False
+
+    @staticmethod
+    def total(each: "list[Counters]") -> "Counters":
+        """The sum of counts, the latest of times, and whether any has a flag."""
+        columns = zip(*map(structs.astuple, [Counters(), *each]), strict=True)
+        merged = (_MERGERS.get(name, sum)(next(columns)) for name in Counters.__struct_fields__)
+        return Counters(*merged)
+
+    def copy(self) -> "Counters":
+        return structs.replace(
+            self, errors={**self.errors}, ttfts={**self.ttfts}, tpots={**self.tpots}
+        )
+
+    def count_started(self, requests: int = 1) -> None:
+        self.started += requests
+        self.waiting += requests
+
+    def count_first_token(self, offered_ns: int, ttft_ns: int) -> None:
+        self.waiting -= 1
+        self.newest_answered_ns = max(self.newest_answered_ns, offered_ns)
+        _count(self.ttfts, ttft_ns / 1e6)
+
+    def count_outcome(self, record: Record, decoder: Decoder, chunks: int, offered_ns: int) -> None:
+        """`chunks` is how many of its chunks have been counted."""
+        status = record.status
+        self.waiting -= not chunks
+        if status == "ok":
+            self.ok += 1
+            self.newest_answered_ns = max(self.newest_answered_ns, offered_ns)
+            self.newest_finished_ns = max(self.newest_finished_ns, offered_ns)
+            if (tpot_ms := _tpot_ms(record)) is not None:
+                _count(self.tpots, tpot_ms)
+        elif status in FAILURES:
+            kind = f"http_{record.http_status}" if status == "http_error" else status
+            self.errors[kind] = self.errors.get(kind, 0) + 1
+            self.failed += 1
+            self.refused += status == "timeout" or record.http_status in TOO_BUSY
+            self.our_errors += status == "client_error"
+        self.cancelled += status == "cancelled"
+        if record.canary in ("right", "wrong", "crossed") and not record.warmup:
+            self.canaries += 1
+            self.wrong_canaries += record.canary != "right"
+        if status not in ("cancelled", "unfinished"):
+            self.last_unanswered = status in ("connect_error", "truncated")
+        self.chunks += max(0, (record.output_tokens or 0) - chunks)
+        self.simulated |= decoder.http.headers.get(b"server") == SIMULATOR.encode()
+
+    def judge(self, record: Record, limits_ms: dict[str, float]) -> None:
+        """A first verdict, for while the run goes, with our own lag left out. The reducer has the last."""
+        if record.warmup or record.status == "cancelled" or record.canary not in (None, "leaked"):
+            return
+        self.judged += 1
+        since_ns = (record.started_ns or 0) - (record.ready_ns - record.due_ns)
+        took_ms = {
+            "ttft_ms": ((record.first_token_ns or record.end_ns) - since_ns) / 1e6,
+            "e2e_ms": ((record.last_token_ns or record.end_ns) - since_ns) / 1e6,
+            "tpot_ms": _tpot_ms(record) or 0,
+        }
+        if "max_itl_ms" in limits_ms:
+            gaps_ns = (later - at for at, later in pairwise(record.chunk_offset_ns or ()))
+            took_ms["max_itl_ms"] = max(gaps_ns, default=0) / 1e6
+        self.missed += record.status != "ok" or any(
+            took_ms[n] > most for n, most in limits_ms.items()
+        )
+
+
+def _count(buckets: dict[int, int], time_ms: float) -> None:
+    bucket = math.ceil(BUCKETS_AN_OCTAVE * math.log2(max(time_ms, 0.01)))
+    buckets[bucket] = buckets.get(bucket, 0) + 1
+
+
+def _tpot_ms(record: Record) -> float | None:
+    offsets_ns, tokens = record.chunk_offset_ns or (), record.output_tokens or 0
+    if (thought := record.reasoning_tokens or 0) and len(offsets_ns) < tokens - thought / 2:
+        tokens -= thought  # which was not streamed
+    tokens //= len(set(record.chunk_choice)) if record.chunk_choice else 1
+    return (
+        (offsets_ns[-1] - offsets_ns[0]) / (tokens - 1) / 1e6 if offsets_ns and tokens > 1 else None
+    )

@@ -1,0 +1,144 @@
+"""Turns ended requests into records, and records into Arrow batches for the driver."""
+
+from array import array
+from collections import deque
+from time import monotonic_ns
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct
+
+from workers.client.request import Request
+from workers.client.ticker import Ticker
+from workers.dialects.query import Query
+from workers.dialects.reply import Reply
+from workers.model.assignment import Assignment
+from workers.model.record import Record, encode, to_batch
+from workers.model.target import redact
+
+CHARS_PER_TOKEN = 4
+_BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
+_SEAL_WITHIN_NS = 400_000_000
+_GRAIN = ~0xFF  # a chunk time's last byte is noise, and would be a third of its size on disk
+_MAX_TEXT_CHARS = 500
+
+
+# Rows whose server gave no usage: the prompt, where it is uncounted too, and each choice's text.
+Uncounted = dict[int, tuple[str | None, list[str]]]
+
+
+class Batch(Struct):
+    message: bytes
+    rows: int
+    uncounted: Uncounted
+
+
+def estimate_tokens(text: str) -> int:
+    return max(1, round(len(text) / CHARS_PER_TOKEN)) if text else 0
+
+
+class Recorder:
+    def __init__(self, assignment: Assignment, ticker: Ticker) -> None:
+        self._assignment, self._ticker = assignment, ticker
+        self._header = (assignment.target.group_by_header or "").lower().encode()
+        self._records: list[Record] = []
+        self._uncounted: Uncounted = {}
+        self._sealed: deque[tuple[pa.RecordBatch, Uncounted]] = deque()
+        self._batches: list[Batch] = []
+
+    def complete(self, record: Record, request: Request, query: Query, offset_ns: int) -> None:
+        """Fill in `record`, which must be added next. One offset moves all its times alike."""
+        decoder, reply, target = request.decoder, request.decoder.reply, self._assignment.target
+        record.status, record.http_status = request.status, decoder.http.status
+        record.peer, record.retries = request.peer, request.retries
+        record.connect_lag_ns, record.refusals = request.connect_lag_ns, request.refusals
+        record.started_ns = request.started_ns + offset_ns
+        record.end_ns = request.end_ns + offset_ns
+        record.error = _tidy(request.error, target.secrets)
+        if (value := decoder.http.headers.get(self._header)) is not None:
+            record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
+        if reply.choices:
+            first = reply.choices[min(reply.choices)]
+            record.finish_reason = _tidy(first.finish_reason, target.credentials)
+            if self._assignment.keep_text:
+                record.output_text = redact(first.answer.decode(), target.credentials)
+        if request.sent_ns is not None:
+            request.drop_chunks(reply.no_tokens())
+            record.sent_ns = request.sent_ns + offset_ns
+            _set_times(record, request, request.sent_ns, offset_ns)
+            self._set_counts(record, reply, query)
+
+    def add(self, record: Record) -> None:
+        self._records.append(record)
+        if len(self._records) == 1:
+            self._ticker.long_chore(
+                self._ticker.soon_after(monotonic_ns() + _SEAL_WITHIN_NS), self._seal
+            )
+        elif len(self._records) >= _BATCH_ROWS:
+            self._seal()
+
+    def take(self, *, everything: bool) -> list[Batch]:
+        if everything:
+            self._seal()
+            while self._sealed:
+                self._compress()
+        batches, self._batches = self._batches, []
+        return batches
+
+    def _seal(self) -> None:
+        """Sealing and compressing take up to a millisecond each, so they are separate chores."""
+        if self._records:
+            self._sealed.append((to_batch(self._records), self._uncounted))
+            self._records, self._uncounted = [], {}
+            self._ticker.long_chore(monotonic_ns(), self._compress)
+
+    def _compress(self) -> None:
+        if self._sealed:
+            batch, uncounted = self._sealed.popleft()
+            self._batches.append(Batch(encode(batch), len(batch), uncounted))
+
+    def _set_counts(self, record: Record, reply: Reply, query: Query) -> None:
+        record.input_tokens = reply.input_tokens
+        record.cached_tokens, record.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
+        total, each = reply.output_tokens()
+        if total or (total == 0 and not reply.chunk_ns):
+            record.output_tokens = total
+            record.choice_tokens = each if len(reply.choices) > 1 else None
+            record.token_count_source = "estimate" if reply.totals_are_estimates else "server"
+        elif record.status == "ok" or reply.chunk_ns:
+            texts = [(c.other + c.answer).decode() for _, c in sorted(reply.choices.items())]
+            # Most servers send a token a chunk. Where chunks are far too long for that, go by size.
+            chunks, by_size = len(record.chunk_offset_ns or ()), estimate_tokens("".join(texts))
+            record.output_tokens = by_size if by_size > 3 * chunks else chunks
+            record.token_count_source = "estimate"
+            if record.status == "ok":
+                prompt = query.text if reply.input_tokens is None else None
+                self._uncounted[len(self._records)] = prompt, texts
+        if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
+            record.input_tokens = record.planned_input_tokens or estimate_tokens(query.text)
+
+
+def _tidy(text: str | None, secrets: list[str]) -> str | None:
+    return text and redact(text, secrets)[:_MAX_TEXT_CHARS]
+
+
+def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
+    reply, zero_ns = request.decoder.reply, sent_ns + offset_ns
+    if request.arrived_ns:
+        record.first_byte_ns = zero_ns + ((request.first_byte_ns - sent_ns) & _GRAIN)
+        record.clock = "kernel" if request.kernel_times else "user"
+    if not request.decoder.streamed:
+        record.last_token_ns = record.end_ns if record.status == "ok" else None
+    elif reply.chunk_ns:
+        offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & _GRAIN
+        record.chunk_offset_ns = array("q", offsets.tobytes())
+        record.first_token_ns = zero_ns + record.chunk_offset_ns[0]
+        record.last_token_ns = zero_ns + record.chunk_offset_ns[-1]
+        if reply.first_answer_ns is not None:
+            record.first_answer_ns = zero_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
+        if len(reply.chunk_tokens) == len(reply.chunk_ns):
+            record.chunk_tokens = reply.chunk_tokens.tolist()
+        if len(reply.choices) > 1:
+            record.chunk_choice = reply.chunk_choice.tolist()
+        if request.merged:
+            record.merged_chunk, record.merged_slack_ns = zip(*request.merged, strict=True)

@@ -1,0 +1,333 @@
+"""One request, from connecting to its one status."""
+
+import asyncio
+from array import array
+from bisect import bisect_left
+from collections.abc import Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from random import uniform
+from time import monotonic_ns, time
+
+from workers.client.ticker import Ticker
+from workers.dialects import DIALECTS
+from workers.dialects.decoder import Decoder
+from workers.model.record import Status
+from workers.model.target import Target
+from workers.transport.connection import Connection, Reads
+from workers.transport.dial import ConnectError
+from workers.transport.pool import Pool
+
+_MOST_PAUSE_NS = 2_000_000_000
+_AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
+_UNREAD_NS = 500_000  # how soon to look again, when a limit has passed but the reads lag behind it
+_SUCCESSORS_FIRST_NS = 2_000_000
+_RETRIED = (429, 503)
+_FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 8
+_STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
+_MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
+
+
+class Request:
+    """Times are monotonic. After `run`, `status` says how it ended, even if `run` was cancelled."""
+
+    def __init__(
+        self,
+        target: Target,
+        ticker: Ticker,
+        cancel_s: float | None = None,
+        chunks: int | None = None,
+        *,
+        awaited: bool = True,
+    ) -> None:
+        """It hangs up after `cancel_s`, or after that many `chunks`. Others wait if it is `awaited`."""
+        self._awaited = awaited or cancel_s is not None or chunks is not None
+        self._target, self._ticker, self._counters = target, ticker, ticker.counters
+        self.decoder = self._new_decoder()
+        self.status: Status = "unfinished"
+        self.error: str | None = None
+        self.started_ns = self.first_byte_ns = self.end_ns = self.arrived_ns = 0
+        self.sent_ns: int | None = None
+        self.peer: str | None = None
+        self.retries = self.refusals = 0  # on a fresh connection, and after a 429 or 503
+        self.offered_ns = 0  # on the driver's clock: when it was due, plus any lag of ours
+        self.connect_lag_ns = 0
+        self.kernel_times = True
+        self.merged: list[tuple[int, int]] = []  # (chunk, how much earlier it may have come)
+        # Told the time as soon as a stream is seen to end, so that its successor can leave before
+        # the rest of it is decoded. Not every end can be seen so early.
+        self.on_over: Callable[[int], None] | None = None
+        self.handed_on = False
+        self._rest: Reads | None = None
+        self._segments: int | None = None
+        self._tried_ns = 0  # when the latest try was sent
+        self._cancel_after_s, self._cancel_after_chunks = cancel_s, chunks
+        self._connection: Connection | None = None
+        self._reads = 0
+        self._ended: asyncio.Future[bool] | None = None  # True: send again on a new connection
+
+    async def run(self, pool: Pool, message: bytes, retries: int = 0, due_ns: int = 0) -> None:
+        """If it is cancelled before `due_ns`, it has not begun, and `started_ns` stays 0."""
+        self._ticker.requests += 1
+        try:
+            idle = pool.take() if due_ns > monotonic_ns() else None
+            if idle is None or await self._exchange(pool, idle, message, due_ns):
+                self.retries, self.sent_ns = int(self.sent_ns is not None), None
+                await self._ticker.until(due_ns)
+                self.started_ns = self.started_ns or monotonic_ns()
+                await self._try(pool, message)
+            while self.refusals < retries and await self._wait_to_retry():
+                await self._try(pool, message)
+        except ConnectError as error:
+            self.status, self.error = error.status, str(error)
+        finally:
+            self._ticker.requests -= 1
+            self.end_ns = self.end_ns or monotonic_ns()
+            self.decoder.http.release()
+
+    async def _try(self, pool: Pool, message: bytes) -> None:
+        """Once more on a new connection, if an idle one turns out to have been closed."""
+        first_ns, idle = self.sent_ns, None if self.retries else pool.take()
+        if await self._exchange(pool, idle or await self._connect(pool), message):
+            self.retries, self.sent_ns = 1, first_ns
+            await self._exchange(pool, await self._connect(pool), message)
+
+    def retry_after_s(self) -> float | None:
+        """How long a server that refused it asked us to wait."""
+        http = self.decoder.http
+        if http.status not in _RETRIED or b"retry-after" not in http.headers:
+            return None
+        asked = http.headers[b"retry-after"].decode(errors="replace")
+        with suppress(ValueError, OverflowError):
+            dated = not asked[:1].isdigit()
+            wait_s = parsedate_to_datetime(asked).timestamp() - time() if dated else float(asked)
+            return min(max(0, wait_s), self._target.limits.total_s)
+        return None
+
+    async def _wait_to_retry(self) -> bool:
+        """Returns whether to. With no word from the server, the wait doubles each time."""
+        if self.status != "http_error" or self.decoder.http.status not in _RETRIED:
+            return False
+        if (wait_s := self.retry_after_s()) is None:
+            wait_s = min(_MOST_BACKOFF_S, _FIRST_BACKOFF_S * 2**self.refusals) * uniform(0.75, 1)
+        again_ns = self.end_ns + int(wait_s * 1e9)
+        if again_ns - (self.sent_ns or 0) >= self._target.limits.total_s * 1e9:
+            return False
+        self.decoder.http.release()
+        self.decoder, self.status, self.error = self._new_decoder(), "unfinished", None
+        self.refusals += 1
+        self.first_byte_ns = self.end_ns = self.arrived_ns = self._reads = 0
+        await self._ticker.until(again_ns)
+        return True
+
+    def _new_decoder(self) -> Decoder:
+        target, skim = self._target, self._ticker.reader.skim
+        return Decoder(DIALECTS[target.api], target.limits.response_bytes, target.n, skim)
+
+    def drop_chunks(self, dropped: list[int]) -> None:
+        """Once it has ended: forget some chunks, as if they had never come."""
+        if not dropped:
+            return
+        reply, gone = self.decoder.reply, set(dropped)
+        kept = [chunk for chunk in range(len(reply.chunk_ns)) if chunk not in gone]
+        reply.chunk_ns = array("q", [reply.chunk_ns[chunk] for chunk in kept])
+        reply.chunk_choice = array("h", [reply.chunk_choice[chunk] for chunk in kept])
+        reply.chunk_tokens, reply.empty = array("i"), []
+        self.merged = [(bisect_left(kept, c), slack) for c, slack in self.merged if c not in gone]
+
+    async def _connect(self, pool: Pool) -> Connection:
+        self._ticker.set_connecting(+1)
+        lag_ns = self._ticker.lag_so_far_ns()
+        try:
+            connection, waited_ns = await pool.dialler.connect()
+            self.connect_lag_ns += waited_ns
+            return connection
+        finally:
+            self.connect_lag_ns += self._ticker.lag_so_far_ns() - lag_ns
+            self._ticker.set_connecting(-1)
+
+    async def _exchange(
+        self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0
+    ) -> bool:
+        self._connection, self._pool, self.peer = connection, pool, connection.peer
+        self._ended = asyncio.get_running_loop().create_future()
+        try:
+            connection.listen(self._decode, awaited=self._awaited)
+            if due_ns:
+                connection.send_at(message, due_ns)
+            self._tried_ns = due_ns or connection.send(message)
+            self.sent_ns = None if due_ns else self.sent_ns or self._tried_ns
+            self._check_later(self._tried_ns, self._deadline(self.sent_ns or due_ns)[0])
+            return await self._ended
+        except asyncio.CancelledError:
+            if not self.handed_on:
+                connection.listen(None)
+                self._decode()
+            raise
+        finally:
+            if self.handed_on:
+                self._decode_rest()
+            else:
+                self._give_back(connection, reusable=self.decoder.reusable)
+            if self._segments == self._reads and self.kernel_times:
+                self.merged.clear()  # no two segments shared a read: the server wrote them as one
+
+    def _give_back(self, connection: Connection, *, reusable: bool) -> None:
+        self._connection, self._segments = None, connection.new_segments()
+        self._pool.give_back(connection, reusable=reusable)
+
+    def _decode_rest(self) -> None:
+        if (reads := self._rest) is not None:
+            self._rest = None
+            self._feed(reads, self.arrived_ns)
+            if self.decoder.outcome is None:
+                self._close(clean=False)
+            self._end(*self.decoder.outcome or ("truncated", None), self.arrived_ns)
+
+    def _decode(self) -> None:
+        """Decode the reads that have piled up, each at its own time of arrival."""
+        connection, decoder = self._connection, self.decoder
+        if connection is None:
+            return
+        reads = connection.take_reads()
+        if reads.sent_ns:
+            self.started_ns = self.sent_ns = self._tried_ns = reads.sent_ns
+        if self.sent_ns is None:  # its time has not come
+            if reads.closed:
+                self._wake(again=True)
+            return
+        if self.end_ns:
+            decoder.reusable &= not (reads.data or reads.closed)
+            return
+        wanted, reply = self._cancel_after_chunks, decoder.reply
+        if self.on_over and reply.chunk_ns and decoder.http.ends_with(reads.data):
+            self.handed_on, self._rest = True, reads
+            self._give_back(connection, reusable=not reads.closed)
+            self.on_over(max(reads.marks[-2], self.arrived_ns))
+            self._ticker.chore(monotonic_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
+            return
+        if reads.data:
+            self._feed(reads, self.arrived_ns or self._tried_ns)
+        if decoder.outcome is not None:
+            decoder.reusable &= not reads.closed
+            self._end(*decoder.outcome, max(reply.now_ns, *reply.chunk_ns[-1:], self.sent_ns))
+        elif reads.closed:
+            self._on_closed(connection)
+        elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
+            self._end("cancelled", None, monotonic_ns())
+        elif reply.done and reads.data:
+            self._ticker.chore(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
+        elif connection.on_urgent and connection.eager and wanted is None and reply.chunk_ns:
+            # Only the first token is news.
+            connection.listen(self._decode, eager=False, awaited=self._awaited)
+            self._pool.dialler.keep_ticket(connection.tls)
+
+    def _feed(self, reads: Reads, last_ns: int) -> None:
+        """Feed the decoder, and note the chunks whose times a late read may have moved."""
+        marks, decoder, chunk_ns = reads.marks, self.decoder, self.decoder.reply.chunk_ns
+        if marks[1] < last_ns:  # it came before the request left, or the clocks differ a little
+            marks[1::3] = array("q", [max(at_ns, last_ns) for at_ns in marks[1::3]])
+        chunks = len(chunk_ns)
+        decoder.feed(reads)
+        self._count_chunks(chunks)
+        self._reads += len(marks) // 3
+        self.first_byte_ns = self.first_byte_ns or marks[1]
+        self.arrived_ns = marks[-2]
+        self.kernel_times &= reads.by_kernel
+
+        # A kernel time is that of a read's last bytes, so it is exact for the event that ends it.
+        doubtful = decoder.overtaken if reads.by_kernel else range(chunks, len(chunk_ns))
+        decoder.overtaken, times_ns = [], marks[1::3]
+        for chunk in doubtful:
+            earliest_ns = max(marks[3 * bisect_left(times_ns, chunk_ns[chunk]) + 2], last_ns)
+            slack_ns = chunk_ns[chunk] - earliest_ns
+            if slack_ns >= _MIN_SLACK_NS and decoder.streamed:
+                self.merged.append((chunk, slack_ns))
+
+    def _on_closed(self, connection: Connection) -> None:
+        now_ns, decoder = monotonic_ns(), self.decoder
+        reused = connection.idle_since_ns is not None
+        if reused and not self.arrived_ns and now_ns - self._tried_ns < _STALE_WITHIN_NS:
+            self._connection = None
+            self._wake(again=True)
+            return
+        self._close(clean=not connection.reset)
+        status, error = decoder.outcome or ("truncated", None)
+        self._end(status, error, self.arrived_ns if status == "ok" else now_ns)
+
+    def _close(self, *, clean: bool) -> None:
+        chunks = len(self.decoder.reply.chunk_ns)
+        self.decoder.close(clean=clean)  # which reads a body that had no other end
+        self._count_chunks(chunks)
+
+    def _count_chunks(self, before: int) -> None:
+        chunk_ns = self.decoder.reply.chunk_ns
+        self._counters.chunks += len(chunk_ns) - before
+        if chunk_ns and not before:
+            self._counters.count_first_token(self.offered_ns, chunk_ns[0] - (self.sent_ns or 0))
+
+    def _check(self) -> None:
+        """Catch up on the reads, enforce the nearest limit, and arrange to look again."""
+        if self._connection is None or self.end_ns:
+            return
+        read_until_ns = self._ticker.reader.read_until_ns
+        self._decode()
+        now_ns = monotonic_ns()
+        if self._connection is None or self.end_ns:
+            return
+        if self.sent_ns is None:
+            self._ticker.chore(now_ns + _UNREAD_NS, self._check)
+            return
+        deadline_ns, status, error = self._deadline(self.sent_ns)
+        # What waits unread in the socket is not the server's silence.
+        if deadline_ns > (now_ns if status == "cancelled" else read_until_ns):
+            self._check_later(now_ns, deadline_ns)
+        elif self.decoder.reply.done:
+            self._close(clean=False)
+            self._end(*self.decoder.outcome or (status, error), deadline_ns)  # any later is our lag
+        else:
+            self._end(status, error, now_ns)
+
+    def _check_later(self, now_ns: int, deadline_ns: int) -> None:
+        reads_at_once = self._ticker.reads_at_once
+        pause_ns = (now_ns - self._tried_ns) * reads_at_once // max(1, self._reads)
+        # The idle limit may be the nearer one by the time that the first token has come.
+        most_ns = min(_MOST_PAUSE_NS, int(self._target.limits.idle_s * 1e9))
+        pause_ns = min(max(self._ticker.least_pause_ns, pause_ns), most_ns)
+        next_ns = min(deadline_ns, self._ticker.soon_after(now_ns + pause_ns))
+        self._ticker.chore(max(now_ns + _UNREAD_NS, next_ns), self._check)
+
+    def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
+        limits, reply = self._target.limits, self.decoder.reply
+        if reply.done:
+            return self.arrived_ns + _AFTER_END_MARKER_NS, "ok", None
+        since_ns, limit_s, key = sent_ns, limits.total_s, "total"
+        if reply.chunk_ns:
+            if reply.chunk_ns[-1] + limits.idle_s * 1e9 < sent_ns + limit_s * 1e9:
+                since_ns, limit_s, key = reply.chunk_ns[-1], limits.idle_s, "idle"
+        elif (
+            self._target.stream
+            and self._tried_ns + limits.first_token_s * 1e9 < sent_ns + limit_s * 1e9
+        ):
+            since_ns, limit_s, key = self._tried_ns, limits.first_token_s, "first_token"
+        deadline_ns = since_ns + int(limit_s * 1e9)
+        if self._cancel_after_s is not None:
+            hang_up_ns = sent_ns + int(self._cancel_after_s * 1e9)
+            if hang_up_ns <= deadline_ns:
+                return hang_up_ns, "cancelled", None
+        return deadline_ns, "timeout", f"{_WAITED_FOR[key]} {limit_s:g} s (target.timeouts.{key})"
+
+    def _end(self, status: Status, error: str | None, at_ns: int) -> None:
+        self.status, self.error, self.end_ns = status, error, at_ns
+        self._wake(again=False)
+
+    def _wake(self, *, again: bool) -> None:
+        if self._ended is not None and not self._ended.done():
+            self._ended.set_result(again)
+
+
+_WAITED_FOR = {
+    "first_token": "no first token within",
+    "idle": "no further token for",
+    "total": "not finished within",
+}

@@ -1,0 +1,74 @@
+"""How far one session has got, and which of its steps fall due next. No I/O and no clock."""
+
+from typing import NamedTuple
+
+from workers.model.record import FAILURES, Record
+from workers.model.session import Session, Step
+from workers.model.target import Json
+
+
+class Due(NamedTuple):
+    place: int
+    due_ns: int
+
+
+class SessionProgress:
+    def __init__(self, session: Session, *, measured: bool) -> None:
+        self.session = session
+        self.measured = measured  # it is past the warm-up
+        self.begun = 0
+        self.failed = False  # a measured step has
+        self._spans_ns: dict[int, tuple[int, int]] = {}  # due to end, of the steps that succeeded
+        # Of each step that a later one has yet to continue: its messages, and their tokens.
+        self._histories: dict[int, tuple[list[Json], int]] = {}
+        self._heirs = [step.continues for step in session.steps]
+
+    def first_steps(self, due_ns: int) -> list[Due]:
+        steps = enumerate(self.session.steps)
+        return [Due(at, due_ns + int(step.pause_s * 1e9)) for at, step in steps if not step.after]
+
+    def begin(self, step: Step) -> tuple[list[Json], int]:
+        """Returns the history that it continues, and how many tokens of that the server has had."""
+        self.begun += 1
+        if step.continues is None:
+            return [], 0
+        self._heirs.remove(step.continues)
+        if step.continues in self._heirs:
+            return self._histories[step.continues]
+        return self._histories.pop(step.continues)
+
+    def is_continued(self, place: int) -> bool:
+        return place in self._heirs
+
+    def keep_history(self, place: int, messages: list[Json], tokens: int) -> None:
+        self._histories[place] = messages, tokens
+
+    def ended(self, place: int, record: Record) -> list[Due]:
+        """Note a step's end, and the session's in its record. Returns those that waited last for it."""
+        session, spans_ns = self.session, self._spans_ns
+        if record.status != "ok":
+            if record.status in FAILURES and not record.warmup and not self.failed:
+                self.failed, record.session_status = True, "failed" if session.length > 1 else None
+            return []
+        spans_ns[place] = record.due_ns, record.end_ns
+        if len(spans_ns) == session.length > 1:
+            record.session_status = "finished"
+            record.session_ns, record.session_wait_ns = _lengths_ns(sorted(spans_ns.values()))
+        return [
+            Due(later, self._due_ns(step))
+            for later, step in enumerate(session.steps[place + 1 :], place + 1)
+            if place in step.after and spans_ns.keys() >= set(step.after)
+        ]
+
+    def _due_ns(self, step: Step) -> int:
+        due_ns, end_ns = map(max, zip(*map(self._spans_ns.__getitem__, step.after), strict=True))
+        return int(max(end_ns, (due_ns if step.from_start else end_ns) + int(step.pause_s * 1e9)))
+
+
+def _lengths_ns(spans_ns: list[tuple[int, int]]) -> tuple[int, int]:
+    """From the first start to the last end, and how much of that any span covers."""
+    covered_ns, until_ns = 0, spans_ns[0][0]
+    for start_ns, end_ns in spans_ns:
+        covered_ns += max(0, end_ns - max(start_ns, until_ns))
+        until_ns = max(until_ns, end_ns)
+    return until_ns - spans_ns[0][0], covered_ns

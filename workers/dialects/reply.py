@@ -1,0 +1,167 @@
+"""What a server has said so far in answer to one request, whatever its API."""
+
+import re
+from array import array
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import msgspec
+
+MAX_CHOICES = 1024
+_FAILED_FINISH = re.compile(
+    r"abort|cancel|error|fail|interrupt|timed?_?(out|limit)|insufficient|overload", re.I
+)
+_NO_FINISH = "not_finished"  # TensorRT-LLM and watsonx.ai say this while a stream goes on
+_BYTES_A_CHUNK = 14
+_LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # times the stream's own pace
+
+
+class Choice:
+    __slots__ = ("answer", "credited", "finish_reason", "other", "tokens")
+
+    def __init__(self) -> None:
+        self.answer = bytearray()
+        self.other = bytearray()  # reasoning and tool calls
+        self.tokens: int | None = None  # the server's count so far
+        self.credited = 0  # how many of those belong to chunks already recorded
+        self.finish_reason: str | None = None
+
+
+class Reply:
+    """Dialects call the methods; the decoder sets `now_ns` to the arrival of the current bytes."""
+
+    def __init__(self, choices_asked: int = 1) -> None:
+        self.choices_asked = choices_asked
+        self.now_ns = 0
+        self.choices: dict[int, Choice] = {}
+        self.chunk_ns = array("q")
+        self.chunk_choice = array("h")
+        self.chunk_tokens = array("i")  # usable only if it is as long as `chunk_ns`
+        self.empty: list[int] = []  # the chunks that had nothing in them
+        self.last_output = "", ""  # the latest chunk's answer, and its other text
+        self.first_answer_ns: int | None = None
+        self.input_tokens: int | None = None
+        self.cached_tokens: int | None = None
+        self.reasoning_tokens: int | None = None
+        self.totals: list[tuple[int | None, int]] = []  # (the choice just finished, output tokens)
+        self.totals_are_estimates = False
+        self.last_finished: int | None = None
+        self.done = False  # the API's end marker has come
+        self.error: str | None = None
+
+    def choice(self, index: int) -> Choice:
+        found = self.choices.get(index)
+        if found is None:
+            if not 0 <= index < MAX_CHOICES:
+                raise ValueError(f"choice index {index} is out of range")
+            found = self.choices[index] = Choice()
+        return found
+
+    def output(self, index: int, answer: str, other: str = "", *, tool: bool = False) -> None:
+        """One output chunk. Give any running count to `count` first."""
+        choice = self.choices.get(index) or self.choice(index)
+        if not (answer or other or tool):
+            uncounted = choice.tokens is not None and choice.tokens <= choice.credited
+            if choice.finish_reason or uncounted:
+                return  # the server itself says that this is no token
+            self.empty.append(len(self.chunk_ns))
+        self.last_output = answer, other
+        self.chunk_ns.append(self.now_ns)
+        self.chunk_choice.append(index)
+        choice.answer += answer.encode()
+        if other:
+            choice.other += other.encode()
+        if self.first_answer_ns is None and (answer or tool):
+            self.first_answer_ns = self.now_ns
+        if choice.tokens is not None and choice.tokens > choice.credited:
+            self.chunk_tokens.append(choice.tokens - choice.credited)
+            choice.credited = choice.tokens
+
+    def count(self, index: int, tokens: int) -> None:
+        """The running total of one choice's output tokens."""
+        self.choice(index).tokens = tokens
+
+    def total(self, tokens: int) -> None:
+        """A count of output tokens that names no choice."""
+        self.totals.append((self.last_finished, tokens))
+
+    def finish(self, index: int, reason: str) -> None:
+        if reason.lower() == _NO_FINISH:
+            return
+        self.choice(index).finish_reason = reason
+        self.last_finished = index
+        if _FAILED_FINISH.search(reason):
+            self.fail(f'the server ended the stream with the finish reason "{reason}"')
+
+    def fail(self, error: object) -> None:
+        self.error = self.error or error_message(error)
+
+    @property
+    def finished(self) -> bool:
+        """Whether every choice that began has also ended."""
+        ended = [choice.finish_reason is not None for choice in self.choices.values()]
+        if any(ended):  # a server that ignores `n` still closes with usage or its end marker
+            return all(ended) and bool(len(ended) >= self.choices_asked or self.done or self.totals)
+        return self.done and bool(self.chunk_ns or self.totals)
+
+    @property
+    def held_bytes(self) -> int:
+        texts = sum(len(choice.answer) + len(choice.other) for choice in self.choices.values())
+        return texts + _BYTES_A_CHUNK * (len(self.chunk_ns) + len(self.totals))
+
+    def no_tokens(self) -> list[int]:
+        """The empty chunks that were not tokens.
+
+        An empty chunk can be a token with nothing to print yet, or a sign of life during prefill.
+        The server's count tells which, where it leaves no room for them or matches exactly. Failing
+        that, opening chunks were no tokens if the first text came far later than their pace.
+        """
+        chunks, tokens = len(self.chunk_ns), self.output_tokens()[0]
+        if not self.empty or chunks in (tokens, len(self.chunk_tokens)):
+            return []
+        opening = sum(place == chunk for place, chunk in enumerate(self.empty))
+        if tokens is not None and chunks > tokens and (tokens or opening == chunks):
+            return self.empty[: max(chunks - tokens, opening if opening < chunks else 0)]
+        if not opening or chunks - opening < 2:
+            return []
+        pace_ns = median(later - at for at, later in pairwise(self.chunk_ns[opening:]))
+        waited_ns = self.chunk_ns[opening] - self.chunk_ns[0]
+        long_wait = waited_ns > max(_LEAST_LONG_WAIT_NS, _LONG_WAIT * opening * pace_ns)
+        return self.empty[:opening] if long_wait else []
+
+    def output_tokens(self) -> tuple[int | None, list[int] | None]:
+        """The server's count over all choices, and for each choice where it told them apart.
+
+        vLLM closes a stream with one total. llama.cpp sends one after each choice finishes, for
+        that choice alone.
+        """
+        each = {index: choice.tokens for index, choice in self.choices.items()}
+        after_each = dict(self.totals)
+        apart = len(each) > 1 and len(self.totals) == len(each) and after_each.keys() == each.keys()
+        if apart:
+            each = {index: after_each[index] for index in each}
+        split = None
+        if each and None not in each.values():
+            split = [each.get(index) or 0 for index in range(max(each) + 1)]
+        if self.totals and not apart and (self.finished or len(each) < 2):
+            total = self.totals[-1][1]
+            return total, split if split and sum(split) == total else None
+        return sum(split) if split else None, split
+
+
+def error_message(error: Any) -> str:
+    """The message inside any server's error body or event."""
+    if isinstance(error, bytes):
+        try:
+            error = msgspec.json.decode(error)
+        except (ValueError, RecursionError):
+            return error.decode(errors="replace").strip() or "no message"
+    while isinstance(error, dict):
+        inner = error.get("error")
+        inner = inner if isinstance(inner, dict) else error.get("message") or inner
+        if not (inner := inner or error.get("detail")):
+            break
+        error = inner
+    message = error if isinstance(error, str) else msgspec.json.encode(error).decode()
+    return message or "no message"

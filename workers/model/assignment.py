@@ -1,0 +1,66 @@
+"""What a client is told before a run."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from workers.model.corpus import Corpus
+from workers.model.media import Stock
+from workers.model.target import Target
+
+
+class Sender(Struct, frozen=True):
+    """What the sessions of one dataset have in common."""
+
+    name: str | None = None
+    model: str | None = None
+    corpus: Corpus | None = None
+    stocks: list[Stock] = []
+    salt: str = ""
+
+
+class Stage(Struct, frozen=True):
+    """A span of the run in which the load moves in a straight line from `first` to `last`."""
+
+    start_s: float
+    end_s: float
+    first: float
+    last: float
+    number: int | None = None  # its place in `load.stages`
+
+
+def stage_at(stages: Sequence[Stage], elapsed_s: float) -> Stage:
+    return stages[max(0, bisect_right(stages, elapsed_s, key=lambda stage: stage.start_s) - 1)]
+
+
+def level_at(stages: Sequence[Stage], elapsed_s: float) -> float:
+    stage = stage_at(stages, elapsed_s)
+    if stage.first == stage.last:
+        return stage.first
+    progress = min(1.0, (elapsed_s - stage.start_s) / (stage.end_s - stage.start_s))
+    return stage.first + (stage.last - stage.first) * progress
+
+
+class Assignment(Struct, frozen=True):
+    run_id: str
+    target: Target
+    senders: list[Sender]  # one for each dataset
+    client: int = 0
+    clients: int = 1
+    compiled: bool = False  # its transport
+    stages: list[Stage] = []  # of concurrency in a closed loop, of rate in an open one
+    closed_loop: bool = False
+    cap: int | None = None  # over all clients
+    quota: int | None = None  # this client's measured requests, in a counted run
+    warmup_s: float = 0
+    stop_s: float | None = None  # when sending ends, from the start of the run
+    drain_s: float = 60
+    think_s: float = 0  # how long a closed loop's slot rests between sessions
+    limits_ms: dict[str, float] | None = None  # the SLO's
+    retries: int = 0
+    canaries: bool = False  # some steps are, so every answer is searched for their codes
+    cancel_after_s: float | None = None
+    cancel_after_chunks: int | None = None
+    keep_text: bool = False
+    trace_share: float = 0

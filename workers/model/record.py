@@ -1,0 +1,135 @@
+"""The record of one request, and its Arrow form: all that joins the load to the analysis."""
+
+import re
+import zlib
+from array import array
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b
+from typing import Literal, get_args
+
+import numpy as np
+import pyarrow as pa
+from msgspec import Struct, structs
+
+Failure = Literal[
+    "http_error", "stream_error", "truncated", "timeout", "connect_error", "client_error"
+]
+Status = Literal["ok", Failure, "cancelled", "unfinished"]
+STATUSES: tuple[Status, ...] = get_args(Status)
+FAILURES: tuple[Status, ...] = get_args(Failure)
+TOO_BUSY = (408, 429, 503, 504, 529)  # HTTP statuses
+
+
+class Record(Struct, gc=False):
+    """One row of `SCHEMA`, in its order. docs/results.md explains each column."""
+
+    request_id: str
+    request_index: int
+    client: int
+    warmup: bool
+    due_ns: int
+    ready_ns: int
+    started_ns: int | None = None
+    sent_ns: int | None = None
+    first_byte_ns: int | None = None
+    first_token_ns: int | None = None
+    first_answer_ns: int | None = None
+    last_token_ns: int | None = None
+    end_ns: int = 0
+    status: Status = "unfinished"
+    http_status: int | None = None
+    error: str | None = None
+    finish_reason: str | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    token_count_source: str | None = None
+    cached_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    planned_input_tokens: int | None = None
+    planned_output_tokens: int | None = None
+    url: str | None = None
+    peer: str | None = None
+    header_value: str | None = None
+    dataset: str | None = None
+    stage: int | None = None
+    conversation: int = 0
+    turn: int = 1
+    retries: int = 0
+    refusals: int | None = None
+    ideal_cached_tokens: int | None = None
+    session_status: str | None = None
+    session_ns: int | None = None
+    session_wait_ns: int | None = None
+    canary: str | None = None
+    trace_id: str | None = None
+    clock: str | None = None
+    connect_lag_ns: int = 0
+    output_text: str | None = None
+    chunk_tokens: Sequence[int] | None = None
+    chunk_choice: Sequence[int] | None = None
+    choice_tokens: Sequence[int] | None = None
+    merged_chunk: Sequence[int] | None = None
+    merged_slack_ns: Sequence[int] | None = None
+    chunk_offset_ns: "array[int] | None" = None
+
+
+def _arrow_type(name: str) -> pa.DataType:
+    if "Sequence" in str(kind := Record.__annotations__[name]) or "array" in str(kind):
+        return pa.list_(pa.int64() if name.endswith("_ns") else pa.int32())
+    return {bool: pa.bool_(), int: pa.int64(), int | None: pa.int64()}.get(kind, pa.string())
+
+
+SCHEMA = pa.schema([(name, _arrow_type(name)) for name in Record.__struct_fields__])
+SHARD_HEADER: bytes = SCHEMA.serialize().to_pybytes()
+
+_SINCE_FORMAT_1 = {"refusals", "ideal_cached_tokens", "canary"}
+_SINCE_FORMAT_1 |= {"session_status", "session_ns", "session_wait_ns"}
+_ALL_BUT_OFFSETS = pa.struct(list(SCHEMA)[:-1])
+_COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
+_END_OF_STREAM_BYTES = 8
+_CHECKSUM, _NO_CHECKSUM = re.compile(rb"crc32:([0-9a-f]{8})"), b"crc32:00000000"
+
+
+def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
+    rows = pa.array([structs.astuple(record)[:-1] for record in records], _ALL_BUT_OFFSETS)
+    offsets = [record.chunk_offset_ns or array("q") for record in records]
+    bounds = np.cumsum([0, *map(len, offsets)], dtype=np.int32)
+    chunks = pa.ListArray.from_arrays(bounds, np.frombuffer(b"".join(offsets), np.int64))
+    return pa.RecordBatch.from_arrays([*rows.flatten(), chunks], schema=SCHEMA)
+
+
+def conformed(table: pa.Table) -> pa.Table:
+    """With just today's columns. Those that format 1 lacks are null."""
+    for name in _SINCE_FORMAT_1 - set(table.schema.names):
+        table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+    return table.select(SCHEMA.names).cast(SCHEMA)
+
+
+def encode(batch: pa.RecordBatch) -> bytes:
+    """One compressed IPC message. A shard is `SHARD_HEADER` and then any number of these.
+
+    Each carries its own CRC-32 in its metadata, taken while the place for it held zeros.
+    """
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, SCHEMA, options=_COMPRESSED) as writer:
+        writer.write_batch(batch, custom_metadata={b"checksum": _NO_CHECKSUM})
+    message = bytes(sink.getvalue()[len(SHARD_HEADER) : -_END_OF_STREAM_BYTES])
+    return message.replace(_NO_CHECKSUM, b"crc32:%08x" % zlib.crc32(message), 1)
+
+
+def is_intact(message: bytes) -> bool:
+    found = _CHECKSUM.search(message)
+    blanked = message.replace(found[0], _NO_CHECKSUM, 1) if found else b""
+    return found is not None and zlib.crc32(blanked) == int(found[1], 16)
+
+
+def decode(messages: Iterable[bytes]) -> pa.Table:
+    return pa.ipc.open_stream(b"".join([SHARD_HEADER, *messages])).read_all()
+
+
+def trace_ids(request_id: str, sampled_share: float = 1) -> tuple[str, str] | None:
+    """A sampled request's W3C trace id and span id, which follow from its own id."""
+    digest = blake2b(request_id.encode(), digest_size=28).digest()
+    if int.from_bytes(digest[24:]) >= sampled_share * 2**32:
+        return None
+    return digest[:16].hex(), digest[16:24].hex()

@@ -1,0 +1,96 @@
+"""The plan's unit: a session, which is a small graph of steps.
+
+A single prompt is a session of one step, and a chat is a chain. A step may also wait for several
+others, and several for one, so a client has one way to run them all.
+"""
+
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
+
+from msgspec import Struct
+
+from workers.model.assignment import Sender
+from workers.model.corpus import Blocks, Passage
+from workers.model.media import Medium
+from workers.model.target import Json
+
+
+class Role(Struct, array_like=True, frozen=True, tag=3):
+    """Begins a message of generated text, which is otherwise the user's."""
+
+    name: str
+
+
+# Generated text, literal text, a whole chat message, or generated media for the last message.
+Part = Passage | Blocks | Role | str | Json | Medium
+GENERATED = (Passage, Blocks)
+
+
+class Step(Struct, array_like=True, omit_defaults=True):
+    """One request. It names other steps by their places, which come before its own."""
+
+    parts: list[Part]
+    input_tokens: int | None = None  # of its own parts, without any history
+    output_tokens: int | None = None
+    body: Json | None = None  # further request fields from the dataset's row, such as tools
+    cancel: bool = False
+    after: tuple[int, ...] = ()  # it is due once these have all succeeded, and its pause is over
+    pause_s: float = 0
+    continues: int | None = None  # the one of those whose history and answer go before its parts
+    shared: float | None = None  # how much of its prompt earlier prompts of the plan began with
+    from_start: bool = False  # the pause runs from when those were due, and not from their end
+    answer: Json | None = None  # a recorded one, to stand in the history for the server's
+    canary: bool = False
+
+    @property
+    def generated(self) -> bool:
+        return any(isinstance(part, GENERATED) for part in self.parts)
+
+    def messages(self, sender: Sender | None = None) -> Iterator[Json]:
+        """Its parts as chat messages. Without the sender, what is generated is left out."""
+        messages, role = list[Json](), "user"
+        for kind, group in groupby(self.parts, lambda p: Passage if type(p) is Blocks else type(p)):
+            parts: list[Any] = list(group)
+            if kind is Passage:
+                if sender and sender.corpus:
+                    messages.append({"role": role, "content": sender.corpus.compose(parts)})
+                role = "user"
+            elif kind is dict:
+                messages += parts
+            elif kind is str:
+                messages.append({"role": "user", "content": "".join(parts)})
+            elif kind is Role:
+                role = parts[-1].name
+            elif sender:
+                last = messages.pop() if messages else {"role": "user", "content": []}
+                media = [sender.stocks[p.stock].part(sender.salt, p.serial) for p in parts]
+                messages.append(last | {"content": content_parts(last.get("content")) + media})
+        return iter(messages)
+
+
+def content_parts(content: Any) -> list[Any]:
+    """A message's content as a list of typed parts."""
+    if isinstance(content, list):
+        return content
+    return [{"type": "text", "text": content}] if content else []
+
+
+class Session(Struct, array_like=True):
+    """It runs on one client against one URL, and holds one slot."""
+
+    number: int
+    first_index: int  # the request index of its first step
+    due_ns: int | None  # from the start of the run; None in a closed loop
+    steps: list[Step]
+    dataset: int = 0
+    endpoint: int = 0
+    skipped: int = 0  # steps, if it is joined part-way
+    length: int = 0  # its steps in all, of which the end of the plan may cut some off
+
+
+def chained(steps: list[Step]) -> list[Step]:
+    """Make a chat of steps: each waits for the one before, and continues it."""
+    for before, step in enumerate(steps[1:]):
+        step.after, step.continues = (before,), before
+    return steps

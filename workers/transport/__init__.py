@@ -1,0 +1,1 @@
+"""Bytes out, timed bytes in. It knows no API."""

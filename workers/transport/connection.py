@@ -1,0 +1,141 @@
+"""A connected socket whose reads and writes are ours: what the two transports have in common."""
+
+import asyncio
+import socket
+import ssl
+import sys
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import accumulate
+from time import monotonic_ns
+
+from msgspec import Struct
+
+_SMALL_RECORD = 479  # the most that Python's quick allocator serves; a token's event is smaller
+_TLS_RECORD = 1 << 14
+_DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
+
+
+class Reads(Struct, gc=False):
+    """What has come on a connection since it was last asked."""
+
+    data: bytes
+    # Three numbers a read: where it ends in `data`, when its last byte arrived, and a time that its
+    # first arrived no sooner than.
+    marks: "array[int]"
+    by_kernel: bool = True  # or else some were timed as they were read
+    closed: bool = False
+    sent_ns: int = 0  # when a request given to `send_at` left, if it has since the last time
+
+    @staticmethod
+    def of(each: list[bytes], times_ns: Iterable[int], after_ns: Iterable[int]) -> "Reads":
+        marks = array("q", bytes(24 * len(each)))
+        marks[0::3] = array("q", accumulate(map(len, each)))
+        marks[1::3], marks[2::3] = array("q", times_ns), array("q", after_ns)
+        return Reads(b"".join(each), marks)
+
+
+class Tls(Struct, frozen=True):
+    session: ssl.SSLObject
+    incoming: ssl.MemoryBIO
+    outgoing: ssl.MemoryBIO
+
+
+class Connection(ABC):
+    def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
+        self.socket, self.fd, self.peer, self.tls = sock, sock.fileno(), peer, tls
+        self.reset = False
+        self.eager = True
+        self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
+        self.idle_since_ns: int | None = None  # None if it is new
+        self._unsent: memoryview | None = None
+        self._segments = 0
+        self.new_segments()
+
+    @abstractmethod
+    def take_reads(self) -> Reads: ...
+
+    def listen(
+        self, on_urgent: Callable[[], None] | None, *, eager: bool = True, awaited: bool = True
+    ) -> None:
+        """A read is urgent if it may end the response. While `eager`, every one is.
+
+        Unless the response is `awaited`, even those may be left for some milliseconds.
+        """
+        self.on_urgent, self.eager = on_urgent, eager
+
+    @property
+    def closed(self) -> bool:
+        return self.socket.fileno() < 0
+
+    @property
+    def writing(self) -> bool:
+        return self._unsent is not None
+
+    def send(self, data: bytes) -> int:
+        """Start writing, and return the time of the first write. A failure shows up as a read."""
+        data = self._encrypted(data)
+        sent_ns = monotonic_ns()
+        self._write(data)
+        return sent_ns
+
+    def send_at(self, data: bytes, due_ns: int) -> None:
+        """Only for a transport that sends by itself. `listen(None)` takes it back."""
+        raise NotImplementedError
+
+    def _encrypted(self, data: bytes) -> bytes:
+        if self.tls is None:
+            return data
+        with suppress(ssl.SSLError):
+            self.tls.session.write(data)
+        return self.tls.outgoing.read()
+
+    def new_segments(self) -> int | None:
+        """How many TCP segments with data have come since the last call, if the kernel tells."""
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGS_IN.stop)
+        except (OSError, AttributeError):
+            return None
+        before, self._segments = self._segments, int.from_bytes(info[_DATA_SEGS_IN], sys.byteorder)
+        return self._segments - before or None
+
+    def decrypt(self, data: bytes) -> bytes:
+        tls, plain = self.tls, b""
+        assert tls is not None
+        tls.incoming.write(data)
+        try:
+            plain = tls.session.read(_SMALL_RECORD)
+            more = len(plain) == _SMALL_RECORD or tls.incoming.pending
+            while more and (record := tls.session.read(_TLS_RECORD)):
+                plain, more = plain + record, tls.incoming.pending
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError:
+            self.reset = True
+            with suppress(OSError):
+                self.socket.shutdown(socket.SHUT_RD)  # so that the next read is its end
+        return plain
+
+    def close(self) -> None:
+        self._stop_writing()
+        self.socket.close()
+
+    def _stop_writing(self) -> None:
+        if self._unsent is not None:
+            self._unsent = None
+            asyncio.get_running_loop().remove_writer(self.fd)
+
+    def _write(self, data: bytes | memoryview) -> None:
+        try:
+            sent = self.socket.send(data)
+        except BlockingIOError:
+            sent = 0
+        except OSError:
+            sent = len(data)
+        if sent < len(data):
+            self._unsent = memoryview(data)[sent:]
+            asyncio.get_running_loop().add_writer(self.fd, self._write, self._unsent)
+        else:
+            self._stop_writing()

@@ -1,0 +1,94 @@
+"""Small requests beside the load: model lists, token counts, health and metrics. None may fail a run."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import aiohttp
+import msgspec
+from yarl import URL
+
+from workers.model.target import Endpoint, Json, Target
+from workers.transport.dial import tls_context
+
+T = TypeVar("T")
+_MOST_BYTES = 32 << 20
+_AT_ONCE = 16
+
+
+@dataclass(frozen=True)
+class Call:
+    endpoint: Endpoint  # for its headers and proxy
+    url: str
+    body: Json | None = None
+    method: str | None = None  # by default POST with a body, and GET without
+
+
+@dataclass(frozen=True)
+class Answer:
+    status: int | None  # None: no answer
+    body: bytes = b""
+    timed_out: bool = False
+
+    def json(self) -> Json:
+        """The object in a successful answer, and an empty one for anything else."""
+        try:
+            value = msgspec.json.decode(self.body) if self.status == 200 else None
+        except (ValueError, RecursionError):
+            value = None
+        return value if isinstance(value, dict) else {}
+
+
+def fetch(target: Target, calls: Sequence[Call], timeout_s: float = 3) -> list[Answer]:
+    return run_async(_fetch_all(target, calls, timeout_s))
+
+
+def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
+    """On a thread of its own, since ours may have a loop already, as in Jupyter."""
+    return in_thread(lambda: asyncio.run(coroutine)).result()
+
+
+def in_thread(work: Callable[..., T], *arguments: Any) -> Future[T]:
+    """Unlike a pool's thread, this one does not hold up the program's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(work(*arguments))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+async def _fetch_all(target: Target, calls: Sequence[Call], timeout_s: float) -> list[Answer]:
+    secure = any(call.url.startswith("https:") for call in calls)
+    connector = aiohttp.TCPConnector(ssl=tls_context(target) if secure else True, force_close=True)
+    turn = asyncio.Semaphore(_AT_ONCE)
+
+    async def ask(call: Call) -> Answer:
+        method = call.method or ("GET" if call.body is None else "POST")
+        url = URL(call.url, encoded=True)
+        headers = {k: v for k, v in call.endpoint.headers.items() if k.lower() != "content-type"}
+        how: Json = {"headers": headers, "proxy": call.endpoint.proxy}
+        async with session.request(
+            method, url, json=call.body, allow_redirects=False, **how
+        ) as got:
+            body = bytearray()
+            while len(body) < _MOST_BYTES and (chunk := await got.content.readany()):
+                body += chunk
+            return Answer(got.status, bytes(body))
+
+    async def one(call: Call) -> Answer:
+        try:
+            async with turn, asyncio.timeout(timeout_s):
+                return await ask(call)
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            return Answer(None, timed_out=isinstance(error, TimeoutError))
+
+    async with aiohttp.ClientSession(connector=connector) as session:
+        return await asyncio.gather(*map(one, calls))

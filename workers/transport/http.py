@@ -1,0 +1,67 @@
+"""HTTP framing for one response: bytes in, pieces of the body out."""
+
+import httptools
+
+_LAST_CHUNK = b"0\r\n\r\n"
+
+
+class Response:
+    """httptools calls the `on_` methods. None in `pieces` marks the end of the body."""
+
+    def __init__(self) -> None:
+        self.status: int | None = None
+        self.headers: dict[bytes, bytes] = {}
+        self.pieces: list[bytes | None] = []
+        self.keep_alive = False
+        self.error: str | None = None
+        self.between_chunks = False  # all that it was fed ended with an HTTP chunk
+        self.on_body = self.pieces.append
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+
+    def feed(self, data: bytes) -> None:
+        """Parse one read into `pieces`."""
+        self.pieces.clear()
+        self.between_chunks = False
+        try:
+            if self._parser is not None:
+                self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            self.keep_alive, self.error = False, f"the response is not valid HTTP: {error}"
+        # Only the end of its line begins the next chunk, so a part of that line has none.
+        self.between_chunks &= data.endswith(b"\n")
+
+    @property
+    def framed(self) -> bool:
+        """Whether the body has an end of its own, other than the connection's."""
+        return b"content-length" in self.headers or b"transfer-encoding" in self.headers
+
+    def ends_with(self, data: bytes) -> bool:
+        """Whether these bytes, not yet parsed, end the body and leave the connection fit for more."""
+        alone = data == _LAST_CHUNK and self.between_chunks
+        chunked = self.headers.get(b"transfer-encoding") == b"chunked"
+        return (alone or data.endswith(b"\r\n" + _LAST_CHUNK)) and chunked and self.keep_alive
+
+    def release(self) -> None:
+        """Drop the parser, which refers back to us, so that no garbage collection is needed."""
+        self._parser = None
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self.status is None:
+            self.headers[name.lower()] = value.strip()
+
+    def on_headers_complete(self) -> None:
+        if self._parser is not None and self.status is None:
+            if (status := self._parser.get_status_code()) >= 200:
+                self.status, self.keep_alive = status, self._parser.should_keep_alive()
+            else:
+                self.headers.clear()
+
+    def on_chunk_header(self) -> None:
+        self.between_chunks = False
+
+    def on_chunk_complete(self) -> None:
+        self.between_chunks = True
+
+    def on_message_complete(self) -> None:
+        if self._parser is not None and self.status is not None:
+            self.pieces.append(None)

@@ -1,0 +1,63 @@
+"""The connections to one endpoint, and the request head that they all send."""
+
+from collections import deque
+from time import monotonic_ns
+
+from workers.model.target import Endpoint, Target
+from workers.transport.connection import Connection
+from workers.transport.dial import Dialler
+from workers.transport.interface import Reader
+
+_MAX_IDLE_NS = 4 * 10**9  # vLLM, SGLang and llama.cpp hang up after 5 s
+
+
+class Pool:
+    def __init__(self, endpoint: Endpoint, target: Target, reader: Reader) -> None:
+        self.label = endpoint.label
+        self.dialler = Dialler(endpoint, target, reader)
+        self._keepalive, self._reader = target.keepalive, reader
+        self._idle: deque[Connection] = deque()
+        self._head = self._common_head(endpoint.headers)
+
+    def message(self, own_headers: str, body: bytes) -> bytes:
+        """A whole request, given the header lines that it alone has."""
+        head = self._head + own_headers.encode()
+        return b"".join([head, b"Content-Length: %d\r\n\r\n" % len(body), body])
+
+    def take(self) -> Connection | None:
+        """The idle connection that was used last, if there is one."""
+        idle, oldest_ns = self._idle, monotonic_ns() - _MAX_IDLE_NS
+        while idle and (idle[0].idle_since_ns or 0) < oldest_ns:
+            self._reader.drop(idle.popleft())
+        while idle:
+            connection = idle.pop()
+            if not connection.closed:
+                return connection
+        return None
+
+    def give_back(self, connection: Connection, *, reusable: bool) -> None:
+        connection.listen(None)
+        self.dialler.keep_ticket(connection.tls)
+        if reusable and self._keepalive and not connection.writing:
+            connection.idle_since_ns = monotonic_ns()
+            self._idle.append(connection)
+        else:
+            self._reader.drop(connection)
+
+    def _common_head(self, extra: dict[str, str]) -> bytes:
+        url = self.dialler.url
+        forwarded = self.dialler.proxy is not None and url.scheme == "http"
+        headers = {
+            "Host": url.host_port_subcomponent or "",
+            "User-Agent": "tokenstorm",
+            "Accept": "*/*",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+            **({} if self._keepalive else {"Connection": "close"}),
+            **(self.dialler.proxy_login() if forwarded else {}),
+        }
+        overridden = {name.lower() for name in extra}
+        headers = {k: v for k, v in headers.items() if k.lower() not in overridden} | extra
+        lines = [f"POST {url if forwarded else url.raw_path_qs} HTTP/1.1"]
+        lines += [f"{name}: {value}" for name, value in headers.items()]
+        return "".join(line + "\r\n" for line in lines).encode()
