@@ -28,7 +28,7 @@ from orchestrator.store.shards import Written
 from scripts.benchmarks.reducing import message
 from scripts.benchmarks.referee import referee
 from tests.support.cluster import three_nodes
-from tests.support.programs import wait_for
+from tests.support.programs import command_of, wait_for
 from workers.client.counters import Counters
 from workers.client.recorder import Batch
 from workers.model.assignment import Assignment
@@ -61,7 +61,7 @@ def driver(options: Namespace) -> None:
                 name = f"shared-{number}"
                 with cluster.driver(name, f"target.url={url}", *load, *lengths) as outer:
                     inner = outer.children(recursive=True)
-                    watched = [p for p in inner if p.cmdline()[0] == "python"]
+                    watched = [p for p in inner if command_of(p).startswith("python ")]
                     watched += cluster.processes("w1", "ray::Collector")
                     own, collector = _cpu_shares([process.pid for process in watched], 20)
                     outer.wait(200)
@@ -162,7 +162,7 @@ def fleet(_: Namespace) -> None:
         wait_for(lambda: list(shards.glob("*")), 600)
         time.sleep(5)
         family = psutil.Process().children(recursive=True)
-        (collector,) = (p for p in family if "".join(p.cmdline()).startswith("ray::Collector"))
+        (collector,) = (p for p in family if command_of(p).startswith("ray::Collector"))
         # While the plan is still being supplied, which ends 10 s before the run does.
         own, its = _cpu_shares([os.getpid(), collector.pid], 25)
         print(f"the driver {own:.1%} of a core, and the collector {its:.1%}")

@@ -17,6 +17,7 @@ from scripts.benchmarks.loads import OURS, Load, trial
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
 from scripts.benchmarks.referee import referee
 from scripts.benchmarks.speed import show
+from tests.support.programs import command_of
 from tests.workers.test_receiver import held_for, send
 
 _PLAIN, _SHORT = Load(200), Load(1000, tokens=1, seconds=10)
@@ -111,7 +112,7 @@ def leaks(_: Namespace) -> None:
     def sample() -> None:
         while not done.wait(5):
             for process in psutil.Process().children(recursive=True):
-                if "ClientActor" in " ".join(process.cmdline()):
+                if "ClientActor" in command_of(process):
                     samples.append(
                         (time.time_ns(), process.memory_info().rss / 2**20, process.num_fds())
                     )
