@@ -195,6 +195,7 @@ def test_the_python_api_and_a_saturated_simulator(resources, tmp_path):
         tokenstorm.run({"lode": {}})
 
 
+@pytest.mark.slow
 def test_a_low_limit_on_open_files_is_raised_and_running_out_of_ports_is_our_fault(tmp_path):
     need_root()
     # Ray's own connections are made by the time that the load starts, so the range shrinks then.

@@ -42,6 +42,7 @@ def test_two_clients_on_real_text_count_what_the_server_counts(llama, run):
     assert not warned(result.summary, "The server counted")
 
 
+@pytest.mark.slow
 def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     path = public_data("llm_load_test_500.jsonl")
     settings = ["load.concurrency=2", "load.requests=2", "dataset.filter.max_total_tokens=200"]
@@ -53,6 +54,7 @@ def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 
 
+@pytest.mark.slow
 def test_200_streams_back_to_back(llama, run, tmp_path):
     (tmp_path / "one.txt").write_text("1")
     settings = [
@@ -63,6 +65,7 @@ def test_200_streams_back_to_back(llama, run, tmp_path):
     assert run(llama, *settings, "load.requests=200").summary["requests"]["ok"] == 200
 
 
+@pytest.mark.slow
 def test_cancellations_and_two_choices_add_up(llama, run):
     settings = [
         "target.n=2",
@@ -128,6 +131,7 @@ def test_it_can_be_co_scheduled(smol, run):
     assert json.loads(manifest)["servers"][0]["url"].startswith("http://127.0.0.1:")
 
 
+@pytest.mark.slow
 def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, resources, tmp_path):
     """With one slot, a second stream waits for a whole answer, which a first token never takes."""
     venv = Path(program("llama-server")).parents[1]
@@ -157,6 +161,7 @@ def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, resources,
     assert (found.low, found.high, found.limited_by) == (1, 2, "ttft_ms")
 
 
+@pytest.mark.slow
 def test_agent_sessions_hit_its_cache_as_the_plan_allows(llama, run):
     agents = "dataset={kind: agent, prefix_tokens: 60, input_tokens: 30,"
     agents += " agent: {steps: 4, tool_time: 0, subagents: 0}}"

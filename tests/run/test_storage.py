@@ -60,6 +60,7 @@ def s3(tmp_path_factory):
         yield process, uri
 
 
+@pytest.mark.slow
 def test_a_run_from_and_to_s3_and_a_report_from_it(s3, serve, run):
     _, uri = s3
     server = serve()

@@ -106,6 +106,7 @@ def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
     assert urls[0] == urls[1] != urls[2] == urls[3]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_repeats_no_finished_point(serve, tmp_path):
     server = serve()
     arguments = [
