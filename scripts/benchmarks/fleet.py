@@ -29,7 +29,7 @@ from scripts.benchmarks.reducing import message
 from scripts.benchmarks.referee import referee
 from tests.support.cluster import three_nodes
 from tests.support.programs import command_of, wait_for
-from workers.client.counters import Counters
+from workers.client.counters import BUCKETS_AN_OCTAVE, Counters
 from workers.client.recorder import Batch
 from workers.model.assignment import Assignment
 
@@ -79,7 +79,8 @@ def _counters(start_ns: int) -> Counters:
     sent = int(min(elapsed_s, _SECONDS) * _EACH_PER_S)
     counters = Counters(sent, sent, started=sent, ended=sent, ok=sent, chunks=sent * _TOKENS)
     counters.heard_ns = counters.newest_answered_ns = counters.newest_finished_ns = now_ns()
-    counters.ttfts_ns, counters.done = [10**8] * 16, elapsed_s > _SECONDS
+    counters.ttfts = counters.tpots = dict.fromkeys(range(2 * BUCKETS_AN_OCTAVE), 1 + sent // 32)
+    counters.done = elapsed_s > _SECONDS
     return counters
 
 
@@ -142,7 +143,7 @@ class _Fleet(Resources):
         clients.collectors = {str(n): Actor(kind, num_cpus=0) for n, kind in enumerate(kinds)}
         for number in range(_CLIENTS):
             node, actor = str(number % _NODES), _OneOfMany(hosts[number // _NODES % 4], number)
-            clients.members.append(RemoteClient(actor, node, node, 0, 1 << 20, _CLIENTS))
+            clients.members.append(RemoteClient(actor, node, node, 0, 1 << 20, _CLIENTS, None))
         for host in hosts:
             answer(host.call("clocks_ns", 0), 300)
         return clients
