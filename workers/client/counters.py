@@ -121,18 +121,23 @@ class Counters(Struct):
         if record.warmup or record.status == "cancelled" or record.canary not in (None, "leaked"):
             return
         self.judged += 1
-        since_ns = (record.started_ns or 0) - (record.ready_ns - record.due_ns)
-        took_ms = {
-            "ttft_ms": ((record.first_token_ns or record.end_ns) - since_ns) / 1e6,
-            "e2e_ms": ((record.last_token_ns or record.end_ns) - since_ns) / 1e6,
-            "tpot_ms": _tpot_ms(record) or 0,
-        }
-        if "max_itl_ms" in limits_ms:
-            gaps_ns = (later - at for at, later in pairwise(record.chunk_offset_ns or ()))
-            took_ms["max_itl_ms"] = max(gaps_ns, default=0) / 1e6
-        self.missed += record.status != "ok" or any(
-            took_ms[n] > most for n, most in limits_ms.items()
-        )
+        if record.status != "ok":
+            self.missed += 1
+        elif limits_ms:
+            self.missed += _is_over(record, limits_ms)
+
+
+def _is_over(record: Record, limits_ms: dict[str, float]) -> bool:
+    since_ns = (record.started_ns or 0) - (record.ready_ns - record.due_ns)
+    took_ms = {
+        "ttft_ms": ((record.first_token_ns or record.end_ns) - since_ns) / 1e6,
+        "e2e_ms": ((record.last_token_ns or record.end_ns) - since_ns) / 1e6,
+        "tpot_ms": _tpot_ms(record) or 0,
+    }
+    if "max_itl_ms" in limits_ms:
+        gaps_ns = (later - at for at, later in pairwise(record.chunk_offset_ns or ()))
+        took_ms["max_itl_ms"] = max(gaps_ns, default=0) / 1e6
+    return any(took_ms[name] > most for name, most in limits_ms.items())
 
 
 def _count(buckets: dict[int, int], time_ms: float) -> None:
