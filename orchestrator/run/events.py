@@ -55,10 +55,9 @@ class Events:
             message = f"The run ended before {missed} of its events."
             self._manifest.findings.append(Finding("events", message, "Raise load.duration."))
 
+    @waiting("Waiting for the profile to be written")
     def await_profile(self) -> None:
-        if self._prepared.scenario.telemetry.profile:
-            with waiting("Waiting for the profile to be written"):
-                self._threads[-1].join()
+        self._threads[-1].join()
 
     def _reached(self, at_s: float) -> bool:
         return not self._over.wait(at_s - (now_ns() - self._manifest.start_ns) / 1e9)

@@ -15,8 +15,8 @@ from orchestrator.run.progress import Progress
 from orchestrator.store.manifest import State
 from workers.client.counters import Counters
 
-# Given the time, the clients' counts and the SLO's misses so far, it may give a reason to stop.
-StopRule = Callable[[float, Counters, int], str | None]
+# Given the time and the clients' counts, it may give a reason to stop.
+StopRule = Callable[[float, Counters], str | None]
 
 
 class Ending(NamedTuple):
@@ -64,7 +64,7 @@ class Watch:
             death = f"The target died {when}. {self._liveness.lately()} The {exited}"
         if death:
             return Ending("target_died", death)
-        reason = self._stop_rule and self._stop_rule(elapsed_s, counters, counters.missed)
+        reason = self._stop_rule and self._stop_rule(elapsed_s, counters)
         return Ending("cut_short", reason) if reason else None
 
     def confirmed(self, ending: Ending, counters: Counters) -> Ending:

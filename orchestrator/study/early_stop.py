@@ -27,7 +27,7 @@ class EarlyStop:
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
 
-    def __call__(self, elapsed_s: float, counters: Counters, missed: int) -> str | None:
+    def __call__(self, elapsed_s: float, counters: Counters) -> str | None:
         started = counters.started
         self._times_s.append(max(0.0, elapsed_s))
         self._started.append(started)
@@ -43,7 +43,7 @@ class EarlyStop:
         if elapsed_s < load.warmup + _SOONEST_S and not (load.rate and late > started / 2):
             late = 0  # a warm-up may be slow, as long as it is not being buried
         expected = load.requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
-        misses = missed + late
+        misses = counters.missed + late
         most = max(_FEWEST_MISSES, (self._allowed + _MARGIN) * expected)
         if elapsed_s > _SOONEST_S and misses > most:
             return f"{misses:,.0f} requests had already missed, so it could not pass"

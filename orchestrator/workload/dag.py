@@ -81,7 +81,7 @@ class Dag:
             if steps:
                 yield Entry(steps, recorded_session=True)
         for name in self._sessions.keys() - self._reached:
-            raise BadRow(f'the session "{name[:40]}" starts itself, by way of others.', "its graph")
+            raise BadRow(f'the session "{name[:40]}" starts itself, by way of others.')
 
     def _lay_out(
         self,
@@ -104,7 +104,7 @@ class Dag:
                 if name in self._sessions
                 else "is missing"
             )
-            raise BadRow(f'the session "{name[:40]}" {known}.', "its graph")
+            raise BadRow(f'the session "{name[:40]}" {known}.')
         session, path, joins = self._sessions[name], (*path, name), dict[int, tuple[int, ...]]()
         self._reached.add(name)
         for child in session.pre_session_spawns:

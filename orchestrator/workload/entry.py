@@ -10,7 +10,7 @@ from msgspec import Struct
 from workers.model.session import Step
 
 # The families of generated passages. Other families are made from these.
-OWN, PREFIX, BLOCK = range(3)
+OWN, PREFIX = range(2)
 
 
 def family(*names: object) -> int:
