@@ -43,9 +43,12 @@ class Probed:
 def list_models(target: Target) -> list[str]:
     endpoint = target.endpoints[0]
     (answer,) = fetch(target, [Call(endpoint, route_url(endpoint, "/v1/models"))])
-    listed = answer.json().get("data")
-    ids = [m.get("id") for m in listed if isinstance(m, dict)] if isinstance(listed, list) else []
-    return [name for name in ids if isinstance(name, str)]
+    return [name for each in _models(answer.json()) if isinstance(name := each.get("id"), str)]
+
+
+def _models(listing: Json) -> list[Json]:
+    listed = listing.get("data")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 @waiting("Asking the target for its context length")
@@ -54,13 +57,8 @@ def context_length(target: Target, model: str | None) -> int | None:
     endpoint, routes = target.endpoints[0], ("/v1/models", "/props", "/info")
     calls = [Call(endpoint, route_url(endpoint, route)) for route in routes]
     models, llamacpp, tgi = (answer.json() for answer in fetch(target, calls))
-    listed = (
-        [m for m in models["data"] if isinstance(m, dict)]
-        if isinstance(models.get("data"), list)
-        else []
-    )
     settings = llamacpp.get("default_generation_settings")
-    told = [each.get("max_model_len") for each in listed if each.get("id") == model]
+    told = [each.get("max_model_len") for each in _models(models) if each.get("id") == model]
     told += (
         settings.get("n_ctx") if isinstance(settings, dict) else None,
         tgi.get("max_total_tokens"),

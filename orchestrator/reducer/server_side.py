@@ -159,7 +159,7 @@ def gpu_figures(run: Analysis, throughput: Throughput) -> GpuFigures | None:
     prefill, decode = (
         sum(s.gpus or 0 for s in first if s.role == role) for role in ("prefill", "decode")
     )
-    cost = price * count / 3600 / rate * 1e6 if price and rate else None
+    cost = cost_per_million(price, count, rate)
     return GpuFigures(
         count=count,
         sampled=sampled,
@@ -172,6 +172,11 @@ def gpu_figures(run: Analysis, throughput: Throughput) -> GpuFigures | None:
         input_tokens_per_s_per_prefill_gpu=inputs / prefill if inputs and prefill else None,
         output_tokens_per_s_per_decode_gpu=rate / decode if rate and decode else None,
     )
+
+
+def cost_per_million(price: float | None, gpus: int, tokens_per_s: float | None) -> float | None:
+    """`price` is for an hour of one GPU."""
+    return price * gpus / 3600 / tokens_per_s * 1e6 if price and tokens_per_s else None
 
 
 def _level(run: Analysis, metric: str, source: str | None = None) -> Level[float] | None:

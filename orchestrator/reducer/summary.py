@@ -286,6 +286,11 @@ class Summary(Struct, frozen=True, kw_only=True):
     def exit_code(self) -> Exit:
         return verdict(self.findings)
 
+    @property
+    def overloaded(self) -> bool:
+        """Format 1 has only the queue's growth."""
+        return bool(self.overload or self.queue_growth_ms_per_s)
+
     def found(self, *codes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.code in codes]
 

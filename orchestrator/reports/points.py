@@ -78,7 +78,7 @@ class Row:
 
     @property
     def overloaded(self) -> bool:
-        return bool(self.summary and (self.summary.overload or self.summary.queue_growth_ms_per_s))
+        return bool(self.summary and self.summary.overloaded)
 
     @property
     def held(self) -> bool:
@@ -134,7 +134,7 @@ def verdict(summary: Summary) -> str:
     notes = [] if summary.requests.ok else ["nothing succeeded"]
     if summary.slo and summary.state != "cut_short":
         notes.append(summary.slo.result)
-    if summary.overload or summary.queue_growth_ms_per_s:
+    if summary.overloaded:
         notes.append("overloaded")
     if unfinished := summary.requests.unfinished:
         notes.append(f"{unfinished:,} unfinished")

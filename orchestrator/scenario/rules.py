@@ -84,7 +84,7 @@ def _check_target(scenario: Scenario) -> None:
     for field, key in {"stream": "target.stream", "n": "target.n"}.items():
         if field in target.extra_body:
             raise InputError(f"set {key}, not target.extra_body.{field}: the figures depend on it.")
-    if scenario.load.canaries and (not dialect.generates or dialect.uploads):
+    if scenario.load.canaries and not dialect.talks:
         raise InputError(
             f"load.canaries needs a model that answers in text, which {target.api} lacks."
         )
@@ -148,8 +148,7 @@ def _check_inputs(path: str, source: Source, api: str) -> None:
         raise InputError(f"{path}.audio.seconds must be from 0.1 to the limit of 3,600.")
     if dialect.uploads and audio.count not in (None, 1):
         raise InputError(f"the {api} API takes one sound a request; remove {path}.audio.count.")
-    talks = dialect.generates and not dialect.uploads
-    if source.kind == "agent" and not talks:
+    if source.kind == "agent" and not dialect.talks:
         raise InputError(f"the {api} API has no sessions for {path}.kind=agent; use chat.")
 
 

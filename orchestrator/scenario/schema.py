@@ -229,6 +229,11 @@ class Load:
     canaries: float = key(0.0, v.fraction)
     cancel: Cancel = section(Cancel)
 
+    @property
+    def length_s(self) -> float | None:
+        """After the warm-up, if the stages or a duration give it."""
+        return sum(stage.duration or 0 for stage in self.stages) or self.duration
+
 
 @dataclass
 class Slo:

@@ -59,7 +59,6 @@ def replicas_of_events(scenario: Scenario) -> list[int | None]:
 
 def check_events(scenario: Scenario) -> None:
     load = scenario.load
-    length_s = sum(stage.duration or 0 for stage in load.stages) or load.duration
     if len(scenario.events) > _MOST_EVENTS:
         raise InputError(f"events is past the limit of {_MOST_EVENTS:,}.")
     for place, event in enumerate(scenario.events):
@@ -77,7 +76,7 @@ def check_events(scenario: Scenario) -> None:
                 f"{key}: we {event.action} only replicas that we started (serve.engine). For others, "
                 "use the action http with a url that does it."
             )
-        if length_s is not None and event.at >= load.warmup + length_s:
+        if load.length_s is not None and event.at >= load.warmup + load.length_s:
             raise InputError(
                 f"{key} is at {event.at:g} s, after the load has ended; raise load.duration."
             )

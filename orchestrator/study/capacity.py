@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from orchestrator.console import counted, duration, number, percent
 from orchestrator.errors import Exit
 from orchestrator.reducer.intervals import requests_to_show
+from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.reducer.summary import Summary
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.folder import Folder
@@ -87,9 +88,7 @@ def conclude(
     tokens_per_s = best.throughput.output_tokens_per_s if best else None
     if capacity and scenario.search.over == "rate":
         tokens_per_s = _tokens_per_s(capacity, [summaries[t] for t in seen.trials if not t.limit])
-    cost = (
-        gpus.count * price / 3600 / tokens_per_s * 1e6 if gpus and price and tokens_per_s else None
-    )
+    cost = cost_per_million(price, gpus.count, tokens_per_s) if gpus else None
     found = Capacity(
         over=scenario.search.over,
         capacity=capacity,

@@ -61,8 +61,7 @@ def _search_s(scenario: Scenario) -> float | None:
 
 def _run_s(scenario: Scenario) -> float | None:
     load = scenario.load
-    ends_s = [load.duration, sum(stage.duration or 0 for stage in load.stages)]
-    ends_s.append(load.requests and load.rate and load.requests / load.rate)
+    ends_s = load.length_s, load.requests and load.rate and load.requests / load.rate
     counted_out = load.requests or scenario.dataset.path
     seconds = min(filter(None, ends_s), default=None if counted_out else DEFAULT_DURATION_S)
     return seconds and load.warmup + seconds + _BETWEEN_S

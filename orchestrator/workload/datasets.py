@@ -89,7 +89,7 @@ def load_datasets(
             sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
         elif source.generated:
             sessions = Generated(source, seed, name, dialect)
-            if context and sessions.longest > context and dialect.generates and not dialect.uploads:
+            if context and sessions.longest > context and dialect.talks:
                 notes.append(
                     f"A request comes to about {sessions.longest:,} tokens, and the model's context is "
                     f"{context:,}, so the server may refuse it. Lower dataset.input_tokens."

@@ -77,7 +77,7 @@ class Plan:
         level = load.rate or load.concurrency or 1
         self.stages = [] if self.trace_s is not None else schedule.stages_of(load, level)
 
-        self.duration_s = sum(stage.duration or 0 for stage in load.stages) or load.duration
+        self.duration_s = load.length_s
         self.requests = load.requests
         rows = datasets[0].sessions.rows
         if self.duration_s is None and self.requests is None and self.trace_s is None:

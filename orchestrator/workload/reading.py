@@ -44,8 +44,8 @@ class Reading:
         self._key, self._tokenizer = f"dataset.mix.{name}" if name else "dataset", tokenizer
         self._target, self._dialect = Target([], scenario.target.api), DIALECTS[scenario.target.api]
         self._most = None if scenario.load.warmup else scenario.load.requests
-        talks = self._dialect.generates and not self._dialect.uploads
-        self._fitting = Fitting(context if talks else None, self.source.too_long, self._count)
+        limit = context if self._dialect.talks else None
+        self._fitting = Fitting(limit, self.source.too_long, self._count)
         self._left_out, self._seen_text = Counter[str](), False
 
     @property

@@ -41,6 +41,11 @@ class Dialect:
         """Whether a request is one sound, as a file and not in base64."""
         return "audio" in self.takes and "messages" not in self.takes
 
+    @property
+    def talks(self) -> bool:
+        """Whether it answers a prompt in text."""
+        return self.generates and not self.uploads
+
 
 DIALECTS = {
     "chat": Dialect(
