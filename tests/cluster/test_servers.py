@@ -135,11 +135,10 @@ def test_a_missing_engine_and_missing_gpus(run):
         )
 
 
-def test_a_server_that_dies_under_load(run):
-    dying = "import os, signal, sys; signal.alarm(7); os.execv(sys.argv[1], sys.argv[1:])"
-    result = run(
-        None, *engine(sys.executable, "-c", dying, *FAKE), "load.rate=10", "load.duration=100"
-    )
+def test_a_server_that_dies_under_load(run, tmp_path):
+    dying = f"""(until [ -d {tmp_path}/run-0/shards ]; do sleep 0.1; done; kill -ALRM $$) &
+      exec "$@" """
+    result = run(None, *engine("sh", "-c", dying, "sh", *FAKE), "load.rate=10", "load.duration=100")
     assert (result.exit_code, result.summary["state"]) == (5, "target_died")
     assert "killed by signal 14" in result.summary["state_detail"]
     assert "Simulating an LLM server at http://127.0.0.1:" in result.summary["state_detail"]

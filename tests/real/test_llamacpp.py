@@ -152,9 +152,11 @@ def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, resources,
     )
     quickest_ms = tokenstorm.load(tmp_path / "alone").table["e2e_ms"].min()
     limit = f"slo={{ttft_ms: {quickest_ms / 3}, attainment: 0.5}}"
+    # Two points take six answers' time, which is the machine's to set. The rest is to spare.
+    budget = f"search={{over: concurrency, max: 2, budget: {9 + 12 * quickest_ms / 1000}}}"
     found = search(
         bench_of(resources),
-        build(read_settings(None, [*keys, limit, "search={over: concurrency, max: 2, budget: 9}"])),
+        build(read_settings(None, [*keys, limit, budget])),
         Folder.at(str(tmp_path / "search")),
     )
     # So few requests bracket the limit, but whether they are enough to pass is up to chance.
