@@ -59,7 +59,7 @@ _SWITCHES = (
     "custom-ensure-client-side-data"
 )
 _OUR_KEY = re.compile(
-    r"(seed|(target|tokenizer|dataset|load|slo|cluster|serve|telemetry|output)(\.[\w.-]+)?)="
+    r"(seed|events|(target|tokenizer|dataset|load|slo|cluster|serve|telemetry|output)(\.[\w.-]+)?)="
 )
 
 
@@ -132,7 +132,9 @@ def parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
             "we cannot honour --probe-request-rate; dataset.mix adds a second kind of request."
         )
     if unknown:
-        raise InputError(f"{unknown[0].partition('=')[0]} is neither a flag nor a scenario key.")
+        raise InputError(
+            f"{unknown[0].partition('=')[0]} is neither a flag nor a scenario key of a single run."
+        )
     return flags, ours
 
 

@@ -128,6 +128,11 @@ def test_other_flags():
     assert translated("--num-prompts 7").load.concurrency == 7
 
 
+def test_events_are_a_key_of_ours_unless_they_are_metadata():
+    line = "--metadata events=3 --request-rate 2 'events=[{at: 1, action: http, url: localhost}]'"
+    assert [event.action for event in translated(line).events] == ["http"]
+
+
 @pytest.mark.parametrize(
     "flags",
     [
