@@ -136,10 +136,9 @@ def run_study(
                 searching.search(bench_of(resources), scenario, folder)
     except KeyboardInterrupt:
         if folder.has(SERIES):
-            tell(f"{publish_series(folder)[0]}\nTo resume: output.dir={folder}")
+            tell(f"{publish_series(folder).text}\nTo resume: output.dir={folder}")
         raise
-    publish_series(folder)
-    return results.of_study(folder)
+    return results.of_study(publish_series(folder), folder)
 
 
 def compared(base: Folder, new: Folder, tolerance: float, last: int) -> gate.Comparison:

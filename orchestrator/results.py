@@ -23,7 +23,7 @@ from orchestrator.reports.page import Page
 from orchestrator.reports.points import points_csv
 from orchestrator.reports.publish import publish
 from orchestrator.reports.run_page import run_page
-from orchestrator.reports.series import series_report
+from orchestrator.reports.series import SeriesReport, series_report
 from orchestrator.reports.terminal import run_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SERIES, SUMMARY, read_manifest
@@ -122,7 +122,7 @@ def records_of(folder: Folder) -> pd.DataFrame:
 def opened(folder: Folder) -> Result:
     """A run that was never reduced is reduced first."""
     if folder.has(SERIES):
-        return of_study(folder)
+        return of_study(series_report(folder), folder)
     read_manifest(folder)
     return of_run(summary_of(folder) if folder.has(REQUESTS) else publish(folder), folder)
 
@@ -139,8 +139,8 @@ def of_run(summary: Summary, folder: Folder) -> Result:
     return Result(fields, folder, int(summary.exit_code), "run", run_text(summary), page, table)
 
 
-def of_study(folder: Folder) -> Result:
-    report, found = series_report(folder), read_capacity(folder)
+def of_study(report: SeriesReport, folder: Folder) -> Result:
+    found = read_capacity(folder)
 
     def table() -> pd.DataFrame:
         return pd.read_csv(io.BytesIO(points_csv(report.rows)))

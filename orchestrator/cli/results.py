@@ -13,7 +13,7 @@ from orchestrator.reports.exports import EXPORTS
 from orchestrator.reports.history import history_report
 from orchestrator.reports.page import REPORT, Page, write_page
 from orchestrator.reports.publish import publish
-from orchestrator.reports.series import publish_series
+from orchestrator.reports.series import SeriesReport, publish_series
 from orchestrator.reports.terminal import show_run
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.rules import section_of
@@ -29,8 +29,9 @@ def report(options: Namespace) -> Exit:
     if others := given.keys() - {"slo"}:
         raise InputError(f"report takes only slo.* keys; another {min(others)} needs a new run.")
     if folder.has(SERIES):
-        text, code = _rebuild_series(folder, given)
-        show(text)
+        rebuilt = _rebuild_series(folder, given)
+        show(rebuilt.text)
+        code = rebuilt.exit_code
     else:
         findings = publish(folder, _changed_slo(folder, given), show_run).findings
         # The run may have been interrupted, but this command was not.
@@ -39,7 +40,7 @@ def report(options: Namespace) -> Exit:
     return code
 
 
-def _rebuild_series(folder: Folder, given: Settings) -> tuple[str, Exit]:
+def _rebuild_series(folder: Folder, given: Settings) -> SeriesReport:
     series = read_series(folder)
     if given and (series.kind == "search" or series.scenario.sweep.search):
         raise InputError("a search chose its points by its own SLO; for another, search again.")

@@ -39,12 +39,12 @@ class SeriesReport(NamedTuple):
     exit_code: Exit
 
 
-def publish_series(folder: Folder) -> tuple[str, Exit]:
-    """Write sweep.csv and report.html. Returns the text to show, and the exit code."""
+def publish_series(folder: Folder) -> SeriesReport:
+    """Write sweep.csv and report.html."""
     report = series_report(folder)
     folder.write("sweep.csv", points_csv(report.rows))
     write_page(folder, report.page)
-    return report.text, report.exit_code
+    return report
 
 
 def series_report(folder: Folder) -> SeriesReport:

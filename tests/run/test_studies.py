@@ -71,7 +71,7 @@ def test_a_sweep_reuses_its_clients_and_outlives_a_failed_point(resources, serve
         ),
         folder,
     )
-    assert publish_series(folder)[1] == 5
+    assert publish_series(folder).exit_code == 5
     assert [
         (row["variant"], row["load.rate"], row["repeat"], row["ok"]) for row in rows(tmp_path)
     ] == [

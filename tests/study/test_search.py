@@ -169,7 +169,7 @@ def test_an_interrupted_search_gives_its_best_answer_and_resumes(tmp_path):
         search(replace(bench, run=run), scenario, folder)
     so_far = json.loads((tmp_path / "capacity.json").read_text())
     assert (so_far["estimate"], so_far["exit_code"]) == (pytest.approx(16.4, rel=0.15), 130)
-    assert "So far" in publish_series(folder)[0]
+    assert "So far" in publish_series(folder).text
     assert search(bench, scenario, folder).exit_code == 0
     assert sum(seconds for _, seconds in ran) <= 600.01
 

@@ -60,7 +60,7 @@ def test_a_search_at_each_point_of_a_sweep(tmp_path):
 def test_a_sweep_names_slight_and_gross_overload_and_its_lower_bounds(tmp_path):
     keys = ["sweep.grid.load.rate=[28,120]", "load={duration: 3, drain: 0.5, arrivals: constant}"]
     sweep(queue_bench(5, 0.2, 0.25), settings(*keys), folder := Folder.at(str(tmp_path)))
-    text, _ = publish_series(folder)
+    text = publish_series(folder).text
     assert [float(row["sustained_per_s"]) for row in rows(tmp_path)] == pytest.approx(
         [20, 20], rel=0.05
     )
@@ -72,7 +72,7 @@ def test_the_best_point_is_the_best_for_each_gpu_that_met_the_slo(tmp_path):
     keys += ["sweep.grid.seed=[1]", "load={rate: 10, duration: 20, arrivals: constant}"]
     keys += ["telemetry.price_per_gpu_hour=3.6", "slo={ttft_ms: 400, attainment: 0.9}"]
     sweep(queue_bench(20, 0.2, 0.25), settings(*keys), folder := Folder.at(str(tmp_path)))
-    assert "tokens/s per GPU, at small" in publish_series(folder)[0]
+    assert "tokens/s per GPU, at small" in publish_series(folder).text
     small = {
         name: float(text) for name, text in rows(tmp_path)[1].items() if "_per_" in name and text
     }
@@ -99,9 +99,12 @@ def test_a_resumed_sweep_runs_an_invalid_point_again(tmp_path):
         )
 
     sweep(replace(bench, run=run), settings(*keys), folder)
-    assert publish_series(folder)[1] == 4
+    assert publish_series(folder).exit_code == 4
     sweep(queue_bench(5, 0.2, 0.25, ran), settings(*keys), folder)
-    assert ([scenario.load.rate for scenario, _ in ran], publish_series(folder)[1]) == ([6], 0)
+    assert ([scenario.load.rate for scenario, _ in ran], publish_series(folder).exit_code) == (
+        [6],
+        0,
+    )
 
 
 def test_a_dry_run_says_what_a_study_will_do_and_for_how_long(capsys):
@@ -138,7 +141,10 @@ def test_a_sweep_of_format_1_opens_rebuilds_compares_and_resumes(block_tokens, t
     given, ran = json.loads((old / "series.json").read_text())["scenario"], []
     given["dataset"]["block_tokens"] = block_tokens
     sweep(queue_bench(5, 0.2, 0.25, ran), read_settings(given, []), folder := Folder.at(str(old)))
-    assert ([scenario.load.rate for scenario, _ in ran], publish_series(folder)[1]) == ([20], 0)
+    assert ([scenario.load.rate for scenario, _ in ran], publish_series(folder).exit_code) == (
+        [20],
+        0,
+    )
     assert written[0].items() <= rows(old)[0].items()
 
 
