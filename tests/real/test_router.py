@@ -1,6 +1,7 @@
 """Real vllm-router before real llama.cpp replicas, watched by a referee that shares no code with us."""
 
 import json
+import subprocess
 import threading
 import time
 import urllib.request
@@ -43,13 +44,22 @@ class Referee(threading.Thread):
             self.troubles.append(("slow", time.time()))
 
 
+@pytest.fixture
+def two_layers(smol, tmp_path):
+    """With all 30, a slow core makes 10 tokens a second, and the last replica is asked for 13."""
+    rest, cut = ",".join(map(str, range(2, 30))), tmp_path / "model.gguf"
+    command = [program("llama-quantize"), "--prune-layers", rest, smol / "model.gguf", cut, "COPY"]
+    subprocess.run(command, check=True, capture_output=True)
+    return cut
+
+
 @pytest.mark.slow
-def test_recovery_from_a_pause_and_a_kill_is_what_a_referee_saw(smol, run, tmp_path):
+def test_recovery_from_a_pause_and_a_kill_is_what_a_referee_saw(two_layers, run, tmp_path):
     serve = {
         "engine": "llamacpp",
-        "model": f"{smol}/model.gguf",
+        "model": str(two_layers),
         "venv": str(Path(program("llama-server")).parents[1]),
-        "args": ["-t", "1", "-c", "2048", "-np", "16"],
+        "args": ["-t", "1", "-c", "2048", "-np", "16", "--temp", "0"],
         "replicas": 2,
         "router": {
             "args": ["--health-check-interval-secs", "1", "--health-failure-threshold", "4"]
