@@ -1,6 +1,7 @@
 import os
 import shutil
 import socket
+import subprocess
 from contextlib import ExitStack
 from importlib.resources import files
 from itertools import count
@@ -116,10 +117,19 @@ def smol():
 
 
 @pytest.fixture(scope="session")
-def llama(smol):
+def two_layers(smol, tmp_path_factory):
+    """The model, cut short. It talks nonsense, but with all 30 a slow core makes 10 tokens a second."""
+    rest, cut = ",".join(map(str, range(2, 30))), tmp_path_factory.mktemp("cut") / "model.gguf"
+    command = [program("llama-quantize"), "--prune-layers", rest, smol / "model.gguf", cut, "COPY"]
+    subprocess.run(command, check=True, capture_output=True)
+    return cut
+
+
+@pytest.fixture(scope="session")
+def llama(two_layers):
     """The URL of a real llama.cpp server."""
     port = free_port()
     options = f"--alias smol --host 127.0.0.1 --port {port} -c 8192 -np 4 -t 1 --metrics --offline"
-    with started([program("llama-server"), "-m", smol / "model.gguf", *options.split()]):
+    with started([program("llama-server"), "-m", two_layers, *options.split()]):
         wait_for(lambda: get(f"http://127.0.0.1:{port}/health"))
         yield f"http://127.0.0.1:{port}"

@@ -14,7 +14,7 @@ from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.study.search import search
 from tests.support.folders import warned
-from tests.support.programs import CACHE, ROOT, cli, fine, get, program, public_data
+from tests.support.programs import ROOT, cli, fine, get, program, public_data
 
 
 def counter(llama, name):
@@ -114,10 +114,10 @@ def test_its_other_apis(api, llama, run):
     assert (summary["latency_ms"]["ttft"]["count"], summary["tokens"]["output"]) == (2, 8)
 
 
-def test_it_can_be_co_scheduled(smol, run):
+def test_it_can_be_co_scheduled(two_layers, run):
     venv = Path(program("llama-server")).parents[1]
     settings = [
-        f"serve.model={CACHE}/smol/model.gguf",
+        f"serve.model={two_layers}",
         f"serve.venv={venv}",
         "serve.args=[-t, 1, -c, 1024, --api-key, canary-1]",
     ]
@@ -132,18 +132,18 @@ def test_it_can_be_co_scheduled(smol, run):
 
 
 @pytest.mark.slow
-def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(smol, resources, tmp_path):
+def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(two_layers, resources, tmp_path):
     """With one slot, a second stream waits for a whole answer, which a first token never takes."""
     venv = Path(program("llama-server")).parents[1]
     keys = [
         "serve.engine=llamacpp",
-        f"serve.model={smol}/model.gguf",
+        f"serve.model={two_layers}",
         f"serve.venv={venv}",
         "serve.args=[-t, 1, -np, 1, -c, 512]",
     ]
     keys += [
         "target.api=completions",
-        "dataset={input_tokens: 2, output_tokens: 24}",
+        "dataset={input_tokens: 2, output_tokens: 64}",
         "load.requests=3",
         "tokenizer.mode=none",
     ]

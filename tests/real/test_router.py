@@ -1,7 +1,6 @@
 """Real vllm-router before real llama.cpp replicas, watched by a referee that shares no code with us."""
 
 import json
-import subprocess
 import threading
 import time
 import urllib.request
@@ -42,15 +41,6 @@ class Referee(threading.Thread):
             self.troubles.append(("failed", time.time()))
         if time.time() - began > LIMIT_S:
             self.troubles.append(("slow", time.time()))
-
-
-@pytest.fixture
-def two_layers(smol, tmp_path):
-    """With all 30, a slow core makes 10 tokens a second, and the last replica is asked for 13."""
-    rest, cut = ",".join(map(str, range(2, 30))), tmp_path / "model.gguf"
-    command = [program("llama-quantize"), "--prune-layers", rest, smol / "model.gguf", cut, "COPY"]
-    subprocess.run(command, check=True, capture_output=True)
-    return cut
 
 
 @pytest.mark.slow
