@@ -32,6 +32,13 @@ def from_json(value: Any) -> Any:
         return value
 
 
+def list_in(value: Any) -> list[Any] | None:
+    """The list that a cell is, or holds as JSON. Other text is not parsed, since failing is slow."""
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = from_json(value)
+    return value if isinstance(value, list) else None
+
+
 def token_count(field: str, value: Any) -> int | None:
     if value is None or (type(value) is int and 0 <= value < 2**31):
         return value

@@ -8,7 +8,7 @@ from orchestrator.console import first_of
 from orchestrator.scenario.schema import Source
 from orchestrator.workload import chats, dag, otel, weka
 from orchestrator.workload.attached import attach
-from orchestrator.workload.cells import from_json, token_count
+from orchestrator.workload.cells import from_json, list_in, token_count
 from orchestrator.workload.columns import (
     Columns,
     cells_of,
@@ -164,7 +164,7 @@ class Form:
     def _opened(self, row: Json) -> tuple[Json, Json]:
         """The row with any whole request in it brought to the top, and the fields to send as they are."""
         for name in _WHOLE_BODIES:
-            inner = from_json(row.get(name))
+            inner = name in row and from_json(row[name])
             if isinstance(inner, dict) and inner.keys() & {"messages", "prompt", "input"}:
                 ours = _OURS_TO_SET.union(self._columns.names["output_tokens"], ["tools"])
                 body = {key: value for key, value in inner.items() if plain(key) not in ours}
@@ -192,13 +192,9 @@ class Form:
             return self._ranking(values)
         if prompt is None and isinstance(cells.get("content"), list):  # one message's parts
             return self._chat([{"role": "user", "content": cells["content"]}], system)
-        if isinstance(messages := from_json(values.get("messages")), list):
-            return self._chat(messages, system)
-        if (
-            isinstance(listed := from_json(prompt), list)
-            and listed
-            and isinstance(listed[0], dict | list)
-        ):
+        if (given := list_in(values.get("messages"))) is not None:
+            return self._chat(given, system)
+        if (listed := list_in(prompt)) and isinstance(listed[0], dict | list):
             flat = listed[0] if isinstance(listed[0], list) else listed
             if isinstance(prompt, list) or all(map(chats.is_message, flat)):
                 return self._chat(listed, system)
@@ -240,11 +236,11 @@ class Form:
 
     def _prompt(self, prompt: str, system: Any, cells: Json, found: dict[str, str]) -> Entry:
         self.single_prompt = True
-        earlier = from_json(cells.get("history"))
+        earlier = list_in(cells.get("history"))
         if (template := self._source.template) is not None:
             parts = {"{prompt}": prompt, "{system_prompt}": text_of(system)}
             prompt = re.sub(r"\{(system_)?prompt\}", lambda match: parts[match[0]], template)
-        elif system or isinstance(earlier, list):
+        elif system or earlier is not None:
             found["history"] = "history"
             pairs = [
                 dict(zip(("user", "assistant"), p, strict=False)) if isinstance(p, list) else p
@@ -272,7 +268,7 @@ class Form:
         return Entry(entry.steps[:most], entry.replies[:most], None, entry.recorded_session)
 
     def _ranking(self, values: Json) -> Entry:
-        if not isinstance(documents := from_json(values.get("documents")), list):
+        if (documents := list_in(values.get("documents"))) is None:
             raise BadRow('a row to rerank needs a "query", and a list of "documents".')
         self._forms["queries and documents"] = None
         texts = map(text_of, [values["prompt"], *documents])

@@ -60,9 +60,10 @@ class Reading:
             source, self._key, self._dialect, [row for _, row in sample], media_folder(source)
         )
         output = round(mean_length(source.output_tokens)) if source.output_tokens else 0
+        bounded = any(astuple(source.filter)[:-1])
         for place, entry in self._sessions(form, chain(sample, rows)):
             with self._blaming(place):
-                if not self._passes(entry, source.filter):
+                if bounded and not self._passes(entry, source.filter):
                     self._left_out[f"outside {self._key}.filter"] += 1
                 elif fitted := self._fitting.fitted(entry, output):
                     self._inspect(fitted)
@@ -170,8 +171,6 @@ class Reading:
                 self.common_start, self._seen_text = common[: common.rfind(" ") + 1], True
 
     def _passes(self, entry: Entry, bounds: Filter) -> bool:
-        if not any(astuple(bounds)[:-1]):
-            return True
         first, reply = entry.steps[0], entry.replies[0]
         inputs, outputs = first.input_tokens, first.output_tokens
         if inputs is None:
