@@ -164,7 +164,7 @@ class Form:
     def _opened(self, row: Json) -> tuple[Json, Json]:
         """The row with any whole request in it brought to the top, and the fields to send as they are."""
         for name in _WHOLE_BODIES:
-            inner = name in row and from_json(row[name])
+            inner = from_json(row.get(name))
             if isinstance(inner, dict) and inner.keys() & {"messages", "prompt", "input"}:
                 ours = _OURS_TO_SET.union(self._columns.names["output_tokens"], ["tools"])
                 body = {key: value for key, value in inner.items() if plain(key) not in ours}

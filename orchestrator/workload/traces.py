@@ -9,7 +9,7 @@ from typing import Any
 
 from orchestrator.scenario.schema import TIME_UNITS, Source
 from orchestrator.workload.blocks import Prefixes
-from orchestrator.workload.cells import from_json, number, seconds, token_count
+from orchestrator.workload.cells import from_json, list_in, number, seconds, token_count
 from orchestrator.workload.columns import Columns
 from orchestrator.workload.entry import Call, Entry
 from workers.model.target import Json
@@ -49,7 +49,7 @@ class Trace:
         )
         if start_s is not None and "elapsedtime" in cells:
             call.end_s = start_s + (number(cells["elapsedtime"]) or 0)
-        if isinstance(events := from_json(cells.get("timingevents")), list):
+        if (events := list_in(cells.get("timingevents"))) is not None:
             call.start_s, call.end_s = (
                 self._latest(events, kinds) for kinds in (_TRACELAB_STARTS, _TRACELAB_ENDS)
             )
@@ -88,7 +88,7 @@ class Trace:
             tokens = number(
                 cells.get(self._columns.among(cells).get("input_tokens", "")), strict=False
             )
-            if tokens and isinstance(ids := from_json(cells.get("hashids")), list) and ids:
+            if tokens and (ids := list_in(cells.get("hashids"))):
                 pairs.append((tokens, len(ids)))
         sizes = [_USUAL_BLOCK, *(2**power for power in range(13))]
         fits = (size for size in sizes if all(abs(t / size - n) < 1 for t, n in pairs))
