@@ -241,7 +241,8 @@ class Form:
             parts = {"{prompt}": prompt, "{system_prompt}": text_of(system)}
             prompt = re.sub(r"\{(system_)?prompt\}", lambda match: parts[match[0]], template)
         elif system or earlier is not None:
-            found["history"] = "history"
+            if earlier is not None:
+                found["history"] = "history"
             pairs = [
                 dict(zip(("user", "assistant"), p, strict=False)) if isinstance(p, list) else p
                 for p in earlier or ()

@@ -69,6 +69,13 @@ def test_advice_never_points_at_an_answer_and_an_unused_column_is_named(tmp_path
     assert '"video"' in plan_of(f"dataset.path={tmp_path}/rows.jsonl").datasets[0].notes[0]
 
 
+@pytest.mark.parametrize("more", [{}, {"system": "Be kind."}])
+def test_a_history_that_is_no_list_of_turns_is_named_as_unused(more, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": Q, "history": "Hello.", **more}))
+    notes = plan_of(f"dataset.path={tmp_path}/rows.jsonl").datasets[0].notes
+    assert any('we did not use "history"' in note for note in notes)
+
+
 FILES = {
     f"{subset}/{split}-00000-of-00001.jsonl": json.dumps(
         {"question": f"{subset} {split}", "answer": A}
