@@ -14,7 +14,7 @@ from orchestrator import results
 from orchestrator.console import say, waiting
 from orchestrator.deployment.probe import await_idle
 from orchestrator.errors import InputError
-from orchestrator.reducer.summary import Summary
+from orchestrator.readers.own import lent
 from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
@@ -28,12 +28,12 @@ from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
+from orchestrator.store.summary import Summary
 from orchestrator.study import compare as gate
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.outcomes import is_result, read_history, read_outcome
 from orchestrator.study.series import Bench
-from orchestrator.workload.own import lent
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None

@@ -14,8 +14,6 @@ import pandas as pd
 import pyarrow as pa
 
 from orchestrator.reducer.reduce import analysis_of, summary_of
-from orchestrator.reducer.sources import read_requests
-from orchestrator.reducer.summary import Summary
 from orchestrator.reducer.table import request_table
 from orchestrator.reports import exports
 from orchestrator.reports.comparison import comparison_page, comparison_text
@@ -27,6 +25,8 @@ from orchestrator.reports.series import SeriesReport, series_report
 from orchestrator.reports.terminal import run_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SERIES, SUMMARY, read_manifest
+from orchestrator.store.sources import read_requests
+from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import read_capacity
 from orchestrator.study.compare import Comparison
 from orchestrator.study.series import read_series

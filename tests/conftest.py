@@ -57,7 +57,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def no_socket_where_none_is_needed(request, monkeypatch):
     """Ray cannot start without one either."""
-    if request.path.parent.name in ("reducer", "study", "reports"):
+    if request.path.parent.name in ("judge", "reducer", "reports", "store", "study"):
         monkeypatch.setattr(
             socket.socket, "__init__", lambda *_, **__: pytest.fail("it opened a socket")
         )

@@ -14,8 +14,8 @@ for _package in ("orchestrator", "workers"):
 
 from orchestrator.api import Connection, compare, connect, load, run, search, sweep  # noqa: E402
 from orchestrator.errors import InputError, TargetError, TokenstormError  # noqa: E402
+from orchestrator.readers.own import Session, Step  # noqa: E402
 from orchestrator.results import Result  # noqa: E402
-from orchestrator.workload.own import Session, Step  # noqa: E402
 
 __all__ = [
     "Connection",

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from orchestrator.errors import InputError
-from orchestrator.reducer.summary import Summary
 from orchestrator.scenario.secrets import masked_setting
+from orchestrator.store.summary import Summary
 from workers.model.target import Json
 
 _KEYS = {

@@ -13,7 +13,7 @@ import pandas as pd
 
 from orchestrator.compat.vllm_flags import pairs
 from orchestrator.errors import InputError, StorageError
-from orchestrator.reducer.summary import Summary
+from orchestrator.store.summary import Summary
 from workers.model.target import Json
 
 _TITLES = {

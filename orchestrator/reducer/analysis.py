@@ -7,10 +7,10 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from orchestrator.columns.digest import Digest, Piece, Setting
+from orchestrator.columns.percentiles import Floats, Mask, Samples
+from orchestrator.columns.sections import Sections
 from orchestrator.findings import Finding
-from orchestrator.reducer.digest import Digest, Piece, Setting
-from orchestrator.reducer.percentiles import Floats, Mask, Samples
-from orchestrator.reducer.sections import Sections
 from orchestrator.store.manifest import Manifest
 from workers.model.record import STATUSES, Status
 

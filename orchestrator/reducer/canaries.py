@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from orchestrator.console import counted, percent
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.summary import Canaries
 from orchestrator.store.manifest import CanaryCounts
+from orchestrator.store.summary import Canaries
 
 CHANCE = 0.001  # of a false alarm, in each of two tests
 _MOST_WRONG_AT_IDLE, _FEWEST_AT_IDLE = 0.25, 4

@@ -11,10 +11,10 @@ from operator import itemgetter
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, Histogram, Mask, Samples, distribution
+from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats, Histogram, Mask, Samples, distribution
-from orchestrator.reducer.rows import Rows, only, or_zero
-from orchestrator.reducer.summary import COLUMNS, Figures, Latencies
+from orchestrator.store.summary import COLUMNS, Figures, Latencies
 
 SHARE = 0.05
 READ_FLOOR_MS = 2.0

@@ -14,11 +14,11 @@ from functools import partial
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, Mask, percentile
+from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats, Mask, percentile
-from orchestrator.reducer.rows import Rows, only, or_zero
-from orchestrator.reducer.summary import EventFigures
+from orchestrator.store.summary import EventFigures
 from workers.model.record import FAILURES
 
 _BIN_S, _MOST_BINS = 0.02, 200_000

@@ -5,15 +5,15 @@ from collections.abc import Callable
 
 import numpy as np
 
+from orchestrator.columns.chunks import BIN_S
+from orchestrator.columns.percentiles import Floats, Mask
+from orchestrator.columns.rows import DELIVERING, Rows, only
+from orchestrator.columns.sections import Values
 from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.chunks import BIN_S
 from orchestrator.reducer.doubt import figures_and_doubt_by
-from orchestrator.reducer.percentiles import Floats, Mask
-from orchestrator.reducer.rows import DELIVERING, Rows, only
-from orchestrator.reducer.sections import Values
 from orchestrator.reducer.sessions import CACHE_COUNTS, cache_is_known, hit_shares
-from orchestrator.reducer.summary import Group, Headline, Level, Streams, Throughput
+from orchestrator.store.summary import Group, Headline, Level, Streams, Throughput
 
 _GROUPINGS = {"header": "header_value"}  # and the column that each goes by
 _GROUPINGS |= {name: name for name in ("url", "peer", "dataset", "stage", "turn")}

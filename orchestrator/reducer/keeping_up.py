@@ -5,14 +5,15 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, Mask, Samples
+from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.console import number
 from orchestrator.findings import Finding
-from orchestrator.reducer import doubt, overload
+from orchestrator.judge import overload
+from orchestrator.judge.overload import Counts
+from orchestrator.reducer import doubt
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.overload import Counts
-from orchestrator.reducer.percentiles import Floats, Mask, Samples
-from orchestrator.reducer.rows import Rows, only, or_zero
-from orchestrator.reducer.summary import Overload
+from orchestrator.store.summary import Overload
 from workers.model.record import TOO_BUSY
 
 _MOMENTS = 400  # while the load is sent, and as many again for the rest of the run

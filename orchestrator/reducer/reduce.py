@@ -11,18 +11,18 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
+from orchestrator.columns.digest import Setting, digest
+from orchestrator.columns.rows import Labels
 from orchestrator.console import waiting
 from orchestrator.errors import InputError, StorageError
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.digest import Setting, digest
-from orchestrator.reducer.rows import Labels
-from orchestrator.reducer.sources import THREADS, Sources, ahead
 from orchestrator.reducer.summarise import summarise
-from orchestrator.reducer.summary import Summary, read_summary
 from orchestrator.scenario.schema import Slo
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
+from orchestrator.store.sources import THREADS, Sources, ahead
+from orchestrator.store.summary import Summary, read_summary
 from workers.model.record import SCHEMA
 
 _SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row's own columns weigh as much as that many chunks

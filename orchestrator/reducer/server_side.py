@@ -6,10 +6,10 @@ import numpy as np
 import pandas as pd
 from msgspec.structs import astuple
 
+from orchestrator.columns.percentiles import Floats
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats
-from orchestrator.reducer.summary import (
+from orchestrator.store.summary import (
     GpuFigures,
     Level,
     ReplicaFigures,

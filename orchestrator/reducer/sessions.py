@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, distribution
+from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.sections import Values
 from orchestrator.console import percent
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats, distribution
-from orchestrator.reducer.rows import Rows, only, or_zero
-from orchestrator.reducer.sections import Values
-from orchestrator.reducer.summary import Sessions
+from orchestrator.store.summary import Sessions
 
 _WORTH_TUNING = 0.15  # the gap between the shares
 _LEAST_TOKENS = 10_000  # that the gap must cost

@@ -10,13 +10,14 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
+from orchestrator.columns.rows import Rows, or_zero
+from orchestrator.columns.sections import SECTION_ROWS, Values
 from orchestrator.console import percent
-from orchestrator.reducer import doubt, intervals
+from orchestrator.judge import intervals
+from orchestrator.reducer import doubt
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats, Ints, Mask, Samples
-from orchestrator.reducer.rows import Rows, or_zero
-from orchestrator.reducer.sections import SECTION_ROWS, Values
-from orchestrator.reducer.summary import PERCENTILES, Headline, Interval, Intervals, SloFigures
+from orchestrator.store.summary import PERCENTILES, Headline, Interval, Intervals, SloFigures
 
 FAILURES_ALLOWED = 0.01  # the share that counts as coping, where no SLO says
 _LEAST_LENGTHS = 10  # of one request, for a run to have left its start behind

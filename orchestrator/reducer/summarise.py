@@ -12,10 +12,10 @@ from orchestrator.reducer.groups import groups_of, streams_of, throughput_of
 from orchestrator.reducer.keeping_up import judge_overload, overload_finding
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
-from orchestrator.reducer.summary import Latencies, Requests, Slow, Summary, Tokens, Validity
 from orchestrator.reducer.validity import CLIENT_LIMITS, judge_validity
 from orchestrator.reducer.warnings import empty_answers, warnings
 from orchestrator.store.manifest import FORMAT_VERSION
+from orchestrator.store.summary import Latencies, Requests, Slow, Summary, Tokens, Validity
 
 
 def summarise(run: Analysis) -> Summary:

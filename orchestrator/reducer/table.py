@@ -2,11 +2,11 @@
 
 import pandas as pd
 
-from orchestrator.reducer.digest import Setting, digest
-from orchestrator.reducer.rows import Labels, Rows
-from orchestrator.reducer.sources import read_requests
+from orchestrator.columns.digest import Setting, digest
+from orchestrator.columns.rows import Labels, Rows
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
+from orchestrator.store.sources import read_requests
 from workers.model.record import conformed
 
 _LATENCIES = ("ttft", "tpot", "e2e", "max_itl", "ttft_from_due", "e2e_from_due", "send_lag")

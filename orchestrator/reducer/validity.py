@@ -11,14 +11,14 @@ from itertools import product
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.rows import Rows, only
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.findings import Finding
 from orchestrator.reducer import doubt
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats
-from orchestrator.reducer.rows import Rows, only
-from orchestrator.reducer.summary import COLUMNS, OUR_DELAY, Latencies
 from orchestrator.store.manifest import ClientEntry
+from orchestrator.store.summary import COLUMNS, OUR_DELAY, Latencies
 
 CLIENT_LIMITS = (*OUR_DELAY, "client_errors")
 _DECISIVE = ("p50", "p90", "p95", "p99")

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats, Mask, Samples, percentile
+from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import Floats, Mask, Samples, percentile
-from orchestrator.reducer.rows import Rows, only, or_zero
-from orchestrator.reducer.summary import Latencies, Streams
 from orchestrator.store.manifest import DatasetEntry
+from orchestrator.store.summary import Latencies, Streams
 from workers.dialects import DIALECTS
 
 _BURST_US = 100

@@ -12,12 +12,12 @@ from msgspec.structs import asdict
 from orchestrator.console import number, one_line, percent, say, shown
 from orchestrator.errors import Exit
 from orchestrator.reducer.slo import FAILURES_ALLOWED
-from orchestrator.reducer.summary import Summary, read_summary
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY
+from orchestrator.store.summary import Summary, read_summary
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.series import Point
 from orchestrator.study.trials import OUT_OF_TIME

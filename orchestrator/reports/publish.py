@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from orchestrator.reducer.reduce import reduce_run
-from orchestrator.reducer.sources import write_requests
-from orchestrator.reducer.summary import Summary
 from orchestrator.reports.page import write_page
 from orchestrator.reports.run_page import run_page
 from orchestrator.scenario.schema import Slo
 from orchestrator.store.folder import Folder
+from orchestrator.store.sources import write_requests
+from orchestrator.store.summary import Summary
 
 
 def publish(

@@ -4,18 +4,18 @@ import math
 
 import numpy as np
 
+from orchestrator.columns.chunks import BIN_S
+from orchestrator.columns.digest import SLOWEST
+from orchestrator.columns.percentiles import Floats, Ints, percentiles
+from orchestrator.columns.rows import STREAMING, Rows, only
+from orchestrator.columns.sections import Values
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.chunks import BIN_S
-from orchestrator.reducer.digest import SLOWEST
 from orchestrator.reducer.groups import spans_s
-from orchestrator.reducer.percentiles import Floats, Ints, percentiles
-from orchestrator.reducer.rows import STREAMING, Rows, only
-from orchestrator.reducer.sections import Values
 from orchestrator.reducer.server_side import gauge
-from orchestrator.reducer.summary import Summary
 from orchestrator.reports import charts
 from orchestrator.reports.charts import BLUE, GREEN, GREY, ORANGE, PURPLE, RED, figure, trace
 from orchestrator.reports.sentences import event_name
+from orchestrator.store.summary import Summary
 from workers.model.record import FAILURES
 from workers.model.target import Json
 

@@ -9,16 +9,16 @@ from operator import attrgetter
 import msgspec
 import yaml
 
+from orchestrator.columns.percentiles import distribution
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.percentiles import distribution
 from orchestrator.reducer.slo import FAILURES_ALLOWED
-from orchestrator.reducer.summary import Summary
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Answer, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
 from orchestrator.scenario.read import all_keys, escaped
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
+from orchestrator.store.summary import Summary
 
 _MOST_CLIENTS = 200
 _NOT_REPEATED = ("output.dir", "dataset.salt")

@@ -8,7 +8,8 @@ from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
 from orchestrator.reducer.doubt import matters
-from orchestrator.reducer.summary import (
+from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
+from orchestrator.store.summary import (
     COLUMNS,
     ErrorKind,
     EventFigures,
@@ -17,7 +18,6 @@ from orchestrator.reducer.summary import (
     Sessions,
     Summary,
 )
-from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
 
 _OTHER_MISSES = {"failed": "failed", "unfinished": "unfinished", "held_back": "never got a slot"}
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."

@@ -5,13 +5,13 @@ from itertools import cycle
 
 import numpy as np
 
+from orchestrator.columns.percentiles import Floats
 from orchestrator.console import number, percent, shown
-from orchestrator.reducer.percentiles import Floats
-from orchestrator.reducer.summary import METRIC_NAMES
 from orchestrator.reports import charts
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, escape, figure, trace
 from orchestrator.reports.points import Row, label_of
 from orchestrator.scenario.schema import Slo, limits_text
+from orchestrator.store.summary import METRIC_NAMES
 from orchestrator.study.capacity import Capacity
 from orchestrator.study.trials import allowed_share
 from workers.model.target import Json

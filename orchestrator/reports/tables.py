@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from orchestrator.console import number, one_line, percent
-from orchestrator.reducer.summary import COLUMNS, METRIC_NAMES, Group, ReplicaFigures, Summary
 from orchestrator.reports.sentences import in_doubt
+from orchestrator.store.summary import COLUMNS, METRIC_NAMES, Group, ReplicaFigures, Summary
 
 _TWINS = {"first_answer": "ttft", "ttft_from_due": "ttft", "e2e_from_due": "e2e"}
 _MAIN_COLUMNS = ("mean", "p50", "p90", "p99", "max")

@@ -1,9 +1,9 @@
 """A summary as plain text."""
 
 from orchestrator.console import one_line, show
-from orchestrator.reducer.summary import Summary
 from orchestrator.reports import sentences
 from orchestrator.reports.tables import aligned, group_tables, latency_table, traced_table
+from orchestrator.store.summary import Summary
 
 _MOST_ROWS, _MOST_TRACES = 16, 5
 

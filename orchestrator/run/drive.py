@@ -11,9 +11,9 @@ from orchestrator.clock import now_ns
 from orchestrator.cluster.actors import Actor, Lost, answer
 from orchestrator.console import first_of, one_line, say
 from orchestrator.errors import TokenstormError
-from orchestrator.run.clients import START_S, Clients, InDriver
-from orchestrator.run.collector import LOST_S, PREPARE_S, ROUND_S, Briefing, Round, with_counts
-from orchestrator.run.node_clock import NodeClock
+from orchestrator.fleet.clients import START_S, Clients, InDriver
+from orchestrator.fleet.collector import LOST_S, PREPARE_S, ROUND_S, Briefing, Round, with_counts
+from orchestrator.fleet.node_clock import NodeClock
 from orchestrator.run.prepare import Prepared
 from orchestrator.run.watch import Ending, Watch
 from orchestrator.store.folder import Folder

@@ -13,14 +13,14 @@ from orchestrator.deployment import engines
 from orchestrator.deployment.engines import Launch
 from orchestrator.deployment.processes import filled
 from orchestrator.deployment.servers import layouts_of
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.size import describe, size_of
 from orchestrator.run.prepare import load_warnings, sketch
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
-from orchestrator.workload.plan import Plan
-from orchestrator.workload.size import describe, size_of
 from workers.dialects.query import text_of
 from workers.model.session import Step
 from workers.model.target import Json

@@ -14,10 +14,10 @@ from orchestrator.deployment.scrape import Scraper, metrics_calls
 from orchestrator.deployment.servers import Servers
 from orchestrator.errors import InputError, StorageError, TargetError
 from orchestrator.findings import Finding
-from orchestrator.reducer.summary import Summary
+from orchestrator.fleet.clients import Clients
+from orchestrator.plan.size import is_timed, knows_its_rows
 from orchestrator.run import signals
 from orchestrator.run.canaries import IdleCanaries
-from orchestrator.run.clients import Clients
 from orchestrator.run.drive import Drive
 from orchestrator.run.events import check_urls
 from orchestrator.run.output import check_vacant, claim, rescue
@@ -29,7 +29,7 @@ from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, ClientEntry
-from orchestrator.workload.size import is_timed, knows_its_rows
+from orchestrator.store.summary import Summary
 from workers.client.counters import Counters
 from workers.client.slots import share
 

@@ -15,15 +15,15 @@ from msgspec.structs import replace
 from orchestrator.console import counted, one_line, say, waiting
 from orchestrator.deployment.probe import Probed, probe
 from orchestrator.findings import Finding
-from orchestrator.run.collector import Inputs
+from orchestrator.fleet.collector import Inputs
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.endpoints import route_url
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
 from orchestrator.store.manifest import DatasetEntry, Manifest
-from orchestrator.workload.plan import Plan
-from orchestrator.workload.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from workers.dialects import DIALECTS, request_body
 from workers.dialects.query import Query, is_text, text_of
 from workers.model.assignment import Assignment, Sender

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 from orchestrator.cluster.actors import stored
 from orchestrator.cluster.connect import check_room_here, connected
 from orchestrator.deployment.servers import Servers, layouts_of
-from orchestrator.run.clients import Clients, room_for_clients
-from orchestrator.run.collector import Inputs
-from orchestrator.run.exporter import Exporter
+from orchestrator.fleet.clients import Clients, room_for_clients
+from orchestrator.fleet.collector import Inputs
 from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.watch.exporter import Exporter
 
 T = TypeVar("T")
 

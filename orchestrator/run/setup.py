@@ -12,11 +12,11 @@ from orchestrator.console import say
 from orchestrator.deployment import engines
 from orchestrator.deployment.probe import context_length, list_models
 from orchestrator.errors import InputError
+from orchestrator.plan.datasets import Dataset, load_datasets
+from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
-from orchestrator.workload.datasets import Dataset, load_datasets
-from orchestrator.workload.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
 from workers.model.target import Target
 
 

@@ -12,12 +12,12 @@ from typing import Any
 from yarl import URL
 
 from orchestrator.errors import InputError
-from orchestrator.reducer.sources import Sources
 from orchestrator.scenario.endpoints import parse_url
 from orchestrator.scenario.schema import Telemetry
 from orchestrator.scenario.secrets import mask_url
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import Manifest
+from orchestrator.store.sources import Sources
 from workers.dialects import DIALECTS
 from workers.model.record import FAILURES, trace_ids
 from workers.model.target import Json

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from orchestrator.deployment.scrape import Scraper
 from orchestrator.deployment.servers import Servers
 from orchestrator.run.events import Events
-from orchestrator.run.exporter import Exporter
-from orchestrator.run.falling_behind import FallingBehind
-from orchestrator.run.live import Live
-from orchestrator.run.liveness import Liveness
 from orchestrator.run.prepare import Prepared
-from orchestrator.run.progress import Progress
 from orchestrator.store.manifest import State
+from orchestrator.watch.exporter import Exporter
+from orchestrator.watch.falling_behind import FallingBehind
+from orchestrator.watch.live import Live
+from orchestrator.watch.liveness import Liveness
+from orchestrator.watch.progress import Progress
 from workers.client.counters import Counters
 
 # Given the time and the clients' counts, it may give a reason to stop.

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from orchestrator.console import counted, duration, number, percent
 from orchestrator.errors import Exit
-from orchestrator.reducer.intervals import requests_to_show
+from orchestrator.judge.intervals import requests_to_show
 from orchestrator.reducer.server_side import cost_per_million
-from orchestrator.reducer.summary import Summary
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import FORMAT_VERSION
+from orchestrator.store.summary import Summary
 from orchestrator.study.evidence import Evidence, weigh
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within

@@ -14,7 +14,7 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from orchestrator.errors import Exit
-from orchestrator.reducer.intervals import SECTIONS, t_value
+from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.study.outcomes import Measure, Outcome, Sample
 from orchestrator.study.series import differences
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from orchestrator.console import counted, duration, percent, shown
+from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario, limits_text
 from orchestrator.study.evidence import seeks_plateau
 from orchestrator.study.search import whole_time
 from orchestrator.study.series import Point
 from orchestrator.study.steps import first_load
-from orchestrator.workload.plan import DEFAULT_DURATION_S
 
 _BETWEEN_S, _USUAL_POINTS = 4, 14
 

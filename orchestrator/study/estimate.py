@@ -20,7 +20,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from orchestrator.reducer.percentiles import Floats
+from orchestrator.columns.percentiles import Floats
 from orchestrator.study.trials import Trial
 
 # The constants were set by simulating SERVERS in tests/support/servers.py.

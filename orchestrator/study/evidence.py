@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.reducer.intervals import requests_to_show
+from orchestrator.judge.intervals import requests_to_show
 from orchestrator.scenario.schema import Scenario
 from orchestrator.study.estimate import Fit, fit
 from orchestrator.study.trials import Trial, allowed_share

@@ -6,12 +6,12 @@ from itertools import product
 
 from orchestrator.console import shown
 from orchestrator.errors import Exit, InputError
-from orchestrator.reducer.intervals import SECTIONS, t_value
+from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.reducer.reduce import summary_of
-from orchestrator.reducer.summary import METRIC_NAMES, Figures, Headline, Intervals, Summary
 from orchestrator.scenario.schema import limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
+from orchestrator.store.summary import METRIC_NAMES, Figures, Headline, Intervals, Summary
 from orchestrator.study.capacity import read_capacity
 from orchestrator.study.series import read_series
 from workers.model.target import Json

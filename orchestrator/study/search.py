@@ -6,10 +6,11 @@ from zlib import crc32
 
 from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
-from orchestrator.reducer.summary import Summary
+from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
+from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import (
     CAPACITY,
     Capacity,
@@ -23,7 +24,6 @@ from orchestrator.study.evidence import weigh
 from orchestrator.study.series import Bench, Point, Series, finished, opened, run_point
 from orchestrator.study.steps import Step, Time, next_step
 from orchestrator.study.trials import Trial, trial_of
-from orchestrator.workload.plan import DEFAULT_DURATION_S
 
 _POINTS = 20  # of the usual length, in a budget
 _LEAST_S, _SHORT_S = 3, 10

@@ -13,7 +13,6 @@ from orchestrator.clock import now_ns
 from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.reduce import summary_of
-from orchestrator.reducer.summary import Summary
 from orchestrator.run.output import check_vacant
 from orchestrator.run.watch import StopRule
 from orchestrator.scenario.schema import Cluster, Scenario
@@ -21,6 +20,7 @@ from orchestrator.scenario.secrets import masked
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
 from orchestrator.store.manifest import FORMAT_VERSION, MANIFEST, SERIES, read_manifest, read_typed
+from orchestrator.store.summary import Summary
 from workers.model.target import Json
 
 _FREE_TO_CHANGE = (

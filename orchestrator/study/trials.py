@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
-from orchestrator.reducer.overload import planned_dispersion
+from orchestrator.judge.overload import planned_dispersion
 from orchestrator.reducer.slo import FAILURES_ALLOWED
-from orchestrator.reducer.summary import Summary
 from orchestrator.scenario.schema import Scenario, Slo
+from orchestrator.store.summary import Summary
 
 OUT_OF_TIME = "search.budget was spent"
 _FOR_NO_MISS = 1e-4  # stands in for an allowance of none, which no finite run can show

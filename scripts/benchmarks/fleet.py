@@ -16,15 +16,15 @@ import psutil
 from orchestrator.clock import now_ns
 from orchestrator.cluster.actors import Actor, answer
 from orchestrator.cluster.connect import connected
-from orchestrator.reducer.summary import read_summary
-from orchestrator.run.clients import Clients, RemoteClient
-from orchestrator.run.collector import Briefing, Collector, Round
+from orchestrator.fleet.clients import Clients, RemoteClient
+from orchestrator.fleet.collector import Briefing, Collector, Round
 from orchestrator.run.execute import execute
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.store.shards import Written
+from orchestrator.store.summary import read_summary
 from scripts.benchmarks.reducing import message
 from scripts.benchmarks.referee import referee
 from tests.support.cluster import three_nodes

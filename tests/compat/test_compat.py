@@ -19,7 +19,7 @@ def translated(line):
 
 def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
     server = serve(lambda exchange: exchange.stream(3, first_s=0.1))
-    (tmp_path / "sonnet.txt").write_text((ROOT / "orchestrator/workload/prose.txt").read_text())
+    (tmp_path / "sonnet.txt").write_text((ROOT / "orchestrator/prompts/prose.txt").read_text())
     line = (
         "--backend openai-chat --model nemo --base-url "
         f"{server.url} --endpoint /api/v1/chat/completions "

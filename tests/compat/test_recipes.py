@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from tests.workload.test_media import png
 from tokenizers import Tokenizer
 
 from orchestrator.cli.compat import bench_serve
@@ -19,7 +20,6 @@ from orchestrator.deployment.processes import filled
 from orchestrator.scenario.read import build, read_settings
 from tests.support.programs import ROOT, fine
 from tests.support.server import DONE, Server, event, usage
-from tests.workload.test_media import png
 
 VENV = os.environ.get("TOKENSTORM_TEST_VLLM")
 CHAT = "--backend openai-chat --endpoint /v1/chat/completions"

@@ -23,7 +23,7 @@ def counter(llama, name):
 
 def test_two_clients_on_real_text_count_what_the_server_counts(llama, run):
     before = {name: counter(llama, name) for name in ("prompt_tokens", "tokens_predicted")}
-    text = f"dataset.path={ROOT}/orchestrator/workload/prose.txt"
+    text = f"dataset.path={ROOT}/orchestrator/prompts/prose.txt"
     settings = [
         "cluster.clients=2",
         "load.concurrency=4",

@@ -5,11 +5,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
+from orchestrator.columns import percentiles, rows, sections, spool
 from orchestrator.console import number
-from orchestrator.reducer import percentiles, reduce, rows, sections, sources, spool
-from orchestrator.reducer.summary import COLUMNS, PERCENTILES, Level
+from orchestrator.reducer import reduce
 from orchestrator.reports.publish import publish
 from orchestrator.reports.terminal import run_text
+from orchestrator.store import sources
+from orchestrator.store.summary import COLUMNS, PERCENTILES, Level
 from tests.support.folders import (
     START_NS,
     as_json,

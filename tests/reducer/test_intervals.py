@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from orchestrator.reducer import intervals
-from orchestrator.reducer.percentiles import Samples
+from orchestrator.columns.percentiles import Samples
+from orchestrator.judge import intervals
 from tests.support.queues import interval_of, long_runs
 
 # Its p99 lies in bursts so rare that most windows hold none, which no method could know of.

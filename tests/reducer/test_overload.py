@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.reducer.keeping_up import judge_overload
 from orchestrator.reports.terminal import run_text
-from orchestrator.run.falling_behind import FallingBehind
+from orchestrator.watch.falling_behind import FallingBehind
 from tests.support.folders import START_NS, analysis_of, codes, judged, record
 from tests.support.plans import plan_of
 from tests.support.queues import arrivals_s, batching, heavy_tailed, slotted

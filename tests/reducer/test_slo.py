@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from orchestrator.reducer import intervals
-from orchestrator.reducer.percentiles import Samples
+from orchestrator.columns.percentiles import Samples
+from orchestrator.judge import intervals
 from orchestrator.reports.terminal import run_text
 from tests.support.folders import judged, record, summary_of
 from tests.support.queues import mm1

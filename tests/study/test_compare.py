@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from orchestrator.cli.main import _dispatch
-from orchestrator.reducer.percentiles import Samples, distribution
-from orchestrator.reducer.summary import Headline, Intervals
+from orchestrator.columns.percentiles import Samples, distribution
 from orchestrator.reports.comparison import conclusion
 from orchestrator.reports.exports import as_markdown
 from orchestrator.store.folder import Folder
+from orchestrator.store.summary import Headline, Intervals
 from orchestrator.study.compare import baselines_for, compare
 from orchestrator.study.outcomes import (
     Measure,

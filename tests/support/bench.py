@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 
 from orchestrator.reducer.reduce import analyse, reduce_run
-from orchestrator.reducer.sources import write_requests
 from orchestrator.reducer.summarise import summarise
 from orchestrator.reports.series import publish_series
 from orchestrator.scenario.secrets import masked
 from orchestrator.store.manifest import MANIFEST
+from orchestrator.store.sources import write_requests
 from orchestrator.study.series import Bench
 from tests.support.folders import START_NS, manifest_of, record
 from tests.support.queues import arrivals_s

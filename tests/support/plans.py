@@ -2,12 +2,12 @@
 
 import msgspec
 
+from orchestrator.plan.feed import Feed
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.size import size_of
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.read import build, read_settings
-from orchestrator.workload.feed import Feed
-from orchestrator.workload.plan import Plan
-from orchestrator.workload.size import size_of
 from workers.model.session import Session
 
 

@@ -5,8 +5,8 @@ from collections import deque
 
 import numpy as np
 
-from orchestrator.reducer import intervals
-from orchestrator.reducer.percentiles import Samples
+from orchestrator.columns.percentiles import Samples
+from orchestrator.judge import intervals
 
 
 def interval_of(latencies, percent):

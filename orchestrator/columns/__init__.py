@@ -1,0 +1,1 @@
+"""Records as arrays of numbers, with exact percentiles in bounded memory."""

@@ -1,0 +1,189 @@
+"""The map step: a table of records becomes rows of numbers, and a digest of what is left over.
+
+Chunk times are hundreds of times as many as requests, so of those only counts are kept. Digests
+merge exactly, in any order.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from orchestrator.columns.chunks import Chunks, added
+from orchestrator.columns.percentiles import Floats, Histogram, Ints
+from orchestrator.columns.rows import DELIVERING, STREAMING, Columns, Labels, Rows, or_zero
+from orchestrator.store.summary import ErrorKind
+
+SLOWEST = 10
+_MOST_MESSAGES = 100  # of each kind of failure
+_TIMES = ("due", "ready", "started", "sent", "first_token", "first_answer", "last_token", "end")
+_TOKENS = (
+    "input",
+    "output",
+    "cached",
+    "reasoning",
+    "planned_input",
+    "planned_output",
+    "ideal_cached",
+)
+_NUMBERS = ("request_index", "client", "http_status", "stage", "turn", "retries", "refusals")
+_LABELS = (
+    "status",
+    "token_count_source",
+    "clock",
+    "url",
+    "peer",
+    "header_value",
+    "dataset",
+    "session_status",
+    "canary",
+)
+_OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)
+
+Failure = tuple[str, int]  # a status, and an HTTP status or 0
+
+
+class Setting(NamedTuple):
+    start_ns: int
+    window_s: tuple[float, float]
+    closed_loop: bool
+    labels: Labels
+
+
+class SlowRequest(NamedTuple):
+    e2e_from_due_ms: float
+    request_id: str
+    trace_id: str | None
+    chunks_ms: Floats  # from the due time
+
+
+@dataclass(frozen=True)
+class Digest:
+    itl: Histogram = field(default_factory=Histogram)
+    respaced_itl: Histogram = field(default_factory=Histogram)  # see chunks.py
+    respaced_gaps: int = 0  # how many that changed
+    token_bins: Floats = field(default_factory=lambda: np.zeros(0))
+    slowest: list[SlowRequest] = field(default_factory=list)  # and then the slowest traced ones
+    failures: Counter[Failure] = field(default_factory=Counter)
+    messages: dict[Failure, Counter[str]] = field(default_factory=dict)  # the commonest
+
+    def plus(self, other: "Digest") -> "Digest":
+        slowest = sorted(self.slowest + other.slowest, key=lambda slow: -slow.e2e_from_due_ms)
+        messages = dict(self.messages)
+        for failure, more in other.messages.items():
+            both = messages.get(failure, Counter()) + more
+            messages[failure] = Counter(dict(both.most_common(_MOST_MESSAGES)))
+        return Digest(
+            self.itl.plus(other.itl),
+            self.respaced_itl.plus(other.respaced_itl),
+            self.respaced_gaps + other.respaced_gaps,
+            added(self.token_bins, other.token_bins),
+            slowest[:SLOWEST] + [slow for slow in slowest[SLOWEST:] if slow.trace_id][:SLOWEST],
+            self.failures + other.failures,
+            messages,
+        )
+
+    def errors(self) -> list[ErrorKind]:
+        """The commonest first, each with its commonest message."""
+        found = []
+        for (status, code), count in sorted(self.failures.items(), key=_commonest):
+            said = sorted(self.messages.get((status, code), Counter()).items(), key=_commonest)
+            found.append(ErrorKind(status, code or None, count, said[0][0] if said else ""))
+        return found
+
+
+def _commonest(counted: tuple[Any, int]) -> tuple[int, Any]:
+    return -counted[1], counted[0]
+
+
+class Piece(NamedTuple):
+    requests: Columns
+    choices: Columns  # a row for each TPOT, of which a request may have several
+    digest: Digest
+
+
+def digest(table: pa.Table, setting: Setting) -> Piece:
+    columns: Columns = {name: table[name].fill_null(-1).to_numpy() for name in _NUMBERS}
+    columns |= {name: setting.labels.coded(name, table[name]) for name in _LABELS}
+    columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
+    columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
+    columns["warmup"] = table["warmup"].to_numpy()
+    columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6
+    columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in ("session", "session_wait")}
+    columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()
+    rows = Rows(columns.__getitem__, setting.labels, setting.closed_loop)
+
+    chunks = Chunks(table)
+    columns["chunks"] = chunks.counts
+    columns["ttft_slack"] = chunks.slack_ms(np.zeros_like(chunks.counts))
+    columns["first_answer_slack"] = chunks.slack_ms(chunks.before_answer)
+    columns["e2e_slack"] = chunks.slack_ms(chunks.counts - 1)
+    delivered = or_zero(rows.output_tokens) * rows.where("status", *DELIVERING)
+    token_bins, columns["window_tokens"] = chunks.tokens_over_time(
+        delivered, rows.sent_s, rows.last_token_s, setting.window_s
+    )
+    seen = respaced = _paces(chunks, chunks.offsets_ns, rows)
+    if (respaced_ns := chunks.respaced_ns()) is not chunks.offsets_ns:
+        respaced = _paces(chunks, respaced_ns, rows)
+    choices = {name: columns[name][seen.tpot_rows] for name in _OF_A_CHOICE}
+    for prefix, paces in {"": seen, "respaced_": respaced}.items():
+        columns[f"{prefix}max_itl"], choices[f"{prefix}tpot"] = paces.max_itl_ms, paces.tpot_ms
+        columns[f"{prefix}tpot"] = np.full(len(table), np.nan)  # that of the slowest choice
+        np.fmax.at(columns[f"{prefix}tpot"], paces.tpot_rows, paces.tpot_ms)
+
+    changed = 0 if respaced is seen else int((seen.gaps_ns != respaced.gaps_ns).sum())
+    slowest, failures = _slowest(table, rows), _failures(table, rows)
+    rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
+    return Piece(_by_due_time(columns), _by_due_time(choices), rest)
+
+
+class _Paces(NamedTuple):
+    gaps_ns: Ints
+    itl: Histogram
+    max_itl_ms: Floats
+    tpot_rows: Ints
+    tpot_ms: Floats
+
+
+def _paces(chunks: Chunks, offsets_ns: Ints, rows: Rows) -> _Paces:
+    gaps_ns = chunks.gaps_ns(offsets_ns)
+    kept_ns = chunks.of_rows(
+        gaps_ns, rows.measured & rows.where("status", *STREAMING) & ~rows.is_canary
+    )
+    tpots = chunks.tpots_ms(offsets_ns, rows.output_tokens, rows.reasoning_tokens)
+    return _Paces(kept_ns, Histogram.of(kept_ns), chunks.longest_ms(gaps_ns), *tpots)
+
+
+def _slowest(table: pa.Table, rows: Rows) -> list[SlowRequest]:
+    took_ms = rows.latency("e2e_from_due")
+    ranked = np.argsort(-took_ms)[: np.count_nonzero(~np.isnan(took_ms))]
+    traced = ranked[SLOWEST:][table["trace_id"].is_valid().to_numpy()[ranked[SLOWEST:]]]
+    found = []
+    for row in [*ranked[:SLOWEST], *traced[:SLOWEST]]:
+        offsets_ns = table["chunk_offset_ns"][row].values.to_numpy()
+        chunks_ms = (offsets_ns + rows["sent_ns"][row] - rows["due_ns"][row]) / 1e6
+        ids = table["request_id"][row].as_py(), table["trace_id"][row].as_py()
+        found.append(SlowRequest(float(took_ms[row]), *ids, chunks_ms))
+    return found
+
+
+def _failures(table: pa.Table, rows: Rows) -> tuple[Counter[Failure], dict[Failure, Counter[str]]]:
+    counts, messages = Counter[Failure](), dict[Failure, Counter[str]]()
+    failed = table.select(["status", "http_status", "error"]).filter(rows.failed)
+    for status, http_status, message in zip(*failed.to_pydict().values(), strict=True):
+        counts[failure := (status, http_status or 0)] += 1
+        if message is not None:
+            messages.setdefault(failure, Counter())[message] += 1
+    return counts, messages
+
+
+def _by_due_time(columns: Columns) -> Columns:
+    order = np.argsort(columns["due_ns"], kind="stable")
+    return {name: values[order] for name, values in columns.items()}
+
+
+def _floats(column: pa.ChunkedArray) -> Floats:
+    return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())

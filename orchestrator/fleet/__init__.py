@@ -1,0 +1,1 @@
+"""Starts the clients, supplies them with the plan, and collects their records."""

@@ -1,0 +1,1 @@
+"""From a run's figures to its verdict. It reads no file and no clock."""

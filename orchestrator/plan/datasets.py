@@ -1,0 +1,124 @@
+"""Loads the scenario's dataset, or each one of its mix, ready for planning."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cache
+
+from msgspec.structs import replace
+
+from orchestrator.console import counted, waiting
+from orchestrator.errors import InputError
+from orchestrator.prompts.agent import Agents
+from orchestrator.prompts.corpora import is_exact, random_corpus, single_token_words, text_corpus
+from orchestrator.prompts.generated import Generated
+from orchestrator.prompts.media import Attachments
+from orchestrator.prompts.tokenizer import Tokenizer
+from orchestrator.readers.reading import Reading
+from orchestrator.readers.recorded import Recorded
+from orchestrator.readers.rows import read_text
+from orchestrator.scenario.schema import Scenario, Source, Tenant
+from orchestrator.scenario.secrets import mask_url
+from workers.dialects import DIALECTS
+from workers.model.assignment import Sender
+from workers.model.corpus import Corpus
+
+_MOST_TEXT_CHARS = 2_000_000
+
+
+@dataclass
+class Dataset:
+    name: str | None  # within a mix
+    source: Source
+    sessions: Generated | Recorded
+    attachments: Attachments
+    weight: float = 1
+    model: str | None = None
+    corpus: Corpus | None = None
+    exact: bool = False  # its prompts are generated, and have just the length planned
+    notes: list[str] = field(default_factory=list)
+    plain_text: bool = True  # a request is one prompt, whose tokens the server counts once
+
+    @property
+    def kind(self) -> str:
+        if self.source.kind or self.source.generated:
+            return self.source.kind or "random"
+        timed = self.sessions.timestamps_s is not None
+        return (
+            "trace" if timed or self.corpus else "sessions" if self.sessions.has_pauses else "file"
+        )
+
+    def sender(self, model: str | None, salt: str) -> Sender:
+        salt = f"{salt}/{self.name}"
+        corpus = self.corpus and replace(self.corpus, salt=salt)
+        return Sender(self.name, model, corpus, self.attachments.stocks, salt)
+
+    @property
+    def shared_tokens(self) -> int | None:
+        """How much of a first prompt others also have, where the plan decides that."""
+        plain = self.source.generated and not (self.sessions.has_pauses or self.attachments.stocks)
+        return self.source.prefix_tokens if plain and self.plain_text else None
+
+    def reuse_note(self, sessions: int) -> str | None:
+        rows = self.sessions.rows
+        if rows is None or sessions <= rows:
+            return None
+        title = f"The dataset {self.name}" if self.name else "The dataset"
+        times = f"{sessions / rows:.1f} times over"
+        note = f"{title} has {counted(rows, 'row')}, so it is reused ({times})."
+        risk = " Repeats may hit the server's prefix cache; dataset.cache_bust=true prevents that."
+        return (
+            note
+            if self.source.cache_bust or self.corpus or self.sessions.has_pauses
+            else note + risk
+        )
+
+
+@waiting("Reading the dataset")
+def load_datasets(
+    scenario: Scenario, tokenizer: Callable[[], Tokenizer], context: int | None
+) -> list[Dataset]:
+    """The tokenizer is loaded only if a dataset calls for it."""
+    words = cache(lambda: single_token_words(tokenizer()))
+    dialect, seed = DIALECTS[scenario.target.api], scenario.seed
+    datasets = []
+    for name, source in scenario.dataset.sources.items():
+        notes: list[str] = []
+        corpus = None
+        sessions: Generated | Recorded
+        if source.kind == "agent":
+            sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
+        elif source.generated:
+            sessions = Generated(source, seed, name, dialect)
+            if context and sessions.longest > context and dialect.talks:
+                notes.append(
+                    f"A request comes to about {sessions.longest:,} tokens, and the model's context is "
+                    f"{context:,}, so the server may refuse it. Lower dataset.input_tokens."
+                )
+            if source.kind == "sonnet":
+                text = source.path and _read_prose(source, notes)
+                corpus = text_corpus(words(), tokenizer(), text)
+            elif not dialect.uploads:
+                corpus = random_corpus(words())
+        else:
+            sessions = Recorded(Reading(scenario, name, tokenizer, context), seed, name, tokenizer)
+            notes += sessions.notes
+            corpus = random_corpus(words()) if sessions.needs_corpus else None
+
+        attachments = Attachments(source, seed, name, uploads=dialect.uploads)
+        dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
+        dataset.plain_text = "documents" not in dialect.takes
+        if isinstance(source, Tenant):
+            dataset.weight, dataset.model = source.weight, source.model
+        if corpus is not None:
+            dataset.exact = is_exact(corpus, tokenizer())
+            if tokenizer().exact and not dataset.exact:
+                notes.append(f"Prompt lengths are approximate: {tokenizer()} joins across spaces.")
+        datasets.append(dataset)
+    return datasets
+
+
+def _read_prose(source: Source, notes: list[str]) -> str:
+    text = read_text(source.path or "", source.encoding, _MOST_TEXT_CHARS, notes)
+    if len(text.split(" ")) < 2 or text.isspace():
+        raise InputError(f"{mask_url(source.path or '')} has no words to make sonnet prompts from.")
+    return text

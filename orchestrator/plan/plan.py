@@ -1,0 +1,242 @@
+"""The plan: session c as a function of the scenario and c, whatever the number of clients.
+
+It is laid out in frames of `BLOCK` sessions. A frame follows from the seed, its number and a
+few running totals, and only those totals are kept, so a plan of any length takes the same memory.
+
+Sessions are dealt to URLs in rounds, and each round starts at a random one. So all get equal
+shares, and none keeps meeting the same client or the same rows of a file. Where rows repeat or
+follow a pattern, as a file's may, the rounds over clients start at random too.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from orchestrator.console import counted
+from orchestrator.errors import InputError
+from orchestrator.plan import schedule
+from orchestrator.plan.datasets import Dataset
+from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator
+from orchestrator.prompts.graphs import resumed
+from orchestrator.scenario.schema import MOST_REQUESTS, Scenario
+from workers.model.session import Session
+
+Ints = NDArray[np.int64]
+DEFAULT_DURATION_S = 30.0
+_PEAK_S = 3
+_LONGEST_GAP_S = 3600
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_FRAMES_KEPT = 128  # the clients of a closed loop drift apart, and each needs its own
+NEVER_NS = 2**62
+
+
+@dataclass(frozen=True)
+class _Totals:
+    """What the frames before this one have used."""
+
+    arrival: float
+    requests: int
+    positions: tuple[int, ...]  # in each dataset
+
+
+@dataclass(frozen=True)
+class Frame:
+    due_ns: Ints  # all 0 in a closed loop
+    dataset: Ints
+    position: Ints
+    first_index: Ints
+    steps: Ints
+    skipped: Ints  # the steps before those, of a session that is joined part-way
+
+
+class Plan:
+    def __init__(self, scenario: Scenario, datasets: list[Dataset]) -> None:
+        load = self.load = scenario.load
+        self.datasets = datasets
+        self._seed, self._salt = scenario.seed, scenario.dataset.salt
+        paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
+        driven = paced or load.stages or (load.concurrency is not None and load.speedup is None)
+        replayed = not driven and len(datasets) == 1
+        self.trace_s = datasets[0].sessions.timestamps_s if replayed else None
+        self.has_pauses = any(dataset.sessions.has_pauses for dataset in datasets)
+        self.notes: list[str] = []
+        if self.trace_s is not None:
+            self.trace_s = self._shortened(self.trace_s)
+        if load.speedup is not None and self.trace_s is None and not self.has_pauses:
+            raise InputError(
+                "load.speedup is for replaying one trace on its own timestamps, with no load.rate, "
+                "load.stages or dataset.mix."
+            )
+        self.closed_loop = not paced and self.trace_s is None
+        self.cap = None if self.closed_loop else load.concurrency
+        level = load.rate or load.concurrency or 1
+        self.stages = [] if self.trace_s is not None else schedule.stages_of(load, level)
+
+        self.duration_s = load.length_s
+        self.requests = load.requests
+        rows = datasets[0].sessions.rows
+        if self.duration_s is None and self.requests is None and self.trace_s is None:
+            if rows is not None and len(datasets) == 1:
+                self.requests = round(rows * datasets[0].sessions.mean_steps)
+            else:
+                self.duration_s = DEFAULT_DURATION_S
+        self.stop_s = None if self.duration_s is None else load.warmup + self.duration_s
+        uncounted = not self.closed_loop and not self.requests
+        if uncounted and self.stages and self.peak * (self.duration_s or 0) > MOST_REQUESTS:
+            limit = f"the limit of {MOST_REQUESTS:,} requests"
+            raise InputError(f"the plan is past {limit}; lower load.rate or load.duration.")
+
+        # A steady number of sessions would otherwise all be at their first, shortest step together.
+        endless = self.duration_s is not None and self.requests is None
+        steady = endless or all(dataset.sessions.rows is None for dataset in datasets)
+        self._joined = (
+            int(self.stages[0].first) if self.closed_loop and steady and self.peak > 1 else 0
+        )
+        self._luck = by_position(self._seed, "pause", lambda rng: rng.integers(1000, size=BLOCK))
+        self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
+        self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
+        self._totals = [_Totals(0.0, 0, (0,) * len(datasets))]
+        self.frame = lru_cache(maxsize=_FRAMES_KEPT)(self._lay_out)
+        share = load.cancel.fraction
+        self._cancelled = by_position(self._seed, "cancel", lambda rng: rng.random(BLOCK) < share)
+        self._canary = by_position(
+            self._seed, "canary", lambda rng: rng.random(BLOCK) < load.canaries
+        )
+        self._urls = len(scenario.target.urls) or (
+            1 if scenario.serve.routed else scenario.serve.replicas
+        )
+        self._first_url = by_position(self._seed, "url", any_numbers)
+        from_files = any(dataset.sessions.rows for dataset in datasets)
+        self._first_client = by_position(self._seed, "client", any_numbers) if from_files else None
+
+    def _shortened(self, times_s: NDArray[np.float64]) -> NDArray[np.float64]:
+        gaps_s = np.diff(times_s, prepend=0)
+        if self.load.max_pause is not None:
+            return np.minimum(gaps_s, self.load.max_pause * (self.load.speedup or 1)).cumsum()
+        if not (self.has_pauses and (long := gaps_s > _LONGEST_GAP_S).any()):
+            return times_s
+        told = (
+            f"Left out {counted(long.sum(), 'gap')} of over an hour between the starts of sessions"
+        )
+        self.notes.append(f"{told}; load.max_pause sets another limit.")
+        return np.where(long, 0, gaps_s).cumsum()
+
+    @cached_property
+    def peak(self) -> float:
+        """The highest concurrency of a closed loop, or rate of an open one over a few seconds."""
+        if self.trace_s is not None:
+            times_s = self.trace_s / (self.load.speedup or 1)
+            times_s = times_s[times_s < (self.stop_s or math.inf)]
+            span_s = min(_PEAK_S, max(1.0, float(times_s[-1])))
+            within = np.searchsorted(times_s, times_s + span_s) - np.arange(len(times_s))
+            return float(within.max()) / span_s
+        return max(max(stage.first, stage.last) for stage in self.stages)
+
+    @property
+    def slots(self) -> int | None:
+        """The fixed number of slots, if there is one."""
+        return self.cap or (int(self.peak) if self.closed_loop and not self.load.stages else None)
+
+    def numbers(self, client: int, clients: int) -> Iterator[int]:
+        """The sessions of one client: one of every N.
+
+        Where the slots do not divide evenly, they go by slot instead, so that a client with more
+        slots gets more of the work, and the load stays whole to the end.
+        """
+        width = self._round_size(clients)
+        for round_ in count():
+            first = self._first_client(round_) if self._first_client else 0
+            places = sorted((first + slot) % width for slot in range(client, width, clients))
+            yield from (round_ * width + place for place in places)
+
+    def _round_size(self, clients: int) -> int:
+        return self.slots if self.slots and self.slots % clients else clients
+
+    def owners(self, numbers: Ints, clients: int) -> Ints:
+        width = self._round_size(clients)
+        if self._first_client and width > 1:
+            numbers = numbers - np.fromiter(map(self._first_client, numbers // width), int)
+        return numbers % width % clients
+
+    def due_by(self, elapsed_s: float, block: int) -> tuple[int, int]:
+        """How many sessions of an open loop have fallen due, and the block to go on from."""
+        while (due := int(np.searchsorted(self.frame(block).due_ns, elapsed_s * 1e9))) == BLOCK:
+            block += 1
+        return block * BLOCK + due, block
+
+    def session(self, number: int) -> Session:
+        frame, at = self.frame(number // BLOCK), number % BLOCK
+        which, first_index = int(frame.dataset[at]), int(frame.first_index[at])
+        dataset = self.datasets[which]
+        salt = self._salt if dataset.source.cache_bust else None
+        position, skipped, load = int(frame.position[at]), int(frame.skipped[at]), self.load
+        steps = dataset.sessions.session(position, salt)
+        length = len(steps)
+        steps[0].parts += dataset.attachments.at(position)
+        for step in steps if length > 1 or steps[0].pause_s else ():
+            recorded_s = min(
+                step.pause_s / (load.speedup or 1),
+                math.inf if load.max_pause is None else load.max_pause,
+            )
+            step.pause_s = recorded_s if step.pause_s or not step.after else load.think_time
+        if skipped:
+            steps = resumed(steps, skipped, number, self._luck(number) / 1000)
+        for index, step in (
+            enumerate(steps, first_index) if load.cancel.fraction or load.canaries else ()
+        ):
+            step.canary = bool(self._canary(index))
+            step.cancel = bool(self._cancelled(index)) and not step.canary
+        due_ns = None if self.closed_loop else int(frame.due_ns[at])
+        url = (number + self._first_url(number // self._urls)) % self._urls if self._urls > 1 else 0
+        return Session(number, first_index, due_ns, steps, which, url, skipped, length)
+
+    def reuse_notes(self, positions: list[int]) -> list[str]:
+        notes = [d.reuse_note(used) for d, used in zip(self.datasets, positions, strict=True)]
+        return [note for note in notes if note]
+
+    def expected_positions(self, sessions: int) -> list[int]:
+        return [round(sessions * weight) for weight in self._weights]
+
+    def _lay_out(self, block: int) -> Frame:
+        while len(self._totals) <= block:
+            self.frame(len(self._totals) - 1)
+        before = self._totals[block]
+        dataset = np.zeros(BLOCK, np.int64)
+        if len(self.datasets) > 1:
+            rng = generator(self._seed, "mix", block)
+            dataset = rng.choice(len(self.datasets), BLOCK, p=self._weights)
+        position, steps, positions = np.empty_like(dataset), np.empty_like(dataset), []
+        for which, start in enumerate(before.positions):
+            chosen = np.flatnonzero(dataset == which)
+            position[chosen] = start + np.arange(len(chosen))
+            steps[chosen] = self.datasets[which].sessions.step_counts(position[chosen])
+            positions.append(start + len(chosen))
+
+        numbers = block * BLOCK + np.arange(BLOCK)
+        joins = np.array([each.sessions.has_pauses for each in self.datasets])[dataset]
+        progress = (numbers + 0.5) * _GOLDEN % 1  # evenly spread over any number of slots
+        skipped = (progress * steps * (joins & (numbers < self._joined))).astype(np.int64)
+        steps -= skipped
+
+        arrival, due_s = before.arrival, np.zeros(BLOCK)
+        if self.trace_s is not None:
+            times_s = self.trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
+            due_s = np.pad(times_s, (0, BLOCK - len(times_s)), constant_values=np.inf)
+        elif not self.closed_loop:
+            # The rate counts requests, so sessions start that many times less often.
+            gaps = schedule.unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
+            ends = before.arrival + gaps.cumsum() * self.mean_steps
+            due_s = schedule.due_s(self.stages, np.concatenate([[before.arrival], ends[:-1]]))
+            arrival = float(ends[-1])
+        if len(self._totals) == block + 1:
+            requests = before.requests + int(steps.sum())
+            self._totals.append(_Totals(arrival, requests, tuple(positions)))
+        due_ns = np.minimum(due_s * 1e9, NEVER_NS).round().astype(np.int64)
+        return Frame(
+            due_ns, dataset, position, before.requests + steps.cumsum() - steps, steps, skipped
+        )

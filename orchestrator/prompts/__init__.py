@@ -1,0 +1,1 @@
+"""Generated content: text of exact lengths, agents' sessions, images and sounds."""

@@ -1,0 +1,90 @@
+"""What becomes of prompts that are too long for the model: `dataset.too_long`."""
+
+from collections import Counter
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from orchestrator.console import counted
+from orchestrator.prompts.generated import MESSAGE_TOKENS, TEMPLATE_TOKENS
+from orchestrator.prompts.graphs import only
+from orchestrator.readers.entry import Entry
+from workers.dialects.query import text_of
+from workers.model.corpus import Blocks, Passage
+from workers.model.session import Part, Step
+
+
+class Fitting:
+    def __init__(self, limit: int | None, policy: str, count: Callable[[str], int]) -> None:
+        self.longest = 0  # the most tokens that any request could come to
+        self._limit, self._policy, self._count = limit, policy, count
+        self._changed = Counter[str]()
+
+    def fitted(self, entry: Entry, usual_output: int) -> Entry | None:
+        """Without each step that does not fit, and all that wait for it."""
+        sizes = self._sizes(entry, usual_output, lambda text: len(text.encode(errors="replace")))
+        self.longest = max(self.longest, *sizes)
+        if self._limit is None or max(sizes) <= self._limit:
+            return entry
+        gone = set[int]()
+        for place, size in enumerate(self._sizes(entry, usual_output, self._count)):
+            step, excess = entry.steps[place], size - self._limit
+            if self._policy == "send":
+                self._changed["sent"] += excess > 0
+            elif gone.intersection(step.after):
+                gone.add(place)
+            elif excess > 0 and self._policy == "truncate" and _truncate(step, excess, self._count):
+                self._changed["cut"] += 1
+            elif excess > 0:
+                gone.add(place)
+        self._changed["left out"] += len(gone)
+        kept = [place for place in range(len(entry.steps)) if place not in gone]
+        entry.steps, entry.replies = only(entry.steps, kept), [entry.replies[p] for p in kept]
+        return entry if kept else None
+
+    def notes(self, key: str) -> list[str]:
+        fates = {
+            "left out": f"left out, with any that follow. {key}.too_long=truncate cuts them instead",
+            "cut": "cut at the end, to fit",
+            "sent": "sent all the same",
+        }
+        return [
+            f"The model's context of {self._limit:,} tokens is too short for "
+            f"{counted(count, 'request')}: {fates[fate]}."
+            for fate, count in self._changed.items()
+            if count
+        ]
+
+    def _sizes(self, entry: Entry, usual_output: int, count: Callable[[str], int]) -> list[int]:
+        sizes: list[int] = []
+        for step, reply in zip(entry.steps, entry.replies, strict=True):
+            texts = [text_of(message.get("content")) for message in step.messages()]
+            own = (step.input_tokens or 0) if step.generated else sum(map(count, texts))
+            output = usual_output or step.output_tokens or count(reply or "")
+            before = TEMPLATE_TOKENS if step.continues is None else sizes[step.continues]
+            sizes.append(before + own + output + MESSAGE_TOKENS * (len(texts) or 1))
+        return sizes
+
+
+def _truncate(step: Step, excess: int, count: Callable[[str], int]) -> bool:
+    """Shorten a generated or plain prompt that stands alone."""
+    if step.continues is not None:
+        return False
+    if len(step.parts) == 1 and isinstance(text := step.parts[0], str):
+        tokens = count(text)
+        step.parts, step.input_tokens = (
+            [text[: max(0, int(0.98 * len(text) * (1 - excess / tokens)))]],
+            None,
+        )
+        return bool(step.parts[0])
+    tokens = step.input_tokens or 0
+    if not step.generated or excess >= tokens:
+        return False
+    left, parts = tokens - excess, list[Part]()
+    for part in step.parts:
+        if isinstance(part, Passage | Blocks) and left > 0:
+            parts.append(replace(part, tokens=min(part.tokens, left)))
+            left -= part.tokens
+    step.parts, step.input_tokens = parts, tokens - excess
+    step.shared = step.shared and min(1, step.shared * tokens / step.input_tokens)
+    return True

@@ -1,0 +1,128 @@
+"""What a row's columns may be called, and which of them holds what."""
+
+import re
+from functools import lru_cache
+from typing import Any
+
+from orchestrator.readers.cells import is_blank
+from orchestrator.scenario.schema import Fields
+from workers.model.target import Json
+
+# In order of preference. Case, spaces and punctuation do not count.
+_SPELLINGS = {
+    "prompt": "prompt question instruction text query problem text_input user_prompt user_message "
+    "user_input input_text prompt_text prompts input inputs user human problem_statement texts",
+    "system": "system_prompt system system_message system_instruction",
+    "messages": "messages conversations conversation turns contents dialogue dialog chat",
+    "input_tokens": "planned_input_tokens input_tokens tok_input_length input_length input_len "
+    "context_tokens request_tokens input_tokens_total prompt_tokens prompt_len prompt_length "
+    "num_prefill_tokens num_prompt_tokens prompt_tokens_count isl",
+    "output_tokens": "output_tokens tok_output_length output_length output_len max_completion_tokens "
+    "max_tokens max_output_tokens generated_tokens response_tokens planned_output_tokens "
+    "completion_tokens num_decode_tokens max_new_tokens output_tokens_count osl",
+    "timestamp": "timestamp due_ns arrival_time arrived_at timestamp_ms arrival_ms timestamp_s",
+    "session": "session_id conversation_id thread_id session",
+    "image": "image images image_url image_urls image_path image_paths image_file image_files "
+    "decoded_image img",
+    "audio": "audio audios audio_url audio_path audio_file audio_files audio_filepath",
+    "answer": "",
+    "context": "context contexts passage article document background",
+    "options": "choices options",
+    "documents": "documents passages docs texts",
+    "delay": "delay delay_ms think_time_ms delay_s think_time",
+    "tools": "tools functions function",
+}
+_ANSWER = re.compile(
+    r"answer|output|response|completion|solution|reply|assistant|chosen|rejected|target|label|"
+    r"reference|gold|truth|expected|summary|highlights|explanation|rationale|reasoning|result|"
+    r"^(gpt|bot|cot)"
+)
+_LABEL = re.compile(
+    r"(id|uuid|url|name|type|category|source|model|date|time|language|tags?|topic|notes?)$"
+)
+_LOAD = re.compile(
+    r"image|img|photo|picture|video|audio|speech|session|thread|delay|thinktime|pause|context|"
+    r"history|passage|document|attachment|prefix|tools|functions|lora"
+)
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def cells_of(row: Json) -> Json:
+    return {plain(name): value for name, value in row.items() if not is_blank(value)}
+
+
+class Columns:
+    def __init__(self, fields: Fields) -> None:
+        self._given = {field: name for field, name in vars(fields).items() if name}
+        self.names = {field: list(map(plain, names.split())) for field, names in _SPELLINGS.items()}
+        self.names |= {field: [plain(name)] for field, name in self._given.items()}
+        self._given = {field: name for field, name in self._given.items() if name != "none"}
+        if fields.prompt:  # the user has said what the prompt is
+            self.names |= {"context": [], "options": []} | (
+                {} if fields.messages else {"messages": []}
+            )
+        self._find = lru_cache(256)(self._columns_among)
+
+    def flattened(self, row: Json) -> Json:
+        """With the nested values that a dotted name asks for, like data.question or turns.0."""
+        for name in self._given.values():
+            if "." in name and name not in row:
+                row = row | {name: _at(row, name.split("."))}
+        ids = self._given.get("hash_ids")
+        return row | {"hash_ids": row.get(ids)} if ids else row
+
+    def among(self, cells: Json) -> dict[str, str]:
+        """The column of each field that has one."""
+        return self._find(tuple(cells))
+
+    def _columns_among(self, columns: tuple[str, ...]) -> dict[str, str]:
+        found = {f: next((n for n in names if n in columns), "") for f, names in self.names.items()}
+        return {field: column for field, column in found.items() if column}
+
+    def holds_requests(self, names: list[str]) -> bool:
+        has = self._find(tuple(map(plain, names))).keys()
+        lengths = "input_tokens" in has and bool(has & {"timestamp", "output_tokens", "session"})
+        return bool(has & {"prompt", "messages", "audio"}) or lengths
+
+    def missing(self, row: Json) -> tuple[str, str] | None:
+        """A field that the user named, and its name, if the row has no such column."""
+        has = {plain(name) for name, value in row.items() if value is not None or "." not in name}
+        return next(((f, name) for f, name in self._given.items() if plain(name) not in has), None)
+
+
+def _at(value: Any, path: list[str]) -> Any:
+    for name in path:
+        if isinstance(value, list) and name.isdigit() and int(name) < len(value):
+            value = value[int(name)]
+        else:
+            value = value.get(name) if isinstance(value, dict) else None
+    return value
+
+
+def likely_prompts(row: Json, prefix: str = "") -> list[str]:
+    """The names of the texts that could be its prompt, the longest first. None is an answer."""
+    found: dict[str, int] = {}
+    for name, value in row.items():
+        if is_answer(name):
+            continue
+        if isinstance(value, dict) and prefix.count(".") < 3:
+            found |= dict.fromkeys(likely_prompts(value, f"{prefix}{name}."), 1)
+        elif (
+            isinstance(value, str)
+            and re.search(r"[^\W\d]", value)
+            and not _LABEL.search(plain(name))
+        ):
+            found[prefix + name] = len(value)
+    return sorted(found, key=lambda name: -found[name])
+
+
+def is_answer(name: str) -> bool:
+    return bool(_ANSWER.search(plain(name)))
+
+
+def changes_the_load(column: str) -> bool:
+    return bool(_LOAD.search(column)) and not column.endswith(("tokens", "count", "len", "length"))

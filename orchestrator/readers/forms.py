@@ -1,0 +1,334 @@
+"""Recognises the form of a dataset's row, and reads it as a session or as a call within one."""
+
+import json
+import re
+from typing import Any
+
+from orchestrator.console import first_of
+from orchestrator.readers import chats
+from orchestrator.readers.attached import attach
+from orchestrator.readers.cells import from_json, list_in, token_count
+from orchestrator.readers.entry import Call, Entry, Found
+from orchestrator.readers.field_names import (
+    Columns,
+    cells_of,
+    changes_the_load,
+    is_answer,
+    likely_prompts,
+    plain,
+)
+from orchestrator.readers.rows import BadRow
+from orchestrator.readers.traces import dag, otel, weka
+from orchestrator.readers.traces.lengths import Trace, delay_s
+from orchestrator.scenario.schema import Source
+from workers.dialects import Dialect
+from workers.dialects.query import text_of
+from workers.model.session import Step
+from workers.model.target import Json
+
+_REQUEST_FIELDS = ("tool_choice", "parallel_tool_calls", "response_format")
+# As in OpenAI's batches, AIPerf's files, logs and Anthropic's batches.
+_WHOLE_BODIES = ("body", "payload", "request", "params")
+_OURS_TO_SET = {"model", "stream", "streamoptions", "n", "messages", "prompt", "input", "system"}
+_WRITTEN_OUT = ("text", "chat", "chosen", "conversation", "dialogue")  # may hold a whole chat
+_OF_TRACES = {
+    "toolwaitafterms",
+    "tools",
+    "prefixlen",
+    "sessionstatus",
+    "sessionns",
+    "sessionwaitns",
+}
+
+
+class Form:
+    def __init__(
+        self, source: Source, key: str, dialect: Dialect, sample: list[Any], folder: str
+    ) -> None:
+        """`sample` is the first rows, and `folder` is where the media that they name are."""
+        self._source, self._key, self._dialect, self._folder = source, key, dialect, folder
+        self._columns, self._blocks = Columns(source.fields), "blocks" in dialect.takes
+        cells = [cells_of(self._columns.flattened(row)) for row in sample if isinstance(row, dict)]
+        self._trace = Trace(source, key, self._columns, cells)
+        self._weka, self._dag = weka.Weka(source, key), dag.Dag(keep_blocks=self._blocks)
+        self._spans = otel.Spans(key, keep_blocks=self._blocks)
+        self._forms: dict[str, None] = {}  # those met, in words
+        self._unused: dict[str, None] = {}
+        self._named_fields_seen = False
+        self.single_prompt = False  # what the last row was
+
+    @property
+    def described(self) -> str:
+        sizes = [f"blocks of {size} tokens" for size in sorted(self._weka.block_sizes)]
+        return "; ".join([first_of(list(self._forms), 4, ", and "), *sizes, *self._trace.decided])
+
+    @property
+    def unused(self) -> list[str]:
+        """Columns that look as if they should change the load, and that were not used."""
+        return list(self._unused)
+
+    def read(self, row: Any) -> Found:
+        self.single_prompt = False
+        row = {"prompt": row} if isinstance(row, str) else row
+        row = {"messages": row} if isinstance(row, list) and row else row
+        if not isinstance(row, dict):
+            raise BadRow('a row must be an object like {"prompt": "..."}.')
+        if weka.is_trace(row):
+            self._forms["Weka's agent sessions"] = None
+            return [self._weka.read(row)]
+        if otel.has_spans(row):
+            self._forms["OpenTelemetry spans"] = None
+            return self._spans.read(row)
+        if dag.is_session(row):
+            self._forms["AIPerf's scripted sessions"] = None
+            self._dag.add(row)
+            return []
+        return [self._row(self._columns.flattened(row))]
+
+    def finish(self) -> Found:
+        return self._dag.entries()
+
+    def _row(self, row: Json) -> Entry | Call | None:
+        row, body = self._opened(row)
+        if not self._named_fields_seen and (missing := self._columns.missing(row)):
+            raise BadRow(
+                f'no field "{missing[1]}" ({self._key}.fields.{missing[0]}). Found {_listed(row)}.'
+            )
+        self._named_fields_seen = True
+        cells = cells_of(row)
+        found = dict(self._columns.among(cells))
+        values = {field: cells[column] for field, column in found.items()}
+        of_a_run = "duens" in cells  # a record of an earlier run
+        if of_a_run and (cells.get("status") != "ok" or "chunkchoice" in cells):
+            values["output_tokens"] = cells.get("plannedoutputtokens")  # it failed, or had several
+        inputs, outputs = (token_count(f, values.get(f)) for f in ("input_tokens", "output_tokens"))
+
+        entry = self._text(cells, found, values)
+        if entry is None and (inputs is not None or of_a_run):
+            self._forms["lengths, for generated prompts"] = None
+            self._note_unused(row, cells, {*found.values(), *_OF_TRACES})
+            if (
+                self._source.kind == "trace"
+                and "timestamp" not in found
+                and "timingevents" not in cells
+            ):
+                self._trace.time_s(None)
+            return self._trace.read(cells, inputs, outputs) if inputs and outputs != 0 else None
+        if entry is None:
+            return self._guess(row)
+        if not entry.steps:
+            return None
+        if outputs == 0 and not self._source.output_tokens:
+            raise BadRow("the output length is 0; it must be at least 1.")
+        if "tools" in values and (tools := self._tools(found["tools"], values["tools"])):
+            body["tools"] = tools
+        for step in entry.steps:
+            step.output_tokens, step.body = outputs, body or None
+        entry.steps[0].input_tokens = inputs
+        if "answer" in values and len(entry.steps) == 1:
+            entry.replies = [text_of(values["answer"]) or str(values["answer"])]
+        if given := {kind: values[kind] for kind in ("image", "audio") if kind in values}:
+            self._forms[f"with {' and '.join(given).replace('image', 'images')}"] = None
+        attach(entry.steps[0], given, self._folder, raw=self._dialect.uploads)
+        return self._placed(entry, row, cells, found)
+
+    def _placed(self, entry: Entry, row: Json, cells: Json, found: dict[str, str]) -> Entry | Call:
+        """In time, and in its session."""
+        joins = "session" in found and len(entry.steps) == 1
+        if self._source.kind == "trace" or (joins and "timestamp" in found):
+            entry.timestamp_s = self._trace.time_s(cells.get(found.get("timestamp", "")))
+        idle = ("documents",) if joins else ("documents", "delay")
+        used = {column for field, column in found.items() if field not in idle}
+        self._note_unused(
+            row,
+            cells,
+            used | ({found.get("documents", "")} if "documents" in self._dialect.takes else set()),
+        )
+        if not joins:
+            return entry
+        self._forms[f'sessions by "{_name(row, found["session"])}"'] = None
+        call = Call(
+            str(cells[found["session"]]), entry.steps[0], "live" if self.single_prompt else "alone"
+        )
+        call.start_s, call.pause_s, call.reply = (
+            entry.timestamp_s,
+            delay_s(cells, found),
+            entry.replies[0],
+        )
+        return call
+
+    def _note_unused(self, row: Json, cells: Json, used: set[str]) -> None:
+        for column in cells.keys() - used:
+            if changes_the_load(column):
+                self._unused[_name(row, column)] = None
+
+    def _opened(self, row: Json) -> tuple[Json, Json]:
+        """The row with any whole request in it brought to the top, and the fields to send as they are."""
+        for name in _WHOLE_BODIES:
+            inner = from_json(row.get(name))
+            if isinstance(inner, dict) and inner.keys() & {"messages", "prompt", "input"}:
+                ours = _OURS_TO_SET.union(self._columns.names["output_tokens"], ["tools"])
+                body = {key: value for key, value in inner.items() if plain(key) not in ours}
+                return {k: v for k, v in row.items() if k != name} | inner, body
+        body = {
+            name: from_json(row[name])
+            for name in _REQUEST_FIELDS
+            if row.get(name) not in (None, "")
+        }
+        return row, body | (
+            row["extra"] if isinstance(row.get("extra"), dict) and "session_id" in row else {}
+        )
+
+    def _tools(self, column: str, given: Any) -> list[Json]:
+        if column == "function" and not isinstance(from_json(given), dict | list):
+            return []  # a function's code, or its name
+        return chats.tools_of(given, keep_blocks=self._blocks)
+
+    def _text(self, cells: Json, found: dict[str, str], values: Json) -> Entry | None:
+        system, prompt = values.get("system"), values.get("prompt")
+        if self._dialect.uploads:
+            self._forms["sounds"] = None
+            return Entry([Step([])]) if "audio" in values or self._source.audio.seconds else None
+        if "documents" in self._dialect.takes and prompt is not None:
+            return self._ranking(values)
+        if prompt is None and isinstance(cells.get("content"), list):  # one message's parts
+            return self._chat([{"role": "user", "content": cells["content"]}], system)
+        if (given := list_in(values.get("messages"))) is not None:
+            return self._chat(given, system)
+        if (listed := list_in(prompt)) and isinstance(listed[0], dict | list):
+            flat = listed[0] if isinstance(listed[0], list) else listed
+            if isinstance(prompt, list) or all(map(chats.is_message, flat)):
+                return self._chat(listed, system)
+        column = found.get("prompt") or next((name for name in _WRITTEN_OUT if name in cells), "")
+        if column in _WRITTEN_OUT and not self._source.fields.prompt:
+            written = from_json(cells[column])
+            if (
+                messages := chats.transcript(written)
+                if isinstance(written, str)
+                else prompt is None and written
+            ):
+                return self._chat(messages, system) if isinstance(messages, list) else None
+        if prompt is None or (
+            column in ("user", "input") and "input_tokens" in values and " " not in str(prompt)
+        ):
+            return None
+        return self._prompt(self._whole_prompt(cells, found, values), system, cells, found)
+
+    def _whole_prompt(self, cells: Json, found: dict[str, str], values: Json) -> str:
+        """A question follows its context and comes before its options. An instruction comes first."""
+        column, prompt = found["prompt"], values["prompt"]
+        prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+        if not isinstance(prompt, str):
+            raise BadRow(f"the prompt must be text, not {type(prompt).__name__}.")
+        pieces = {column: prompt}
+        if column != "prompt" and self._source.template is None and not self._source.fields.prompt:
+            context = {found["context"]: _lines(values["context"])} if "context" in values else {}
+            pieces = pieces | context if column == "instruction" else context | pieces
+            if column != "input" and isinstance(cells.get("input"), str):
+                pieces["input"] = cells["input"]
+            if "options" in values:
+                pieces[found["options"]] = _lines(values["options"])
+        elif "context" in values and self._source.template is None:
+            pieces = {found["context"]: _lines(values["context"])} | pieces
+        if found.get("context") not in pieces:
+            found.pop("context", None)
+        self._forms[f"prompts from {' and '.join(map(json.dumps, pieces))}"] = None
+        return "\n\n".join(pieces.values())
+
+    def _prompt(self, prompt: str, system: Any, cells: Json, found: dict[str, str]) -> Entry:
+        self.single_prompt = True
+        earlier = list_in(cells.get("history"))
+        if (template := self._source.template) is not None:
+            parts = {"{prompt}": prompt, "{system_prompt}": text_of(system)}
+            prompt = re.sub(r"\{(system_)?prompt\}", lambda match: parts[match[0]], template)
+        elif system or earlier is not None:
+            if earlier is not None:
+                found["history"] = "history"
+            pairs = [
+                dict(zip(("user", "assistant"), p, strict=False)) if isinstance(p, list) else p
+                for p in earlier or ()
+            ]
+            messages = chats.messages_of([*pairs, prompt], keep_blocks=self._blocks)
+            return chats.one_request(_opening(system) + messages)
+        return Entry([Step([prompt])])
+
+    def _chat(self, given: list[Any], system: Any) -> Entry:
+        messages = _opening(system) + chats.messages_of(given, keep_blocks=self._blocks)
+        most, answered = self._source.turns, bool(messages) and messages[-1]["role"] == "assistant"
+        flat = [each for item in given for each in (item if isinstance(item, list) else [item])]
+        as_requests = all(
+            isinstance(each, dict) and each.keys() & {"role", "type"} for each in flat
+        )
+        if most is None and as_requests and not (answered and chats.uses_tools(messages)):
+            self._forms["messages, a request a row"] = None
+            return chats.one_request(messages)
+        unanswered = not as_requests and all(message["role"] != "assistant" for message in messages)
+        entry = chats.conversation(messages, each_question=unanswered)
+        self._forms[
+            "transcripts with tool calls" if entry.recorded_session else "conversations"
+        ] = None
+        return Entry(entry.steps[:most], entry.replies[:most], None, entry.recorded_session)
+
+    def _ranking(self, values: Json) -> Entry:
+        if (documents := list_in(values.get("documents"))) is None:
+            raise BadRow('a row to rerank needs a "query", and a list of "documents".')
+        self._forms["queries and documents"] = None
+        texts = map(text_of, [values["prompt"], *documents])
+        return Entry([Step([{"role": "user", "content": text} for text in texts])])
+
+    def _guess(self, row: Json) -> Entry | Call | None:
+        """A row with no column that we know: one level down there may be some, or only one text."""
+        if self._dialect.uploads:
+            raise BadRow(
+                f"no sound. Found the fields {_listed(row)}; name one with {self._key}.fields.audio=FIELD."
+            )
+        if any(v == [] and plain(k) in self._columns.names["messages"] for k, v in row.items()):
+            return None
+        if self._columns.holds_requests(list(row)):
+            traced = "prompt" not in self._columns.among(dict.fromkeys(map(plain, row)))
+            raise BadRow(
+                "the timestamp or a length is empty." if traced else "the prompt is empty."
+            )
+        inner = {
+            n: v
+            for n, v in row.items()
+            if isinstance(v, dict) and self._columns.holds_requests(list(v))
+        }
+        likely = likely_prompts(row)
+        inner = {name: value for name, value in inner.items() if not is_answer(name)}
+        if len(inner) == 1:
+            (name,) = inner
+            return self._row({k: v for k, v in row.items() if k != name} | inner[name])
+        if (
+            len(likely) == 1
+            and re.fullmatch(r"\w+( \w+)?", likely[0])
+            and " " in row[likely[0]].strip()
+        ):
+            self._forms[f'"{likely[0]}" taken as the prompt ({self._key}.fields.prompt)'] = None
+            return self._row(
+                {k: v for k, v in row.items() if k != likely[0]} | {"prompt": row[likely[0]]}
+            )
+        remedy = f"name one with {self._key}.fields.prompt={likely[0] if likely else 'FIELD'}"
+        raise BadRow(f"no prompt. Found the fields {_listed(row)}; {remedy}.")
+
+
+def _opening(system: Any) -> list[Json]:
+    text = text_of(
+        system.get("parts") if isinstance(system, dict) and "parts" in system else system
+    )
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _lines(value: Any) -> str:
+    value = from_json(value) if isinstance(value, str) and value.startswith("[") else value
+    if isinstance(value, dict):
+        value = value.get("text") or list(value.values())
+    return "\n".join(map(_lines, value)) if isinstance(value, list) else str(value)
+
+
+def _name(row: Json, column: str) -> str:
+    return next(name[:40] for name in row if plain(name) == column)
+
+
+def _listed(row: Json) -> str:
+    return ", ".join(f'"{name[:40]}"' for name in list(row)[:20]) or "none"

@@ -1,0 +1,146 @@
+"""Where a dataset's rows come from: a file, a folder of them, the Hub, or the user's own function."""
+
+from collections.abc import Iterator
+from itertools import chain, groupby
+from typing import Any
+
+from pyarrow import fs
+
+from orchestrator.errors import InputError
+from orchestrator.readers import chats
+from orchestrator.readers.field_names import Columns, cells_of
+from orchestrator.readers.hub import hub_rows
+from orchestrator.readers.own import own_rows
+from orchestrator.readers.rows import DATA_FILE, Row, read_rows
+from orchestrator.readers.traces import dag, otel, weka
+from orchestrator.scenario.schema import Source
+from orchestrator.scenario.secrets import mask_url
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import MANIFEST, REQUESTS
+
+
+def shown_name(source: Source) -> str:
+    return source.source or mask_url(source.path or "")
+
+
+def rows_of(source: Source, most: int | None, notes: list[str]) -> Iterator[Row]:
+    """`most` is how many sessions the run can use, if that is known."""
+    columns, path = Columns(source.fields), source.path or ""
+
+    def of_file(location: str) -> Iterator[Row]:
+        rows = read_rows(location, source.encoding, columns.holds_requests, notes)
+        return _gathered(_unwrapped(rows, columns), columns)
+
+    if source.source:
+        yield from own_rows(source.source, source.max_rows or most, notes)
+    elif path.startswith("hf://"):
+        yield from hub_rows(source, of_file, notes)
+    else:
+        for name, location in _files(path).items():
+            yield from (
+                (f"{name}, {place}" if name else place, row) for place, row in of_file(location)
+            )
+
+
+def media_folder(source: Source) -> str:
+    path = source.path or ""
+    if not path or path.startswith("hf://"):
+        return "."
+    return path if _is_folder(Folder.at(path)) else path.rpartition("/")[0] or "."
+
+
+def _is_folder(folder: Folder) -> bool:
+    with folder.errors("read"):
+        return bool(folder.filesystem.get_file_info(folder.path).type == fs.FileType.Directory)
+
+
+def _files(path: str) -> dict[str, str]:
+    """By their names, where there may be several."""
+    if not _is_folder(folder := Folder.at(path)):
+        return {"": path}
+    if folder.has(REQUESTS) or folder.has(MANIFEST):
+        return {"": (folder / REQUESTS).location}
+    with folder.errors("list"):
+        found = folder.filesystem.get_file_info(fs.FileSelector(folder.path, recursive=True))
+    names = sorted(each.path.removeprefix(f"{folder.path}/") for each in found if each.is_file)
+    names = [name for name in names if DATA_FILE.search(name) and "/." not in f"/{name}"]
+    if not names:
+        raise InputError(f"the folder {folder} has no JSON, CSV or Parquet file.")
+    return {name: (folder / name).location for name in names}
+
+
+def _unwrapped(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+    """Without the line that opens llm-load-test's files, or a wrapper like {"data": [...]}."""
+    for place, row in rows:
+        if not isinstance(row, dict) or _is_known(row, columns):
+            yield place, row
+        elif inner := _inner_rows(row, columns):
+            yield from ((f"item {number}", item) for number, item in enumerate(inner, 1))
+        elif not ("name" in row and ("version" in row or "license" in row)):
+            yield place, row
+        yield from rows
+
+
+def _is_known(row: dict[str, Any], columns: Columns) -> bool:
+    if isinstance(row.get("prompts"), list) or isinstance(row.get("texts"), list):
+        return len(row) > 2 or "query" in row
+    formats = weka.is_trace, otel.has_spans, dag.is_session, chats.is_message
+    return (
+        columns.holds_requests(list(columns.flattened(row)))
+        or bool(row.keys() & {"body", "content"})
+        or any(f(row) for f in formats)
+    )
+
+
+def _inner_rows(row: dict[str, Any], columns: Columns) -> list[Any]:
+    lists = [
+        v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict | str | list)
+    ]
+    if len(lists) == 1 and not chats.is_message(lists[0][0]):
+        return lists[0]
+    keyed = len(row) > 1 and all(
+        isinstance(v, dict) and _is_known(v, columns) for v in row.values()
+    )
+    return list(row.values()) if keyed else []
+
+
+def _gathered(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+    """Rows that are one message each become a row for each conversation."""
+
+    def message(row: Any) -> Any:
+        return (
+            row["message"]
+            if isinstance(row, dict) and chats.is_message(row.get("message"))
+            else row
+        )
+
+    def conversation(placed: Row) -> object:
+        row = placed[1]
+        if not chats.is_message(message(row)) or "prompt" in row:
+            return None
+        cells = cells_of(row)
+        session = cells.get(columns.among(cells).get("session", ""), "")
+        return str(session) if "content" in message(row) or session else None
+
+    for session, group in groupby(rows, conversation):
+        if session is None:
+            yield from group
+            continue
+        first = next(group)
+        fields = ("role", "from", "content", "value", "text", "tool_calls", "tool_call_id")
+        each = [
+            {k: v for k, v in message(row).items() if k in fields}
+            for _, row in chain([first], group)
+        ]
+        if all(m.get("role") == "user" for m in each) and not session:  # only questions
+            yield from ((first[0], [m]) for m in each)
+        else:
+            yield (
+                first[0],
+                {
+                    "conversations": [
+                        {"from": m.get("role"), **{k: v for k, v in m.items() if k != "role"}}
+                        for m in each
+                    ]
+                },
+            )

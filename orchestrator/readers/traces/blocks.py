@@ -1,0 +1,67 @@
+"""Prompts that a trace gives as a length and block ids, and how much of each is in an ideal cache.
+
+That cache is unbounded and starts empty. A whole block hits if it and all before it were in an
+earlier prompt, so it is enough to remember a hash of each prefix.
+"""
+
+import struct
+from bisect import bisect_left
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from orchestrator.prompts.generated import family
+from orchestrator.readers.rows import BadRow
+from orchestrator.scenario.values import MOST_PROMPT_TOKENS
+from workers.model.corpus import Blocks, Passage, scrambled
+from workers.model.session import Step
+
+_PER_PLACE = np.uint64(0x9E3779B97F4A7C15)  # so that an id counts as another in another place
+
+
+class Prefixes:
+    """The prompts within one scope of block ids."""
+
+    def __init__(self, *scope: object) -> None:
+        self._family, self._tails = family("blocks", *scope), family("tails", *scope)
+        self._seen, self._prompts = set[int](), 0
+
+    def step(self, tokens: int, block_ids: Any, size: int, key: str) -> Step:
+        """Its prompt has fresh text wherever the ids end."""
+        if tokens > MOST_PROMPT_TOKENS:
+            raise BadRow(f"the prompt is past the limit of {MOST_PROMPT_TOKENS:,} tokens.")
+        ids, blocks = _numbers(block_ids or []), -(-tokens // size)
+        if len(ids) > blocks + 1:
+            raise BadRow(
+                f"{len(ids)} blocks of {size} tokens are more than the prompt's {tokens}; "
+                f"set {key}.block_tokens to the trace's block size."
+            )
+        self._prompts += 1
+        step, named = Step([], tokens), min(tokens, len(ids) * size)
+        if named:
+            step.parts.append(Blocks.of(self._family, ids[:blocks], size, named))
+            step.shared = size * self._hits(ids[: tokens // size]) / tokens
+        if tokens > named:
+            step.parts.append(Passage(self._tails, self._prompts, tokens - named))
+        return step
+
+    def _hits(self, ids: Any) -> int:
+        prefixes = scrambled(ids + np.arange(len(ids), dtype=np.uint64) * _PER_PLACE).cumsum()
+        hits = bisect_left(prefixes, True, key=lambda prefix: int(prefix) not in self._seen)
+        self._seen.update(prefixes[hits:].tolist())
+        return hits
+
+
+def _numbers(block_ids: Any) -> Any:
+    if isinstance(block_ids, list):
+        with suppress(struct.error):  # which is far quicker than np.array
+            if not block_ids or type(block_ids[0]) is int:
+                return np.frombuffer(
+                    struct.Struct(f"{len(block_ids)}q").pack(*block_ids), np.uint64
+                )
+        block_ids = [int(e) if type(e) is float and e.is_integer() else e for e in block_ids]
+        if all(type(each) in (int, str) for each in block_ids):  # whole hashes, of any width
+            small = [isinstance(each, int) and abs(each) < 2**63 for each in block_ids]
+            return _numbers([e if s else -family(e) for e, s in zip(block_ids, small, strict=True)])
+    raise BadRow("hash_ids must be a list of whole numbers.")

@@ -1,0 +1,1 @@
+"""Follows a run as it goes: the live view, and the reasons to end it early."""

@@ -1,1 +1,0 @@
-"""From a scenario to its plan: which requests are due when, and what they say."""
