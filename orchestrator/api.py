@@ -33,7 +33,7 @@ from orchestrator.study import compare as gate
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.outcomes import is_result, read_history, read_outcome
-from orchestrator.study.series import Bench
+from orchestrator.study.series import Runner
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None
@@ -129,11 +129,11 @@ def run_study(
     try:
         with _resources() as resources:
             if kind == "sweep":
-                sweeping.sweep(bench_of(resources), settings, folder)
+                sweeping.sweep(runner_of(resources), settings, folder)
             else:
                 searching.check_searchable(scenario)
                 _note_unused_sweep(scenario, kind)
-                searching.search(bench_of(resources), scenario, folder)
+                searching.search(runner_of(resources), scenario, folder)
     except KeyboardInterrupt:
         if folder.has(SERIES):
             tell(f"{publish_series(folder).text}\nTo resume: output.dir={folder}")
@@ -150,7 +150,7 @@ def compared(base: Folder, new: Folder, tolerance: float, last: int) -> gate.Com
     return gate.compare(gate.baselines_for(outcome, history, last), outcome, tolerance, last)
 
 
-def bench_of(resources: Resources) -> Bench:
+def runner_of(resources: Resources) -> Runner:
     """Real load, for a sweep or a search."""
 
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
@@ -164,7 +164,7 @@ def bench_of(resources: Resources) -> Bench:
                     await_idle(setup.target, setup.model, scenario.load.drain)
         return summary
 
-    return Bench(run_point, resources.room_for_clients, show_point, publish_series)
+    return Runner(run_point, resources.room_for_clients, show_point, publish_series)
 
 
 @contextmanager

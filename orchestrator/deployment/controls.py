@@ -6,7 +6,7 @@ from orchestrator.console import waiting
 from orchestrator.errors import TargetError
 from orchestrator.scenario.endpoints import route_url
 from workers.model.target import Target
-from workers.transport.fetch import Call, fetch
+from workers.transport.fetch import HttpRequest, fetch
 
 _RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # vLLM's, and SGLang's
 _BUSY_S, _WRITING_S = 60, 900
@@ -18,7 +18,9 @@ def reset_caches(replicas: Target) -> None:
     deadline = monotonic() + _BUSY_S
     for endpoint in replicas.endpoints:
         while True:
-            calls = (Call(endpoint, route_url(endpoint, route), {}) for route in _RESET_ROUTES)
+            calls = (
+                HttpRequest(endpoint, route_url(endpoint, route), {}) for route in _RESET_ROUTES
+            )
             answers = (fetch(replicas, [call], 30)[0] for call in calls)
             got = next((each for each in answers if each.status in (200, 400)), None)
             if got and got.status == 200 and got.json().get("success") is not False:
@@ -37,7 +39,9 @@ def reset_caches(replicas: Target) -> None:
 
 def profile(replicas: Target, route: str) -> str | None:
     """Call /start_profile or /stop_profile on each, and say what went wrong."""
-    calls = [Call(endpoint, route_url(endpoint, route), {}) for endpoint in replicas.endpoints]
+    calls = [
+        HttpRequest(endpoint, route_url(endpoint, route), {}) for endpoint in replicas.endpoints
+    ]
     for call, got in zip(calls, fetch(replicas, calls, _WRITING_S), strict=True):
         if got.status != 200:
             return f"There may be no profile: {call.endpoint.label} answered {route} with {got.status}."

@@ -16,7 +16,7 @@ from workers.client.request import Request
 from workers.dialects import DIALECTS, encoded_body
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Json, Target, redact
-from workers.transport.fetch import Call, fetch, run_async
+from workers.transport.fetch import HttpRequest, fetch, run_async
 from workers.transport.pool import Pool
 from workers.transport.receiver import Receiver
 
@@ -42,7 +42,7 @@ class Probed:
 @waiting("Asking the target for its models")
 def list_models(target: Target) -> list[str]:
     endpoint = target.endpoints[0]
-    (answer,) = fetch(target, [Call(endpoint, route_url(endpoint, "/v1/models"))])
+    (answer,) = fetch(target, [HttpRequest(endpoint, route_url(endpoint, "/v1/models"))])
     return [name for each in _models(answer.json()) if isinstance(name := each.get("id"), str)]
 
 
@@ -55,7 +55,7 @@ def _models(listing: Json) -> list[Json]:
 def context_length(target: Target, model: str | None) -> int | None:
     """The most tokens that a request may come to, if the server tells."""
     endpoint, routes = target.endpoints[0], ("/v1/models", "/props", "/info")
-    calls = [Call(endpoint, route_url(endpoint, route)) for route in routes]
+    calls = [HttpRequest(endpoint, route_url(endpoint, route)) for route in routes]
     models, llamacpp, tgi = (answer.json() for answer in fetch(target, calls))
     settings = llamacpp.get("default_generation_settings")
     told = [each.get("max_model_len") for each in _models(models) if each.get("id") == model]

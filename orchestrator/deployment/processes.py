@@ -94,7 +94,7 @@ class Process:
         if self._watcher is not None:
             self._watcher.join(40)
 
-    def obituary(self) -> str:
+    def death_message(self) -> str:
         tail = [f"  | {one_line(line, 300)}" for line in list(self.log)[-_LINES_SHOWN:]]
         told = f"{self.name} on {self.node.name} {self.ending}."
         return "\n".join([f"{told} Its log ends:", *tail]) if tail else told

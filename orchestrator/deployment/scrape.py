@@ -17,7 +17,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import TELEMETRY
 from workers.model.target import Endpoint, Target
-from workers.transport.fetch import Call, fetch
+from workers.transport.fetch import HttpRequest, fetch
 
 _SCHEMA = pa.schema(
     {"time_ns": pa.int64(), "source": pa.string(), "metric": pa.string(), "value": pa.float64()}
@@ -26,16 +26,16 @@ _ROWS_IN_MEMORY = 10_000
 _SETTLE_S = 0.5  # counters trail the last token a little
 
 
-def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[Call]:
+def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[HttpRequest]:
     own = endpoints if scenario.serve.engine else []
-    calls = [Call(endpoint, route_url(endpoint, "/metrics")) for endpoint in own]
+    calls = [HttpRequest(endpoint, route_url(endpoint, "/metrics")) for endpoint in own]
     for text in scenario.telemetry.metrics_urls:
         url = parse_url(text, "telemetry.metrics_urls")
         url = url if url.path != "/" else url.with_path("/metrics", keep_query=True)
         # The target's key goes to the target alone.
         same = [e.headers for e in endpoints if e.url.startswith(f"{url.origin()}/")]
         endpoint = plain_endpoint(url, same[0] if same else None)
-        calls.append(Call(endpoint, endpoint.url))
+        calls.append(HttpRequest(endpoint, endpoint.url))
     return calls
 
 
@@ -100,7 +100,7 @@ class Scraper:
             if self._rounds == 1 and answer.body[:1] == b"[" and call.url.endswith("/metrics"):
                 # TensorRT-LLM has JSON there.
                 url = call.url.removesuffix("/metrics") + "/prometheus/metrics"
-                self._calls[place] = Call(call.endpoint, url)
+                self._calls[place] = HttpRequest(call.endpoint, url)
                 (answer,) = fetch(self._target, [self._calls[place]], 2)
             found = read_metrics(
                 answer.body.decode(errors="replace") if answer.status == 200 else ""

@@ -19,7 +19,7 @@ from orchestrator.store.manifest import ServerEntry
 from workers.model.target import Endpoint, Json, Target
 from workers.serving.actor import ServerActor
 from workers.serving.gpus import GpuSample
-from workers.transport.fetch import Answer, Call, fetch
+from workers.transport.fetch import HttpRequest, HttpResponse, fetch
 
 _TRIES = 3
 _PORT_TAKEN = re.compile(r"address (already )?in use|couldn.t bind|EADDRINUSE", re.I)
@@ -95,7 +95,7 @@ class Servers:
             and monotonic() < deadline
         ):
             sleep(0.05)
-        return ended[0].obituary() if ended else None
+        return ended[0].death_message() if ended else None
 
     @waiting(None)
     def start(self) -> None:
@@ -231,10 +231,12 @@ class Servers:
             told.append(f"{replicas} of {counted(layout.gpus // nodes, kind)} on {where}")
         return " and ".join(told)
 
-    def _ask(self, urls: list[str], body: Json | None = None) -> list[Answer]:
+    def _ask(self, urls: list[str], body: Json | None = None) -> list[HttpResponse]:
         key = engines.api_key(self.keys)
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        return fetch(Target([]), [Call(Endpoint(url, url, headers), url, body) for url in urls], 10)
+        return fetch(
+            Target([]), [HttpRequest(Endpoint(url, url, headers), url, body) for url in urls], 10
+        )
 
     def _await_health(self, starting: list[Process], path: str, *, quietly: bool = False) -> None:
         serve, began = self.keys, monotonic()

@@ -39,9 +39,9 @@ def burst_size(ordered: Samples, percent: float) -> float:
     return max(_inflation(ordered, level * (1 + _FLAT)) for level in levels)
 
 
-def miss_burst_size(strain: Samples) -> float:
+def miss_burst_size(ratios: Samples) -> float:
     """The same for misses. The slowest twentieth stand in for them, since they may be few."""
-    finite = strain.mapped(lambda part: part.clip(max=2))
+    finite = ratios.mapped(lambda part: part.clip(max=2))
     slow = percentile(finite, 95) * (1 + _FLAT) if finite else 1
     return max(_inflation(finite, 1), _inflation(finite, min(1, slow)))
 
@@ -62,19 +62,19 @@ def percentile_interval(ordered: Samples, percent: float, burst: float) -> Inter
     return float(min(low, middle * (1 - _FLAT))), float(max(high, middle * (1 + _FLAT)))
 
 
-def attainment_interval(strain: Samples) -> Interval:
+def attainment_interval(ratios: Samples) -> Interval:
     """The 95% interval for the share of good requests.
 
-    `strain` is each request's latency as a share of its limit, in order of time, and infinite for
+    `ratios` is each request's latency as a share of its limit, in order of time, and infinite for
     one that failed. A run may have seen no burst of misses by luck, but the further it stayed
     from the limit, the less a burst could do. With room enough, every request counts.
     """
-    within = strain.mapped(lambda part: part[part <= 1])
-    count, share, seen = len(strain), len(within) / len(strain), _inflation(strain, 1)
+    within = ratios.mapped(lambda part: part[part <= 1])
+    count, share, seen = len(ratios), len(within) / len(ratios), _inflation(ratios, 1)
     low, high = _binomial(share, _worth(count, seen, max(0.1, 1 - share)))
     if len(within) < 2 * SECTIONS or percentile(within, 100) <= _WIDE_MARGIN:
         return low, high
-    finite = strain.mapped(lambda part: part.clip(max=2))
+    finite = ratios.mapped(lambda part: part.clip(max=2))
     burst = max(seen, burst_size(finite, min(90, 100 * share)))
     by_bursts, high = _binomial(share, _worth(count, burst, max(0.1, 1 - share)))
     if share < 0.98:  # too much of the tail is past the limit for the rest to show its shape
@@ -106,16 +106,16 @@ def requests_to_settle(share: float, count: int, low: float, target: float) -> f
     return max(requests_to_show(target), count * needed / min(worth, count), 1.1 * count)
 
 
-def _share_beyond_limit(strain: Samples, level: float, lower_burst: float) -> float:
+def _share_beyond_limit(ratios: Samples, level: float, lower_burst: float) -> float:
     """An upper bound, from an exponential tail fitted to the few bursts that passed `level`."""
-    threshold, scale = _tail(strain, level)
-    levels = percentiles(strain, [90, 100 * level])
-    own = max(_inflation(strain, each * (1 + _FLAT)) for each in levels)
+    threshold, scale = _tail(ratios, level)
+    levels = percentiles(ratios, [90, 100 * level])
+    own = max(_inflation(ratios, each * (1 + _FLAT)) for each in levels)
     burst = math.sqrt(own * max(own, lower_burst))
-    bursts = 1 + len(strain) * (1 - level) / burst
-    scale = max(scale, _tail(strain, 0.98)[1], 1e-9)
+    bursts = 1 + len(ratios) * (1 - level) / burst
+    scale = max(scale, _tail(ratios, 0.98)[1], 1e-9)
     scale *= bursts / special.gammaincinv(bursts, _ERROR / 2)
-    return (1 - _binomial(level, len(strain) / burst)[0]) * math.exp((threshold - 1) / scale)
+    return (1 - _binomial(level, len(ratios) / burst)[0]) * math.exp((threshold - 1) / scale)
 
 
 def _tail(values: Samples, level: float) -> tuple[float, float]:

@@ -97,7 +97,9 @@ class Plan:
         self._joined = (
             int(self.stages[0].first) if self.closed_loop and steady and self.peak > 1 else 0
         )
-        self._luck = by_position(self._seed, "pause", lambda rng: rng.integers(1000, size=BLOCK))
+        self._pause_draw = by_position(
+            self._seed, "pause", lambda rng: rng.integers(1000, size=BLOCK)
+        )
         self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
         self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
         self._totals = [_Totals(0.0, 0, (0,) * len(datasets))]
@@ -185,7 +187,7 @@ class Plan:
             )
             step.pause_s = recorded_s if step.pause_s or not step.after else load.think_time
         if skipped:
-            steps = resumed(steps, skipped, number, self._luck(number) / 1000)
+            steps = resumed(steps, skipped, number, self._pause_draw(number) / 1000)
         for index, step in (
             enumerate(steps, first_index) if load.cancel.fraction or load.canaries else ()
         ):

@@ -10,10 +10,10 @@ from pathlib import Path
 from orchestrator.console import one_line, waiting
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.endpoints import parse_url, plain_endpoint, route_url
-from orchestrator.scenario.schema import Tokenizer as TokenizerKeys
+from orchestrator.scenario.schema import TokenizerKeys
 from workers.client.recorder import estimate_tokens
 from workers.model.target import Target
-from workers.transport.fetch import Answer, Call, fetch
+from workers.transport.fetch import HttpRequest, HttpResponse, fetch
 
 Encode = Callable[[str], Sequence[int]]
 Decode = Callable[[list[int]], str]
@@ -129,7 +129,7 @@ def hub_answers() -> bool:
     if constants.HF_HUB_OFFLINE:
         return False
     hub = plain_endpoint(parse_url(constants.ENDPOINT, "HF_ENDPOINT"))
-    return fetch(Target([hub], insecure=True), [Call(hub, hub.url)])[0].status is not None
+    return fetch(Target([hub], insecure=True), [HttpRequest(hub, hub.url)])[0].status is not None
 
 
 def _hf(name: str, keys: TokenizerKeys, local: bool) -> Tokenizer:
@@ -185,7 +185,7 @@ def server_tokenizer(target: Target, model: str | None) -> Tokenizer | None:
         # vLLM and SGLang read `prompt`, llama.cpp `content` and TGI `inputs`.
         shared = {"add_special_tokens": False} | ({"model": model} if model else {})
         bodies = [shared | dict.fromkeys(("prompt", "content", "inputs"), text) for text in texts]
-        answers = fetch(target, [Call(endpoint, url, body) for body in bodies], timeout_s)
+        answers = fetch(target, [HttpRequest(endpoint, url, body) for body in bodies], timeout_s)
         return [_token_count(answer) for answer in answers]
 
     (one,) = ask(["the"], 3)
@@ -202,9 +202,9 @@ def server_tokenizer(target: Target, model: str | None) -> Tokenizer | None:
     return Tokenizer("server", model, count_each)
 
 
-def _token_count(answer: Answer) -> int | None:
+def _token_count(answer: HttpResponse) -> int | None:
     if answer.status == 200 and answer.body.lstrip().startswith(b"["):  # TGI's bare list
-        answer = Answer(200, b'{"tokens":%b}' % answer.body)
+        answer = HttpResponse(200, b'{"tokens":%b}' % answer.body)
     body = answer.json()
     tokens, count = body.get("tokens"), body.get("count")
     return len(tokens) if isinstance(tokens, list) else count if isinstance(count, int) else None

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import pairwise
 
 from orchestrator.prompts.generated import family
-from orchestrator.readers.entry import Call, Entry
+from orchestrator.readers.entry import Entry, RecordedCall
 from workers.model.corpus import Passage
 from workers.model.session import Part, Step
 
@@ -18,7 +18,7 @@ def wait_for(step: Step, start_s: float, earlier: dict[int, Span]) -> None:
     step.pause_s = max(0, start_s - since_s)
 
 
-def joined(calls: list[Call]) -> Entry:
+def joined(calls: list[RecordedCall]) -> Entry:
     for key in ("start_s", "order"):
         if all(getattr(call, key) is not None for call in calls):
             calls.sort(key=lambda call: getattr(call, key))
@@ -32,7 +32,7 @@ def joined(calls: list[Call]) -> Entry:
     return Entry(steps, replies, calls[0].start_s, recorded_session=True)
 
 
-def _link_in_turn(calls: list[Call]) -> None:
+def _link_in_turn(calls: list[RecordedCall]) -> None:
     for place, (before, call) in enumerate(pairwise(calls)):
         call.step.after = (place,)
         call.step.continues = place if call.history == "live" else None
@@ -42,7 +42,7 @@ def _link_in_turn(calls: list[Call]) -> None:
             wait_for(call.step, call.start_s, {place: (before.start_s, before.end_s)})
 
 
-def _link_by_time(calls: list[Call]) -> None:
+def _link_by_time(calls: list[RecordedCall]) -> None:
     """A call waits for all that had ended when it began, and names those that imply the rest."""
     spans = [(call.start_s or 0, max(call.end_s or 0, call.start_s or 0)) for call in calls]
     for place, (call, (start_s, _)) in enumerate(zip(calls, spans, strict=True)):
@@ -55,7 +55,7 @@ def _link_by_time(calls: list[Call]) -> None:
         wait_for(call.step, start_s, {**latest})
 
 
-def _write_contexts(calls: list[Call]) -> None:
+def _write_contexts(calls: list[RecordedCall]) -> None:
     """Give each call a prompt of its length that starts with as much earlier context as it had."""
     own, context = family("context", calls[0].session), list[Passage]()
     totals = [(call.step.input_tokens or 0) + (call.step.output_tokens or 0) for call in calls]

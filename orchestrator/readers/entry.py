@@ -20,7 +20,7 @@ class Entry:
         self.replies = self.replies or [None] * len(self.steps)
 
 
-class Call(Struct):
+class RecordedCall(Struct):
     """One request of a session whose other requests are in other rows."""
 
     session: str
@@ -38,4 +38,4 @@ class Call(Struct):
     reply: str | None = None
 
 
-Found = Iterable[Entry | Call | None]  # None is a row that stands for no request
+Found = Iterable[Entry | RecordedCall | None]  # None is a row that stands for no request

@@ -55,7 +55,7 @@ def cells_of(row: Json) -> Json:
     return {plain(name): value for name, value in row.items() if not is_blank(value)}
 
 
-class Columns:
+class FieldNames:
     def __init__(self, fields: Fields) -> None:
         self._given = {field: name for field, name in vars(fields).items() if name}
         self.names = {field: list(map(plain, names.split())) for field, names in _SPELLINGS.items()}

@@ -8,9 +8,9 @@ from orchestrator.console import first_of
 from orchestrator.readers import chats
 from orchestrator.readers.attached import attach
 from orchestrator.readers.cells import from_json, list_in, token_count
-from orchestrator.readers.entry import Call, Entry, Found
+from orchestrator.readers.entry import Entry, Found, RecordedCall
 from orchestrator.readers.field_names import (
-    Columns,
+    FieldNames,
     cells_of,
     changes_the_load,
     is_answer,
@@ -47,7 +47,7 @@ class Form:
     ) -> None:
         """`sample` is the first rows, and `folder` is where the media that they name are."""
         self._source, self._key, self._dialect, self._folder = source, key, dialect, folder
-        self._columns, self._blocks = Columns(source.fields), "blocks" in dialect.takes
+        self._columns, self._blocks = FieldNames(source.fields), "blocks" in dialect.takes
         cells = [cells_of(self._columns.flattened(row)) for row in sample if isinstance(row, dict)]
         self._trace = Trace(source, key, self._columns, cells)
         self._weka, self._dag = weka.Weka(source, key), dag.Dag(keep_blocks=self._blocks)
@@ -88,7 +88,7 @@ class Form:
     def finish(self) -> Found:
         return self._dag.entries()
 
-    def _row(self, row: Json) -> Entry | Call | None:
+    def _row(self, row: Json) -> Entry | RecordedCall | None:
         row, body = self._opened(row)
         if not self._named_fields_seen and (missing := self._columns.missing(row)):
             raise BadRow(
@@ -132,7 +132,9 @@ class Form:
         attach(entry.steps[0], given, self._folder, raw=self._dialect.uploads)
         return self._placed(entry, row, cells, found)
 
-    def _placed(self, entry: Entry, row: Json, cells: Json, found: dict[str, str]) -> Entry | Call:
+    def _placed(
+        self, entry: Entry, row: Json, cells: Json, found: dict[str, str]
+    ) -> Entry | RecordedCall:
         """In time, and in its session."""
         joins = "session" in found and len(entry.steps) == 1
         if self._source.kind == "trace" or (joins and "timestamp" in found):
@@ -147,7 +149,7 @@ class Form:
         if not joins:
             return entry
         self._forms[f'sessions by "{_name(row, found["session"])}"'] = None
-        call = Call(
+        call = RecordedCall(
             str(cells[found["session"]]), entry.steps[0], "live" if self.single_prompt else "alone"
         )
         call.start_s, call.pause_s, call.reply = (
@@ -276,7 +278,7 @@ class Form:
         texts = map(text_of, [values["prompt"], *documents])
         return Entry([Step([{"role": "user", "content": text} for text in texts])])
 
-    def _guess(self, row: Json) -> Entry | Call | None:
+    def _guess(self, row: Json) -> Entry | RecordedCall | None:
         """A row with no column that we know: one level down there may be some, or only one text."""
         if self._dialect.uploads:
             raise BadRow(

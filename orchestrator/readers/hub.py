@@ -12,7 +12,7 @@ import yaml
 from orchestrator.console import first_of, one_line
 from orchestrator.errors import InputError
 from orchestrator.prompts.tokenizer import hub_answers
-from orchestrator.readers.rows import DATA_FILE, Row
+from orchestrator.readers.rows import DATA_FILE, FileRow
 from orchestrator.scenario.schema import Source
 from workers.model.target import Json
 
@@ -72,8 +72,8 @@ _KNOWN = {
 
 
 def hub_rows(
-    source: Source, read: Callable[[str], Iterator[Row]], notes: list[str]
-) -> Iterator[Row]:
+    source: Source, read: Callable[[str], Iterator[FileRow]], notes: list[str]
+) -> Iterator[FileRow]:
     if not (address := _ADDRESS.fullmatch(source.path or "")):
         raise InputError("a dataset on the Hub is written as hf://datasets/ORG/NAME.")
     repository = _Repository(address[1], address[2])

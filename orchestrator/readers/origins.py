@@ -8,10 +8,10 @@ from pyarrow import fs
 
 from orchestrator.errors import InputError
 from orchestrator.readers import chats
-from orchestrator.readers.field_names import Columns, cells_of
+from orchestrator.readers.field_names import FieldNames, cells_of
 from orchestrator.readers.hub import hub_rows
 from orchestrator.readers.own import own_rows
-from orchestrator.readers.rows import DATA_FILE, Row, read_rows
+from orchestrator.readers.rows import DATA_FILE, FileRow, read_rows
 from orchestrator.readers.traces import dag, otel, weka
 from orchestrator.scenario.schema import Source
 from orchestrator.scenario.secrets import mask_url
@@ -23,11 +23,11 @@ def shown_name(source: Source) -> str:
     return source.source or mask_url(source.path or "")
 
 
-def rows_of(source: Source, most: int | None, notes: list[str]) -> Iterator[Row]:
+def rows_of(source: Source, most: int | None, notes: list[str]) -> Iterator[FileRow]:
     """`most` is how many sessions the run can use, if that is known."""
-    columns, path = Columns(source.fields), source.path or ""
+    columns, path = FieldNames(source.fields), source.path or ""
 
-    def of_file(location: str) -> Iterator[Row]:
+    def of_file(location: str) -> Iterator[FileRow]:
         rows = read_rows(location, source.encoding, columns.holds_requests, notes)
         return _gathered(_unwrapped(rows, columns), columns)
 
@@ -69,7 +69,7 @@ def _files(path: str) -> dict[str, str]:
     return {name: (folder / name).location for name in names}
 
 
-def _unwrapped(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+def _unwrapped(rows: Iterator[FileRow], columns: FieldNames) -> Iterator[FileRow]:
     """Without the line that opens llm-load-test's files, or a wrapper like {"data": [...]}."""
     for place, row in rows:
         if not isinstance(row, dict) or _is_known(row, columns):
@@ -81,7 +81,7 @@ def _unwrapped(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
         yield from rows
 
 
-def _is_known(row: dict[str, Any], columns: Columns) -> bool:
+def _is_known(row: dict[str, Any], columns: FieldNames) -> bool:
     if isinstance(row.get("prompts"), list) or isinstance(row.get("texts"), list):
         return len(row) > 2 or "query" in row
     formats = weka.is_trace, otel.has_spans, dag.is_session, chats.is_message
@@ -92,7 +92,7 @@ def _is_known(row: dict[str, Any], columns: Columns) -> bool:
     )
 
 
-def _inner_rows(row: dict[str, Any], columns: Columns) -> list[Any]:
+def _inner_rows(row: dict[str, Any], columns: FieldNames) -> list[Any]:
     lists = [
         v for v in row.values() if isinstance(v, list) and v and isinstance(v[0], dict | str | list)
     ]
@@ -104,7 +104,7 @@ def _inner_rows(row: dict[str, Any], columns: Columns) -> list[Any]:
     return list(row.values()) if keyed else []
 
 
-def _gathered(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
+def _gathered(rows: Iterator[FileRow], columns: FieldNames) -> Iterator[FileRow]:
     """Rows that are one message each become a row for each conversation."""
 
     def message(row: Any) -> Any:
@@ -114,7 +114,7 @@ def _gathered(rows: Iterator[Row], columns: Columns) -> Iterator[Row]:
             else row
         )
 
-    def conversation(placed: Row) -> object:
+    def conversation(placed: FileRow) -> object:
         row = placed[1]
         if not chats.is_message(message(row)) or "prompt" in row:
             return None

@@ -17,7 +17,7 @@ from orchestrator.console import one_line
 from orchestrator.errors import InputError
 from orchestrator.readers import chats
 from orchestrator.readers.entry import Entry
-from orchestrator.readers.rows import BadRow, Row
+from orchestrator.readers.rows import BadRow, FileRow
 from workers.model import session as model
 
 MOST_ROWS = 100_000  # of a function that may never end
@@ -91,7 +91,7 @@ def _rows(made: Any) -> Iterator[Any]:
     )
 
 
-def own_rows(name: str, most: int | None, notes: list[str]) -> Iterator[Row]:
+def own_rows(name: str, most: int | None, notes: list[str]) -> Iterator[FileRow]:
     if name in _lent:
         yield from ((f"item {number}", row) for number, row in enumerate(_lent[name], 1))
         return

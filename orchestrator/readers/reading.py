@@ -17,11 +17,11 @@ from orchestrator.prompts.tokenizer import Tokenizer
 from orchestrator.readers import own
 from orchestrator.readers.calls import joined
 from orchestrator.readers.context import Fitting
-from orchestrator.readers.entry import Call, Entry, Found
+from orchestrator.readers.entry import Entry, Found, RecordedCall
 from orchestrator.readers.field_names import cells_of, plain
 from orchestrator.readers.forms import Form
 from orchestrator.readers.origins import media_folder, rows_of, shown_name
-from orchestrator.readers.rows import BadRow, Row
+from orchestrator.readers.rows import BadRow, FileRow
 from orchestrator.scenario.schema import Filter, Scenario, Source
 from workers.dialects import DIALECTS, request_body
 from workers.dialects.query import Query, Unsupported, is_text, text_of
@@ -30,7 +30,7 @@ from workers.model.target import Target
 
 _SAMPLE_ROWS = 1000
 _MOST_STEPS = 50_000  # of one session
-_decode_call = msgspec.msgpack.Decoder(Call).decode
+_decode_call = msgspec.msgpack.Decoder(RecordedCall).decode
 
 
 class Reading:
@@ -79,7 +79,7 @@ class Reading:
                 f"{self._key}.fields names the columns to read."
             )
 
-    def _sessions(self, form: Form, rows: Iterator[Row]) -> Iterator[tuple[str, Entry]]:
+    def _sessions(self, form: Form, rows: Iterator[FileRow]) -> Iterator[tuple[str, Entry]]:
         """Calls wait in a temporary file, since their session's other rows may be anywhere."""
         spans: dict[str, list[tuple[int, int]]] = {}
         chat: Entry | None = None  # `turns` makes one of consecutive rows that are single prompts
@@ -87,7 +87,7 @@ class Reading:
             for place, found in self._found(form, rows):
                 if found is None:
                     self._left_out["with no request in them"] += 1
-                elif isinstance(found, Call):
+                elif isinstance(found, RecordedCall):
                     with self._blaming(place):
                         span = waiting.tell(), waiting.write(msgspec.msgpack.encode(found))
                     spans.setdefault(found.session, []).append(span)
@@ -109,7 +109,9 @@ class Reading:
                     entry = joined(calls)
                 yield place, entry
 
-    def _found(self, form: Form, rows: Iterator[Row]) -> Iterator[tuple[str, Entry | Call | None]]:
+    def _found(
+        self, form: Form, rows: Iterator[FileRow]
+    ) -> Iterator[tuple[str, Entry | RecordedCall | None]]:
         for place, row in rows:
             self.rows += 1
             if not _matches(row, self.source.filter.where):
@@ -187,9 +189,12 @@ class Reading:
         )
 
 
-def _sample(rows: Iterator[Row]) -> list[Row]:
+def _sample(rows: Iterator[FileRow]) -> list[FileRow]:
     """The first rows, unless they are whole sessions or hold media, which may be megabytes each."""
-    sample, large = list[Row](), {"requests", "spans", "resourceSpans", "image", "images", "audio"}
+    sample, large = (
+        list[FileRow](),
+        {"requests", "spans", "resourceSpans", "image", "images", "audio"},
+    )
     for place, row in islice(rows, _SAMPLE_ROWS):
         sample.append((place, row))
         if not isinstance(row, dict) or row.keys() & large:

@@ -21,7 +21,7 @@ from orchestrator.scenario.read import encoding_of
 from orchestrator.scenario.secrets import mask_url
 from orchestrator.store.folder import locate, reason_for
 
-Row = tuple[str, Any]  # its place in the file, like "line 3", and its content
+FileRow = tuple[str, Any]  # its place in the file, like "line 3", and its content
 _SAMPLE_BYTES = 1 << 20
 _PIECE_CHARS = 1 << 16
 _MOST_ROW_CHARS = 100_000_000
@@ -56,7 +56,7 @@ class BadRow(Exception):
 
 def read_rows(
     path: str, encoding: str | None, is_header: IsHeader, notes: list[str]
-) -> Iterator[Row]:
+) -> Iterator[FileRow]:
     with _open(path) as (name, file, sample):
         if sample.startswith(b"PAR1"):
             yield from _parquet(file)
@@ -175,14 +175,14 @@ def _one_object(file: IO[bytes], sample: bytes) -> Any:
         return None
 
 
-def _parquet(file: IO[bytes]) -> Iterator[Row]:
+def _parquet(file: IO[bytes]) -> Iterator[FileRow]:
     parquet = pq.ParquetFile(file)
     wanted = [n for n in parquet.schema_arrow.names if n not in ("chunk_offset_ns", "chunk_tokens")]
     rows = chain.from_iterable(b.to_pylist() for b in parquet.iter_batches(256, columns=wanted))
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
+def _json_lines(lines: Iterable[str]) -> Iterator[FileRow]:
     for number, line in enumerate(lines, 1):
         if line.isspace() or not line:
             continue
@@ -197,7 +197,7 @@ def _json_lines(lines: Iterable[str]) -> Iterator[Row]:
         yield f"line {number}", value
 
 
-def _json_values(pieces: Iterator[str]) -> Iterator[Row]:
+def _json_values(pieces: Iterator[str]) -> Iterator[FileRow]:
     """The items of an array, or values that follow one another, without holding them all."""
     decode = json.JSONDecoder(strict=False).raw_decode
     text, at, line, ended = "", 0, 1, False
@@ -261,7 +261,7 @@ def _has_text(line: str) -> bool:
 
 def _table(
     shown: str, opening: list[str], lines: Iterator[str], is_header: IsHeader, notes: list[str]
-) -> Iterator[Row]:
+) -> Iterator[FileRow]:
     first = next((n for n, line in enumerate(opening) if line.strip()), 0)
     guess = max(",\t;|", key=opening[first].count) if opening else ","
     skipped, delimiter = _find_header(opening, is_header) or (first, guess)

@@ -11,6 +11,7 @@ from operator import itemgetter
 
 import numpy as np
 
+from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.columns.percentiles import Floats, Histogram, Mask, Samples, distribution
 from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.reducer.analysis import Analysis
@@ -19,7 +20,6 @@ from orchestrator.store.summary import COLUMNS, Figures, Latencies
 SHARE = 0.05
 READ_FLOOR_MS = 2.0
 SEND_FLOOR_MS = 5.0  # a request's start includes connecting, which the from-due figures count
-FROM_DUE = ("ttft_from_due", "e2e_from_due")
 _OUR_DELAYS = {
     "ttft": ("ttft_slack",),
     "first_answer": ("first_answer_slack",),

@@ -14,9 +14,9 @@ from functools import partial
 
 import numpy as np
 
+from orchestrator.columns import goodness
 from orchestrator.columns.percentiles import Floats, Mask, percentile
 from orchestrator.columns.rows import Rows, only, or_zero
-from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import EventFigures
 from workers.model.record import FAILURES
@@ -41,7 +41,9 @@ def events_of(run: Analysis) -> list[EventFigures]:
     limits = run.slo.limits or _usual_limits(run, starts_s[0])
 
     def bad(rows: Rows) -> Mask:
-        return np.asarray(~rows.where("status", "cancelled") & (slo.strain(rows, limits) > 1))
+        return np.asarray(
+            ~rows.where("status", "cancelled") & (goodness.worst_ratio_to_limit(rows, limits) > 1)
+        )
 
     settled = run.requests.count(lambda r: before(r) & r.measured)
     usual = run.requests.count(lambda r: before(r) & r.measured & bad(r)) / max(1, settled)

@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import numpy as np
 
+from orchestrator.columns import goodness
 from orchestrator.columns.chunks import BIN_S
 from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.columns.rows import DELIVERING, Rows, only
 from orchestrator.columns.sections import Values
-from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import figures_and_doubt_by
 from orchestrator.reducer.sessions import CACHE_COUNTS, cache_is_known, hit_shares
@@ -70,8 +70,10 @@ def _groups(run: Analysis, column: str) -> dict[str, Group]:
     keys.sort(key=texts.__getitem__ if texts else None)
     metrics = [figures_and_doubt_by(run, m, column, keys) for m in Headline.__struct_fields__]
     ok, failed = totals(lambda r: r.ok), totals(lambda r: r.failed)
-    judged = totals(slo.judged)
-    good = totals(lambda r: slo.judged(r) & (slo.strain(r, run.slo.limits) <= 1))
+    judged = totals(goodness.judged)
+    good = totals(
+        lambda r: goodness.judged(r) & (goodness.worst_ratio_to_limit(r, run.slo.limits) <= 1)
+    )
     delivered = list(map(totals, _delivered(run.inside)))
     known = cache_is_known(run)
     cached = list(map(totals, CACHE_COUNTS))

@@ -5,12 +5,12 @@ A fail is a fact about this run, so it needs only more misses than a few strays 
 """
 
 import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
+from orchestrator.columns.goodness import FROM_DUE, Latency, judged, worst_ratio_to_limit
+from orchestrator.columns.percentiles import Floats, Ints, Samples
 from orchestrator.columns.rows import Rows, or_zero
 from orchestrator.columns.sections import SECTION_ROWS, Values
 from orchestrator.console import percent
@@ -24,10 +24,6 @@ _LEAST_LENGTHS = 10  # of one request, for a run to have left its start behind
 _TOO_SHORT = "the run is too short to tell"
 _RECOVERY = 10  # times a stall's length: how long a server at 90% load takes to work off its burst
 _MOST_MOMENTS = 1 << 20  # at which the effect of such bursts is followed
-_METRICS = {"ttft_ms": "ttft_from_due", "e2e_ms": "e2e_from_due"}
-_METRICS |= {"tpot_ms": "tpot", "max_itl_ms": "max_itl"}
-
-Latency = Callable[[Rows, str], Floats]
 
 
 class _Verdict(NamedTuple):
@@ -37,29 +33,17 @@ class _Verdict(NamedTuple):
     why: str | None = None  # it is inconclusive
 
 
-def judged(rows: Rows) -> Mask:
-    return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary
-
-
-def _as_measured(rows: Rows, metric: str) -> Floats:
-    return rows.or_waited(metric) if metric in doubt.FROM_DUE else rows[metric]
-
-
-def strain(rows: Rows, limits: dict[str, float], latency: Latency = _as_measured) -> Floats:
-    """Each request's worst latency as a share of its limit. Above 1 is a miss, as a failure is."""
-    each = [latency(rows, _METRICS[name]) / limit for name, limit in limits.items()]
-    worst = np.fmax.reduce([np.zeros(len(rows.warmup)), *each])
-    return np.where(rows.where("status", "ok"), worst, np.inf)
-
-
 def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | None]:
     """The summary's `slo`, and what our own delay did to the verdict, if anything."""
     if not (limits := run.slo.limits):
         return None, None
-    seen = _strains(run, lambda r: strain(r, limits)[judged(r)])
+    seen = _ratios(run, lambda r: worst_ratio_to_limit(r, limits)[judged(r)])
     verdict, in_doubt, undelayed = _judge(run, seen, growing), None, _without_our_delay(run)
-    others = _strains(
-        run, lambda r: strain(r, limits, undelayed)[judged(r) & ~r.where("status", "client_error")]
+    others = _ratios(
+        run,
+        lambda r: worst_ratio_to_limit(r, limits, undelayed)[
+            judged(r) & ~r.where("status", "client_error")
+        ],
     )
     ideal = verdict if _good(others) == _good(seen) else _judge(run, others, growing)
     if ideal.result != verdict.result:
@@ -71,7 +55,7 @@ def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | No
 
     def over(name: str) -> int:
         return run.requests.count(
-            lambda r: r.ok & judged(r) & (strain(r, {name: limits[name]}) > 1)
+            lambda r: r.ok & judged(r) & (worst_ratio_to_limit(r, {name: limits[name]}) > 1)
         )
 
     misses = {name: over(name) for name in limits} | {"failed": run.digest.failures.total()}
@@ -79,7 +63,9 @@ def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | No
     needed = math.inf
     if verdict.interval and verdict.why == _TOO_SHORT:
         needed = intervals.requests_to_settle(*_good(seen), verdict.interval[0], run.slo.attainment)
-    good = run.requests.count(lambda r: (strain(r, limits) <= 1) & run.inside(r.end_s))
+    good = run.requests.count(
+        lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s)
+    )
     return SloFigures(
         attainment=verdict.share,
         attainment_without_our_delay=ideal.share,
@@ -96,17 +82,17 @@ def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | No
     ), in_doubt
 
 
-def _strains(run: Analysis, of: Values) -> Samples:
-    strains = run.requests.samples(of)
+def _ratios(run: Analysis, of: Values) -> Samples:
+    ratios = run.requests.samples(of)
     for left in range(run.held_back, 0, -SECTION_ROWS):
-        strains.add(np.full(min(left, SECTION_ROWS), np.inf))
-    return strains
+        ratios.add(np.full(min(left, SECTION_ROWS), np.inf))
+    return ratios
 
 
-def _good(strains: Samples) -> tuple[float, int]:
+def _good(ratios: Samples) -> tuple[float, int]:
     """The share that met the SLO, and of how many."""
-    count = len(strains)
-    return (count - int(strains.above(1, np.array([count]))[0])) / max(1, count), count
+    count = len(ratios)
+    return (count - int(ratios.above(1, np.array([count]))[0])) / max(1, count), count
 
 
 def _without_our_delay(run: Analysis) -> Latency:
@@ -128,7 +114,7 @@ def _without_our_delay(run: Analysis) -> Latency:
     quickest_ms = run.requests.least(lambda r: first_ms(r)[r.ok])
 
     def latency(rows: Rows, metric: str) -> Floats:
-        if metric not in doubt.FROM_DUE:
+        if metric not in FROM_DUE:
             return rows[f"respaced_{metric}"]
         (places, worked_off_ms), own_ms = moments(rows), or_zero(rows.charged_lag)
         queued_ms = first_ms(rows) - quickest_ms  # no more than this is the burst's
@@ -139,11 +125,11 @@ def _without_our_delay(run: Analysis) -> Latency:
     return latency
 
 
-def _judge(run: Analysis, strains: Samples, growing: bool) -> _Verdict:
-    if not len(strains):
+def _judge(run: Analysis, ratios: Samples, growing: bool) -> _Verdict:
+    if not len(ratios):
         return _Verdict(None, None, "inconclusive", "no request was judged")
-    (share, count), target = _good(strains), run.slo.attainment
-    interval = intervals.attainment_interval(strains)
+    (share, count), target = _good(ratios), run.slo.attainment
+    interval = intervals.attainment_interval(ratios)
     in_one_piece = run.requests.count(lambda r: r.ok & (r.chunks < 2) & (r.output_tokens >= 8))
     if run.manifest.state in ("interrupted", "running", "aborted"):
         why = "the run did not finish"

@@ -11,6 +11,7 @@ from itertools import product
 
 import numpy as np
 
+from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.columns.percentiles import Floats
 from orchestrator.columns.rows import Rows, only
 from orchestrator.console import counted, number, one_line, percent
@@ -68,7 +69,7 @@ def _worst(figures: list[Figure], doubts: Latencies) -> Figure | None:
 
 
 def _late_reads(doubtful: list[Figure], doubts: Latencies) -> str | None:
-    worst = _worst([figure for figure in doubtful if figure[0] not in doubt.FROM_DUE], doubts)
+    worst = _worst([figure for figure in doubtful if figure[0] not in FROM_DUE], doubts)
     told = "Merged reads: our clients read so late that chunks shared one time"
     return worst and f"{told}, which may have moved {_moved(worst, doubts)}."
 
@@ -77,7 +78,7 @@ def _late_sends(
     run: Analysis, doubtful: list[Figure], latency: Latencies, doubts: Latencies
 ) -> str | None:
     """A few late sends leave the load as it was asked for, and the server's own figures exact."""
-    worst = _worst([figure for figure in doubtful if figure[0] in doubt.FROM_DUE], doubts)
+    worst = _worst([figure for figure in doubtful if figure[0] in FROM_DUE], doubts)
     if worst is None:
         return None
     metric = worst[0]

@@ -5,7 +5,7 @@ import math
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
-from orchestrator.reports.page import Answer, Page, Section
+from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.tables import Table, aligned
 from orchestrator.study.compare import CHIEF, IN_DOUBT, Comparison, Difference
@@ -85,7 +85,7 @@ def comparison_page(comparison: Comparison) -> Page:
     return Page(
         "Comparison",
         subtitle(comparison.new.start_ns, comparison.new.labels, against(comparison)),
-        [Answer("Did it get worse?", tone(comparison), conclusion(comparison))],
+        [Conclusion("Did it get worse?", tone(comparison), conclusion(comparison))],
         [
             Section("Changes, with their intervals", legend, charts=[_chart(comparison)]),
             *(Section(title, lines=lines) for title, lines in notes(comparison).items()),

@@ -9,7 +9,7 @@ from statistics import fmean
 from orchestrator.console import counted, number, one_line
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace
 from orchestrator.reports.comparison import conclusion, headline, tone
-from orchestrator.reports.page import REPORT, Answer, Page, Section
+from orchestrator.reports.page import REPORT, Conclusion, Page, Section
 from orchestrator.reports.tables import Table, aligned
 from orchestrator.store.folder import Folder
 from orchestrator.study.compare import Comparison, baselines_for, compare
@@ -61,14 +61,14 @@ def _table(folder: Folder, judged: list[Comparison], names: dict[str, str]) -> T
     return Table(header, rows, [f"{row[0]}/{REPORT}" for row in rows], prose=True)
 
 
-def _answers(judged: list[Comparison]) -> list[Answer]:
+def _answers(judged: list[Comparison]) -> list[Conclusion]:
     latest, alone = judged[-1], "It has no earlier valid result to be held against."
     told = conclusion(latest) if latest.baselines else alone
     marked = sum(any(d.verdict for d in comparison.differences) for comparison in judged)
     changed = f"{marked} of {counted(len(judged), 'result')} differed from those before by more than noise."
     return [
-        Answer("How is the latest result?", tone(latest), told),
-        Answer("Has it changed over time?", "unsure" if marked else "good", changed),
+        Conclusion("How is the latest result?", tone(latest), told),
+        Conclusion("Has it changed over time?", "unsure" if marked else "good", changed),
     ]
 
 

@@ -21,7 +21,7 @@ REPORT, _PLOTLY = "report.html", "plotly.min.js"
 
 
 @dataclass(frozen=True)
-class Answer:
+class Conclusion:
     question: str
     tone: str  # "good", "bad" or "unsure"
     text: str
@@ -46,7 +46,7 @@ class Section:
 class Page:
     title: str
     subtitle: str
-    answers: list[Answer]
+    answers: list[Conclusion]
     sections: list[Section]
     banner: str | None = None
 

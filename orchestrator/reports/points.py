@@ -49,7 +49,7 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 
 @dataclass(frozen=True)
-class Row:
+class PointResult:
     """A point with its result: a run's summary, a search's capacity, or neither."""
 
     point: Point
@@ -57,12 +57,12 @@ class Row:
     capacity: Capacity | None
 
     @staticmethod
-    def read(parent: Folder, point: Point) -> "Row":
+    def read(parent: Folder, point: Point) -> "PointResult":
         if point.dir is None:
-            return Row(point, None, None)
+            return PointResult(point, None, None)
         folder = parent / point.dir
         summary = read_summary(folder) if folder.has(SUMMARY) else None
-        return Row(point, summary, read_capacity(folder))
+        return PointResult(point, summary, read_capacity(folder))
 
     @property
     def label(self) -> str:
@@ -73,7 +73,7 @@ class Row:
     def sound(self) -> bool:
         """Doubt in a figure that the SLO does not name leaves it so."""
         if self.summary is not None and self.point.exit_code == Exit.INVALID:
-            return not self.summary.spoiled("slo")
+            return not self.summary.invalid_for("slo")
         return self.point.exit_code in (Exit.OK, Exit.MISSED)
 
     @property
@@ -129,7 +129,7 @@ def verdict(summary: Summary) -> str:
         return "server died"
     if summary.state_detail == OUT_OF_TIME:
         return "out of time"
-    if summary.spoiled("slo"):
+    if summary.invalid_for("slo"):
         return "INVALID"
     notes = [] if summary.requests.ok else ["nothing succeeded"]
     if summary.slo and summary.state != "cut_short":
@@ -156,17 +156,17 @@ def show_point(summary: Summary) -> None:
     )
     if summary.slo:
         line += f", attainment {percent(cells['attainment'])}"
-    reasons = summary.validity.reasons if summary.spoiled("slo") else []
+    reasons = summary.validity.reasons if summary.invalid_for("slo") else []
     say("\n".join(f"  {text}" for text in [line, *reasons]))
 
 
-def points_table(rows: list[Row]) -> Table:
+def points_table(rows: list[PointResult]) -> Table:
     known = {name for row in rows for name, value in row.cells.items() if value is not None}
     if not any(row.cells.get("cache_hit_share") for row in rows):
         known.discard("cache_hit_share")
     used = {name: column for name, column in _COLUMNS.items() if name in known}
 
-    def cells(row: Row) -> list[str]:
+    def cells(row: PointResult) -> list[str]:
         figures = {
             name: "-" if (value := row.cells.get(name)) is None else form(value)
             for name, (_, form) in used.items()
@@ -180,7 +180,7 @@ def points_table(rows: list[Row]) -> Table:
     return Table(header, list(map(cells, rows)), links, prose=True)
 
 
-def points_csv(rows: list[Row]) -> bytes:
+def points_csv(rows: list[PointResult]) -> bytes:
     records = [_record(row) for row in rows]
     fullest_first = sorted(records, key=len, reverse=True)
     names = list(dict.fromkeys(name for record in fullest_first for name in record))
@@ -190,7 +190,7 @@ def points_csv(rows: list[Row]) -> bytes:
     return text.getvalue().encode()
 
 
-def _record(row: Row) -> Json:
+def _record(row: PointResult) -> Json:
     point = row.point
     about = {"point": point.name, **point.settings, "repeat": point.repeat}
     ending = {"dir": point.dir, "error": point.error and one_line(point.error, 400)}

@@ -14,7 +14,7 @@ from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.slo import FAILURES_ALLOWED
 from orchestrator.reports import run_charts, sentences
-from orchestrator.reports.page import Answer, Page, Section
+from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
 from orchestrator.scenario.read import all_keys, escaped
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
@@ -82,45 +82,45 @@ def _as_argument(value: object) -> str:
     return value if isinstance(value, str) else msgspec.json.encode(value).decode()
 
 
-def _trust(summary: Summary) -> Answer:
+def _trust(summary: Summary) -> Conclusion:
     sound = summary.validity.valid and summary.state != "target_died"
     tone = "good" if sound and summary.requests.ok else "bad"
     text = "\n".join(sentences.trust_lines(summary))
-    return Answer("Can the measurement be trusted?", tone, text)
+    return Conclusion("Can the measurement be trusted?", tone, text)
 
 
-def _answers(summary: Summary) -> Iterator[Answer]:
+def _answers(summary: Summary) -> Iterator[Conclusion]:
     if summary.canaries:
         wrong, unsure = sentences.wrong_answer_lines(summary), summary.found("canaries_unjudged")
         text = (
             "\n".join(wrong or map(str, unsure)) or f"{dict(sentences.facts(summary))['Canaries']}."
         )
-        yield Answer(
+        yield Conclusion(
             "Were the answers right?", "bad" if wrong else "unsure" if unsure else "good", text
         )
 
 
-def _events(summary: Summary) -> Iterator[Answer]:
+def _events(summary: Summary) -> Iterator[Conclusion]:
     if summary.events:
         back = all(event.recovered_after_s is not None for event in summary.events)
-        yield Answer(
+        yield Conclusion(
             "Did it recover?", "good" if back else "bad", "\n".join(sentences.event_lines(summary))
         )
 
 
-def _slo(summary: Summary) -> Answer:
+def _slo(summary: Summary) -> Conclusion:
     question, slo = "Was the SLO met?", summary.slo
     if slo is None:
-        return Answer(question, "unsure", _NO_SLO)
+        return Conclusion(question, "unsure", _NO_SLO)
     tone = {"pass": "good", "fail": "bad"}.get(slo.result, "unsure")
-    return Answer(question, tone, sentences.slo_line(summary))
+    return Conclusion(question, tone, sentences.slo_line(summary))
 
 
-def _limit(summary: Summary) -> Answer:
+def _limit(summary: Summary) -> Conclusion:
     tone, text = _cause(summary)
     if (server := summary.server) and server.kv_cache_use and server.kv_cache_use.max > 0.95:
         text += f" The KV cache was full, with {counted(server.preemptions or 0, 'preemption')}."
-    return Answer("What limited it?", tone, text)
+    return Conclusion("What limited it?", tone, text)
 
 
 def _cause(summary: Summary) -> tuple[str, str]:

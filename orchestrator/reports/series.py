@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
-from orchestrator.reports.page import Answer, Page, Section, write_page
-from orchestrator.reports.points import Row, points_csv, points_table
+from orchestrator.reports.page import Conclusion, Page, Section, write_page
+from orchestrator.reports.points import PointResult, points_csv, points_table
 from orchestrator.reports.run_page import scenario_sections, subtitle
 from orchestrator.reports.sentences import SIMULATED
 from orchestrator.reports.series_charts import (
@@ -33,7 +33,7 @@ _FRONT = "Up and to the right is better. The front joins the steady points that 
 
 
 class SeriesReport(NamedTuple):
-    rows: list[Row]
+    rows: list[PointResult]
     page: Page
     text: str
     exit_code: Exit
@@ -49,7 +49,7 @@ def publish_series(folder: Folder) -> SeriesReport:
 
 def series_report(folder: Folder) -> SeriesReport:
     series = read_series(folder)
-    rows = [Row.read(folder, point) for point in series.points]
+    rows = [PointResult.read(folder, point) for point in series.points]
     found = read_capacity(folder)
     if series.kind == "search":
         rows.sort(key=lambda row: list(row.point.settings.values()))
@@ -87,7 +87,7 @@ def series_report(folder: Folder) -> SeriesReport:
     return SeriesReport(rows, page, f"\n{text}", code)
 
 
-def _runs(folder: Folder, rows: list[Row]) -> Iterator[Row]:
+def _runs(folder: Folder, rows: list[PointResult]) -> Iterator[PointResult]:
     """The longer runs of a sweep's searches stand for them. Short ones only looked for the limit."""
     for row in rows:
         if row.capacity is None:
@@ -97,51 +97,58 @@ def _runs(folder: Folder, rows: list[Row]) -> Iterator[Row]:
         points = read_series(inner).points
         usual_s = median(point.seconds or 0 for point in points)
         for point in [point for point in points if (point.seconds or 0) >= usual_s]:
-            yield Row.read(inner, replace(point, settings=row.point.settings | point.settings))
+            yield PointResult.read(
+                inner, replace(point, settings=row.point.settings | point.settings)
+            )
 
 
-def _answers(series: Series, rows: list[Row], found: Capacity | None) -> list[Answer]:
+def _answers(series: Series, rows: list[PointResult], found: Capacity | None) -> list[Conclusion]:
     sound = [row for row in rows if row.sound]
     told = f"{len(sound)} of {counted(len(rows), 'point')} gave a sound measurement."
     if doubtful := sum(row.point.exit_code == Exit.INVALID for row in sound):
         told += (
             f" In {doubtful} of those, our own delay touched latencies that decide nothing here."
         )
-    trust = Answer("Can the measurement be trusted?", "good" if sound == rows else "unsure", told)
+    trust = Conclusion(
+        "Can the measurement be trusted?", "good" if sound == rows else "unsure", told
+    )
     advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
     if found:
         tone = "good" if found.capacity and not found.exit_code else "bad"
         told = found.answer if series.finished else f"So far: {found.answer}\n{advice}"
-        return [Answer("How much can it take?", tone if series.finished else "unsure", told), trust]
+        return [
+            Conclusion("How much can it take?", tone if series.finished else "unsure", told),
+            trust,
+        ]
     if not series.finished:
-        return [Answer("Is it finished?", "bad", advice), trust]
+        return [Conclusion("Is it finished?", "bad", advice), trust]
     repeats = [list(same) for _, same in groupby(sound, key=lambda row: row.point.settings)]
     held = [same for same in repeats if all(row.held for row in same)]
     answers = [_best(held) if held else _none_held(sound), trust]
     if short := [_shortfall(row) for row in sound if not row.held]:
-        answers.append(Answer("Where did it fall short?", "unsure", first_of(short, 4, "\n")))
+        answers.append(Conclusion("Where did it fall short?", "unsure", first_of(short, 4, "\n")))
     return answers
 
 
-def _shortfall(row: Row) -> str:
+def _shortfall(row: PointResult) -> str:
     attainment = row.cells.get("attainment")
     attained = "" if attainment is None else f", {percent(attainment)} attained"
     return f"{row.label}: {row.result}{attained}"
 
 
-def _none_held(rows: list[Row]) -> Answer:
+def _none_held(rows: list[PointResult]) -> Conclusion:
     text = "No point was valid, steady and within any SLO set."
     if rate := max((row.cells.get("sustained_per_s") or 0 for row in rows), default=0):
         text += (
             f" Overloaded, the server finished up to {number(rate)} requests/s; sweep below that."
         )
-    return Answer(_MOST, "bad", text)
+    return Conclusion(_MOST, "bad", text)
 
 
-def _best(held: list[list[Row]]) -> Answer:
+def _best(held: list[list[PointResult]]) -> Conclusion:
     """For each GPU, if all their counts are known. Repeats count by their mean."""
 
-    def mean(same: list[Row], name: str) -> float:
+    def mean(same: list[PointResult], name: str) -> float:
         return fmean(row.cells.get(name) or 0 for row in same)
 
     per_gpu = all(row.cells.get("gpus") for same in held for row in same)
@@ -152,7 +159,7 @@ def _best(held: list[list[Row]]) -> Answer:
     if first.capacity is not None:
         rivals = _rivals(first, [same[0] for same in held], per_gpu)
         told = f"{first.label} takes the most{for_each}.{rivals}\n{first.capacity.answer}"
-        return Answer(_MOST, "good", told)
+        return Conclusion(_MOST, "good", told)
     result = first.cells["slo_result"]
     rate = mean(best, "output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
     told = f"The most output{' that met the SLO' if result else ''} "
@@ -163,13 +170,15 @@ def _best(held: list[list[Row]]) -> Answer:
         told += f" Each user got {number(speed)} tokens/s."
     if cost := mean(best, "cost_per_million_output_tokens"):
         told += f" A million output tokens cost {number(cost)}."
-    return Answer(_MOST, "good", told + ("" if per_gpu else " Set telemetry.gpus to rank per GPU."))
+    return Conclusion(
+        _MOST, "good", told + ("" if per_gpu else " Set telemetry.gpus to rank per GPU.")
+    )
 
 
-def _rivals(best: Row, rows: list[Row], per_gpu: bool) -> str:
+def _rivals(best: PointResult, rows: list[PointResult], per_gpu: bool) -> str:
     """Other searches that may truly take as much."""
 
-    def end(row: Row, name: str) -> float:
+    def end(row: PointResult, name: str) -> float:
         return float(row.cells[name] or row.cells["capacity"]) / (
             row.cells["gpus"] if per_gpu else 1
         )

@@ -9,7 +9,7 @@ from orchestrator.columns.percentiles import Floats
 from orchestrator.console import number, percent, shown
 from orchestrator.reports import charts
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, escape, figure, trace
-from orchestrator.reports.points import Row, label_of
+from orchestrator.reports.points import PointResult, label_of
 from orchestrator.scenario.schema import Slo, limits_text
 from orchestrator.store.summary import METRIC_NAMES
 from orchestrator.study.capacity import Capacity
@@ -25,25 +25,25 @@ _LABEL_ROOM = (0.055, 0.055)  # as shares of a chart's width and height
 _SPEED = "tokens_per_s_per_user_p50"
 
 
-def _mark(row: Row) -> str:
+def _mark(row: PointResult) -> str:
     if not row.sound:
         return "in doubt"
     return "overloaded" if row.overloaded else "held" if row.held else "missed the SLO"
 
 
-def _load(row: Row) -> list[float]:
+def _load(row: PointResult) -> list[float]:
     return [float(row.point.settings.get(key) or 0) for key in _LOADS]
 
 
-def _short_label(row: Row) -> str:
+def _short_label(row: PointResult) -> str:
     settings = row.point.settings
     loads = [form.format(shown(settings[key])) for key, form in _LOADS.items() if settings.get(key)]
     return ", ".join(loads) or row.label
 
 
-def _layouts(rows: list[Row]) -> Iterator[tuple[str, str, list[Row]]]:
+def _layouts(rows: list[PointResult]) -> Iterator[tuple[str, str, list[PointResult]]]:
     """Lines along which only the load changes, with a name and a colour."""
-    lines: dict[str, list[Row]] = {}
+    lines: dict[str, list[PointResult]] = {}
     for row in rows:
         rest = {key: value for key, value in row.point.settings.items() if key not in _LOADS}
         lines.setdefault(label_of(rest) or "points", []).append(row)
@@ -51,7 +51,9 @@ def _layouts(rows: list[Row]) -> Iterator[tuple[str, str, list[Row]]]:
     return zip(lines, cycle(charts.PALETTE), ordered, strict=False)
 
 
-def _dots(name: str, colour: str, rows: list[Row], xs: list[float], ys: list[float]) -> Json:
+def _dots(
+    name: str, colour: str, rows: list[PointResult], xs: list[float], ys: list[float]
+) -> Json:
     symbols = [_SYMBOLS[_mark(row)] for row in rows]
     dots = trace(
         name,
@@ -67,14 +69,14 @@ def _dots(name: str, colour: str, rows: list[Row], xs: list[float], ys: list[flo
     return dots | {"hovertext": told} | NO_LEGEND
 
 
-def _key(rows: list[Row]) -> list[Json]:
+def _key(rows: list[PointResult]) -> list[Json]:
     """Legend entries for the marks, unless all points held."""
     used = {_mark(row) for row in rows}
     marks = [mark for mark in _SYMBOLS if mark in used and used != {"held"}]
     return [trace(mark, [None], [None], GREY, "markers", symbol=_SYMBOLS[mark]) for mark in marks]
 
 
-def _lines(rows: list[Row], x: str, y: str, *, labelled: bool) -> list[Json]:
+def _lines(rows: list[PointResult], x: str, y: str, *, labelled: bool) -> list[Json]:
     drawn = [row for row in rows if row.cells.get(x) and row.cells.get(y)]
     if not drawn:
         return []
@@ -110,7 +112,7 @@ def _free_side(place: Floats, room: Floats, taken: list[Floats]) -> str | None:
     return None
 
 
-def latency_charts(rows: list[Row], slo: Slo) -> Iterator[Json | None]:
+def latency_charts(rows: list[PointResult], slo: Slo) -> Iterator[Json | None]:
     if any(row.cells.get("ttft_p99_ms") for row in rows):
         x, title, metrics = "output_tokens_per_s", "output tokens/s", _STREAMED
     else:
@@ -125,10 +127,10 @@ def latency_charts(rows: list[Row], slo: Slo) -> Iterator[Json | None]:
         yield figure(traces, title, {"title": f"{METRIC_NAMES[metric]} p99, ms", **scale}, 360)
 
 
-def pareto_front(rows: list[Row], y: str) -> list[Row]:
+def pareto_front(rows: list[PointResult], y: str) -> list[PointResult]:
     """From the fastest for each user down, each that has more throughput than all before it."""
     steady = [row for row in rows if row.sound and not row.overloaded and not row.failing]
-    front: list[Row] = []
+    front: list[PointResult] = []
     known = [row for row in steady if row.cells.get(_SPEED) and row.cells.get(y)]
     for row in sorted(known, key=lambda row: (-row.cells[_SPEED], -row.cells[y])):
         if not front or row.cells[y] > front[-1].cells[y]:
@@ -136,7 +138,7 @@ def pareto_front(rows: list[Row], y: str) -> list[Row]:
     return front
 
 
-def pareto_chart(rows: list[Row], slo: Slo) -> Json | None:
+def pareto_chart(rows: list[PointResult], slo: Slo) -> Json | None:
     y, title = "output_tokens_per_s", "output tokens/s"
     if all(row.cells["gpus"] for row in rows if row.cells.get(_SPEED)):
         y, title = f"{y}_per_gpu", f"{title} per GPU"
@@ -153,7 +155,7 @@ def pareto_chart(rows: list[Row], slo: Slo) -> Json | None:
     return figure(traces, "tokens/s per user (1 / TPOT p50)", title, 400)
 
 
-def limit_chart(rows: list[Row], found: Capacity, slo: Slo) -> Json | None:
+def limit_chart(rows: list[PointResult], found: Capacity, slo: Slo) -> Json | None:
     """A search's points, by the share that missed or else by their throughput, and its answer."""
     middle = found.estimate or found.capacity or 0
     least, most = found.interval or (middle, middle)
@@ -186,7 +188,7 @@ def limit_chart(rows: list[Row], found: Capacity, slo: Slo) -> Json | None:
     return chart
 
 
-def capacity_chart(rows: list[Row]) -> Json | None:
+def capacity_chart(rows: list[PointResult]) -> Json | None:
     found = {row.label: row.capacity for row in reversed(rows) if row.capacity}
     per_gpu = all(each.gpus for each in found.values() if each.capacity)
     traces, unit = [], ""

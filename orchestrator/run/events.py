@@ -15,7 +15,7 @@ from orchestrator.scenario.endpoints import parse_url, plain_endpoint
 from orchestrator.scenario.schema import Event
 from orchestrator.scenario.shapes import replicas_of_events
 from orchestrator.store.manifest import EventEntry
-from workers.transport.fetch import Call, fetch
+from workers.transport.fetch import HttpRequest, fetch
 
 _HTTP_S = 30
 
@@ -91,7 +91,7 @@ class Events:
 
     def _call(self, event: Event) -> str | None:
         endpoint = plain_endpoint(parse_url(event.url or "", "events"))
-        call = Call(endpoint, endpoint.url, event.body or None, event.method.upper())
+        call = HttpRequest(endpoint, endpoint.url, event.body or None, event.method.upper())
         status = fetch(self._prepared.replicas, [call], _HTTP_S)[0].status
         return (
             None if status and status < 400 else f"{endpoint.label} answered {status or 'nothing'}"

@@ -29,7 +29,7 @@ from workers.dialects.query import Query, is_text, text_of
 from workers.model.assignment import Assignment, Sender
 from workers.model.session import Step, content_parts
 from workers.model.target import Target
-from workers.transport.fetch import Call, fetch
+from workers.transport.fetch import HttpRequest, fetch
 
 # What one client carries with room to spare, for choosing how many to start (docs/performance.md).
 _CHUNKS_PER_S, _SLOW_CHUNKS_PER_S, _REQUESTS_PER_S, _STREAMS = 30_000, 15_000, 500, 256
@@ -264,7 +264,7 @@ def _versions(target: Target, *, ask_server: bool) -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     endpoint, routes = target.endpoints[0], ("/version", "/server_info", "/props", "/info")
-    calls = [Call(endpoint, route_url(endpoint, route)) for route in routes if ask_server]
+    calls = [HttpRequest(endpoint, route_url(endpoint, route)) for route in routes if ask_server]
     for told in (answer.json() for answer in fetch(target, calls, 1)):
         if isinstance(version := told.get("version") or told.get("build_info"), str):
             return versions | {"server": one_line(version, 80)}

@@ -12,8 +12,7 @@ from urllib.request import getproxies, proxy_bypass
 from yarl import URL
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.schema import Target as TargetKeys
+from orchestrator.scenario.schema import Scenario, TargetKeys
 from orchestrator.scenario.secrets import mask_url, secrets_of
 from workers.dialects import DIALECTS, api_of
 from workers.model.target import Endpoint, Limits, Target

@@ -51,7 +51,7 @@ class Timeouts:
 
 
 @dataclass
-class Target:
+class TargetKeys:
     url: Any = key(None, v.text_or_texts)
     api: str = key("chat", v.one_of(*DIALECTS))
     model: str | None = key(None, v.text)
@@ -82,7 +82,7 @@ class Target:
 
 
 @dataclass
-class Tokenizer:
+class TokenizerKeys:
     name: str | None = key(None, v.text)
     mode: str = key("auto", v.one_of("auto", "hf", "mistral", "server", "none"))
     trust_remote_code: bool = key(False, v.boolean)
@@ -197,7 +197,7 @@ class DatasetKeys(Source):
 
 
 @dataclass
-class Stage:
+class StageKeys:
     rate: float | None = key(None, v.number(limit=v.MOST_RATE))
     concurrency: int | None = key(None, v.count_or_zero)
     duration: float | None = key(None, v.time(zero=False))
@@ -221,7 +221,7 @@ class Load:
     duration: float | None = key(None, v.time(zero=False))
     warmup: float = key(0.0, v.time())
     drain: float = key(60.0, v.time())
-    stages: list[Stage] = sections(Stage, list)
+    stages: list[StageKeys] = sections(StageKeys, list)
     think_time: float = key(0.0, v.time())
     speedup: float | None = key(None, v.positive)
     max_pause: float | None = key(None, v.time())
@@ -270,7 +270,7 @@ class Router:
 
 
 @dataclass
-class Pool:
+class PoolKeys:
     replicas: int | None = key(None, v.count_up_to(10_000))
     gpus: int | None = key(None, v.count_up_to(1024, 0))
     nodes: int | None = key(None, v.count_up_to(128))
@@ -285,8 +285,8 @@ class Serve:
     replicas: int = key(1, v.count_up_to(10_000))
     nodes: int = key(1, v.count_up_to(128))
     router: Router = section(Router)
-    prefill: Pool = section(Pool)
-    decode: Pool = section(Pool)
+    prefill: PoolKeys = section(PoolKeys)
+    decode: PoolKeys = section(PoolKeys)
     accelerator: str | None = key(None, v.text)
     args: list[str] = key([], v.arguments)
     command: list[str] = key([], v.arguments)
@@ -297,7 +297,7 @@ class Serve:
 
     @property
     def split(self) -> bool:
-        return self.prefill != Pool() or self.decode != Pool()
+        return self.prefill != PoolKeys() or self.decode != PoolKeys()
 
     @property
     def routed(self) -> bool:
@@ -364,8 +364,8 @@ class Output:
 
 @dataclass
 class Scenario:
-    target: Target = section(Target)
-    tokenizer: Tokenizer = section(Tokenizer)
+    target: TargetKeys = section(TargetKeys)
+    tokenizer: TokenizerKeys = section(TokenizerKeys)
     dataset: DatasetKeys = section(DatasetKeys)
     load: Load = section(Load)
     slo: Slo = section(Slo)

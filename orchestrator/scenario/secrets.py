@@ -14,7 +14,7 @@ from urllib.parse import unquote
 
 import msgspec
 
-from orchestrator.scenario.schema import Scenario, Target
+from orchestrator.scenario.schema import Scenario, TargetKeys
 from workers.model.target import MASK
 
 _SECRET_NAME = re.compile(
@@ -85,7 +85,7 @@ def _mask(value: Any, path: str, found: _Found) -> Any:
     if in_headers or _SECRET_NAME.search(name):
         found.add_named(name, value)
         return MASK
-    if name == "api_key_env" and value not in (Target.api_key_env, *os.environ):
+    if name == "api_key_env" and value not in (TargetKeys.api_key_env, *os.environ):
         return MASK  # people put the key itself here
     is_url = name in _URL_KEYS or re.match(r"\w+://\S+$", value)
     return _mask_url(value, found) if is_url else value

@@ -1,7 +1,7 @@
 """Which shapes of deployment there can be, and which events can befall them."""
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import Pool, Scenario
+from orchestrator.scenario.schema import PoolKeys, Scenario
 
 _MOST_EVENTS = 1000
 
@@ -12,7 +12,7 @@ def check_shape(scenario: Scenario) -> None:
         raise InputError(
             "serve.router, nodes, prefill and decode shape servers that we start; set serve.engine."
         )
-    if serve.split and Pool() in (serve.prefill, serve.decode):
+    if serve.split and PoolKeys() in (serve.prefill, serve.decode):
         raise InputError(
             "serve.prefill and serve.decode go together; give each its replicas and gpus."
         )

@@ -294,7 +294,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     def found(self, *codes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.code in codes]
 
-    def spoiled(self, figure: str) -> Finding | None:
+    def invalid_for(self, figure: str) -> Finding | None:
         """What makes the run invalid for a figure. Our delay does so only for those it touches."""
         for finding in self.findings:
             touched = finding.code not in OUR_DELAY or {figure, "throughput"} & set(finding.figures)

@@ -100,7 +100,7 @@ def _ceiling(trials: list[Trial]) -> tuple[float, float] | None:
 
 def _burst_near(own: Trial, trials: list[Trial]) -> float:
     """A point that met no burst cannot tell their size, and one that met a large one overrates it."""
-    whole = [trial for trial in trials if not trial.hopeless] or trials
+    whole = [trial for trial in trials if not trial.clearly_failed] or trials
     apart = np.log([trial.load / own.load for trial in whole]) / _NEAR
     weights = np.array([trial.requests for trial in whole]) / (1 + apart**2) ** 2 + 1e-9
     return math.exp(np.average(np.log([trial.burst for trial in whole]), weights=weights))
@@ -113,16 +113,16 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
         math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
     )
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
-    rise = (math.log(trial.load) + trial.luck - limits)[:, None, None] * steepness
+    rise = (math.log(trial.load) + trial.log_rate_error - limits)[:, None, None] * steepness
     probits = rise + special.ndtri((allowed - floors) / (1 - floors))
     # The line is that of a long run, whose own spread includes the luck that is known here.
-    probits /= np.sqrt(np.maximum(0.5, 1 - steepness**2 * trial.luck_variance))
+    probits /= np.sqrt(np.maximum(0.5, 1 - steepness**2 * trial.log_rate_variance))
     expected = floors + (1 - floors) * special.ndtr(probits.clip(-6, 6))
 
     far = special.expit(special.logit(allowed) + _FAR)
     requests = max(1, trial.requests / 2, trial.requests - _SETTLING * (burst - 1))
     worth = max(1, requests / burst)
-    share = far if trial.hopeless else min(far, trial.misses / requests)
+    share = far if trial.clearly_failed else min(far, trial.misses / requests)
     likely = (share * worth + allowed) / (worth + 1)
     bend = _BEND * (special.logit(likely) - special.logit(allowed))
     worth = 1 / (1 / worth + bend**2 * likely * (1 - likely))

@@ -30,7 +30,7 @@ def seeks_plateau(scenario: Scenario) -> bool:
 
 
 def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
-    trials = sorted((t for t in trials if not t.doubtful), key=lambda t: (t.load, t.requests))
+    trials = sorted((t for t in trials if not t.unusable), key=lambda t: (t.load, t.requests))
     held = [trial for trial in trials if trial.limit is None]
     missed = [trial for trial in trials if trial.limit is not None]
     if seeks_plateau(scenario):
@@ -45,7 +45,7 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
 
     def shown(own: Trial) -> bool:
         """By all the points, if enough requests met this load or more, or by its own verdict too."""
-        met = sum(t.requests for t in trials if t.load >= own.load and not t.hopeless)
+        met = sum(t.requests for t in trials if t.load >= own.load and not t.clearly_failed)
         return own.load <= (likely if own.passed else sure if met >= needed else 0)
 
     def tidy(load: float) -> float:

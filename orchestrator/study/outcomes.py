@@ -111,8 +111,8 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
     if code == Exit.TARGET_FAILED:
         problem = summary.state_detail or "no request succeeded"
         return Sample(setup=setup, problem=problem, failed=True)
-    if (spoiled := summary.spoiled("throughput")) or code == Exit.INTERRUPTED:
-        return Sample(setup=setup, problem=str(spoiled or "it was interrupted"))
+    if (invalid_for := summary.invalid_for("throughput")) or code == Exit.INTERRUPTED:
+        return Sample(setup=setup, problem=str(invalid_for or "it was interrupted"))
     if ok < _FEWEST_SAMPLES:
         return Sample(setup=setup, problem=f"only {ok} requests succeeded, too few to compare")
 
@@ -138,7 +138,7 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
     if slo and slo.attainment is not None and slo.interval:
         share, title = max(slo.attainment, 1e-3), f"Attainment of {limits_text(slo.limits)}"
         noise = (slo.interval[1] - slo.interval[0]) / share / 2 / t_value(SECTIONS - 1)
-        in_doubt = summary.spoiled("slo") is not None
+        in_doubt = summary.invalid_for("slo") is not None
         measures[f"attainment.{slo.limits}"] = Measure(title, share, noise, True, True, in_doubt)
     lengths = {kind: (getattr(summary.tokens, kind) or 0) / ok for kind in ("input", "output")}
     return Sample(measures, setup, lengths, ok, bool(summary.queue_growth_ms_per_s))

@@ -21,8 +21,8 @@ from orchestrator.study.capacity import (
 )
 from orchestrator.study.early_stop import EarlyStop
 from orchestrator.study.evidence import weigh
-from orchestrator.study.series import Bench, Point, Series, finished, opened, run_point
-from orchestrator.study.steps import Step, Time, next_step
+from orchestrator.study.series import Point, Runner, Series, finished, opened, run_point
+from orchestrator.study.steps import NextPoint, TimeBudget, next_step
 from orchestrator.study.trials import Trial, trial_of
 
 _POINTS = 20  # of the usual length, in a budget
@@ -43,24 +43,24 @@ def check_searchable(scenario: Scenario) -> None:
         )
 
 
-def whole_time(scenario: Scenario) -> Time:
+def whole_time(scenario: Scenario) -> TimeBudget:
     """With load.requests and no load.duration, a point's seconds only scale that count."""
     load, budget_s = scenario.load, scenario.search.budget
     usual_s = load.duration or (
         max(_LEAST_S, budget_s / _POINTS) if budget_s else DEFAULT_DURATION_S
     )
     short_s = usual_s if load.duration or load.requests else min(_SHORT_S, usual_s)
-    return Time(short_s, usual_s, budget_s or _POINTS * (load.warmup + usual_s))
+    return TimeBudget(short_s, usual_s, budget_s or _POINTS * (load.warmup + usual_s))
 
 
-def search(bench: Bench, scenario: Scenario, folder: Folder) -> Capacity:
+def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
     """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json."""
     with opened(folder, "search", scenario) as series:
         earlier = read_capacity(folder) if series.finished else None
         if earlier and not earlier.exit_code and earlier.format_version == 1:  # as it was found
             folder.write_json(CAPACITY, capacity := with_demand(scenario, earlier, None))
             return capacity
-        going, series.finished = _Search(bench, scenario, folder, series), False
+        going, series.finished = _Search(runner, scenario, folder, series), False
         try:
             if earlier is None or earlier.exit_code or not going.trials:
                 going.run()
@@ -74,17 +74,17 @@ def search(bench: Bench, scenario: Scenario, folder: Folder) -> Capacity:
 
 
 class _Search:
-    def __init__(self, bench: Bench, scenario: Scenario, folder: Folder, series: Series) -> None:
+    def __init__(self, runner: Runner, scenario: Scenario, folder: Folder, series: Series) -> None:
         self.trials: list[Trial] = []
         self.summaries: dict[Trial, Summary] = {}
-        self._bench, self._scenario, self._folder, self._series = bench, scenario, folder, series
+        self._runner, self._scenario, self._folder, self._series = runner, scenario, folder, series
         self._whole, self._spent_s, self._between_s = whole_time(scenario), 0.0, [0.0]
         self._fewest_clients: int | None = None
         for point in series.points:  # of a search that is resumed
             if point.dir and (summary := finished(folder / point.dir)):
                 load = point.settings[f"load.{scenario.search.over}"]
                 trial = trial_of(scenario, load, point.seconds or summary.window_s, summary)
-                if not trial.doubtful:
+                if not trial.unusable:
                     self._note(point, trial, summary)
 
     def run(self) -> None:
@@ -92,7 +92,7 @@ class _Search:
             seen = weigh(self._scenario, self.trials)
             if seen.estimate:
                 say(f"  {progress(self._scenario, seen, self._spent_s, self._whole.left_s)}")
-            time = Time(self._whole.short_s, self._whole.usual_s, self._sending_left_s())
+            time = TimeBudget(self._whole.short_s, self._whole.usual_s, self._sending_left_s())
             if (step := next_step(self._scenario, self.trials, seen, time)) is None:
                 return
             self._try(step)
@@ -104,7 +104,7 @@ class _Search:
             left_s -= min(left_s / 3, _BETWEEN_S + max(self._between_s[-3:]))
         return left_s
 
-    def _try(self, step: Step) -> None:
+    def _try(self, step: NextPoint) -> None:
         scenario, points, keys = self._at(step), self._series.points, self._scenario.search
         name = f"{len(points) + 1:02}-{keys.over}-{shown(step.load)}"
         points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
@@ -112,13 +112,13 @@ class _Search:
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
         scenario.load.drain = min(scenario.load.drain, most_s)
         began_s, stop_rule = monotonic(), EarlyStop(scenario, self._patience_s(), most_s)
-        summary = run_point(self._bench, scenario, self._folder, point, stop_rule)
+        summary = run_point(self._runner, scenario, self._folder, point, stop_rule)
         point.took_s = round(monotonic() - began_s, 1)
         if summary is not None:
             trial = trial_of(scenario, step.load, step.seconds, summary)
             if self._add_clients(scenario, point, summary):
                 trial = Trial(
-                    0, step.seconds, "clients", doubtful=True
+                    0, step.seconds, "clients", unusable=True
                 )  # its load is to come again
             if not self.trials:  # Ray and the servers started, which is no part of the budget
                 point.took_s = None
@@ -127,9 +127,9 @@ class _Search:
             error.exit_code = Exit(point.exit_code or Exit.INVALID)
             raise error
         elif point.exit_code == Exit.TARGET_FAILED:
-            trial = Trial(step.load, 0, "target_died", hopeless=True)
+            trial = Trial(step.load, 0, "target_died", clearly_failed=True)
         else:
-            trial = Trial(step.load, 0, "invalid", doubtful=True)
+            trial = Trial(step.load, 0, "invalid", unusable=True)
         self._note(point, trial, summary)
         self._folder.write_json(SERIES, self._series)
 
@@ -144,7 +144,7 @@ class _Search:
         self._between_s.append(between_s := max(0, (point.took_s or 0) - sent_s))
         self._spent_s += sent_s + (between_s if self._scenario.search.budget else 0)
 
-    def _at(self, step: Step) -> Scenario:
+    def _at(self, step: NextPoint) -> Scenario:
         scenario = deepcopy(self._scenario)
         keys, over = scenario.load, scenario.search.over
         setattr(keys, over, int(step.load) if over == "concurrency" else step.load)
@@ -166,12 +166,12 @@ class _Search:
 
     def _add_clients(self, scenario: Scenario, point: Point, summary: Summary) -> bool:
         """If ours limited the point, and there is room for more."""
-        limited = summary.spoiled("slo") and summary.validity.client_limited
+        limited = summary.invalid_for("slo") and summary.validity.client_limited
         if not limited or summary.found("client_starved"):
             return False
         clients = len(read_manifest(self._folder / (point.dir or "")).clients)
         clients = max(clients, self._fewest_clients or 0)
-        if (room := self._bench.room_for_clients(scenario.cluster)) <= clients:
+        if (room := self._runner.room_for_clients(scenario.cluster)) <= clients:
             return False
         self._fewest_clients = min(room, 2 * clients)
         say(f"Our clients limited that point; trying it with {self._fewest_clients}.")

@@ -35,7 +35,7 @@ _FREE_TO_CHANGE = (
 
 
 @dataclass(frozen=True)
-class Bench:
+class Runner:
     """All that a study needs of the world, so that it can be tried on a simulated queue."""
 
     run: Callable[[Scenario, Folder, StopRule | None], Summary]
@@ -121,7 +121,7 @@ def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
 
 
 def run_point(
-    bench: Bench,
+    runner: Runner,
     scenario: Scenario,
     parent: Folder,
     point: Point,
@@ -137,7 +137,7 @@ def run_point(
             break
     try:
         scenario = _uncached(scenario, f"{parent.name}-{folder.name}")
-        summary = summary or bench.run(scenario, folder, stop_rule)
+        summary = summary or runner.run(scenario, folder, stop_rule)
     except TokenstormError as error:
         point.error, point.exit_code = str(error), error.exit_code
         say(f"error: {error}")
@@ -145,7 +145,7 @@ def run_point(
     point.dir, point.exit_code = folder.name, summary.exit_code
     if point.exit_code == Exit.INTERRUPTED:
         raise KeyboardInterrupt
-    bench.show(summary)
+    runner.show(summary)
     return summary
 
 

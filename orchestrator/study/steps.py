@@ -25,14 +25,14 @@ _MOST_POINTS = 60
 
 
 @dataclass(frozen=True)
-class Time:
+class TimeBudget:
     short_s: float  # of a point that only looks for the limit
     usual_s: float
     left_s: float
 
 
 @dataclass(frozen=True)
-class Step:
+class NextPoint:
     load: float
     seconds: float
 
@@ -42,20 +42,22 @@ def first_load(scenario: Scenario) -> float:
     return within(keys, getattr(scenario.load, keys.over) or keys.min or 1)
 
 
-def next_step(scenario: Scenario, trials: list[Trial], seen: Evidence, time: Time) -> Step | None:
-    in_doubt = len(list(takewhile(lambda trial: trial.doubtful, reversed(trials))))
+def next_step(
+    scenario: Scenario, trials: list[Trial], seen: Evidence, time: TimeBudget
+) -> NextPoint | None:
+    in_doubt = len(list(takewhile(lambda trial: trial.unusable, reversed(trials))))
     spent = time.left_s < time.short_s / 2 or len(trials) >= _MOST_POINTS
     if trials and (spent or in_doubt >= _MOST_IN_DOUBT or trials[-1].limit == "target_died"):
         return None
     if not seen.trials:
-        step: Step | None = Step(first_load(scenario), time.short_s)
+        step: NextPoint | None = NextPoint(first_load(scenario), time.short_s)
     else:
         step = (_toward_plateau if seeks_plateau(scenario) else _toward_limit)(scenario, seen, time)
     if step is None:
         return None
     load = within(scenario.search, step.load)
     reached = seen.trials[-1].load if seen.trials else 0
-    failed = sorted((t.load, t.starved) for t in trials if t.doubtful and reached < t.load <= load)
+    failed = sorted((t.load, t.starved) for t in trials if t.unusable and reached < t.load <= load)
     tries = accumulate(1 / (_STARVED_TRIES if starved else _TRIES) for _, starved in failed)
     if beyond_us := [tried for (tried, _), count in zip(failed, tries, strict=True) if count >= 1]:
         load = within(scenario.search, math.sqrt(reached * beyond_us[0]))  # see how far we can go
@@ -64,7 +66,7 @@ def next_step(scenario: Scenario, trials: list[Trial], seen: Evidence, time: Tim
     seconds, keys = step.seconds, scenario.load
     if scenario.search.over == "rate" and not keys.duration and not keys.requests:
         seconds = max(seconds, min(_FEWEST_REQUESTS / load, _LONGEST * time.usual_s))
-    return Step(load, math.floor(1000 * min(seconds, time.left_s) + 1e-6) / 1000)
+    return NextPoint(load, math.floor(1000 * min(seconds, time.left_s) + 1e-6) / 1000)
 
 
 def within(keys: Search, load: float) -> float:
@@ -72,25 +74,25 @@ def within(keys: Search, load: float) -> float:
     return max(1, round(load)) if keys.over == "concurrency" else float(f"{load:.4g}")
 
 
-def _toward_limit(scenario: Scenario, seen: Evidence, time: Time) -> Step | None:
+def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:
     keys, trials, bottom, top = scenario.search, seen.trials, seen.trials[0], seen.trials[-1]
     held = [trial for trial in trials if trial.limit is None]
     least_s = _LENGTHS * max((trial.long_s for trial in held), default=0)
     least_s = min(least_s, _LONGEST * time.usual_s)
     if top.limit is None and seen.missed is None and within(keys, 2 * top.load) > top.load:
         unloaded = len(held) == len(trials) and top.typical_s <= 1.5 * bottom.typical_s
-        return Step(top.load * (4 if unloaded else 2), max(time.short_s, least_s))
+        return NextPoint(top.load * (4 if unloaded else 2), max(time.short_s, least_s))
     if not held:
         load = min(bottom.load / 2, 0.7 * (bottom.finished_per_s or bottom.load / 3))
-        if within(keys, load) < bottom.load and not bottom.alone:
-            return Step(load, time.short_s)
-        if bottom.hopeless:
+        if within(keys, load) < bottom.load and not bottom.no_overlap:
+            return NextPoint(load, time.short_s)
+        if bottom.clearly_failed:
             return None
     at_most = seen.passed and within(keys, 2 * seen.passed.load) == seen.passed.load
     return None if at_most else _narrow(keys, seen, time, max(time.usual_s, least_s))
 
 
-def _narrow(keys: Search, seen: Evidence, time: Time, least_s: float) -> Step | None:
+def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> NextPoint | None:
     assert seen.fit is not None
     (low, high), passed = seen.interval or (0, math.inf), seen.passed.load if seen.passed else 0
     narrow = high <= low * (1 + keys.precision)
@@ -109,16 +111,16 @@ def _narrow(keys: Search, seen: Evidence, time: Time, least_s: float) -> Step | 
         math.floor(load) if by_streams else load for load in map(seen.fit.quantile, chances)
     )
     if (last or narrow) and vouched > 1.005 * passed:
-        return Step(vouched, seconds)
+        return NextPoint(vouched, seconds)
     if by_streams and all(trial.load != within(keys, middle) for trial in seen.trials):
-        return Step(middle, seconds)
+        return NextPoint(middle, seconds)
     if len(seen.trials) % 2 == 0:
-        return Step(under, seconds)
+        return NextPoint(under, seconds)
     above = max(seen.fit.load_at(_ODDS_ABOVE), middle + by_streams)
-    return Step(min(above, 1.2 * (greatest_throughput(seen.trials) or math.inf)), seconds)
+    return NextPoint(min(above, 1.2 * (greatest_throughput(seen.trials) or math.inf)), seconds)
 
 
-def _toward_plateau(scenario: Scenario, seen: Evidence, time: Time) -> Step | None:
+def _toward_plateau(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:
     if seen.held is None:
         return None
     knee, tried = seen.held.load, [trial.load for trial in seen.trials]
@@ -129,4 +131,4 @@ def _toward_plateau(scenario: Scenario, seen: Evidence, time: Time) -> Step | No
         ends = (below, knee) if seen.missed.limit == "throughput" else (knee, seen.missed.load)
         wide = ends[1] > ends[0] * (1 + scenario.search.precision)
         load = math.sqrt(ends[0] * ends[1]) if wide else knee
-    return None if within(scenario.search, load) in tried else Step(load, time.usual_s)
+    return None if within(scenario.search, load) in tried else NextPoint(load, time.usual_s)

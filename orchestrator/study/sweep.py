@@ -14,13 +14,13 @@ from orchestrator.scenario.secrets import masked_setting
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.study.search import check_searchable, search
-from orchestrator.study.series import Bench, Point, opened, run_point
+from orchestrator.study.series import Point, Runner, opened, run_point
 
 _MOST_POINTS = 10_000
 _FIXED = ("sweep.", "output.dir", "cluster.address")
 
 
-def sweep(bench: Bench, settings: Settings, folder: Folder) -> None:
+def sweep(runner: Runner, settings: Settings, folder: Folder) -> None:
     """Run or resume the sweep in `folder`. A point that fails is noted, and the rest go on."""
     scenario, points = build(settings), points_of(settings)
     with opened(folder, "sweep", scenario) as series:
@@ -29,9 +29,9 @@ def sweep(bench: Bench, settings: Settings, folder: Folder) -> None:
             folder.write_json(SERIES, series)
             say(f"\nPoint {number} of {len(points)}: {point.name.partition('-')[2]}")
             if scenario.sweep.search:
-                _search_at(bench, own, folder, point)
+                _search_at(runner, own, folder, point)
             else:
-                run_point(bench, own, folder, point)
+                run_point(runner, own, folder, point)
         series.finished = True
         folder.write_json(SERIES, series)
 
@@ -84,13 +84,13 @@ def _axes(grid: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[Any]]]:
             raise InputError(f"sweep.grid.{key} must be a list of values, like [5, 10].")
 
 
-def _search_at(bench: Bench, scenario: Scenario, folder: Folder, point: Point) -> None:
+def _search_at(runner: Runner, scenario: Scenario, folder: Folder, point: Point) -> None:
     try:
-        capacity = search(bench, scenario, folder / point.name)
+        capacity = search(runner, scenario, folder / point.name)
     except TokenstormError as error:
         point.error, point.exit_code = str(error), error.exit_code
         say(f"error: {error}")
         return
-    bench.publish(folder / point.name)
+    runner.publish(folder / point.name)
     point.dir, point.exit_code = point.name, capacity.exit_code
     say(capacity.answer)

@@ -18,20 +18,22 @@ class Trial:
     load: float
     seconds: float = 0  # for which it was to send
     limit: str | None = None  # what it ran into; None if it met the SLO as measured
-    doubtful: bool = False  # the limit was ours, so it says nothing of the server
+    unusable: bool = False  # the limit was ours, so it says nothing of the server
     starved: bool = False  # and it was for want of a core, which may pass
-    hopeless: bool = False  # it was ended early, or the server died
+    clearly_failed: bool = False  # it was ended early, or the server died
     passed: bool = False  # by its own verdict
     requests: float = 0
     misses: float = 0
     burst: float = 1  # how many neighbouring requests are worth one independent one
-    luck: float = 0  # the logarithm of the rate that its random arrivals came to, over `load`
-    luck_variance: float = 0
+    log_rate_error: float = (
+        0  # the logarithm of the rate that its random arrivals came to, over `load`
+    )
+    log_rate_variance: float = 0
     finished_per_s: float | None = None  # if its queue grew
     typical_s: float = 0  # a request's length
     long_s: float = 0  # that of one in ten
     tokens_per_s: float = 0
-    alone: bool = False  # its requests hardly overlapped, so less load would not help
+    no_overlap: bool = False  # its requests hardly overlapped, so less load would not help
 
 
 def allowed_share(slo: Slo) -> float:
@@ -42,15 +44,15 @@ def allowed_share(slo: Slo) -> float:
 def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) -> Trial:
     if summary.state == "target_died":  # a server of ours is restarted, and the search goes on
         limit = "errors" if scenario.serve.engine else "target_died"
-        return Trial(load, seconds, limit, hopeless=True)
+        return Trial(load, seconds, limit, clearly_failed=True)
     if summary.state_detail == OUT_OF_TIME:
-        return Trial(load, seconds, "search.budget", doubtful=True)
+        return Trial(load, seconds, "search.budget", unusable=True)
     if summary.found("answers_wrong", "answers_crossed"):
-        return Trial(load, seconds, "errors", hopeless=True)
-    if summary.spoiled("slo"):
+        return Trial(load, seconds, "errors", clearly_failed=True)
+    if summary.invalid_for("slo"):
         limit = "clients" if summary.validity.client_limited else "invalid"
         starved = bool(summary.found("client_starved"))
-        return Trial(load, seconds, limit, doubtful=True, starved=starved)
+        return Trial(load, seconds, limit, unusable=True, starved=starved)
 
     slo, counts, throughput = summary.slo, summary.requests, summary.throughput
     requests = counts.recorded - counts.cancelled + summary.held_back
@@ -62,27 +64,27 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     filling = min(0.5, max(0, long_s - scenario.load.warmup) / (summary.window_s or 1))
     queued = summary.overload if summary.overload and summary.queue_growth_ms_per_s else None
     found = _limit(scenario, summary, misses / max(1, requests))
-    luck = luck_variance = 0.0
+    log_rate_error = log_rate_variance = 0.0
     by_chance = scenario.search.over == "rate" and "turn" not in summary.groups
     if by_chance and summary.state == "complete" and throughput.offered_per_s and requests:
-        luck = math.log(throughput.offered_per_s / load)
-        luck_variance = planned_dispersion(scenario.load) / requests
+        log_rate_error = math.log(throughput.offered_per_s / load)
+        log_rate_variance = planned_dispersion(scenario.load) / requests
     return Trial(
         load,
         seconds,
         found,
-        hopeless=summary.state == "cut_short" or misses == requests > 0,
+        clearly_failed=summary.state == "cut_short" or misses == requests > 0,
         passed=found is None and (slo is None or slo.result == "pass"),
         requests=max(misses, requests * (1 - filling)),
         misses=misses,
         burst=(slo and slo.burst) or _USUAL_BURST,
-        luck=luck if luck_variance else 0,
-        luck_variance=luck_variance,
+        log_rate_error=log_rate_error if log_rate_variance else 0,
+        log_rate_variance=log_rate_variance,
         finished_per_s=queued.sustained_per_s if queued else None,
         typical_s=(summary.latency_ms.e2e.p50 or 0) / 1000,
         long_s=long_s,
         tokens_per_s=throughput.output_tokens_per_s or throughput.requests_per_s or 0,
-        alone=(summary.streams.open.mean or 1) < 0.5,
+        no_overlap=(summary.streams.open.mean or 1) < 0.5,
     )
 
 

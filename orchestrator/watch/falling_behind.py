@@ -29,7 +29,7 @@ class FallingBehind:
         """A line to say when overload first shows in a stage, and again once it has a rate."""
         if elapsed_s <= self._moments[-1][0]:
             return None
-        if counters.unrested_ns > _CLIENT_BEHIND_NS:
+        if counters.busy_for_ns > _CLIENT_BEHIND_NS:
             self.overloaded, self._kept_up_s = False, elapsed_s
             return None
         counts, plan = self._note(elapsed_s, counters), self._plan

@@ -14,7 +14,7 @@ from orchestrator.console import counted
 from orchestrator.scenario.endpoints import route_url
 from workers.client.counters import Counters
 from workers.model.target import Target
-from workers.transport.fetch import Answer, Call, fetch, in_thread
+from workers.transport.fetch import HttpRequest, HttpResponse, fetch, in_thread
 
 _WONDER_S = 2
 _REFUSED_S = 8
@@ -37,7 +37,7 @@ class Liveness:
         self._heard_s: float | None = None
         self._failed_when_alive = self._our_errors = 0
         self._before = deque([_Moment(0, 0, 0, 0)])
-        self._asking: Future[list[Answer]] | None = None
+        self._asking: Future[list[HttpResponse]] | None = None
 
     def death(self, elapsed_s: float, counters: Counters) -> str | None:
         failed, in_flight = counters.failed, counters.started - counters.ended
@@ -63,14 +63,14 @@ class Liveness:
             if any(answer.status for answer in answers):
                 self._alive_s, self._failed_when_alive = elapsed_s, failed
             elif silent_s > _patience_s(answers, failing):
-                return self._obituary()
+                return self._death_message()
         return None
 
     def death_at_end(self, counters: Counters) -> str | None:
         if not counters.last_unanswered:
             return None
         answers = self._ask()
-        return None if any(a.status or a.timed_out for a in answers) else self._obituary()
+        return None if any(a.status or a.timed_out for a in answers) else self._death_message()
 
     def lately(self) -> str:
         """What the load was doing when the server was last heard."""
@@ -83,18 +83,20 @@ class Liveness:
             f"we cancelled {counted(last.cancelled - first.cancelled, 'request')}."
         )
 
-    def _ask(self) -> list[Answer]:
-        calls = [Call(each, route_url(each, "/v1/models")) for each in self._target.endpoints]
+    def _ask(self) -> list[HttpResponse]:
+        calls = [
+            HttpRequest(each, route_url(each, "/v1/models")) for each in self._target.endpoints
+        ]
         return fetch(self._target, calls)
 
-    def _obituary(self) -> str:
+    def _death_message(self) -> str:
         if self._heard_s is None:
             return "The target never answered."
         when = f"{self._heard_s:.1f} s into the run"
         return f"The target died: it last answered {when}. {self.lately()}"
 
 
-def _patience_s(answers: list[Answer], failing: bool) -> float:
+def _patience_s(answers: list[HttpResponse], failing: bool) -> float:
     if not failing:
         return _SILENT_S
     return _SILENT_WITH_FAILURES_S if any(answer.timed_out for answer in answers) else _REFUSED_S

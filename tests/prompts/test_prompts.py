@@ -8,7 +8,7 @@ import pytest
 from orchestrator.errors import InputError
 from orchestrator.prompts.corpora import is_exact, random_corpus, single_token_words
 from orchestrator.prompts.tokenizer import NONE, load_tokenizer, wrap
-from orchestrator.scenario.schema import Tokenizer as Keys
+from orchestrator.scenario.schema import TokenizerKeys as Keys
 from tests.support.folders import warned
 from tests.support.plans import plan_of, prompts
 from tests.support.programs import ENV, free_port

@@ -184,7 +184,7 @@ def test_a_client_that_is_behind_with_its_reading_does_not_blame_the_server(unre
     watch, said = FallingBehind(plan_for(1.0), START_NS, 20), []
     for now_s in np.arange(0.75, 20, 0.75):
         sent = int(100 * now_s)
-        counters = Counters(started=sent, waiting=sent - 4, unrested_ns=int(unrested_s * 1e9))
+        counters = Counters(started=sent, waiting=sent - 4, busy_for_ns=int(unrested_s * 1e9))
         counters.newest_answered_ns = START_NS + 1
         said += filter(None, [watch.news(now_s, counters)])
     assert bool(said) == watch.overloaded == named

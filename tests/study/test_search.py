@@ -68,7 +68,7 @@ def cliff(capacity):
     def point(load, seconds):
         if load <= capacity:
             return Trial(load, seconds, passed=True, requests=100 * seconds, typical_s=0.1)
-        return Trial(load, seconds, "ttft_ms", hopeless=True, requests=100, misses=100)
+        return Trial(load, seconds, "ttft_ms", clearly_failed=True, requests=100, misses=100)
 
     return point
 
@@ -113,7 +113,7 @@ def test_a_doubtful_point_is_no_upper_bound():
     fates = iter([False, True, True, False, True])
 
     def point(load, seconds):
-        doubtful = Trial(load, seconds, "clients", doubtful=True, starved=True)
+        doubtful = Trial(load, seconds, "clients", unusable=True, starved=True)
         return doubtful if next(fates, False) else cliff(46)(load, seconds)
 
     assert walk(point, "slo.ttft_ms=1")[0].estimate == pytest.approx(46, rel=0.04)

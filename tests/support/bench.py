@@ -11,7 +11,7 @@ from orchestrator.reports.series import publish_series
 from orchestrator.scenario.secrets import masked
 from orchestrator.store.manifest import MANIFEST
 from orchestrator.store.sources import write_requests
-from orchestrator.study.series import Bench
+from orchestrator.study.series import Runner
 from tests.support.folders import START_NS, manifest_of, record
 from tests.support.queues import arrivals_s
 from tests.support.servers import slots
@@ -54,7 +54,7 @@ def bench_for(answer, ran=None, *, files=True):
         write_requests(folder, manifest)
         return reduce_run(folder)[1]
 
-    return Bench(run, lambda _: 1, lambda _: None, publish_series)
+    return Runner(run, lambda _: 1, lambda _: None, publish_series)
 
 
 def _halt(scenario, stop_rule, due_s, first_s, end_s, tokens):

@@ -78,7 +78,7 @@ class Client:
         """The counts so far, and the records since the last report."""
         counters = self._counters
         counters.heard_ns = self._reader.heard_ns and self._reader.heard_ns + self.offset_ns
-        counters.unrested_ns = 0 if self._halted.is_set() else self._ticker.unrested_ns()
+        counters.busy_for_ns = 0 if self._halted.is_set() else self._ticker.busy_for_ns()
         counters.clock_steps = self._reader.clock.steps
         return counters.copy(), self._recorder.take(
             everything=self._halted.is_set() or counters.done

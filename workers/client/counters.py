@@ -23,7 +23,7 @@ def _added(each: Iterable[dict[Any, int]]) -> dict[Any, int]:
 
 
 _LATEST = ("heard_ns", "newest_answered_ns", "newest_finished_ns")
-_WORST = ("longest_gap_ns", "unrested_ns", "cpu_share")
+_WORST = ("longest_gap_ns", "busy_for_ns", "cpu_share")
 _MERGERS: dict[str, Callable[[Any], Any]] = dict.fromkeys(("ttfts", "tpots", "errors"), _added)
 _MERGERS |= dict.fromkeys(_LATEST + _WORST, max)
 _MERGERS |= dict.fromkeys(("last_unanswered", "simulated", "lease_expired", "done"), any)
@@ -61,7 +61,7 @@ class Counters(Struct):
     longest_gap_ns: int = 0
     behind_ns: int = 0  # in long spells, and the CPU time in those
     behind_cpu_ns: int = 0
-    unrested_ns: int = 0  # the spell that is going on
+    busy_for_ns: int = 0  # the spell that is going on
     clock_steps: int = 0
     cpu_ns: int = 0
     cpu_share: float = 0  # of a core, lately

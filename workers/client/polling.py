@@ -21,7 +21,7 @@ _SPARSE_NS = 5_000_000  # between reads
 _HEARTBEAT_NS = 10_000_000
 
 
-class _Doze(NamedTuple):
+class _IdleWait(NamedTuple):
     until_ns: int
     held_up_ns: int  # at its start: all the time spent waiting for a core, or on other work
     idle: bool  # no request was open
@@ -36,7 +36,7 @@ class PollingTicker(Ticker):
         self._scheduler = SchedulerWait()
         self._heard_ns = (0, 0)  # the last two passes that read anything
         self._listening = False  # the event loop watches the sockets for us
-        self._doze: _Doze | None = None
+        self._doze: _IdleWait | None = None
 
     def stop(self) -> None:
         self._end_doze()
@@ -44,7 +44,7 @@ class PollingTicker(Ticker):
         self._scheduler.close()
         super().stop()
 
-    def rouse(self, by_ns: int) -> None:
+    def wake_by(self, by_ns: int) -> None:
         if self._doze is not None:
             self._end_doze()
             self._handle.cancel()
@@ -70,7 +70,7 @@ class PollingTicker(Ticker):
         rest_ns = self._doze_ns(now_ns)
         self._listen(rest_ns > PERIOD_NS)
         if self._listening:
-            self._doze = _Doze(now_ns + rest_ns, self._held_up_ns(), idle=not self.requests)
+            self._doze = _IdleWait(now_ns + rest_ns, self._held_up_ns(), idle=not self.requests)
         self._rest_until(now_ns + rest_ns)
         self._handle = self._loop.call_later(rest_ns / 1e9, self._tick)
 

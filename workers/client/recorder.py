@@ -71,7 +71,7 @@ class Recorder:
     def add(self, record: Record) -> None:
         self._records.append(record)
         if len(self._records) == 1:
-            self._ticker.long_chore(
+            self._ticker.call_in_a_lull(
                 self._ticker.soon_after(monotonic_ns() + _SEAL_WITHIN_NS), self._seal
             )
         elif len(self._records) >= _BATCH_ROWS:
@@ -90,7 +90,7 @@ class Recorder:
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted))
             self._records, self._uncounted = [], {}
-            self._ticker.long_chore(monotonic_ns(), self._compress)
+            self._ticker.call_in_a_lull(monotonic_ns(), self._compress)
 
     def _compress(self) -> None:
         if self._sealed:

@@ -204,7 +204,7 @@ class Request:
             self.handed_on, self._rest = True, reads
             self._give_back(connection, reusable=not reads.closed)
             self.on_over(max(reads.marks[-2], self.arrived_ns))
-            self._ticker.chore(monotonic_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
+            self._ticker.call_at(monotonic_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
             return
         if reads.data:
             self._feed(reads, self.arrived_ns or self._tried_ns)
@@ -216,7 +216,7 @@ class Request:
         elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
             self._end("cancelled", None, monotonic_ns())
         elif reply.done and reads.data:
-            self._ticker.chore(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
+            self._ticker.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
         elif connection.on_urgent and connection.eager and wanted is None and reply.chunk_ns:
             # Only the first token is news.
             connection.listen(self._decode, eager=False, awaited=self._awaited)
@@ -276,7 +276,7 @@ class Request:
         if self._connection is None or self.end_ns:
             return
         if self.sent_ns is None:
-            self._ticker.chore(now_ns + _UNREAD_NS, self._check)
+            self._ticker.call_at(now_ns + _UNREAD_NS, self._check)
             return
         deadline_ns, status, error = self._deadline(self.sent_ns)
         # What waits unread in the socket is not the server's silence.
@@ -295,7 +295,7 @@ class Request:
         most_ns = min(_MOST_PAUSE_NS, int(self._target.limits.idle_s * 1e9))
         pause_ns = min(max(self._ticker.least_pause_ns, pause_ns), most_ns)
         next_ns = min(deadline_ns, self._ticker.soon_after(now_ns + pause_ns))
-        self._ticker.chore(max(now_ns + _UNREAD_NS, next_ns), self._check)
+        self._ticker.call_at(max(now_ns + _UNREAD_NS, next_ns), self._check)
 
     def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
         limits, reply = self._target.limits, self.decoder.reply

@@ -51,7 +51,7 @@ class Ticker(ABC):
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
     @abstractmethod
-    def rouse(self, by_ns: int) -> None:
+    def wake_by(self, by_ns: int) -> None:
         """See that any rest ends by then."""
 
     @abstractmethod
@@ -72,7 +72,7 @@ class Ticker(ABC):
 
     def set_connecting(self, change: int) -> None:
         self.connecting += change
-        self.rouse(monotonic_ns() + PERIOD_NS)
+        self.wake_by(monotonic_ns() + PERIOD_NS)
 
     def stop(self) -> None:
         """Decode what has come, and tick no more."""
@@ -86,29 +86,29 @@ class Ticker(ABC):
         if when_ns > monotonic_ns():
             woken = self._loop.create_future()
             heappush(self._sleepers, (when_ns, next(self._order), woken))
-            self.rouse(when_ns)
+            self.wake_by(when_ns)
             await woken
 
-    def chore(self, when_ns: int, chore: Callable[[], None]) -> None:
-        heappush(self._chores, (when_ns, next(self._order), chore))
-        self.rouse(when_ns)
+    def call_at(self, when_ns: int, call_at: Callable[[], None]) -> None:
+        heappush(self._chores, (when_ns, next(self._order), call_at))
+        self.wake_by(when_ns)
 
-    def long_chore(self, when_ns: int, chore: Callable[[], None]) -> None:
+    def call_in_a_lull(self, when_ns: int, call_at: Callable[[], None]) -> None:
         """One that outlasts a slice, and so waits a little for a moment with no send near."""
-        self.chore(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, chore))
+        self.call_at(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, call_at))
 
-    def _in_a_lull(self, latest_ns: int, chore: Callable[[], None]) -> None:
+    def _in_a_lull(self, latest_ns: int, call_at: Callable[[], None]) -> None:
         lull = not self._turns_to_give and self._next_sleeper_ns() - monotonic_ns() > LATE_NS
         if lull or monotonic_ns() > latest_ns:
-            chore()
+            call_at()
         else:
-            self.chore(monotonic_ns() + PERIOD_NS, partial(self._in_a_lull, latest_ns, chore))
+            self.call_at(monotonic_ns() + PERIOD_NS, partial(self._in_a_lull, latest_ns, call_at))
 
     def lag_so_far_ns(self) -> int:
         """The sum of all the lateness of the event loop."""
         return self._lag_ns + max(0, monotonic_ns() - self._ticked_ns - LATE_NS)
 
-    def unrested_ns(self) -> int:
+    def busy_for_ns(self) -> int:
         """How long it is since there was last nothing to do."""
         return max(0, monotonic_ns() - self._spell_from_ns)
 
@@ -191,7 +191,7 @@ class AlarmTicker(Ticker):
         self._on_waking()
         super().stop()
 
-    def rouse(self, by_ns: int) -> None:
+    def wake_by(self, by_ns: int) -> None:
         if self._wake_ns is not None and by_ns < self._wake_ns:
             self._set_alarm(max(by_ns, monotonic_ns()))
 

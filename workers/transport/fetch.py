@@ -20,7 +20,7 @@ _AT_ONCE = 16
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpRequest:
     endpoint: Endpoint  # for its headers and proxy
     url: str
     body: Json | None = None
@@ -28,7 +28,7 @@ class Call:
 
 
 @dataclass(frozen=True)
-class Answer:
+class HttpResponse:
     status: int | None  # None: no answer
     body: bytes = b""
     timed_out: bool = False
@@ -42,7 +42,7 @@ class Answer:
         return value if isinstance(value, dict) else {}
 
 
-def fetch(target: Target, calls: Sequence[Call], timeout_s: float = 3) -> list[Answer]:
+def fetch(target: Target, calls: Sequence[HttpRequest], timeout_s: float = 3) -> list[HttpResponse]:
     return run_async(_fetch_all(target, calls, timeout_s))
 
 
@@ -65,12 +65,14 @@ def in_thread(work: Callable[..., T], *arguments: Any) -> Future[T]:
     return result
 
 
-async def _fetch_all(target: Target, calls: Sequence[Call], timeout_s: float) -> list[Answer]:
+async def _fetch_all(
+    target: Target, calls: Sequence[HttpRequest], timeout_s: float
+) -> list[HttpResponse]:
     secure = any(call.url.startswith("https:") for call in calls)
     connector = aiohttp.TCPConnector(ssl=tls_context(target) if secure else True, force_close=True)
     turn = asyncio.Semaphore(_AT_ONCE)
 
-    async def ask(call: Call) -> Answer:
+    async def ask(call: HttpRequest) -> HttpResponse:
         method = call.method or ("GET" if call.body is None else "POST")
         url = URL(call.url, encoded=True)
         headers = {k: v for k, v in call.endpoint.headers.items() if k.lower() != "content-type"}
@@ -81,14 +83,14 @@ async def _fetch_all(target: Target, calls: Sequence[Call], timeout_s: float) ->
             body = bytearray()
             while len(body) < _MOST_BYTES and (chunk := await got.content.readany()):
                 body += chunk
-            return Answer(got.status, bytes(body))
+            return HttpResponse(got.status, bytes(body))
 
-    async def one(call: Call) -> Answer:
+    async def one(call: HttpRequest) -> HttpResponse:
         try:
             async with turn, asyncio.timeout(timeout_s):
                 return await ask(call)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            return Answer(None, timed_out=isinstance(error, TimeoutError))
+            return HttpResponse(None, timed_out=isinstance(error, TimeoutError))
 
     async with aiohttp.ClientSession(connector=connector) as session:
         return await asyncio.gather(*map(one, calls))

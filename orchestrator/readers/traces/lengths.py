@@ -8,8 +8,8 @@ from functools import cached_property
 from typing import Any
 
 from orchestrator.readers.cells import from_json, list_in, number, seconds, token_count
-from orchestrator.readers.entry import Call, Entry
-from orchestrator.readers.field_names import Columns
+from orchestrator.readers.entry import Entry, RecordedCall
+from orchestrator.readers.field_names import FieldNames
 from orchestrator.readers.traces.blocks import Prefixes
 from orchestrator.scenario.schema import TIME_UNITS, Source
 from workers.model.target import Json
@@ -26,14 +26,14 @@ _TRACELAB_STARTS, _TRACELAB_ENDS = (
 class Trace:
     """Rows are given as `columns.cells_of` makes them."""
 
-    def __init__(self, source: Source, key: str, columns: Columns, sample: list[Json]) -> None:
+    def __init__(self, source: Source, key: str, columns: FieldNames, sample: list[Json]) -> None:
         self.decided: dict[str, None] = {}  # in words
         self._source, self._key, self._columns, self._sample = source, key, columns, sample
         self._names = {name for cells in sample for name in cells}
         self._prefixes, self._roots = Prefixes(), dict[str, str]()
         self._rows = 0
 
-    def read(self, cells: Json, inputs: int, outputs: int | None) -> Entry | Call:
+    def read(self, cells: Json, inputs: int, outputs: int | None) -> Entry | RecordedCall:
         found, ids = self._columns.among(cells), from_json(cells.get("hashids"))
         prefix = token_count("prefix", cells.get("prefixlen", cells.get("prefixtokens"))) or 0
         inputs += prefix if "prefixlen" in cells else 0
@@ -42,7 +42,7 @@ class Trace:
         start_s = self.time_s(cells[found["timestamp"]]) if "timestamp" in found else None
         if (session := self._session(cells, found)) is None:
             return Entry([step], timestamp_s=start_s)
-        call = Call(session, step, "alone", start_s, prefix_tokens=prefix)
+        call = RecordedCall(session, step, "alone", start_s, prefix_tokens=prefix)
         call.pause_s, call.rest_s = (
             delay_s(cells, found),
             number(cells.get("toolwaitafterms"), 1e-3),

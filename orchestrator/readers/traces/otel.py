@@ -5,7 +5,7 @@ from typing import Any
 
 from orchestrator.readers import chats
 from orchestrator.readers.cells import from_json, number, seconds, token_count
-from orchestrator.readers.entry import Call, Found
+from orchestrator.readers.entry import Found, RecordedCall
 from orchestrator.readers.traces.blocks import Prefixes
 from workers.dialects.query import text_of
 from workers.model.session import Part, Step
@@ -37,7 +37,7 @@ class Spans:
                 code = str(status.get("code", status.get("status_code")))
                 yield None if code == "2" or "ERROR" in code else self._call(span, about)
 
-    def _call(self, span: Json, about: Json) -> Call | None:
+    def _call(self, span: Json, about: Json) -> RecordedCall | None:
         def count(*names: str) -> int | None:
             return token_count(names[0], next((about[n] for n in names if about.get(n)), None))
 
@@ -72,7 +72,7 @@ class Spans:
         )
         session = about.get("conversation.id") or about.get("session.id") or trace
         start_s, end_s = (self._time_s(span, which) for which in ("start", "end"))
-        return Call(str(session), step, "beside", start_s, end_s, reply=reply or None)
+        return RecordedCall(str(session), step, "beside", start_s, end_s, reply=reply or None)
 
     def _time_s(self, span: Json, which: str) -> float:
         names = f"{which}TimeUnixNano", f"{which}_time_unix_nano", f"{which}_time"

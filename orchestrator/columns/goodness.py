@@ -1,0 +1,31 @@
+"""Whether each request was good: it ended well, gave a real answer, and was within every limit."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from orchestrator.columns.percentiles import Floats, Mask
+from orchestrator.columns.rows import Rows
+
+FROM_DUE = ("ttft_from_due", "e2e_from_due")
+_METRICS = {"ttft_ms": "ttft_from_due", "e2e_ms": "e2e_from_due"}
+_METRICS |= {"tpot_ms": "tpot", "max_itl_ms": "max_itl"}
+
+Latency = Callable[[Rows, str], Floats]
+
+
+def judged(rows: Rows) -> Mask:
+    return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary
+
+
+def _as_measured(rows: Rows, metric: str) -> Floats:
+    return rows.or_waited(metric) if metric in FROM_DUE else rows[metric]
+
+
+def worst_ratio_to_limit(
+    rows: Rows, limits: dict[str, float], latency: Latency = _as_measured
+) -> Floats:
+    """Each request's worst latency as a share of its limit. Above 1 is a miss, as a failure is."""
+    each = [latency(rows, _METRICS[name]) / limit for name, limit in limits.items()]
+    worst = np.fmax.reduce([np.zeros(len(rows.warmup)), *each])
+    return np.where(rows.where("status", "ok"), worst, np.inf)
