@@ -23,7 +23,6 @@ from orchestrator.run.execute import execute
 from orchestrator.run.output import choose_folder
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
-from orchestrator.run.watch import StopRule
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.folder import Folder
@@ -34,6 +33,7 @@ from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.outcomes import is_result, read_history, read_outcome
 from orchestrator.study.series import Runner
+from orchestrator.watch.early_stop import StopRule
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None

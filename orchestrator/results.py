@@ -24,7 +24,7 @@ from orchestrator.reports.run_page import run_page
 from orchestrator.reports.series import SeriesReport, series_report
 from orchestrator.reports.terminal import run_text
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import REQUESTS, SERIES, SUMMARY, read_manifest
+from orchestrator.store.manifest import REQUESTS, SERIES, read_manifest
 from orchestrator.store.sources import read_requests
 from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import read_capacity
@@ -129,8 +129,6 @@ def opened(folder: Folder) -> Result:
 
 def of_run(summary: Summary, folder: Folder) -> Result:
     fields = msgspec.json.decode(msgspec.json.encode(summary))
-    if summary.format_version == 1:  # what it has stays just as it was written
-        fields |= folder.read_json(SUMMARY)
 
     def page() -> Page:
         return run_page(analysis_of(folder), summary)

@@ -14,8 +14,8 @@ from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
 from orchestrator.reducer.validity import CLIENT_LIMITS, judge_validity
 from orchestrator.reducer.warnings import empty_answers, warnings
-from orchestrator.store.manifest import FORMAT_VERSION
 from orchestrator.store.summary import Latencies, Requests, Slow, Summary, Tokens, Validity
+from orchestrator.store.upgrade import FORMAT_VERSION
 
 
 def summarise(run: Analysis) -> Summary:
@@ -44,6 +44,7 @@ def summarise(run: Analysis) -> Summary:
         run_id=manifest.run_id,
         state="incomplete" if manifest.state == "running" else manifest.state,
         state_detail=manifest.state_detail,
+        stop_reason=manifest.stop_reason,
         simulated=manifest.simulated,
         start_ns=manifest.start_ns,
         labels=run.scenario.output.labels,

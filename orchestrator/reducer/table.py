@@ -7,7 +7,7 @@ from orchestrator.columns.rows import Labels, Rows
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.store.sources import read_requests
-from workers.model.record import conformed
+from orchestrator.store.upgrade import upgraded_records
 
 _LATENCIES = ("ttft", "tpot", "e2e", "max_itl", "ttft_from_due", "e2e_from_due", "send_lag")
 _FIRST = ["request_id", "status", "warmup"]
@@ -26,7 +26,11 @@ _LAST = [
 
 
 def request_table(folder: Folder) -> pd.DataFrame:
-    manifest, records, labels = read_manifest(folder), conformed(read_requests(folder)), Labels()
+    manifest, records, labels = (
+        read_manifest(folder),
+        upgraded_records(read_requests(folder)),
+        Labels(),
+    )
     setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, labels)
     rows = Rows(digest(records, setting).requests.__getitem__, labels, manifest.closed_loop)
     times = {"due_s": rows.due_s} | {f"{name}_ms": rows[name] for name in _LATENCIES}

@@ -141,7 +141,7 @@ def _cause(run: Analysis) -> tuple[str, str, str]:
             f"Starved: {neighbours} clients shared {counted(worst.cores, 'core')} on {worst.node}.",
             f"Use fewer, like cluster.clients={max(1, worst.cores - 1)}, or add machines.",
         )
-    share = _cpu_while_behind(run, worst)
+    share = _cpu_while_behind(worst)
     if share < _SATURATED_CPU:
         return (
             "client_starved",
@@ -156,12 +156,9 @@ def _cause(run: Analysis) -> tuple[str, str, str]:
     return "client_saturated", f"{name} was saturated: it had its core, but too much work.", remedy
 
 
-def _cpu_while_behind(run: Analysis, entry: ClientEntry) -> float:
-    if entry.behind_ns:
-        return entry.behind_cpu_ns / entry.behind_ns
-    if entry.cores:  # it was never far behind, so its many small costs were the delay
-        return 1
-    return entry.cpu_ns / max(1.0, run.end_s * 1e9)  # all that format 1 has
+def _cpu_while_behind(entry: ClientEntry) -> float:
+    """If it was never far behind, its many small costs were the delay."""
+    return entry.behind_cpu_ns / entry.behind_ns if entry.behind_ns else 1
 
 
 def _client_errors(run: Analysis) -> Iterator[Finding]:
@@ -190,7 +187,7 @@ def _incompleteness(run: Analysis) -> Iterator[Finding]:
             "from there are missing, and that share of the load from then on."
         )
         yield Finding("client_lost", message, "Run again.", "invalid", ("requests", "throughput"))
-    unsupplied_ns = max((entry.starved_ns for entry in manifest.clients), default=0)
+    unsupplied_ns = max((entry.waited_for_plan_ns for entry in manifest.clients), default=0)
     if unsupplied_ns > _UNSUPPLIED_NS:
         yield Finding(
             "driver_too_slow",

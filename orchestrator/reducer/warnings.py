@@ -74,8 +74,6 @@ def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Fi
 
 def _abandoned_turns(run: Analysis) -> Iterator[Finding]:
     turns = sum(entry.abandoned for entry in run.manifest.clients)
-    if run.manifest.format_version == 1 and (each := run.scenario.dataset.turns):
-        turns = int(run.requests.total(lambda r: each - r.turn[r.failed]))
     if turns > 0:
         yield Finding(
             "turns_abandoned",

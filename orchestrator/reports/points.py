@@ -20,7 +20,6 @@ from orchestrator.store.manifest import SUMMARY
 from orchestrator.store.summary import Summary, read_summary
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.series import Point
-from orchestrator.study.trials import OUT_OF_TIME
 from workers.model.target import Json
 
 _OF_A_SEARCH = ["capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu"]
@@ -127,7 +126,7 @@ def label_of(settings: Json) -> str:
 def verdict(summary: Summary) -> str:
     if summary.state == "target_died":
         return "server died"
-    if summary.state_detail == OUT_OF_TIME:
+    if summary.stop_reason == "out_of_time":
         return "out of time"
     if summary.invalid_for("slo"):
         return "INVALID"

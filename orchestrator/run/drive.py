@@ -15,9 +15,9 @@ from orchestrator.fleet.clients import START_S, Clients, InDriver
 from orchestrator.fleet.collector import LOST_S, PREPARE_S, ROUND_S, Briefing, Round, with_counts
 from orchestrator.fleet.node_clock import NodeClock
 from orchestrator.run.prepare import Prepared
-from orchestrator.run.watch import Ending, Watch
+from orchestrator.run.watch import Watch
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import ClientEntry
+from orchestrator.store.manifest import ClientEntry, Ending
 from orchestrator.store.shards import ShardWriter, Written
 from workers.client.counters import Counters
 

@@ -24,12 +24,13 @@ from orchestrator.run.output import check_vacant, claim, rescue
 from orchestrator.run.prepare import Prepared, prepare
 from orchestrator.run.resources import Resources
 from orchestrator.run.spans import check_tracing, export_spans
-from orchestrator.run.watch import Ending, StopRule, Watch
+from orchestrator.run.watch import Watch
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import MANIFEST, ClientEntry
+from orchestrator.store.manifest import MANIFEST, ClientEntry, Ending
 from orchestrator.store.summary import Summary
+from orchestrator.watch.early_stop import StopRule
 from workers.client.counters import Counters
 from workers.client.slots import share
 
@@ -156,7 +157,8 @@ def _send_load(
             ending = drive.run(watch, lambda: bool(received))
             ending = watch.confirmed(ending, Counters.total(drive.counters))
     finally:
-        manifest.state, manifest.state_detail = ending
+        manifest.state, manifest.state_detail = ending.state, ending.detail
+        manifest.stop_reason = ending.stop_reason
         _save(prepared, drive, folder, scraper)
         if servers is not None:
             servers.save_logs(folder)

@@ -1,27 +1,17 @@
 """Looks at a run once a round: it shows the progress, and says when the run must end early."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from orchestrator.deployment.scrape import Scraper
 from orchestrator.deployment.servers import Servers
 from orchestrator.run.events import Events
 from orchestrator.run.prepare import Prepared
-from orchestrator.store.manifest import State
+from orchestrator.store.manifest import Ending
+from orchestrator.watch.early_stop import StopRule
 from orchestrator.watch.exporter import Exporter
 from orchestrator.watch.falling_behind import FallingBehind
 from orchestrator.watch.live import Live
 from orchestrator.watch.liveness import Liveness
 from orchestrator.watch.progress import Progress
 from workers.client.counters import Counters
-
-# Given the time and the clients' counts, it may give a reason to stop.
-StopRule = Callable[[float, Counters], str | None]
-
-
-class Ending(NamedTuple):
-    state: State
-    detail: str | None = None
 
 
 class Watch:
@@ -64,8 +54,7 @@ class Watch:
             death = f"The target died {when}. {self._liveness.lately()} The {exited}"
         if death:
             return Ending("target_died", death)
-        reason = self._stop_rule and self._stop_rule(elapsed_s, counters)
-        return Ending("cut_short", reason) if reason else None
+        return self._stop_rule(elapsed_s, counters) if self._stop_rule else None
 
     def confirmed(self, ending: Ending, counters: Counters) -> Ending:
         """A run can be over before a death is certain."""

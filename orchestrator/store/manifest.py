@@ -1,35 +1,29 @@
 """manifest.json: all that the reducer must know of a run besides its records."""
 
 import math
-import re
-from functools import reduce
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 
 from orchestrator.errors import InputError
 from orchestrator.findings import Finding
-from orchestrator.scenario.read import all_keys
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
+from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from workers.model.assignment import Stage
 
-FORMAT_VERSION = 2
 MANIFEST, SUMMARY = "manifest.json", "summary.json"
 REQUESTS, TELEMETRY = "requests.parquet", "telemetry.parquet"
 SERIES = "series.json"  # marks the folder of a sweep or a search
-_KEYS_SINCE_FORMAT_1 = re.compile(
-    r"target\.(cert_file|key_file|length_field|min_tokens|session_header|max_context|reset_cache)"
-    r"|dataset\.(encoding|source|subset|split|order|time_unit|turn_lengths|too_long|documents)"
-    r"|dataset\.(agent|images|audio|filter\.where|fields\.(answer|session|hash_ids|image|audio))"
-    r"|load\.(max_pause|retries|canaries)|search\.(budget|demand)|cluster\.transport|events"
-    r"|serve\.(nodes|router|prefill|decode)|telemetry\.(profile|listen)"
-)
-T = TypeVar("T")
-
 # A folder that still says "running" with no driver behind it is one whose driver was killed.
 State = Literal["running", "complete", "interrupted", "cut_short", "target_died", "aborted"]
+StopReason = Literal["clearly_failed", "out_of_time"]  # why a search cut a run short
+
+
+class Ending(Struct, frozen=True):
+    state: State
+    detail: str | None = None  # in words, for people only
+    stop_reason: StopReason | None = None
 
 
 class ClockReading(Struct, frozen=True):
@@ -50,11 +44,11 @@ class ClientEntry(Struct):
     clock_uncertainty_ns: int = 0  # how far its records may lie from the driver's clock
     clock_readings: list[ClockReading] = []
     clock_steps: int = 0
-    starved_ns: int = 0
+    waited_for_plan_ns: int = 0
     stalls: int = 0
     stalled_ns: int = 0
     longest_gap_ns: int = 0
-    behind_ns: int = 0  # in spells of over 3 ms
+    behind_ns: int = 0  # in busy periods of over 3 ms
     behind_cpu_ns: int = 0
     cpu_ns: int = 0
     cores: int | None = None  # of its machine
@@ -103,6 +97,7 @@ class Manifest(Struct, kw_only=True):
     run_id: str
     state: State = "running"
     state_detail: str | None = None
+    stop_reason: StopReason | None = None
     scenario: Scenario  # with its secrets masked
     versions: dict[str, str] = {}
     simulated: bool = False
@@ -119,6 +114,7 @@ class Manifest(Struct, kw_only=True):
     planned_conversations: int | None = None
     records: int | None = None  # how many the shards should hold, known once the run has ended
     shards: dict[str, int] = {}  # their names and CRC-32s, likewise
+    batch_checksums: bool = True  # each batch of records in a shard has a CRC-32 of its own
     request: dict[str, Any] = {}  # the fields really sent, besides the prompt and its length
     tokenizer: str | None = None
     datasets: list[DatasetEntry] = []
@@ -140,25 +136,4 @@ class Manifest(Struct, kw_only=True):
 def read_manifest(folder: Folder) -> Manifest:
     if not folder.has(MANIFEST):
         raise InputError(f"{folder} is not a run folder: it has no {MANIFEST}.")
-    manifest = read_typed(folder, MANIFEST, Manifest)
-    if manifest.format_version == 1:
-        warnings = folder.read_json(MANIFEST).get("warnings") or []
-        manifest.findings += [Finding("setup", str(warning)) for warning in warnings]
-    return manifest
-
-
-def read_typed(folder: Folder, name: str, shape: type[T]) -> T:
-    """A file that holds a scenario. Defaults stand in only for keys added since it was written."""
-    given = folder.read_json(name, dict)
-    if isinstance(version := given.get("format_version"), int) and version > FORMAT_VERSION:
-        raise InputError(f"{folder} has format version {version}; upgrade tokenstorm to read it.")
-    try:
-        read = msgspec.convert(given, shape, str_keys=True)
-        for key in all_keys():
-            *sections, last = key.split(".")
-            section = reduce(lambda outer, inner: outer.get(inner, {}), sections, given["scenario"])
-            if last not in section and not _KEYS_SINCE_FORMAT_1.match(key):
-                raise msgspec.ValidationError(f"it has no scenario.{key}")
-    except msgspec.ValidationError as error:
-        raise InputError(f"{name} in {folder} is damaged: {error}.") from None
-    return read
+    return read_upgraded(folder, MANIFEST, Manifest)

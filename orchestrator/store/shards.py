@@ -18,8 +18,9 @@ import pyarrow as pa
 from orchestrator.errors import StorageError
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST
+from orchestrator.store.upgrade import upgraded_records
 from workers.client.recorder import Batch
-from workers.model.record import SCHEMA, SHARD_HEADER, conformed, is_intact
+from workers.model.record import SCHEMA, SHARD_HEADER, is_intact
 
 _SHARD_BYTES = 8 << 20
 _MOST_WAITING_BYTES = 256 << 20
@@ -156,20 +157,25 @@ def _size(batch: Batch) -> int:
 
 
 def read_shard(data: bytes, checksum: int | None = None, *, checked: bool) -> tuple[pa.Table, bool]:
-    """The sound records in a shard, and whether that was all of it. Further columns are left out."""
-    if checksum == zlib.crc32(data):
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        return pa.ipc.open_stream(data, options=options).read_all().combine_chunks(), True
+    """The undamaged records in a shard, and whether those are all of it.
+
+    `checksum` is that of the whole file. If it is `checked`, each batch has its own too.
+    """
     source, batches, whole = pa.BufferReader(data), [], checksum is None
     try:
+        if checksum == zlib.crc32(data):
+            reader = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False))
+            return upgraded_records(reader.read_all()).combine_chunks(), True
         schema = pa.ipc.read_schema(pa.ipc.read_message(source))
+        if checked and not _could_be_ours(schema):
+            return SCHEMA.empty_table(), False
         while (start := source.tell()) < len(data):
             message = pa.ipc.read_message(source)
             if checked and not is_intact(data[start : source.tell()]):
                 whole = False
                 continue
-            batch = pa.ipc.read_record_batch(message, SCHEMA if checked else schema)
-            table = conformed(pa.Table.from_batches([batch]))
+            batch = pa.ipc.read_record_batch(message, schema)
+            table = upgraded_records(pa.Table.from_batches([batch]))
             table.validate(full=True)
             batches += table.to_batches()
     except EOFError:  # Arrow's own mark for the end of a stream
@@ -177,3 +183,9 @@ def read_shard(data: bytes, checksum: int | None = None, *, checked: bool) -> tu
     except (OSError, KeyError, ValueError, pa.ArrowException):
         whole = False
     return pa.Table.from_batches(batches, SCHEMA).combine_chunks(), whole
+
+
+def _could_be_ours(schema: pa.Schema) -> bool:
+    """No batch's checksum covers the header. Ours has today's columns, less any added since."""
+    fields = list(schema)
+    return fields == [each for each in SCHEMA if each in fields] and SCHEMA[-1] in fields

@@ -21,8 +21,9 @@ from orchestrator.findings import Finding
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, Manifest
 from orchestrator.store.shards import read_shard
+from orchestrator.store.upgrade import upgraded_records
 from workers.client.tuning import cores
-from workers.model.record import SCHEMA, conformed
+from workers.model.record import SCHEMA
 
 PIECE_BYTES = 8 << 20  # about 2 million token times
 THREADS = min(4, cores())
@@ -81,7 +82,7 @@ class Sources:
 
     def tables(self) -> Iterator[pa.Table]:
         """The records, a piece at a time. Shards with no checksums give way to the merged file."""
-        checked = self._manifest.format_version > 1
+        checked = self._manifest.batch_checksums
         for source in (self._shards, self._merged) if checked else (self._merged, self._shards):
             for table in source():
                 table = _only(table, self._taken.add(table["request_index"].to_numpy()))
@@ -118,7 +119,7 @@ class Sources:
             yield pa.concat_tables(self._new_in(*shard) for shard in read)
 
     def _read(self, names: list[str]) -> list[tuple[str, pa.Table, bool]]:
-        checked, listed = self._manifest.format_version > 1, self._manifest.shards
+        checked, listed = self._manifest.batch_checksums, self._manifest.shards
         with ThreadPoolExecutor(16) as threads:  # a store has many small shards
             contents = zip(names, threads.map((self._folder / "shards").read, names), strict=True)
             return [(n, *read_shard(data, listed.get(n), checked=checked)) for n, data in contents]
@@ -143,7 +144,7 @@ class Sources:
             with folder.filesystem.open_input_file(folder.file(REQUESTS)) as file:
                 merged = pq.ParquetFile(file, page_checksum_verification=True)
                 for group in range(merged.num_row_groups):
-                    table = conformed(merged.read_row_group(group))
+                    table = upgraded_records(merged.read_row_group(group))
                     table.validate(full=True)
                     ours = self._of_this_run(table)
                     self.merged_is_damaged |= len(ours) < len(table)

@@ -2,14 +2,14 @@
 
 from typing import Generic, Literal, TypeVar
 
-import msgspec
 from msgspec import Struct, structs
 
 from orchestrator.console import percent
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Finding, verdict
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import SUMMARY, State
+from orchestrator.store.manifest import SUMMARY, State, StopReason, read_manifest
+from orchestrator.store.upgrade import read_upgraded
 from workers.model.record import STATUSES
 
 T = TypeVar("T")
@@ -244,12 +244,13 @@ class Slow(Struct, frozen=True):
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """The fields with defaults are those that format 1 lacks."""
+    """A field that is added needs a default, which the summaries written before it then have."""
 
     format_version: int
     run_id: str
     state: State | Literal["incomplete"]
     state_detail: str | None
+    stop_reason: StopReason | None = None
     simulated: bool
     start_ns: int
     labels: dict[str, str]
@@ -288,8 +289,7 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     @property
     def overloaded(self) -> bool:
-        """Format 1 has only the queue's growth."""
-        return bool(self.overload or self.queue_growth_ms_per_s)
+        return self.overload is not None
 
     def found(self, *codes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.code in codes]
@@ -328,12 +328,8 @@ class Summary(Struct, frozen=True, kw_only=True):
 
 def read_summary(folder: Folder) -> Summary:
     try:
-        summary = msgspec.json.decode(folder.read(SUMMARY), type=Summary)
-    except ValueError:
+        return read_upgraded(folder, SUMMARY, Summary)
+    except InputError:
+        read_manifest(folder)  # which says so if a later release wrote the folder
         message = f"{SUMMARY} in {folder} is damaged; `tokenstorm report` rebuilds it."
         raise InputError(message) from None
-    if summary.format_version > 1:
-        return summary
-    findings = [Finding("format_1", text) for text in summary.validity.warnings]
-    findings += [Finding("format_1", text, None, "invalid") for text in summary.validity.reasons]
-    return summary.concluded(findings)

@@ -11,8 +11,8 @@ from orchestrator.judge.intervals import requests_to_show
 from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import FORMAT_VERSION
 from orchestrator.store.summary import Summary
+from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from orchestrator.study.evidence import Evidence, weigh
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
@@ -71,7 +71,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
 
 def read_capacity(folder: Folder) -> Capacity | None:
-    return folder.read_json(CAPACITY, Capacity) if folder.has(CAPACITY) else None
+    return read_upgraded(folder, CAPACITY, Capacity) if folder.has(CAPACITY) else None
 
 
 def conclude(
@@ -135,6 +135,7 @@ def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None)
         scenario.search.demand,
         found.capacity if found.over == "rate" else served_per_s,
     )
+    found = replace(found, demand=None)
     if demand and served and found.capacity:
         tested = (
             scenario.serve.replicas if scenario.serve.engine else len(scenario.target.urls) or 1

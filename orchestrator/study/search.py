@@ -1,7 +1,6 @@
 """`search`: the highest rate or concurrency that meets the SLO."""
 
 from copy import deepcopy
-from time import monotonic
 from zlib import crc32
 
 from orchestrator.console import say, shown
@@ -19,11 +18,11 @@ from orchestrator.study.capacity import (
     read_capacity,
     with_demand,
 )
-from orchestrator.study.early_stop import EarlyStop
 from orchestrator.study.evidence import weigh
 from orchestrator.study.series import Point, Runner, Series, finished, opened, run_point
 from orchestrator.study.steps import NextPoint, TimeBudget, next_step
-from orchestrator.study.trials import Trial, trial_of
+from orchestrator.study.trials import Trial, allowed_share, trial_of
+from orchestrator.watch.early_stop import EarlyStop
 
 _POINTS = 20  # of the usual length, in a budget
 _LEAST_S, _SHORT_S = 3, 10
@@ -55,15 +54,19 @@ def whole_time(scenario: Scenario) -> TimeBudget:
 
 def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
     """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json."""
-    with opened(folder, "search", scenario) as series:
+    with opened(folder, "search", scenario, runner.now_ns()) as series:
         earlier = read_capacity(folder) if series.finished else None
-        if earlier and not earlier.exit_code and earlier.format_version == 1:  # as it was found
-            folder.write_json(CAPACITY, capacity := with_demand(scenario, earlier, None))
+        if earlier and not earlier.exit_code:  # it stays as it was found, but for search.demand
+            best = [
+                p.dir for p in series.points if p.dir and earlier.capacity in p.settings.values()
+            ]
+            summary = finished(folder / best[-1]) if best else None
+            served_per_s = summary.throughput.requests_per_s if summary else None
+            folder.write_json(CAPACITY, capacity := with_demand(scenario, earlier, served_per_s))
             return capacity
         going, series.finished = _Search(runner, scenario, folder, series), False
         try:
-            if earlier is None or earlier.exit_code or not going.trials:
-                going.run()
+            going.run()
             series.finished = True
         finally:
             if going.trials:
@@ -111,9 +114,10 @@ class _Search:
         say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
         scenario.load.drain = min(scenario.load.drain, most_s)
-        began_s, stop_rule = monotonic(), EarlyStop(scenario, self._patience_s(), most_s)
+        stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._patience_s(), most_s)
+        began_ns = self._runner.now_ns()
         summary = run_point(self._runner, scenario, self._folder, point, stop_rule)
-        point.took_s = round(monotonic() - began_s, 1)
+        point.took_s = round((self._runner.now_ns() - began_ns) / 1e9, 1)
         if summary is not None:
             trial = trial_of(scenario, step.load, step.seconds, summary)
             if self._add_clients(scenario, point, summary):

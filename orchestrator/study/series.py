@@ -14,13 +14,14 @@ from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.run.output import check_vacant
-from orchestrator.run.watch import StopRule
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.scenario.secrets import masked
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
-from orchestrator.store.manifest import FORMAT_VERSION, MANIFEST, SERIES, read_manifest, read_typed
+from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
 from orchestrator.store.summary import Summary
+from orchestrator.store.upgrade import FORMAT_VERSION, is_same_setting, read_upgraded
+from orchestrator.watch.early_stop import StopRule
 from workers.model.target import Json
 
 _FREE_TO_CHANGE = (
@@ -42,6 +43,7 @@ class Runner:
     room_for_clients: Callable[[Cluster], int]
     show: Callable[[Summary], None]  # a point, as soon as it has been run
     publish: Callable[[Folder], object]  # a search within a sweep
+    now_ns: Callable[[], int] = now_ns
 
 
 class Point(Struct):
@@ -65,15 +67,15 @@ class Series(Struct, kw_only=True):
 
 
 def read_series(folder: Folder) -> Series:
-    return read_typed(folder, SERIES, Series)
+    return read_upgraded(folder, SERIES, Series)
 
 
 @contextmanager
 def opened(
-    folder: Folder, kind: Literal["sweep", "search"], scenario: Scenario
+    folder: Folder, kind: Literal["sweep", "search"], scenario: Scenario, start_ns: int
 ) -> Iterator[Series]:
     """A new series, or the one to resume, locked."""
-    series = Series(kind=kind, scenario=masked(scenario), start_ns=now_ns())
+    series = Series(kind=kind, scenario=masked(scenario), start_ns=start_ns)
     if not folder.has(SERIES):
         check_vacant(folder)
     with locked(folder):
@@ -113,9 +115,7 @@ def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
         old, new = before.get(name), after.get(name)
         if isinstance(old, dict) and isinstance(new, dict):
             found |= differences(old, new, f"{prefix}{name}.")
-        elif name == "block_tokens" and {old, new} == {512, None}:
-            continue  # format 1 recorded 512 where it was not set
-        elif old != new:
+        elif not is_same_setting(name, old, new):
             found[prefix + name] = f"{prefix}{name} was {shown(old)}, and is {shown(new)}"
     return found
 

@@ -23,7 +23,7 @@ _FIXED = ("sweep.", "output.dir", "cluster.address")
 def sweep(runner: Runner, settings: Settings, folder: Folder) -> None:
     """Run or resume the sweep in `folder`. A point that fails is noted, and the rest go on."""
     scenario, points = build(settings), points_of(settings)
-    with opened(folder, "sweep", scenario) as series:
+    with opened(folder, "sweep", scenario, runner.now_ns()) as series:
         series.points = [point for point, _ in points]
         for number, (point, own) in enumerate(points, 1):
             folder.write_json(SERIES, series)

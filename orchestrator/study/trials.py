@@ -8,7 +8,6 @@ from orchestrator.reducer.slo import FAILURES_ALLOWED
 from orchestrator.scenario.schema import Scenario, Slo
 from orchestrator.store.summary import Summary
 
-OUT_OF_TIME = "search.budget was spent"
 _FOR_NO_MISS = 1e-4  # stands in for an allowance of none, which no finite run can show
 _USUAL_BURST = 3  # where the summary gives none
 
@@ -45,7 +44,7 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     if summary.state == "target_died":  # a server of ours is restarted, and the search goes on
         limit = "errors" if scenario.serve.engine else "target_died"
         return Trial(load, seconds, limit, clearly_failed=True)
-    if summary.state_detail == OUT_OF_TIME:
+    if summary.stop_reason == "out_of_time":
         return Trial(load, seconds, "search.budget", unusable=True)
     if summary.found("answers_wrong", "answers_crossed"):
         return Trial(load, seconds, "errors", clearly_failed=True)

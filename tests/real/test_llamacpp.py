@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import tokenstorm
-from orchestrator.api import bench_of
+from orchestrator.api import runner_of
 from orchestrator.reports.publish import publish
 from orchestrator.run.execute import execute
 from orchestrator.scenario.read import build, read_settings
@@ -155,7 +155,7 @@ def test_a_search_over_a_co_scheduled_server_finds_its_one_slot(two_layers, reso
     # Two points take six answers' time, which is the machine's to set. The rest is to spare.
     budget = f"search={{over: concurrency, max: 2, budget: {9 + 12 * quickest_ms / 1000}}}"
     found = search(
-        bench_of(resources),
+        runner_of(resources),
         build(read_settings(None, [*keys, limit, budget])),
         Folder.at(str(tmp_path / "search")),
     )

@@ -164,7 +164,7 @@ def test_our_own_failures_are_not_blamed_on_the_server():
     summary = judged(ours, "slo.ttft_ms=100")
     assert (summary.exit_code, summary.slo.result) == (4, "inconclusive")
     assert "no source port" in str(summary.validity.reasons)
-    unsupplied = judged(steady(), clients=[ClientEntry(0, "n", 1, starved_ns=10**9)])
+    unsupplied = judged(steady(), clients=[ClientEntry(0, "n", 1, waited_for_plan_ns=10**9)])
     assert codes(unsupplied) == {"driver_too_slow"}
 
 

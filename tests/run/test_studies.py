@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from orchestrator.api import bench_of
+from orchestrator.api import runner_of
 from orchestrator.errors import InputError
 from orchestrator.reports.series import publish_series
 from orchestrator.scenario.read import build, read_settings
@@ -33,7 +33,7 @@ def test_a_hopeless_point_is_ended_early(resources, serve, tmp_path):
     server = serve(lambda _: asyncio.sleep(600))
     keys = ["target.check=false", "slo.ttft_ms=200", "search.min=50", "load.duration=60"]
     found = search(
-        bench_of(resources), build(settings(server.url, *keys)), Folder.at(str(tmp_path))
+        runner_of(resources), build(settings(server.url, *keys)), Folder.at(str(tmp_path))
     )
     assert (found.capacity, found.high) == (None, 50)
     assert len(server.load) < 600  # of 3,000
@@ -45,7 +45,7 @@ def test_a_point_that_our_clients_limit_is_never_the_capacity(resources, serve, 
     keys = ["slo.ttft_ms=60000", "search.min=30000", "load.duration=0.2", "dataset.output_tokens=1"]
     with referee(tmp_path, ttft_ms=1) as server:
         found = search(
-            bench_of(resources),
+            runner_of(resources),
             build(settings(server.url, *keys)),
             Folder.at(str(tmp_path / "search")),
         )
@@ -61,7 +61,7 @@ def test_a_sweep_reuses_its_clients_and_outlives_a_failed_point(resources, serve
     server, folder = serve(), Folder.at(str(tmp_path))
     variants = 'sweep.variants={"=down": {target.url: "127.0.0.1:1"}, up: {}}'
     sweep(
-        bench_of(resources),
+        runner_of(resources),
         settings(
             server.url,
             variants,
@@ -95,7 +95,7 @@ def test_a_sweep_reuses_its_clients_and_outlives_a_failed_point(resources, serve
 def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
     grid = "sweep.grid={load.concurrency: [1, 2], serve.args: [[--max-batch, 1], [--max-batch, 2]]}"
     sweep(
-        bench_of(resources),
+        runner_of(resources),
         read_settings(None, ["serve.engine=simulator", *SMALL, grid, "load.requests=2"]),
         Folder.at(str(tmp_path)),
     )

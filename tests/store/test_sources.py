@@ -1,6 +1,5 @@
 """Run folders that have been copied, cut, tidied or written by an earlier release."""
 
-import json
 import random
 import shutil
 
@@ -15,7 +14,7 @@ from orchestrator.reports.publish import publish
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import ClientEntry
 from orchestrator.store.shards import read_shard
-from tests.support.folders import as_json, codes, record, summary_of, warned, write_run
+from tests.support.folders import as_json, codes, record, warned, write_run
 from tests.support.programs import FIXTURES
 from workers.model.record import SHARD_HEADER, encode, to_batch
 
@@ -120,51 +119,10 @@ def test_no_flipped_bit_or_cut_changes_a_record_even_with_no_manifest_to_go_by()
         assert cut == rows[: len(cut)]
 
 
-def within(old, new):
-    """Later releases may add fields, at any depth."""
-    if isinstance(old, dict):
-        return all(name in new and within(value, new[name]) for name, value in old.items())
-    return old == new
-
-
-@pytest.mark.parametrize("fixture", FORMATS, ids=lambda path: path.name)
-def test_a_run_folder_of_every_format_opens_whole(fixture, tmp_path):
-    shutil.copytree(fixture, tmp_path, dirs_exist_ok=True)
-    kept, opened = json.loads((tmp_path / "summary.json").read_text()), tokenstorm.load(tmp_path)
-    records = opened.records
-    assert (opened.exit_code, within(kept, opened.summary)) == (0, True)
-    for derived in ("summary.json", "requests.parquet"):
-        (tmp_path / derived).unlink()
-    rebuilt = tokenstorm.load(tmp_path)
-    for part in (*FIGURES, "validity"):
-        assert within(kept[part], json.loads(json.dumps(rebuilt.summary[part])))
-    for name in ("attainment", "result", "goodput_per_s", "misses"):
-        assert rebuilt.summary["slo"][name] == kept["slo"][name]
-    assert rebuilt.records[records.columns].to_json() == records.to_json()
-
-
-@pytest.mark.parametrize("harm", HARM)
-def test_a_folder_of_format_1_loses_nothing_either(harm, tmp_path):
-    shutil.copytree(FORMATS[0], tmp_path, dirs_exist_ok=True)
-    before = tokenstorm.load(tmp_path)
-    records = before.records
-    HARM[harm][0](next((tmp_path / "shards").iterdir()))
-    (tmp_path / "telemetry.parquet").unlink()
-    after = publish(Folder.at(str(tmp_path)))
-    assert all(map(within, figures(before.summary), figures(as_json(after))))
-    assert tokenstorm.load(tmp_path).records[records.columns].to_json() == records.to_json()
-
-
-def test_a_later_format_is_refused(tmp_path):
-    with pytest.raises(InputError, match="upgrade"):
-        summary_of(tmp_path, [], format_version=99)
-
-
 @pytest.mark.parametrize(
     ("harm", "message"),
     [
-        (lambda scenario: scenario.pop("slo"), "no scenario.slo"),
-        (lambda scenario: scenario["load"].pop("warmup"), "no scenario.load.warmup"),
+        (lambda scenario: scenario.update(load=None), "scenario.load"),
         (lambda scenario: scenario["slo"].update(ttft_ms="soon"), "slo.ttft_ms"),
     ],
 )

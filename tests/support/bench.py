@@ -42,7 +42,8 @@ def bench_for(answer, ran=None, *, files=True):
         manifest = manifest_of([], scenario=masked(scenario), gpus=scenario.telemetry.gpus)
         manifest.stop_ns = load.duration and START_NS + round(load.duration * 1e9)
         if why:
-            manifest.state, manifest.state_detail = "cut_short", why
+            manifest.state, manifest.state_detail = why.state, why.detail
+            manifest.stop_reason = why.stop_reason
             manifest.halted_ns = START_NS + round(halt_s * 1e9)
         if ran is not None:
             ran.append((scenario, min(halt_s, load.duration or np.inf)))

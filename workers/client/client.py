@@ -213,7 +213,7 @@ class Client:
         session = self._sessions.popleft()
         if waited_from_ns is not None:
             needed_ns = max(waited_from_ns, self._start_ns + (session.due_ns or 0))
-            self._counters.starved_ns += max(0, self._now_ns() - needed_ns)
+            self._counters.waited_for_plan_ns += max(0, self._now_ns() - needed_ns)
         return session
 
     async def _run_session(self, progress: SessionProgress, due_ns: int, ready_ns: int) -> None:
@@ -284,7 +284,7 @@ class Client:
                     counters.judge(record, assignment.limits_ms)
             else:  # the run was halted just before its time
                 counters.count_started(-1)
-        if request.status == "ok" and progress.is_continued(due.place):
+        if request.status in ("ok", "cancelled") and progress.is_continued(due.place):
             answer = step.answer or {"role": "assistant", "content": _said(request.decoder.reply)}
             if assignment.canaries and not step.answer:  # or a later answer could repeat a code
                 answer["content"] = canary.CODE.sub("CODE", answer["content"])

@@ -55,7 +55,7 @@ class Counters(Struct):
     heard_ns: int = 0
     newest_answered_ns: int = 0
     newest_finished_ns: int = 0
-    starved_ns: int = 0
+    waited_for_plan_ns: int = 0
     stalls: int = 0
     stalled_ns: int = 0
     longest_gap_ns: int = 0

@@ -82,8 +82,6 @@ def _arrow_type(name: str) -> pa.DataType:
 SCHEMA = pa.schema([(name, _arrow_type(name)) for name in Record.__struct_fields__])
 SHARD_HEADER: bytes = SCHEMA.serialize().to_pybytes()
 
-_SINCE_FORMAT_1 = {"refusals", "ideal_cached_tokens", "canary"}
-_SINCE_FORMAT_1 |= {"session_status", "session_ns", "session_wait_ns"}
 _ALL_BUT_OFFSETS = pa.struct(list(SCHEMA)[:-1])
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _END_OF_STREAM_BYTES = 8
@@ -96,13 +94,6 @@ def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
     bounds = np.cumsum([0, *map(len, offsets)], dtype=np.int32)
     chunks = pa.ListArray.from_arrays(bounds, np.frombuffer(b"".join(offsets), np.int64))
     return pa.RecordBatch.from_arrays([*rows.flatten(), chunks], schema=SCHEMA)
-
-
-def conformed(table: pa.Table) -> pa.Table:
-    """With just today's columns. Those that format 1 lacks are null."""
-    for name in _SINCE_FORMAT_1 - set(table.schema.names):
-        table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
-    return table.select(SCHEMA.names).cast(SCHEMA)
 
 
 def encode(batch: pa.RecordBatch) -> bytes:

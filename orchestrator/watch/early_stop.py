@@ -1,12 +1,16 @@
-"""Ends a search's point once it is far past the limit, so that a shared endpoint is never buried."""
+"""Ends a search's point once it is far past the limit, so as not to swamp a shared endpoint."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from orchestrator.scenario.schema import Scenario
-from orchestrator.study.trials import OUT_OF_TIME, allowed_share
+from orchestrator.store.manifest import Ending
 from workers.client.counters import Counters
+
+# Given the seconds since the start and the clients' counts, it may end the run.
+StopRule = Callable[[float, Counters], Ending | None]
 
 _FEWEST_MISSES = 10
 _MARGIN = 0.15  # of the whole point's requests, over those that may miss
@@ -16,9 +20,12 @@ _SOONEST_S = 1.5
 class EarlyStop:
     """A `StopRule`. With no TTFT limit, a wait past `longest_wait_s` stands for a growing queue."""
 
-    def __init__(self, scenario: Scenario, longest_wait_s: float, most_s: float) -> None:
+    def __init__(
+        self, scenario: Scenario, allowed: float, longest_wait_s: float, most_s: float
+    ) -> None:
+        """`allowed` is the share of requests that may miss."""
         self._load, self._limits = scenario.load, scenario.slo.limits
-        self._allowed, self._most_s = allowed_share(scenario.slo), most_s
+        self._allowed, self._most_s = allowed, most_s
         self._ttft_s = math.inf
         if "ttft_ms" in self._limits:
             self._ttft_s = self._limits["ttft_ms"] / 1000
@@ -27,7 +34,7 @@ class EarlyStop:
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
 
-    def __call__(self, elapsed_s: float, counters: Counters) -> str | None:
+    def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
         started = counters.started
         self._times_s.append(max(0.0, elapsed_s))
         self._started.append(started)
@@ -41,10 +48,13 @@ class EarlyStop:
         late = max(0, overdue(waiting, self._ttft_s), overdue(started - ended, self._e2e_s))
         load = self._load
         if elapsed_s < load.warmup + _SOONEST_S and not (load.rate and late > started / 2):
-            late = 0  # a warm-up may be slow, as long as it is not being buried
+            late = 0  # a warm-up may be slow, unless most of its requests are overdue
         expected = load.requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
         misses = counters.missed + late
         most = max(_FEWEST_MISSES, (self._allowed + _MARGIN) * expected)
         if elapsed_s > _SOONEST_S and misses > most:
-            return f"{misses:,.0f} requests had already missed, so it could not pass"
-        return OUT_OF_TIME if elapsed_s > self._most_s else None
+            detail = f"{misses:,.0f} requests had already missed, so it could not pass"
+            return Ending("cut_short", detail, "clearly_failed")
+        if elapsed_s > self._most_s:
+            return Ending("cut_short", "search.budget was spent", "out_of_time")
+        return None

@@ -1,0 +1,121 @@
+"""Everything that is known about earlier formats. Each file is upgraded as it is read.
+
+No file is changed on disk. A key, a field or a column that was added since a file was written needs
+nothing here: it reads as its default, or as null. A step is needed only where a name or a meaning
+changed. `format_version` keeps saying which release wrote the file.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from orchestrator.errors import InputError, StorageError
+from orchestrator.store.folder import Folder
+from workers.model.record import FAILURES, SCHEMA, Record
+from workers.model.target import Json
+
+FORMAT_VERSION = 3
+T = TypeVar("T")
+Step = Callable[[Json, Folder], None]  # changes a file's fields to those of the next format
+
+_REQUIRED_COLUMNS = set(Record.__struct_fields__[: -len(Record.__struct_defaults__)])
+
+
+def read_upgraded(folder: Folder, name: str, shape: type[T]) -> T:
+    fields = folder.read_json(name, dict)
+    try:
+        if (version := fields.get("format_version", FORMAT_VERSION)) > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format version {version}; upgrade tokenstorm to read it."
+            )
+        for step in _STEPS.get(name, ())[version - 1 :]:
+            step(fields, folder)
+        return msgspec.convert(fields, shape, str_keys=True)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{name} in {folder} is damaged: {error}.") from None
+
+
+def upgraded_records(table: pa.Table) -> pa.Table:
+    """With exactly today's columns. Raises `KeyError` if the table does not hold records."""
+    for name in set(SCHEMA.names) - set(table.schema.names) - _REQUIRED_COLUMNS:
+        table = table.append_column(name, pa.nulls(len(table), SCHEMA.field(name).type))
+    return table.select(SCHEMA.names).cast(SCHEMA)
+
+
+def is_same_setting(name: str, old: Any, new: Any) -> bool:
+    """Format 1 recorded `block_tokens` as 512 whether or not it was set."""
+    return bool(old == new or (name == "block_tokens" and {old, new} == {512, None}))
+
+
+def _manifest_1(manifest: Json, folder: Folder) -> None:
+    manifest["batch_checksums"] = False
+    manifest["findings"] = [{"code": "setup", "message": text} for text in manifest["warnings"]]
+    turns, records = manifest["scenario"]["dataset"]["turns"] or 1, _records_1(folder)
+    length_ns = int(records["end_ns"].max()) - manifest["start_ns"] if len(records) else 0
+    failed = records[records["status"].isin(FAILURES) & ~records["warmup"]]
+    for client in manifest["clients"]:
+        own = failed[failed["client"] == client["client"]]
+        client["abandoned"] = int((turns - own["turn"]).clip(0).sum())
+        # A client's CPU time is known only for the whole run, and not for the times it was behind.
+        client["behind_ns"], client["behind_cpu_ns"] = length_ns, client["cpu_ns"]
+
+
+def _records_1(folder: Folder) -> Any:
+    """A few columns as a DataFrame, which is empty if the run has not been reduced."""
+    names = ["client", "warmup", "status", "turn", "end_ns"]
+    with suppress(OSError, StorageError, pa.ArrowException):
+        path = folder.file("requests.parquet")
+        return pq.read_table(path, columns=names, filesystem=folder.filesystem).to_pandas()
+    return SCHEMA.empty_table().select(names).to_pandas()
+
+
+def _manifest_2(manifest: Json, _: Folder) -> None:
+    _add_stop_reason(manifest)
+    for client in manifest["clients"]:
+        client["waited_for_plan_ns"] = client["starved_ns"]
+
+
+def _summary_1(summary: Json, _: Folder) -> None:
+    """It has no findings, and shows overload only as the growth of a queue."""
+    validity, requests, slo = summary["validity"], summary["requests"], summary["slo"]
+    found = [("format_1", text, "warning") for text in validity["warnings"]]
+    found += [("format_1", text, "invalid") for text in validity["reasons"]]
+    excused = requests["cancelled"] + requests["client_error"] + requests["lost"]
+    if summary["state"] == "target_died":
+        found.append(("target_died", summary["state_detail"] or "", "failed"))
+    if not requests["ok"] and requests["planned"] > requests["unsent"] + excused:
+        found.append(("nothing_succeeded", "No request succeeded.", "failed"))
+    if slo and slo["result"] == "fail":
+        found.append(("slo_missed", "Too few requests met the SLO.", "missed"))
+    if summary["state"] == "interrupted":
+        found.append(("interrupted", "The run was interrupted.", "interrupted"))
+    names = "code", "message", "severity"
+    summary["findings"] = [dict(zip(names, finding, strict=True)) for finding in found]
+    if summary["queue_growth_ms_per_s"]:
+        rates = summary["throughput"]
+        summary["overload"] = {
+            "shown_by": "queue",
+            "offered_per_s": rates["offered_per_s"],
+            "sustained_per_s": rates["requests_per_s"],
+        }
+
+
+def _summary_2(summary: Json, _: Folder) -> None:
+    _add_stop_reason(summary)
+
+
+def _add_stop_reason(fields: Json) -> None:
+    if fields["state"] == "cut_short":
+        out_of_time = fields["state_detail"] == "search.budget was spent"
+        fields["stop_reason"] = "out_of_time" if out_of_time else "clearly_failed"
+
+
+# For each file, the step from format 1 to 2, and then from 2 to 3.
+_STEPS: dict[str, tuple[Step, ...]] = {
+    "manifest.json": (_manifest_1, _manifest_2),
+    "summary.json": (_summary_1, _summary_2),
+}
