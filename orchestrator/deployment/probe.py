@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from orchestrator.console import one_line, waiting
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.endpoints import route_url
-from workers.client.counters import Counters
 from workers.client.polling import PollingTicker
 from workers.client.request import Request
 from workers.dialects import DIALECTS, encoded_body
@@ -119,7 +118,7 @@ async def send_one(
     limits = replace(target.limits, connect_s=connect_s, total_s=_LIMIT_S)
     target = replace(target, limits=replace(limits, first_token_s=_LIMIT_S, idle_s=_LIMIT_S))
     receiver = Receiver()
-    ticker, pool = PollingTicker(receiver, Counters()), Pool(endpoint, target, receiver)
+    ticker, pool = PollingTicker(receiver), Pool(endpoint, target, receiver)
     message = pool.message(f"X-Request-Id: {name}\r\n", encoded_body(query, target, fields))
     request = Request(target, ticker)
     try:
@@ -197,8 +196,7 @@ def _judge(
             "only slow, skip the probe with target.check=false."
         )
     if status is None:
-        advised = "target." in (request.error or "")
-        advice = "" if advised else " Is the server up, and is target.url right?"
+        advice = f" {request.remedy or 'Is the server up, and is target.url right?'}"
         if request.status == "truncated" and endpoint.url.startswith("https:"):
             advice = " If it wants our certificate, give target.cert_file and target.key_file."
         raise TargetError(f"{told}.{advice}")

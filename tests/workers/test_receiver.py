@@ -22,6 +22,7 @@ from tests.workers.test_repeats import by_chunk
 from workers.client import request, ticker
 from workers.client.client import Client
 from workers.client.counters import Counters
+from workers.client.polling import ticker_for
 from workers.model.assignment import Assignment, Sender, Stage
 from workers.model.record import decode
 from workers.model.session import Session, Step
@@ -39,9 +40,8 @@ def send(server, requests, transport, meanwhile=None, tokens=None, in_turn=False
 
     async def run():
         client = Client(
-            Assignment(
-                "r", target, [Sender()], compiled=transport == "compiled", keep_text=True, **how
-            )
+            Assignment("r", target, [Sender()], keep_text=True, **how),
+            ticker_for(compiled=transport == "compiled"),
         )
         client.supply([msgspec.msgpack.encode(plan), None])
         await asyncio.gather(
@@ -217,7 +217,9 @@ def test_a_request_that_is_made_ready_early_leaves_on_time_or_not_at_all(serve, 
     plan = [Session(n, n, 100_000_000 * n, steps) for n in range(1, 30)]
 
     async def run():
-        client = Client(Assignment("r", target, [Sender()], compiled=transport == "compiled"))
+        client = Client(
+            Assignment("r", target, [Sender()]), ticker_for(compiled=transport == "compiled")
+        )
         client.supply([msgspec.msgpack.encode(plan), None])
         began, began_ns = time.time(), time.monotonic_ns()
         asyncio.get_running_loop().call_later(0.597, client.halt)
@@ -271,7 +273,9 @@ def test_a_client_that_is_far_behind_catches_up_in_short_turns(serve, transport)
     plan = [Session(n, n, 0, [Step(["p"], None, 1)]) for n in range(100)]
 
     async def run():
-        client = Client(Assignment("r", target, [Sender()], compiled=transport == "compiled"))
+        client = Client(
+            Assignment("r", target, [Sender()]), ticker_for(compiled=transport == "compiled")
+        )
         client.supply([msgspec.msgpack.encode(plan), None])
         running, started = asyncio.create_task(client.run(time.monotonic_ns() - 10**9)), [0]
         while started[-1] < len(plan):

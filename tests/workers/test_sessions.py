@@ -6,6 +6,7 @@ import time
 import msgspec
 
 from workers.client.client import Client
+from workers.client.polling import ticker_for
 from workers.model.assignment import Assignment, Sender
 from workers.model.record import decode
 from workers.model.session import Session, Step
@@ -23,7 +24,7 @@ DIAMOND = [
 def run_diamond(server):
     async def run():
         target = Target([Endpoint(f"{server.url}/v1/chat/completions", "u")])
-        client = Client(Assignment("r", target, [Sender()]))
+        client = Client(Assignment("r", target, [Sender()]), ticker_for(compiled=False))
         client.supply([msgspec.msgpack.encode([Session(0, 0, 0, DIAMOND)]), None])
         await client.run(time.monotonic_ns())
         return client.report()

@@ -12,6 +12,7 @@ import ray
 from workers.client import tuning
 from workers.client.client import Client
 from workers.client.counters import Counters
+from workers.client.polling import ticker_for
 from workers.client.recorder import Batch
 from workers.model.assignment import Assignment
 from workers.model.record import Record, encode, to_batch
@@ -55,7 +56,7 @@ class ClientActor:
         self._running = None
         gc.collect()
         tuning.ask_for_short_slices()
-        self._client = Client(assignment)
+        self._client = Client(assignment, ticker_for(compiled=assignment.compiled))
         self._client.supply(blocks)
 
     async def start(self, start_ns: int, offset_ns: int) -> None:

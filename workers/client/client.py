@@ -1,35 +1,31 @@
 """One client's part in one run: it paces its sessions, sends them and records them.
 
 A client needs no orders after the start, only a supply of sessions and a renewed lease. Due
-times are absolute, so a late wake-up never delays the requests after it. A client keeps time by its
-own monotonic clock; adding `offset_ns` gives the driver's.
+times are absolute, so a late wake-up never delays the requests after it. A client keeps time by the
+clock of its `Timers`; adding `offset_ns` gives the driver's.
 """
 
 import asyncio
-import time
+import math
 from collections import deque
 from contextlib import suppress
-from time import monotonic_ns
 
 import msgspec
 
 from workers.client.counters import Counters
-from workers.client.polling import PollingTicker
 from workers.client.recorder import Batch, Recorder
 from workers.client.request import Request
 from workers.client.session_progress import Due, SessionProgress
 from workers.client.slots import Slots, share
-from workers.client.ticker import AlarmTicker, Ticker
+from workers.client.timers import Timers
 from workers.dialects import encoded_body
 from workers.dialects.query import Query
 from workers.dialects.reply import Choice, Reply
 from workers.model import canary
-from workers.model.assignment import Assignment, level_at, stage_at
+from workers.model.assignment import Assignment, level_at, next_change_s, stage_at
 from workers.model.record import FAILURES, Record, trace_ids
 from workers.model.session import Session, Step
-from workers.transport.compiled import CompiledReader
 from workers.transport.pool import Pool
-from workers.transport.receiver import Receiver
 
 LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
 _FIRST_BACKOFF_NS, _MAX_BACKOFF_NS = 20_000_000, 500_000_000
@@ -37,22 +33,23 @@ _LATE_SENDS_S = 1  # how long after the stop a request that was ready before it 
 # Begun all at once, overdue requests would make each turn of the event loop longer than the last,
 # until the client could not answer its collector and was taken for lost.
 _OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
+_PAST_NS = 1000  # so that a rounded time is on the far side of a change in the concurrency
 _decode_block = msgspec.msgpack.Decoder(list[Session]).decode
 
 
 class Client:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, timers: Timers) -> None:
         self.offset_ns = 0
-        self._assignment = assignment
-        self._counters, target = Counters(), assignment.target
-        self._ticker: Ticker = (
-            AlarmTicker(CompiledReader(), self._counters)
-            if assignment.compiled
-            else PollingTicker(Receiver(), self._counters)
+        self._assignment, self._timers = assignment, timers
+        self._counters, self._transport, target = (
+            timers.counters,
+            timers.transport,
+            assignment.target,
         )
-        self._reader = self._ticker.reader
-        self._pools = [Pool(endpoint, target, self._reader) for endpoint in target.endpoints]
-        self._recorder = Recorder(assignment, self._ticker)
+        self._pools = [Pool(endpoint, target, self._transport) for endpoint in target.endpoints]
+        self._recorder = Recorder(assignment, timers)
+        self._cpu_readings: deque[tuple[int, int]] = deque(maxlen=4)  # the time, and the CPU used
+        self._closed = False
         self._blocks: deque[bytes | None] = deque()  # None ends the plan
         self._sessions: deque[Session] = deque()
         self._supplied = asyncio.Event()
@@ -66,7 +63,7 @@ class Client:
 
     def supply(self, blocks: list[bytes | None]) -> None:
         """Take more of the plan. This also renews the lease."""
-        self._leased_ns = monotonic_ns()
+        self._leased_ns = self._timers.now_ns()
         self._blocks += blocks
         self._supplied.set()
 
@@ -76,49 +73,59 @@ class Client:
 
     def report(self) -> tuple[Counters, list[Batch]]:
         """The counts so far, and the records since the last report."""
-        counters = self._counters
-        counters.heard_ns = self._reader.heard_ns and self._reader.heard_ns + self.offset_ns
-        counters.busy_for_ns = 0 if self._halted.is_set() else self._ticker.busy_for_ns()
-        counters.clock_steps = self._reader.clock.steps
+        counters, heard_ns = self._counters, self._transport.heard_ns
+        counters.heard_ns = heard_ns and heard_ns + self.offset_ns
+        counters.busy_for_ns = 0 if self._halted.is_set() else self._timers.busy_for_ns()
+        if self._cpu_readings and not counters.done:
+            self._read_cpu()
         return counters.copy(), self._recorder.take(
             everything=self._halted.is_set() or counters.done
         )
 
     async def run(self, start_ns: int) -> None:
         """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""
-        self._start_ns, self._leased_ns = start_ns, monotonic_ns()
+        self._start_ns, self._leased_ns = start_ns, self._timers.now_ns()
         if self._assignment.stop_s is not None:
             self._stop_ns = start_ns + int(self._assignment.stop_s * 1e9)
-        cpu_ns = time.process_time_ns()
-        used = deque([(monotonic_ns(), cpu_ns)], maxlen=5)
+        self._cpu_readings.append((self._leased_ns, self._timers.cpu_ns()))
         self._spawn(asyncio.create_task(self._send_and_drain()))
+        self._check_lease()
         try:
-            while not self._halted.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._halted.wait(), 0.5)
-                used.append((monotonic_ns(), time.process_time_ns()))
-                self._counters.cpu_ns = used[-1][1] - cpu_ns
-                self._counters.cpu_share = (used[-1][1] - used[0][1]) / (used[-1][0] - used[0][0])
-                if monotonic_ns() - self._leased_ns > LEASE_S * 1e9:
-                    self._counters.lease_expired = True
-                    break
+            await self._halted.wait()
         finally:
             await self.close()
         if self._bug is not None:
             raise self._bug
+        self._read_cpu()
         self._counters.done = True
 
     async def close(self) -> None:
-        self._ticker.stop()
+        if self._closed:
+            return
+        self._closed = True
+        self._timers.stop()
         # In batches, since a driver that waits for the records must still be answered.
         while tasks := list(self._tasks)[:500]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        self._reader.close()
+        self._transport.close()
+
+    def _check_lease(self) -> None:
+        if (ends_ns := self._leased_ns + LEASE_S * 10**9) > self._timers.now_ns():
+            self._timers.call_at(ends_ns, self._check_lease)
+        else:
+            self._counters.lease_expired = True
+            self.halt()
+
+    def _read_cpu(self) -> None:
+        readings, now_ns, cpu_ns = self._cpu_readings, self._timers.now_ns(), self._timers.cpu_ns()
+        self._counters.cpu_ns += cpu_ns - readings[-1][1]
+        self._counters.cpu_share = (cpu_ns - readings[0][1]) / max(1, now_ns - readings[0][0])
+        readings.append((now_ns, cpu_ns))
 
     def _now_ns(self) -> int:
-        return monotonic_ns() + self.offset_ns
+        return self._timers.now_ns() + self.offset_ns
 
     def _spawn(self, task: asyncio.Task[None]) -> None:
         self._tasks.add(task)
@@ -131,7 +138,7 @@ class Client:
             self.halt()
 
     async def _send_and_drain(self) -> None:
-        await self._ticker.until(self._start_ns - self.offset_ns)
+        await self._timers.until(self._start_ns - self.offset_ns)
         timed = self._assignment.stop_s is not None
         left_s = (self._stop_ns - self._now_ns()) / 1e9
         with suppress(TimeoutError):
@@ -159,7 +166,7 @@ class Client:
                 ready_ns = max(due_ns, freed_ns + self.offset_ns) if freed_ns else due_ns
             if ready_ns >= self._stop_ns:
                 return
-            await self._ticker.until(self._ticker.ahead_of(ready_ns - self.offset_ns))
+            await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
 
             begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
             if session.skipped and begins_ns >= self._stop_ns:  # it rests through the whole run
@@ -191,13 +198,16 @@ class Client:
         if not assignment.closed_loop and assignment.cap is None:
             return None
 
-        def limit() -> int:
-            elapsed_s = (self._now_ns() - self._start_ns) / 1e9
-            total = assignment.cap or round(level_at(assignment.stages, elapsed_s))
-            return share(total, assignment.client, assignment.clients)
+        def size() -> tuple[int, int | None]:
+            total, changes_ns = assignment.cap, None
+            if total is None:
+                elapsed_s = (self._now_ns() - self._start_ns) / 1e9
+                total = round(level_at(assignment.stages, elapsed_s))
+                if (at_s := next_change_s(assignment.stages, elapsed_s)) < math.inf:
+                    changes_ns = self._start_ns - self.offset_ns + int(at_s * 1e9) + _PAST_NS
+            return share(total, assignment.client, assignment.clients), changes_ns
 
-        levels = {level for stage in assignment.stages for level in (stage.first, stage.last)}
-        return Slots(limit, changing=assignment.closed_loop and len(levels) > 1)
+        return Slots(self._timers, size)
 
     async def _next_session(self) -> Session | None:
         waited_from_ns = None
@@ -223,7 +233,7 @@ class Client:
         if self._slots is not None:
             freed_ns = last.end_ns + self._pause_ns(last)
             if not last.handed_on:
-                await self._ticker.until(min(freed_ns, self._stop_ns - self.offset_ns))
+                await self._timers.until(min(freed_ns, self._stop_ns - self.offset_ns))
                 self._slots.give_back(freed_ns)
 
     def _hand_on(self, end_ns: int) -> None:
@@ -257,7 +267,7 @@ class Client:
         sender, pool = assignment.senders[session.dataset], self._pools[session.endpoint]
         history, known_tokens = progress.begin(step)
         name, ready_ns = f"{assignment.run_id}-{index}", max(ready_ns, due.due_ns)
-        await self._ticker.until(self._ticker.ahead_of(ready_ns - self.offset_ns))
+        await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
         record = Record(name, index, assignment.client, not progress.measured, due.due_ns, ready_ns)
         record.conversation, record.turn = session.number, session.skipped + due.place + 1
         record.dataset, record.url = sender.name, pool.label
@@ -325,7 +335,7 @@ class Client:
 
         hang_up = (assignment.cancel_after_s, assignment.cancel_after_chunks) if step.cancel else ()
         awaited = not alone or assignment.closed_loop or bool(assignment.cap or assignment.retries)
-        request = Request(assignment.target, self._ticker, *hang_up, awaited=awaited)
+        request = Request(assignment.target, self._timers, *hang_up, awaited=awaited)
         request.offered_ns = record.due_ns + max(0, self._now_ns() - record.ready_ns)
         if alone and self._slots and not (assignment.think_s or self._backoff_ns):
             request.on_over = self._hand_on

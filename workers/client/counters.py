@@ -59,9 +59,9 @@ class Counters(Struct):
     stalls: int = 0
     stalled_ns: int = 0
     longest_gap_ns: int = 0
-    behind_ns: int = 0  # in long spells, and the CPU time in those
+    behind_ns: int = 0  # in long busy periods, and the CPU time in those
     behind_cpu_ns: int = 0
-    busy_for_ns: int = 0  # the spell that is going on
+    busy_for_ns: int = 0  # the busy period that is going on
     clock_steps: int = 0
     cpu_ns: int = 0
     cpu_share: float = 0  # of a core, lately

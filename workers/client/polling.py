@@ -1,7 +1,7 @@
 """The ticker of the Python transport, which has to do the reading too.
 
 While chunks are frequent the sockets are polled each millisecond. While they are sparse the client
-dozes until one arrives, which costs far less. It must then still know how late it read. So it asks
+sleeps until one arrives, which costs far less. It must then still know how late it read. So it asks
 the kernel how long it waited for a core, and keeps a slow heartbeat to notice any other pause.
 
 The event loop's timers are good to a millisecond, so the last stretch before a send is slept out.
@@ -11,9 +11,9 @@ import time
 from time import monotonic_ns, process_time_ns
 from typing import NamedTuple
 
-from workers.client.counters import Counters
-from workers.client.ticker import IDLE_HEARTBEAT_NS, LATE_NS, PERIOD_NS, Ticker
+from workers.client.ticker import IDLE_HEARTBEAT_NS, LATE_NS, PERIOD_NS, AlarmTicker, Ticker
 from workers.client.tuning import SchedulerWait
+from workers.transport.compiled import CompiledReader
 from workers.transport.receiver import Receiver
 
 _NEAR_NS = 1.2 * PERIOD_NS  # too soon for the event loop's timer
@@ -31,27 +31,27 @@ class PollingTicker(Ticker):
     reader: Receiver
     reads_at_once, least_pause_ns = 64, 200_000_000
 
-    def __init__(self, reader: Receiver, counters: Counters) -> None:
-        super().__init__(reader, counters)
+    def __init__(self, reader: Receiver) -> None:
+        super().__init__(reader)
         self._scheduler = SchedulerWait()
         self._heard_ns = (0, 0)  # the last two passes that read anything
         self._listening = False  # the event loop watches the sockets for us
-        self._doze: _IdleWait | None = None
+        self._idle_wait: _IdleWait | None = None
 
     def stop(self) -> None:
-        self._end_doze()
+        self._end_idle_wait()
         self._listen(False)
         self._scheduler.close()
         super().stop()
 
     def wake_by(self, by_ns: int) -> None:
-        if self._doze is not None:
-            self._end_doze()
+        if self._idle_wait is not None:
+            self._end_idle_wait()
             self._handle.cancel()
             self._handle = self._loop.call_soon(self._tick)
 
     def _on_waking(self) -> None:
-        self._end_doze()
+        self._end_idle_wait()
         wait_ns = self._next_sleeper_ns() - monotonic_ns()
         if not self._busy and not self._turns_to_give and 0 < wait_ns < _NEAR_NS:
             wait_ns = min(wait_ns, 50_000) if self.connecting else wait_ns
@@ -67,18 +67,20 @@ class PollingTicker(Ticker):
             self._listen(False)
             self._handle = self._loop.call_soon(self._tick)
             return
-        rest_ns = self._doze_ns(now_ns)
+        rest_ns = self._idle_wait_ns(now_ns)
         self._listen(rest_ns > PERIOD_NS)
         if self._listening:
-            self._doze = _IdleWait(now_ns + rest_ns, self._held_up_ns(), idle=not self.requests)
+            self._idle_wait = _IdleWait(
+                now_ns + rest_ns, self._held_up_ns(), idle=not self.requests
+            )
         self._rest_until(now_ns + rest_ns)
         self._handle = self._loop.call_later(rest_ns / 1e9, self._tick)
 
-    def _doze_ns(self, now_ns: int) -> int:
+    def _idle_wait_ns(self, now_ns: int) -> int:
         sparse = now_ns - self._heard_ns[0] > _SPARSE_NS and self._scheduler.known
         if self.connecting or self.reader.fd is None or (self.requests and not sparse):
             return PERIOD_NS
-        needed_ns = min(self._next_sleeper_ns() - LATE_NS, self._next_chore_ns())
+        needed_ns = min(self._next_sleeper_ns() - LATE_NS, self._next_call_ns())
         beat_ns = _HEARTBEAT_NS if self.requests else IDLE_HEARTBEAT_NS
         return max(PERIOD_NS, min(beat_ns, needed_ns - now_ns))
 
@@ -97,11 +99,16 @@ class PollingTicker(Ticker):
     def _held_up_ns(self) -> int:
         return self._scheduler.total_ns() + process_time_ns()
 
-    def _end_doze(self) -> None:
+    def _end_idle_wait(self) -> None:
         """Work out the earliest time at which we may have been needed."""
-        doze, self._doze, now_ns = self._doze, None, monotonic_ns()
-        if doze is not None:
-            held_up_ns = 0 if doze.idle else self._held_up_ns() - doze.held_up_ns
-            self._ticked_ns = self._spell_from_ns = min(doze.until_ns, now_ns - held_up_ns)
-            on_time = doze.idle or now_ns - doze.until_ns < LATE_NS  # or else we were paused
+        wait, self._idle_wait, now_ns = self._idle_wait, None, monotonic_ns()
+        if wait is not None:
+            held_up_ns = 0 if wait.idle else self._held_up_ns() - wait.held_up_ns
+            self._ticked_ns = self._busy_from_ns = min(wait.until_ns, now_ns - held_up_ns)
+            on_time = wait.idle or now_ns - wait.until_ns < LATE_NS  # or else we were paused
             self.reader.woken(self._ticked_ns if on_time else 0)
+
+
+def ticker_for(*, compiled: bool) -> Ticker:
+    """Timers in real time, over a new transport of either kind."""
+    return AlarmTicker(CompiledReader()) if compiled else PollingTicker(Receiver())

@@ -2,14 +2,13 @@
 
 from array import array
 from collections import deque
-from time import monotonic_ns
 
 import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
 from workers.client.request import Request
-from workers.client.ticker import Ticker
+from workers.client.timers import Timers
 from workers.dialects.query import Query
 from workers.dialects.reply import Reply
 from workers.model.assignment import Assignment
@@ -18,7 +17,6 @@ from workers.model.target import redact
 
 CHARS_PER_TOKEN = 4
 _BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
-_SEAL_WITHIN_NS = 400_000_000
 _GRAIN = ~0xFF  # a chunk time's last byte is noise, and would be a third of its size on disk
 _MAX_TEXT_CHARS = 500
 
@@ -38,8 +36,8 @@ def estimate_tokens(text: str) -> int:
 
 
 class Recorder:
-    def __init__(self, assignment: Assignment, ticker: Ticker) -> None:
-        self._assignment, self._ticker = assignment, ticker
+    def __init__(self, assignment: Assignment, timers: Timers) -> None:
+        self._assignment, self._timers = assignment, timers
         self._header = (assignment.target.group_by_header or "").lower().encode()
         self._records: list[Record] = []
         self._uncounted: Uncounted = {}
@@ -54,7 +52,8 @@ class Recorder:
         record.connect_lag_ns, record.refusals = request.connect_lag_ns, request.refusals
         record.started_ns = request.started_ns + offset_ns
         record.end_ns = request.end_ns + offset_ns
-        record.error = _tidy(request.error, target.secrets)
+        error = f"{request.error}. {request.remedy}" if request.remedy else request.error
+        record.error = _tidy(error, target.secrets)
         if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
         if reply.choices:
@@ -71,8 +70,9 @@ class Recorder:
     def add(self, record: Record) -> None:
         self._records.append(record)
         if len(self._records) == 1:
-            self._ticker.call_in_a_lull(
-                self._ticker.soon_after(monotonic_ns() + _SEAL_WITHIN_NS), self._seal
+            self._timers.call_in_a_lull(
+                self._timers.soon_after(self._timers.now_ns() + self._timers.hand_over_ns),
+                self._seal,
             )
         elif len(self._records) >= _BATCH_ROWS:
             self._seal()
@@ -86,11 +86,11 @@ class Recorder:
         return batches
 
     def _seal(self) -> None:
-        """Sealing and compressing take up to a millisecond each, so they are separate chores."""
+        """Sealing and compressing take up to a millisecond each, so they are done apart."""
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted))
             self._records, self._uncounted = [], {}
-            self._ticker.call_in_a_lull(monotonic_ns(), self._compress)
+            self._timers.call_in_a_lull(self._timers.now_ns(), self._compress)
 
     def _compress(self) -> None:
         if self._sealed:

@@ -6,10 +6,11 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from random import uniform
-from time import monotonic_ns, time
+from random import Random
+from time import time
+from zlib import crc32
 
-from workers.client.ticker import Ticker
+from workers.client.timers import Timers
 from workers.dialects import DIALECTS
 from workers.dialects.decoder import Decoder
 from workers.model.record import Status
@@ -18,7 +19,6 @@ from workers.transport.connection import Connection, Reads
 from workers.transport.dial import ConnectError
 from workers.transport.pool import Pool
 
-_MOST_PAUSE_NS = 2_000_000_000
 _AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
 _UNREAD_NS = 500_000  # how soon to look again, when a limit has passed but the reads lag behind it
 _SUCCESSORS_FIRST_NS = 2_000_000
@@ -34,7 +34,7 @@ class Request:
     def __init__(
         self,
         target: Target,
-        ticker: Ticker,
+        timers: Timers,
         cancel_s: float | None = None,
         chunks: int | None = None,
         *,
@@ -42,10 +42,12 @@ class Request:
     ) -> None:
         """It hangs up after `cancel_s`, or after that many `chunks`. Others wait if it is `awaited`."""
         self._awaited = awaited or cancel_s is not None or chunks is not None
-        self._target, self._ticker, self._counters = target, ticker, ticker.counters
+        self._target, self._timers, self._counters = target, timers, timers.counters
+        self._now_ns = timers.now_ns
         self.decoder = self._new_decoder()
         self.status: Status = "unfinished"
         self.error: str | None = None
+        self.remedy: str | None = None  # for a failure to connect, if we know one
         self.started_ns = self.first_byte_ns = self.end_ns = self.arrived_ns = 0
         self.sent_ns: int | None = None
         self.peer: str | None = None
@@ -68,21 +70,21 @@ class Request:
 
     async def run(self, pool: Pool, message: bytes, retries: int = 0, due_ns: int = 0) -> None:
         """If it is cancelled before `due_ns`, it has not begun, and `started_ns` stays 0."""
-        self._ticker.requests += 1
+        self._timers.requests += 1
         try:
-            idle = pool.take() if due_ns > monotonic_ns() else None
+            idle = pool.take() if due_ns > self._now_ns() else None
             if idle is None or await self._exchange(pool, idle, message, due_ns):
                 self.retries, self.sent_ns = int(self.sent_ns is not None), None
-                await self._ticker.until(due_ns)
-                self.started_ns = self.started_ns or monotonic_ns()
+                await self._timers.until(due_ns)
+                self.started_ns = self.started_ns or self._now_ns()
                 await self._try(pool, message)
-            while self.refusals < retries and await self._wait_to_retry():
+            while self.refusals < retries and await self._wait_to_retry(message):
                 await self._try(pool, message)
         except ConnectError as error:
-            self.status, self.error = error.status, str(error)
+            self.status, self.error, self.remedy = error.status, str(error), error.remedy
         finally:
-            self._ticker.requests -= 1
-            self.end_ns = self.end_ns or monotonic_ns()
+            self._timers.requests -= 1
+            self.end_ns = self.end_ns or self._now_ns()
             self.decoder.http.release()
 
     async def _try(self, pool: Pool, message: bytes) -> None:
@@ -104,12 +106,13 @@ class Request:
             return min(max(0, wait_s), self._target.limits.total_s)
         return None
 
-    async def _wait_to_retry(self) -> bool:
+    async def _wait_to_retry(self, message: bytes) -> bool:
         """Returns whether to. With no word from the server, the wait doubles each time."""
         if self.status != "http_error" or self.decoder.http.status not in _RETRIED:
             return False
         if (wait_s := self.retry_after_s()) is None:
-            wait_s = min(_MOST_BACKOFF_S, _FIRST_BACKOFF_S * 2**self.refusals) * uniform(0.75, 1)
+            jitter = Random(crc32(message, self.refusals)).uniform(0.75, 1)  # a seed repeats a run
+            wait_s = min(_MOST_BACKOFF_S, _FIRST_BACKOFF_S * 2**self.refusals) * jitter
         again_ns = self.end_ns + int(wait_s * 1e9)
         if again_ns - (self.sent_ns or 0) >= self._target.limits.total_s * 1e9:
             return False
@@ -117,11 +120,11 @@ class Request:
         self.decoder, self.status, self.error = self._new_decoder(), "unfinished", None
         self.refusals += 1
         self.first_byte_ns = self.end_ns = self.arrived_ns = self._reads = 0
-        await self._ticker.until(again_ns)
+        await self._timers.until(again_ns)
         return True
 
     def _new_decoder(self) -> Decoder:
-        target, skim = self._target, self._ticker.reader.skim
+        target, skim = self._target, self._timers.transport.skim
         return Decoder(DIALECTS[target.api], target.limits.response_bytes, target.n, skim)
 
     def drop_chunks(self, dropped: list[int]) -> None:
@@ -136,15 +139,15 @@ class Request:
         self.merged = [(bisect_left(kept, c), slack) for c, slack in self.merged if c not in gone]
 
     async def _connect(self, pool: Pool) -> Connection:
-        self._ticker.set_connecting(+1)
-        lag_ns = self._ticker.lag_so_far_ns()
+        self._timers.set_connecting(+1)
+        lag_ns = self._timers.lag_so_far_ns()
         try:
-            connection, waited_ns = await pool.dialler.connect()
+            connection, waited_ns = await pool.connector.connect()
             self.connect_lag_ns += waited_ns
             return connection
         finally:
-            self.connect_lag_ns += self._ticker.lag_so_far_ns() - lag_ns
-            self._ticker.set_connecting(-1)
+            self.connect_lag_ns += self._timers.lag_so_far_ns() - lag_ns
+            self._timers.set_connecting(-1)
 
     async def _exchange(
         self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0
@@ -204,7 +207,7 @@ class Request:
             self.handed_on, self._rest = True, reads
             self._give_back(connection, reusable=not reads.closed)
             self.on_over(max(reads.marks[-2], self.arrived_ns))
-            self._ticker.call_at(monotonic_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
+            self._timers.call_at(self._now_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
             return
         if reads.data:
             self._feed(reads, self.arrived_ns or self._tried_ns)
@@ -214,13 +217,13 @@ class Request:
         elif reads.closed:
             self._on_closed(connection)
         elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
-            self._end("cancelled", None, monotonic_ns())
+            self._end("cancelled", None, self._now_ns())
         elif reply.done and reads.data:
-            self._ticker.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
+            self._timers.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
         elif connection.on_urgent and connection.eager and wanted is None and reply.chunk_ns:
             # Only the first token is news.
             connection.listen(self._decode, eager=False, awaited=self._awaited)
-            self._pool.dialler.keep_ticket(connection.tls)
+            self._pool.connector.keep_ticket(connection)
 
     def _feed(self, reads: Reads, last_ns: int) -> None:
         """Feed the decoder, and note the chunks whose times a late read may have moved."""
@@ -245,7 +248,7 @@ class Request:
                 self.merged.append((chunk, slack_ns))
 
     def _on_closed(self, connection: Connection) -> None:
-        now_ns, decoder = monotonic_ns(), self.decoder
+        now_ns, decoder = self._now_ns(), self.decoder
         reused = connection.idle_since_ns is not None
         if reused and not self.arrived_ns and now_ns - self._tried_ns < _STALE_WITHIN_NS:
             self._connection = None
@@ -270,13 +273,13 @@ class Request:
         """Catch up on the reads, enforce the nearest limit, and arrange to look again."""
         if self._connection is None or self.end_ns:
             return
-        read_until_ns = self._ticker.reader.read_until_ns
+        read_until_ns = self._timers.transport.read_until_ns
         self._decode()
-        now_ns = monotonic_ns()
+        now_ns = self._now_ns()
         if self._connection is None or self.end_ns:
             return
         if self.sent_ns is None:
-            self._ticker.call_at(now_ns + _UNREAD_NS, self._check)
+            self._timers.call_at(now_ns + _UNREAD_NS, self._check)
             return
         deadline_ns, status, error = self._deadline(self.sent_ns)
         # What waits unread in the socket is not the server's silence.
@@ -289,13 +292,13 @@ class Request:
             self._end(status, error, now_ns)
 
     def _check_later(self, now_ns: int, deadline_ns: int) -> None:
-        reads_at_once = self._ticker.reads_at_once
+        reads_at_once = self._timers.reads_at_once
         pause_ns = (now_ns - self._tried_ns) * reads_at_once // max(1, self._reads)
         # The idle limit may be the nearer one by the time that the first token has come.
-        most_ns = min(_MOST_PAUSE_NS, int(self._target.limits.idle_s * 1e9))
-        pause_ns = min(max(self._ticker.least_pause_ns, pause_ns), most_ns)
-        next_ns = min(deadline_ns, self._ticker.soon_after(now_ns + pause_ns))
-        self._ticker.call_at(max(now_ns + _UNREAD_NS, next_ns), self._check)
+        most_ns = min(self._timers.most_pause_ns, int(self._target.limits.idle_s * 1e9))
+        pause_ns = min(max(self._timers.least_pause_ns, pause_ns), most_ns)
+        next_ns = min(deadline_ns, self._timers.soon_after(now_ns + pause_ns))
+        self._timers.call_at(max(now_ns + _UNREAD_NS, next_ns), self._check)
 
     def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
         limits, reply = self._target.limits, self.decoder.reply

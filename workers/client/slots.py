@@ -3,11 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from time import monotonic_ns
 
-_RECHECK_S = 0.005
+from workers.client.timers import Timers
 
 
 def share(total: int, client: int, clients: int) -> int:
@@ -16,33 +13,34 @@ def share(total: int, client: int, clients: int) -> int:
 
 
 class Slots:
-    def __init__(self, limit: Callable[[], float], *, changing: bool) -> None:
-        self.added_ns = 0  # when the limit last rose
-        self._limit = limit if changing else cache(limit)
-        self._recheck_s = _RECHECK_S if changing else None
-        self._size, self._busy = self._limit(), 0
+    def __init__(self, timers: Timers, size: Callable[[], tuple[int, int | None]]) -> None:
+        """`size` gives the number of slots now, and the next time at which that may change."""
+        self._timers, self._size_now = timers, size
+        self._size = self._busy = 0
         self._freed_ns: deque[int] = deque()
         self._changed = asyncio.Event()
+        self._resize()
+        self.added_ns = 0  # when their number last rose
 
     async def take(self) -> int | None:
         """Wait for a slot. Returns when it came free, or None if it has not been used before."""
-        while self._busy >= self._resize():
+        while self._busy >= self._size:
             self._freed_ns.clear()
             self._changed.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._recheck_s):
-                    await self._changed.wait()
+            await self._changed.wait()
         self._busy += 1
         return self._freed_ns.popleft() if self._freed_ns else None
 
-    def _resize(self) -> float:
-        before, self._size = self._size, self._limit()
+    def _resize(self) -> None:
+        before, (self._size, next_ns) = self._size, self._size_now()
         if self._size > before:
-            self.added_ns = monotonic_ns()
-        return self._size
+            self.added_ns = self._timers.now_ns()
+            self._changed.set()
+        if next_ns is not None:
+            self._timers.call_at(next_ns, self._resize)
 
     def give_back(self, freed_ns: int) -> None:
         self._busy -= 1
-        if self._busy + len(self._freed_ns) < self._limit():
-            self._freed_ns.append(min(freed_ns, monotonic_ns()))
+        if self._busy + len(self._freed_ns) < self._size:
+            self._freed_ns.append(min(freed_ns, self._timers.now_ns()))
             self._changed.set()

@@ -1,23 +1,24 @@
-"""The client's heartbeat: it wakes sleepers on time, and decodes reads and runs chores between.
+"""A client's timers in real time, and the account of how late they run.
 
-Sends come first. Reads, and then chores, which are mostly decoding, are done in slices that end
-when a send is due. How it rests depends on the transport: see `AlarmTicker`, and polling.py.
+Each tick wakes the coroutines whose sends are due, and then decodes reads and runs the calls that
+were put off. Sends come first, so that work is done in slices that end when a send is due. How the
+client rests between ticks depends on the transport: see `AlarmTicker`, and polling.py.
 
-A spell is the time from when the client should have woken until it has caught up. Whether it had
-the CPU during its long spells tells a client with too much work from one with too little of a core.
+A busy period runs from when the client should have woken until it has caught up. Whether it had the
+CPU during its long ones tells a client with too much work from one with too little of a core.
 """
 
 import asyncio
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from functools import partial
 from heapq import heappop, heappush
 from itertools import count
-from time import monotonic_ns, thread_time_ns
+from time import monotonic_ns, process_time_ns, thread_time_ns
 
-from workers.client.counters import Counters
+from workers.client.timers import Timers
 from workers.transport.compiled import CompiledReader
-from workers.transport.interface import Reader
+from workers.transport.receiver import Receiver
 
 PERIOD_NS = 1_000_000
 LATE_NS = 3_000_000  # a gap between ticks that the period and one slice do not explain
@@ -26,33 +27,30 @@ _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the requ
 _SLICE_NS = 500_000
 _PATIENCE_NS = 1_000_000  # how long a run of sends may keep reads waiting
 _LULL_PATIENCE_NS = 20_000_000
-_CHORES_BEHIND_NS = 250_000_000
+_CALLS_BEHIND_NS = 250_000_000
 _STALL_NS = 50_000_000
 IDLE_HEARTBEAT_NS = 250_000_000  # with no request open
 _BEAT_NS, _LEAD_NS = 25_000_000, 15_000_000
 
 
-class Ticker(ABC):
-    reads_at_once: int  # decoded together: fewer cost more each, and more would hold up a send
-    least_pause_ns: int  # between two looks at a stream that has no news
-
-    def __init__(self, reader: Reader, counters: Counters) -> None:
-        self.reader, self.counters = reader, counters
-        self.requests = 0  # that are open
+class Ticker(Timers):
+    def __init__(self, reader: CompiledReader | Receiver) -> None:
+        super().__init__(reader)
+        self.reader = reader
         self.connecting = 0  # connections being opened, which need the event loop to be awake
         self._loop = asyncio.get_running_loop()
         self._sleepers: list[tuple[int, int, asyncio.Future[None]]] = []
-        self._chores: list[tuple[int, int, Callable[[], None]]] = []
+        self._calls: list[tuple[int, int, Callable[[], None]]] = []
         self._order = count()
         self._turns_to_give, self._busy = 0, False
         self._ticked_ns, self._lag_ns = monotonic_ns(), 0
         self._sending_since_ns: int | None = None  # while sends keep the work waiting
-        self._spell_from_ns, self._rested_cpu_ns = monotonic_ns(), thread_time_ns()
+        self._busy_from_ns, self._rested_cpu_ns = monotonic_ns(), thread_time_ns()
         self._handle: asyncio.Handle = self._loop.call_soon(self._tick)
 
     @abstractmethod
     def wake_by(self, by_ns: int) -> None:
-        """See that any rest ends by then."""
+        """End any rest by this time."""
 
     @abstractmethod
     def _on_waking(self) -> None:
@@ -62,22 +60,13 @@ class Ticker(ABC):
     def _plan_next_tick(self) -> None:
         """Ends each tick."""
 
-    def soon_after(self, when_ns: int) -> int:
-        """A good time for a chore that can wait."""
-        return when_ns
-
-    def ahead_of(self, due_ns: int) -> int:
-        """When to hand over a request, which is early if the transport can send it by itself."""
-        return due_ns
-
     def set_connecting(self, change: int) -> None:
         self.connecting += change
         self.wake_by(monotonic_ns() + PERIOD_NS)
 
     def stop(self) -> None:
-        """Decode what has come, and tick no more."""
         self._handle.cancel()
-        self._chores.clear()
+        self._calls.clear()
         for _ in range(2):  # the first may only finish what was begun
             self.reader.catch_up(NEVER_NS)
         self._rest_until(monotonic_ns())
@@ -89,32 +78,33 @@ class Ticker(ABC):
             self.wake_by(when_ns)
             await woken
 
-    def call_at(self, when_ns: int, call_at: Callable[[], None]) -> None:
-        heappush(self._chores, (when_ns, next(self._order), call_at))
+    def call_at(self, when_ns: int, work: Callable[[], None]) -> None:
+        heappush(self._calls, (when_ns, next(self._order), work))
         self.wake_by(when_ns)
 
-    def call_in_a_lull(self, when_ns: int, call_at: Callable[[], None]) -> None:
-        """One that outlasts a slice, and so waits a little for a moment with no send near."""
-        self.call_at(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, call_at))
+    def call_in_a_lull(self, when_ns: int, work: Callable[[], None]) -> None:
+        self.call_at(when_ns, partial(self._in_a_lull, when_ns + _LULL_PATIENCE_NS, work))
 
-    def _in_a_lull(self, latest_ns: int, call_at: Callable[[], None]) -> None:
+    def _in_a_lull(self, latest_ns: int, work: Callable[[], None]) -> None:
         lull = not self._turns_to_give and self._next_sleeper_ns() - monotonic_ns() > LATE_NS
         if lull or monotonic_ns() > latest_ns:
-            call_at()
+            work()
         else:
-            self.call_at(monotonic_ns() + PERIOD_NS, partial(self._in_a_lull, latest_ns, call_at))
+            self.call_at(monotonic_ns() + PERIOD_NS, partial(self._in_a_lull, latest_ns, work))
 
     def lag_so_far_ns(self) -> int:
-        """The sum of all the lateness of the event loop."""
         return self._lag_ns + max(0, monotonic_ns() - self._ticked_ns - LATE_NS)
 
     def busy_for_ns(self) -> int:
-        """How long it is since there was last nothing to do."""
-        return max(0, monotonic_ns() - self._spell_from_ns)
+        return max(0, monotonic_ns() - self._busy_from_ns)
+
+    def cpu_ns(self) -> int:
+        return process_time_ns()
 
     def _tick(self) -> None:
         try:
             self._on_waking()
+            self.counters.clock_steps = self.reader.clock.steps
             now_ns = monotonic_ns()
             if (gap_ns := now_ns - self._ticked_ns) > LATE_NS:
                 self._note_gap(gap_ns)
@@ -134,33 +124,34 @@ class Ticker(ABC):
 
     def _work(self, now_ns: int) -> bool:
         """One slice. Returns whether there is more to do."""
-        chores, end_ns = self._chores, min(now_ns + _SLICE_NS, self._next_sleeper_ns())
+        calls, end_ns = self._calls, min(now_ns + _SLICE_NS, self._next_sleeper_ns())
         more = self.reader.catch_up(end_ns)
-        # Chores far behind run whatever the cost: the lag then shows, where a backlog would hide.
-        while chores and chores[0][0] <= now_ns:
-            if monotonic_ns() > end_ns and chores[0][0] > now_ns - _CHORES_BEHIND_NS:
+        # A call that is 250 ms late runs even if it delays a send. We report send lag, but would
+        # not see a backlog.
+        while calls and calls[0][0] <= now_ns:
+            if monotonic_ns() > end_ns and calls[0][0] > now_ns - _CALLS_BEHIND_NS:
                 return True
-            heappop(chores)[2]()
+            heappop(calls)[2]()
         return more
 
     def _rest_until(self, wake_ns: int) -> None:
-        """End a spell."""
-        spell_ns, cpu_ns = monotonic_ns() - self._spell_from_ns, thread_time_ns()
-        if spell_ns > LATE_NS:
-            ours_ns = cpu_ns - self._rested_cpu_ns + self._reading_cpu_ns(spell_ns)
-            self.counters.behind_ns += spell_ns
-            self.counters.behind_cpu_ns += min(spell_ns, ours_ns)
-        self._spell_from_ns, self._rested_cpu_ns = wake_ns, cpu_ns
+        """End a busy period."""
+        busy_ns, cpu_ns = monotonic_ns() - self._busy_from_ns, thread_time_ns()
+        if busy_ns > LATE_NS:
+            ours_ns = cpu_ns - self._rested_cpu_ns + self._reading_cpu_ns(busy_ns)
+            self.counters.behind_ns += busy_ns
+            self.counters.behind_cpu_ns += min(busy_ns, ours_ns)
+        self._busy_from_ns, self._rested_cpu_ns = wake_ns, cpu_ns
 
-    def _reading_cpu_ns(self, spell_ns: int) -> int:
+    def _reading_cpu_ns(self, busy_ns: int) -> int:
         """What another thread of ours spent meanwhile."""
         return 0
 
     def _next_sleeper_ns(self) -> int:
         return self._sleepers[0][0] if self._sleepers else NEVER_NS
 
-    def _next_chore_ns(self) -> int:
-        return self._chores[0][0] if self._chores else NEVER_NS
+    def _next_call_ns(self) -> int:
+        return self._calls[0][0] if self._calls else NEVER_NS
 
     def _note_gap(self, gap_ns: int) -> None:
         self._lag_ns += gap_ns - LATE_NS
@@ -180,8 +171,8 @@ class AlarmTicker(Ticker):
     reader: CompiledReader
     reads_at_once, least_pause_ns = 256, 1_500_000_000
 
-    def __init__(self, reader: CompiledReader, counters: Counters) -> None:
-        super().__init__(reader, counters)
+    def __init__(self, reader: CompiledReader) -> None:
+        super().__init__(reader)
         self._wake_ns: int | None = None  # while it rests
         self._reader_cpu = monotonic_ns(), reader.cpu_ns()
         self._loop.add_reader(reader.alarm_fd, self._on_alarm)
@@ -209,10 +200,10 @@ class AlarmTicker(Ticker):
     def _needed_ns(self, now_ns: int) -> int:
         beat_ns = self.soon_after(now_ns + 1) if self.requests else now_ns + IDLE_HEARTBEAT_NS
         beat_ns = now_ns + 2 * PERIOD_NS if self.connecting else beat_ns
-        return min(beat_ns, self._next_sleeper_ns(), self._next_chore_ns())
+        return min(beat_ns, self._next_sleeper_ns(), self._next_call_ns())
 
     def _set_alarm(self, wake_ns: int) -> None:
-        self._wake_ns = self._ticked_ns = self._spell_from_ns = wake_ns
+        self._wake_ns = self._ticked_ns = self._busy_from_ns = wake_ns
         self.reader.set_alarm(wake_ns)
 
     def _on_alarm(self) -> None:
@@ -222,7 +213,7 @@ class AlarmTicker(Ticker):
     def _on_waking(self) -> None:
         if self._wake_ns is not None:
             needed_ns = min(self._wake_ns, self.reader.urgent_since_ns or monotonic_ns())
-            self._wake_ns, self._ticked_ns, self._spell_from_ns = None, needed_ns, needed_ns
+            self._wake_ns, self._ticked_ns, self._busy_from_ns = None, needed_ns, needed_ns
 
     def _plan_next_tick(self) -> None:
         wake_ns = self._needed_ns(now_ns := monotonic_ns())
@@ -233,7 +224,7 @@ class AlarmTicker(Ticker):
             self._rest_until(wake_ns)
             self._set_alarm(wake_ns)
 
-    def _reading_cpu_ns(self, spell_ns: int) -> int:
+    def _reading_cpu_ns(self, busy_ns: int) -> int:
         (since_ns, before_ns), now = self._reader_cpu, (monotonic_ns(), self.reader.cpu_ns())
         self._reader_cpu = now
-        return spell_ns * (now[1] - before_ns) // (now[0] - since_ns)
+        return busy_ns * (now[1] - before_ns) // (now[0] - since_ns)

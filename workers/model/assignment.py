@@ -1,5 +1,6 @@
 """What a client is told before a run."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -40,6 +41,16 @@ def level_at(stages: Sequence[Stage], elapsed_s: float) -> float:
         return stage.first
     progress = min(1.0, (elapsed_s - stage.start_s) / (stage.end_s - stage.start_s))
     return stage.first + (stage.last - stage.first) * progress
+
+
+def next_change_s(stages: Sequence[Stage], elapsed_s: float) -> float:
+    """The next time at which the level, rounded to a whole number, may change. Infinite if never."""
+    stage = stage_at(stages, elapsed_s)
+    if elapsed_s >= stage.end_s or stage.first == stage.last:
+        return stage.end_s if elapsed_s < stage.end_s else math.inf
+    per_s = (stage.last - stage.first) / (stage.end_s - stage.start_s)
+    edge = round(level_at(stages, elapsed_s)) + math.copysign(0.5, per_s)
+    return min(stage.end_s, stage.start_s + (edge - stage.first) / per_s)
 
 
 class Assignment(Struct, frozen=True):

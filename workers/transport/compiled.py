@@ -14,9 +14,11 @@ from pathlib import Path
 from time import monotonic_ns
 from typing import Any
 
+from workers.model.target import Endpoint, Target
 from workers.transport.build import BuildError, build, library_path
 from workers.transport.clock import PacketClock
-from workers.transport.connection import Connection, Reads, Tls
+from workers.transport.connection import Connection, Reads, SocketConnection, Tls
+from workers.transport.dial import Dialler
 from workers.transport.repeats import Run
 
 _OPEN, _EAGER, _AWAITED = 1, 2, 4
@@ -89,6 +91,8 @@ class Skimmer:
 
 
 class CompiledReader:
+    now_ns = staticmethod(monotonic_ns)
+
     def __init__(self) -> None:
         self.native = library()
         self.handle: int | None = self.native.reader_start()
@@ -123,6 +127,9 @@ class CompiledReader:
         """`alarm_fd` is readable from then on, or as soon as something is urgent."""
         self.native.reader_set_alarm(self.handle, when_ns)
 
+    def connector(self, endpoint: Endpoint, target: Target) -> Dialler:
+        return Dialler(endpoint, target, self.add)
+
     def add(self, sock: socket.socket, peer: str, tls: Tls | None) -> Connection:
         connection = _Connection(sock, peer, tls, self)
         if error := self.native.reader_add(self.handle, connection.fd, tls is not None):
@@ -131,7 +138,7 @@ class CompiledReader:
         return connection
 
     def drop(self, connection: Connection) -> None:
-        if not connection.closed:
+        if isinstance(connection, _Connection) and not connection.closed:
             del self._connections[connection.fd]
             self.native.reader_remove(self.handle, connection.fd)
             connection.close()
@@ -146,6 +153,7 @@ class CompiledReader:
             self.clock.close()
 
     def catch_up(self, until_ns: float) -> bool:
+        """Call `on_urgent` of connections that have urgent reads. Returns whether work is left."""
         urgent, listed = self._urgent, self._listed
         if self.clock.stepped():
             self._calibrate(since_ns=monotonic_ns())
@@ -163,7 +171,7 @@ class CompiledReader:
                 break
         return bool(urgent or self._shown[3])
 
-    def take(self, connection: Connection) -> tuple[Reads, int]:
+    def take(self, connection: SocketConnection) -> tuple[Reads, int]:
         """Also returns how many bytes it wrote of a request that has left."""
         self.native.reader_take(self.handle, connection.fd, self._taken_at)
         flags, reads, size, sent_ns, sent_bytes = self._taken_head
@@ -181,7 +189,7 @@ class CompiledReader:
         self.native.reader_calibrate(self.handle, offset_ns, self.clock.wall_offset_ns, since_ns)
 
 
-class _Connection(Connection):
+class _Connection(SocketConnection):
     def __init__(
         self, sock: socket.socket, peer: str, tls: Tls | None, reader: CompiledReader
     ) -> None:

@@ -1,4 +1,4 @@
-"""A connected socket whose reads and writes are ours: what the two transports have in common."""
+"""A connection as a request sees it, and what the two transports over sockets have in common."""
 
 import asyncio
 import socket
@@ -44,15 +44,28 @@ class Tls(Struct, frozen=True):
 
 
 class Connection(ABC):
-    def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
-        self.socket, self.fd, self.peer, self.tls = sock, sock.fileno(), peer, tls
+    def __init__(self, peer: str, tls: Tls | None = None) -> None:
+        self.peer, self.tls = peer, tls
         self.reset = False
         self.eager = True
         self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
         self.idle_since_ns: int | None = None  # None if it is new
-        self._unsent: memoryview | None = None
-        self._segments = 0
-        self.new_segments()
+
+    @property
+    @abstractmethod
+    def closed(self) -> bool: ...
+
+    @property
+    def writing(self) -> bool:
+        return False
+
+    @abstractmethod
+    def send(self, data: bytes) -> int:
+        """Start writing, and return the time of the first write. A failure shows up as a read."""
+
+    def send_at(self, data: bytes, due_ns: int) -> None:
+        """Only for a transport that sends by itself. `listen(None)` takes it back."""
+        raise NotImplementedError
 
     @abstractmethod
     def take_reads(self) -> Reads: ...
@@ -66,6 +79,19 @@ class Connection(ABC):
         """
         self.on_urgent, self.eager = on_urgent, eager
 
+    def new_segments(self) -> int | None:
+        """How many TCP segments with data have come since the last call, if the kernel tells."""
+        return None
+
+
+class SocketConnection(Connection):
+    def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
+        super().__init__(peer, tls)
+        self.socket, self.fd = sock, sock.fileno()
+        self._unsent: memoryview | None = None
+        self._segments = 0
+        self.new_segments()
+
     @property
     def closed(self) -> bool:
         return self.socket.fileno() < 0
@@ -75,15 +101,10 @@ class Connection(ABC):
         return self._unsent is not None
 
     def send(self, data: bytes) -> int:
-        """Start writing, and return the time of the first write. A failure shows up as a read."""
         data = self._encrypted(data)
         sent_ns = monotonic_ns()
         self._write(data)
         return sent_ns
-
-    def send_at(self, data: bytes, due_ns: int) -> None:
-        """Only for a transport that sends by itself. `listen(None)` takes it back."""
-        raise NotImplementedError
 
     def _encrypted(self, data: bytes) -> bytes:
         if self.tls is None:
@@ -93,7 +114,6 @@ class Connection(ABC):
         return self.tls.outgoing.read()
 
     def new_segments(self) -> int | None:
-        """How many TCP segments with data have come since the last call, if the kernel tells."""
         try:
             info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGS_IN.stop)
         except (OSError, AttributeError):

@@ -12,7 +12,7 @@ import ssl
 import sys
 from base64 import b64encode
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from time import monotonic, monotonic_ns
@@ -26,46 +26,48 @@ from workers.model.target import Endpoint, Target
 from workers.transport.clock import ask_for_stamps
 from workers.transport.connection import Connection, Tls
 from workers.transport.http import Response
-from workers.transport.interface import Reader
 
 _RESOLVE_EVERY_S = 10
 _NEXT_ADDRESS_AFTER_S = 0.25
 _READ_BYTES = 1 << 15
 _IP_LOCAL_PORT_RANGE, _ANY_PORT = 51, 1  # from port 1 up, which the kernel narrows to its own range
-_OUR_LIMITS = {
-    errno.EADDRNOTAVAIL: "no source port is left on the client's machine; add machines, keep "
-    "target.keepalive on, or widen net.ipv4.ip_local_port_range",
-    errno.EMFILE: "the client ran out of open files; raise `ulimit -n` or cluster.clients",
-    errno.ENFILE: "the client's machine ran out of open files; raise fs.file-max",
-    errno.ENOBUFS: "the client's machine ran out of socket buffers; add machines",
+_OUR_LIMITS = {  # the cause, and the remedy
+    errno.EADDRNOTAVAIL: (
+        "no source port is left on the client's machine",
+        "Add machines, keep target.keepalive on, or widen net.ipv4.ip_local_port_range.",
+    ),
+    errno.EMFILE: ("the client ran out of open files", "Raise `ulimit -n` or cluster.clients."),
+    errno.ENFILE: ("the client's machine ran out of open files", "Raise fs.file-max."),
+    errno.ENOBUFS: ("the client's machine ran out of socket buffers", "Add machines."),
 }
 # A handshake's arithmetic takes up to several milliseconds, and OpenSSL does it without the GIL.
 _handshakes = ThreadPoolExecutor(1, "tls")
 
 
 class ConnectError(Exception):
-    def __init__(self, status: Status, message: str) -> None:
-        super().__init__(message)
+    def __init__(self, status: Status, cause: str, remedy: str | None = None) -> None:
+        super().__init__(cause)
         self.status: Status = status
+        self.remedy = remedy
 
 
 class Dialler:
-    def __init__(self, endpoint: Endpoint, target: Target, reader: Reader) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        target: Target,
+        add: Callable[[socket.socket, str, Tls | None], Connection],
+    ) -> None:
+        """`add` gives an open socket to the transport that will read it."""
         self.url = URL(endpoint.url, encoded=True)
         self.proxy = URL(endpoint.proxy) if endpoint.proxy else None
         self._tls = tls_context(target) if self.url.scheme == "https" else None
-        self._connect_s, self._reader = target.limits.connect_s, reader
+        self._connect_s, self._add = target.limits.connect_s, add
         self._addresses, self._resolved_s = deque[Any](), -float("inf")
         self._resolving = asyncio.Lock()
         self._ticket: ssl.SSLSession | None = None
 
-    def proxy_login(self) -> dict[str, str]:
-        if self.proxy is None or self.proxy.user is None:
-            return {}
-        return {"Proxy-Authorization": basic_login(self.proxy)}
-
     async def connect(self) -> tuple[Connection, int]:
-        """A new connection, and how long its handshake waited for our other ones."""
         try:
             async with asyncio.timeout(self._connect_s):
                 return await self._connect()
@@ -75,8 +77,8 @@ class Dialler:
         except (OSError, UnicodeError) as error:
             raise _explained(error, by_proxy=self.proxy is not None) from None
 
-    def keep_ticket(self, tls: Tls | None) -> None:
-        """Later connections resume this session. Its ticket has come once the server has answered."""
+    def keep_ticket(self, connection: Connection) -> None:
+        tls = connection.tls
         if tls and self._ticket is None and (session := tls.session.session) and session.has_ticket:
             self._ticket = session
 
@@ -92,7 +94,7 @@ class Dialler:
             if self._tls and self.proxy:
                 await self._tunnel(sock)
             tls, lag_ns = await self._shake_hands(sock, self._tls) if self._tls else (None, 0)
-            return self._reader.add(sock, peer, tls), lag_ns
+            return self._add(sock, peer, tls), lag_ns
         except BaseException:
             sock.close()
             raise
@@ -110,7 +112,7 @@ class Dialler:
 
     async def _tunnel(self, sock: socket.socket) -> None:
         place, response = f"{self.url.host_subcomponent}:{self.url.port}", Response()
-        headers = {"Host": place, **self.proxy_login()}
+        headers = {"Host": place, **proxy_login(self.proxy)}
         lines = [f"CONNECT {place} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
         await asyncio.get_running_loop().sock_sendall(sock, "\r\n".join(lines).encode())
         while response.status is None and response.error is None:
@@ -195,6 +197,12 @@ def _socket(address: Any) -> socket.socket:
     return sock
 
 
+def proxy_login(proxy: URL | None) -> dict[str, str]:
+    return (
+        {} if proxy is None or proxy.user is None else {"Proxy-Authorization": basic_login(proxy)}
+    )
+
+
 def basic_login(url: URL) -> str:
     return "Basic " + b64encode(f"{url.user or ''}:{url.password or ''}".encode()).decode()
 
@@ -203,18 +211,18 @@ def _explained(error: OSError | UnicodeError, *, by_proxy: bool) -> ConnectError
     if isinstance(error, ssl.SSLCertVerificationError):
         return ConnectError(
             "connect_error",
-            f"the TLS certificate was not accepted: {error.verify_message}. Give its authority as "
-            "target.ca_file=FILE, or skip the check with target.insecure=true",
+            f"the TLS certificate was not accepted: {error.verify_message}",
+            "Give its authority as target.ca_file=FILE, or skip the check with target.insecure=true.",
         )
     if isinstance(error, ssl.SSLError):
-        remedy = "If it wants our certificate, give target.cert_file and target.key_file"
+        remedy = "If it wants our certificate, give target.cert_file and target.key_file."
         if "CERTIFICATE" not in str(error.reason) and "HANDSHAKE" not in str(error.reason):
-            remedy = "If the port speaks plain HTTP, write http:// in target.url"
-        return ConnectError("connect_error", f"TLS failed ({error.reason}). {remedy}")
+            remedy = "If the port speaks plain HTTP, write http:// in target.url."
+        return ConnectError("connect_error", f"TLS failed ({error.reason})", remedy)
     code = getattr(error, "errno", None)
-    for limit, remedy in _OUR_LIMITS.items():
+    for limit, explanation in _OUR_LIMITS.items():
         if code == limit or f"[Errno {limit}]" in str(error):
-            return ConnectError("client_error", remedy)
+            return ConnectError("client_error", *explanation)
     known = code in errno.errorcode and not isinstance(error, socket.gaierror)
     reason = os.strerror(code) if code and known else str(error) or type(error).__name__
     return ConnectError("connect_error", f"cannot connect{' to the proxy' * by_proxy}: {reason}")

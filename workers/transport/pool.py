@@ -1,23 +1,24 @@
 """The connections to one endpoint, and the request head that they all send."""
 
 from collections import deque
-from time import monotonic_ns
+
+from yarl import URL
 
 from workers.model.target import Endpoint, Target
 from workers.transport.connection import Connection
-from workers.transport.dial import Dialler
-from workers.transport.interface import Reader
+from workers.transport.dial import proxy_login
+from workers.transport.interface import Transport
 
 _MAX_IDLE_NS = 4 * 10**9  # vLLM, SGLang and llama.cpp hang up after 5 s
 
 
 class Pool:
-    def __init__(self, endpoint: Endpoint, target: Target, reader: Reader) -> None:
+    def __init__(self, endpoint: Endpoint, target: Target, transport: Transport) -> None:
         self.label = endpoint.label
-        self.dialler = Dialler(endpoint, target, reader)
-        self._keepalive, self._reader = target.keepalive, reader
+        self.connector = transport.connector(endpoint, target)
+        self._keepalive, self._transport = target.keepalive, transport
         self._idle: deque[Connection] = deque()
-        self._head = self._common_head(endpoint.headers)
+        self._head = self._common_head(endpoint)
 
     def message(self, own_headers: str, body: bytes) -> bytes:
         """A whole request, given the header lines that it alone has."""
@@ -26,9 +27,9 @@ class Pool:
 
     def take(self) -> Connection | None:
         """The idle connection that was used last, if there is one."""
-        idle, oldest_ns = self._idle, monotonic_ns() - _MAX_IDLE_NS
+        idle, oldest_ns = self._idle, self._transport.now_ns() - _MAX_IDLE_NS
         while idle and (idle[0].idle_since_ns or 0) < oldest_ns:
-            self._reader.drop(idle.popleft())
+            self._transport.drop(idle.popleft())
         while idle:
             connection = idle.pop()
             if not connection.closed:
@@ -37,16 +38,17 @@ class Pool:
 
     def give_back(self, connection: Connection, *, reusable: bool) -> None:
         connection.listen(None)
-        self.dialler.keep_ticket(connection.tls)
+        self.connector.keep_ticket(connection)
         if reusable and self._keepalive and not connection.writing:
-            connection.idle_since_ns = monotonic_ns()
+            connection.idle_since_ns = self._transport.now_ns()
             self._idle.append(connection)
         else:
-            self._reader.drop(connection)
+            self._transport.drop(connection)
 
-    def _common_head(self, extra: dict[str, str]) -> bytes:
-        url = self.dialler.url
-        forwarded = self.dialler.proxy is not None and url.scheme == "http"
+    def _common_head(self, endpoint: Endpoint) -> bytes:
+        url, extra = URL(endpoint.url, encoded=True), endpoint.headers
+        proxy = URL(endpoint.proxy) if endpoint.proxy else None
+        forwarded = proxy is not None and url.scheme == "http"
         headers = {
             "Host": url.host_port_subcomponent or "",
             "User-Agent": "tokenstorm",
@@ -54,7 +56,7 @@ class Pool:
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
             **({} if self._keepalive else {"Connection": "close"}),
-            **(self.dialler.proxy_login() if forwarded else {}),
+            **(proxy_login(proxy) if forwarded else {}),
         }
         overridden = {name.lower() for name in extra}
         headers = {k: v for k, v in headers.items() if k.lower() not in overridden} | extra

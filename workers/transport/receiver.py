@@ -19,9 +19,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from workers.model.target import Endpoint, Target
 from workers.transport import repeats
 from workers.transport.clock import STAMP_SPACE, TIMESPEC, PacketClock
-from workers.transport.connection import Connection, Reads, Tls
+from workers.transport.connection import Connection, Reads, SocketConnection, Tls
+from workers.transport.dial import Dialler
 
 _SMALL_READ = 479  # the most that Python's quick allocator serves; a token's event is smaller
 _LARGE_READ = 1 << 16
@@ -43,7 +45,7 @@ class Drain(Struct, gc=False):
 Stamps = list[tuple[int, int, bytes]]
 
 
-class _Connection(Connection):
+class _Connection(SocketConnection):
     def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
         super().__init__(sock, peer, tls)
         self.recvmsg = sock.recvmsg
@@ -84,6 +86,8 @@ class _Connection(Connection):
 
 
 class Receiver:
+    now_ns = staticmethod(monotonic_ns)
+
     def __init__(self) -> None:
         self.clock, self.skim = PacketClock(), repeats.skim
         self.heard_ns = 0  # when any server last sent a byte
@@ -95,13 +99,16 @@ class Receiver:
         self._previous_ns = self._began_ns = monotonic_ns()
         self._ready: list[tuple[int, int]] = []  # what is left of the current pass
 
+    def connector(self, endpoint: Endpoint, target: Target) -> Dialler:
+        return Dialler(endpoint, target, self.add)
+
     def add(self, sock: socket.socket, peer: str, tls: Tls | None) -> Connection:
         self._poller.register(sock.fileno(), select.POLLIN)
         connection = self._connections[sock.fileno()] = _Connection(sock, peer, tls)
         return connection
 
     def drop(self, connection: Connection) -> None:
-        if not connection.closed:
+        if isinstance(connection, _Connection) and not connection.closed:
             del self._connections[connection.fd]
             self._poller.unregister(connection.fd)
             connection.close()
@@ -127,6 +134,7 @@ class Receiver:
         return self._previous_ns if self._ready else self._began_ns
 
     def catch_up(self, until_ns: float) -> bool:
+        """Call `on_urgent` of connections that have urgent reads. Returns whether work is left."""
         now_ns = monotonic_ns()
         if self._ready or self._must_read or now_ns - self._began_ns >= _PASS_AFTER_NS:
             self._must_read = False
