@@ -6,7 +6,7 @@ merge exactly, in any order.
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from orchestrator.columns.chunks import Chunks, added
 from orchestrator.columns.percentiles import Floats, Histogram, Ints
-from orchestrator.columns.rows import DELIVERING, STREAMING, Columns, Labels, Rows, or_zero
+from orchestrator.columns.rows import DELIVERING, Columns, Label, Labels, Rows, or_zero
 from orchestrator.store.summary import ErrorKind
 
 SLOWEST = 10
@@ -30,17 +30,7 @@ _TOKENS = (
     "ideal_cached",
 )
 _NUMBERS = ("request_index", "client", "http_status", "stage", "turn", "retries", "refusals")
-_LABELS = (
-    "status",
-    "token_count_source",
-    "clock",
-    "url",
-    "peer",
-    "header_value",
-    "dataset",
-    "session_status",
-    "canary",
-)
+_LABELS: tuple[Label, ...] = get_args(Label)
 _OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)
 
 Failure = tuple[str, int]  # a status, and an HTTP status or 0
@@ -150,9 +140,7 @@ class _Paces(NamedTuple):
 
 def _paces(chunks: Chunks, offsets_ns: Ints, rows: Rows) -> _Paces:
     gaps_ns = chunks.gaps_ns(offsets_ns)
-    kept_ns = chunks.of_rows(
-        gaps_ns, rows.measured & rows.where("status", *STREAMING) & ~rows.is_canary
-    )
+    kept_ns = chunks.of_rows(gaps_ns, rows.covered("itl"))
     tpots = chunks.tpots_ms(offsets_ns, rows.output_tokens, rows.reasoning_tokens)
     return _Paces(kept_ns, Histogram.of(kept_ns), chunks.longest_ms(gaps_ns), *tpots)
 
@@ -164,7 +152,7 @@ def _slowest(table: pa.Table, rows: Rows) -> list[SlowRequest]:
     found = []
     for row in [*ranked[:SLOWEST], *traced[:SLOWEST]]:
         offsets_ns = table["chunk_offset_ns"][row].values.to_numpy()
-        chunks_ms = (offsets_ns + rows["sent_ns"][row] - rows["due_ns"][row]) / 1e6
+        chunks_ms = (offsets_ns + rows.sent_ns[row] - rows.due_ns[row]) / 1e6
         ids = table["request_id"][row].as_py(), table["trace_id"][row].as_py()
         found.append(SlowRequest(float(took_ms[row]), *ids, chunks_ms))
     return found

@@ -1,9 +1,10 @@
-"""The reducer's view of some requests: a column of numbers for each thing that it knows of them."""
+"""Some requests as typed columns of numbers, each loaded or computed when it is first used."""
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -13,32 +14,33 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.model.record import FAILURES
 
 DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
-STREAMING = ("ok", "unfinished")  # whose first tokens and gaps count: they were as we saw them
-_MOST_LABELS = 10_000  # of one column, which may be a header that differs for every request
-_SPANS = {  # each latency, and the times that it runs from and to
-    "ttft": ("sent", "first_token"),
-    "first_answer": ("sent", "first_answer"),
-    "e2e": ("sent", "last_token"),
-    "ttft_from_due": ("due", "first_token"),
-    "e2e_from_due": ("due", "last_token"),
-    "send_lag": ("ready", "started"),
-    "connect": ("started", "sent"),
-    "cap_wait": ("due", "ready"),
-    "waited": ("due", "end"),
-}
+_MOST_LABELS = 10_000  # in one column; a response header may differ for every request
 
+Label = Literal[  # the columns that hold text
+    "status",
+    "token_count_source",
+    "clock",
+    "url",
+    "peer",
+    "header_value",
+    "dataset",
+    "session_status",
+    "canary",
+]
+Codes = NDArray[np.int16]
 Columns = dict[str, NDArray[Any]]
 Load = Callable[[str], NDArray[Any]]
+_Column = TypeVar("_Column")
 
 
 class Labels:
-    """Numbers for the texts in the records' columns, the same in every piece. No text is -1."""
+    """Gives each text in a column a code, which all threads share. A null has the code -1."""
 
     def __init__(self) -> None:
         self.codes: dict[str, dict[str, int]] = defaultdict(dict)
         self._lock = threading.Lock()
 
-    def coded(self, name: str, column: pa.ChunkedArray) -> NDArray[np.int16]:
+    def coded(self, name: Label, column: pa.ChunkedArray) -> Codes:
         encoded = column.combine_chunks().dictionary_encode()
         texts = encoded.dictionary.to_pylist()
         with self._lock:
@@ -48,104 +50,141 @@ class Labels:
             known = np.array([*(codes.get(text, -1) for text in texts), -1], np.int16)
         return np.asarray(known[encoded.indices.fill_null(-1).to_numpy()])
 
+    def among(self, name: Label, texts: Iterable[str]) -> Mask:
+        """For each code, whether it stands for one of `texts`. The last entry is for a null."""
+        codes = self.codes[name]
+        wanted = np.zeros(len(codes) + 1, bool)
+        wanted[[codes[text] for text in texts if text in codes]] = True
+        return wanted
+
+
+class _Stored(cached_property[_Column]):
+    """A column that digest.py stored under this attribute's name."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda rows: rows._load(self.attrname))
+
+
+def _floats(compute: Callable[["Rows"], NDArray[Any]]) -> cached_property[Floats]:
+    return cached_property(compute)
+
+
+def _mask(compute: Callable[["Rows"], Mask]) -> cached_property[Mask]:
+    return cached_property(compute)
+
 
 class Rows:
-    """`*_s` are seconds from the start of the run, other times are ms, and what is unknown is NaN.
+    """`*_ns` and `*_s` count from the start of the run. Other times are durations in ms.
 
-    A column is loaded or worked out when it is first used.
+    What is unknown is NaN among floats, and -1 among whole numbers.
     """
 
-    # The records' own columns; a stage or an HTTP status of -1 is none.
-    warmup: Mask
-    client: Ints
-    stage: Ints
-    turn: Ints
-    http_status: Ints
-    retries: Ints
-    input_tokens: Floats
-    output_tokens: Floats
-    cached_tokens: Floats
-    reasoning_tokens: Floats
-    planned_input_tokens: Floats
-    planned_output_tokens: Floats
-    due_s: Floats
-    sent_s: Floats
-    first_token_s: Floats
-    last_token_s: Floats
-    end_s: Floats
-    # See _SPANS and _DERIVED.
-    ttft: Floats
-    e2e: Floats
-    ttft_from_due: Floats
-    e2e_from_due: Floats
-    send_lag: Floats
-    cap_wait: Floats
-    waited: Floats
-    measured: Mask
-    ok: Mask
-    failed: Mask
-    is_canary: Mask
-    prefilled_s: Floats
-    own_lag: Floats
-    charged_lag: Floats
-    # From the chunks. `respaced` is with late reads undone, as chunks.py explains.
-    chunks: Ints
-    several_choices: Mask
-    window_tokens: Floats
-    max_itl: Floats
-    respaced_max_itl: Floats
-    tpot: Floats  # of the slowest choice
-    respaced_tpot: Floats
+    closed_loop: bool
+
+    warmup = _Stored[Mask]()
+    request_index = _Stored[Ints]()
+    client = _Stored[Ints]()
+    stage = _Stored[Ints]()
+    turn = _Stored[Ints]()
+    http_status = _Stored[Ints]()
+    retries = _Stored[Ints]()
+    refusals = _Stored[Ints]()
+    input_tokens = _Stored[Floats]()
+    output_tokens = _Stored[Floats]()
+    cached_tokens = _Stored[Floats]()
+    reasoning_tokens = _Stored[Floats]()
+    planned_input_tokens = _Stored[Floats]()
+    planned_output_tokens = _Stored[Floats]()
+    ideal_cached_tokens = _Stored[Floats]()
+    due_ns = _Stored[Floats]()
+    ready_ns = _Stored[Floats]()
+    started_ns = _Stored[Floats]()
+    sent_ns = _Stored[Floats]()
+    first_token_ns = _Stored[Floats]()
+    first_answer_ns = _Stored[Floats]()
+    last_token_ns = _Stored[Floats]()
+    end_ns = _Stored[Floats]()
+    connect_lag = _Stored[Floats]()
+    session = _Stored[Floats]()
+    session_wait = _Stored[Floats]()
+
+    status = _Stored[Codes]()
+    token_count_source = _Stored[Codes]()
+    clock = _Stored[Codes]()
+    url = _Stored[Codes]()
+    peer = _Stored[Codes]()
+    header_value = _Stored[Codes]()
+    dataset = _Stored[Codes]()
+    session_status = _Stored[Codes]()
+    canary = _Stored[Codes]()
+
+    # From the chunks' times. chunks.py explains `slack` and `respaced`.
+    chunks = _Stored[Ints]()
+    several_choices = _Stored[Mask]()
+    window_tokens = _Stored[Floats]()  # the output tokens that came inside the run's window
+    max_itl = _Stored[Floats]()
+    respaced_max_itl = _Stored[Floats]()
+    tpot = _Stored[Floats]()  # of the slowest choice
+    respaced_tpot = _Stored[Floats]()
+    ttft_slack = _Stored[Floats]()
+    first_answer_slack = _Stored[Floats]()
+    e2e_slack = _Stored[Floats]()
+
+    due_s = _floats(lambda r: r.due_ns / 1e9)
+    sent_s = _floats(lambda r: r.sent_ns / 1e9)
+    first_token_s = _floats(lambda r: r.first_token_ns / 1e9)
+    last_token_s = _floats(lambda r: r.last_token_ns / 1e9)
+    end_s = _floats(lambda r: r.end_ns / 1e9)
+    prefilled_s = _floats(lambda r: np.fmin(r.first_token_s, r.last_token_s))
+
+    cap_wait = _floats(lambda r: (r.ready_ns - r.due_ns) / 1e6)
+    send_lag = _floats(lambda r: (r.started_ns - r.ready_ns) / 1e6)
+    connect = _floats(lambda r: (r.sent_ns - r.started_ns) / 1e6)
+    ttft = _floats(lambda r: (r.first_token_ns - r.sent_ns) / 1e6)
+    first_answer = _floats(lambda r: (r.first_answer_ns - r.sent_ns) / 1e6)
+    e2e = _floats(lambda r: (r.last_token_ns - r.sent_ns) / 1e6)
+    own_lag = _floats(lambda r: r.send_lag + r.connect_lag)
+    # The part of our lag that the times from due include. In a closed loop they include none,
+    # since nobody was waiting: the lag only adds to the think time.
+    charged_lag = _floats(lambda r: np.zeros(len(r.warmup)) if r.closed_loop else r.own_lag)
+    ttft_from_due = _floats(lambda r: r._from_due(r.first_token_ns))
+    e2e_from_due = _floats(lambda r: r._from_due(r.last_token_ns))
+    waited = _floats(lambda r: r._from_due(r.end_ns))
+
+    measured = _mask(lambda r: ~r.warmup)
+    ok = _mask(lambda r: r.measured & r.where("status", "ok"))
+    failed = _mask(lambda r: r.measured & r.where("status", *FAILURES))
+    is_canary = _mask(lambda r: r.where("canary", "right", "wrong", "crossed", "unanswered"))
 
     def __init__(self, load: Load, labels: Labels, closed_loop: bool, until_s: float = np.inf):
         self.until_s = until_s  # the rows that follow these are due at this time or later
         self.closed_loop, self._load, self._labels = closed_loop, load, labels
 
-    def __getattr__(self, name: str) -> Any:
-        column: NDArray[Any]
-        if name in _SPANS:
-            since, until = _SPANS[name]
-            column = (self[f"{until}_ns"] - self[f"{since}_ns"]) / 1e6
-            if self.closed_loop and since == "due" and name != "cap_wait":
-                column = column - self.own_lag
-        elif name in _DERIVED:
-            column = _DERIVED[name](self)
-        else:
-            column = self[f"{name[:-2]}_ns"] / 1e9 if name.endswith("_s") else self._load(name)
-        setattr(self, name, column)
-        return column
-
     def __getitem__(self, name: str) -> NDArray[Any]:
         return np.asarray(getattr(self, name))
 
-    def where(self, label: str, *texts: str) -> Mask:
-        codes = self._labels.codes[label]
-        wanted = np.zeros(len(codes) + 1, bool)
-        wanted[[codes[text] for text in texts if text in codes]] = True
-        return np.asarray(wanted[self[label]])
+    def where(self, label: Label, *texts: str) -> Mask:
+        codes = self[label]
+        return np.asarray(self._labels.among(label, texts)[codes])
 
     def or_waited(self, metric: str) -> Floats:
-        """A time from due. A request with no output has only the time that it took."""
+        """A time from due, or the time until the request ended if it had no such output."""
         return np.where(np.isnan(self[metric]), self.waited, self[metric])
+
+    def covered(self, metric: str) -> Mask:
+        """The requests that a metric's figures cover."""
+        covered = self.measured if metric == "send_lag" else self.ok
+        if metric in ("ttft", "first_answer", "ttft_from_due", "itl"):
+            covered = covered | (self.measured & self.where("status", "unfinished"))
+        return covered & ~self.is_canary
 
     def latency(self, metric: str) -> Floats:
         """A metric, with NaN for the requests that its figures do not cover."""
-        covered = self.measured if metric == "send_lag" else self.ok
-        if metric in ("ttft", "first_answer", "ttft_from_due"):
-            covered = self.measured & self.where("status", *STREAMING)
-        return only(covered & ~self.is_canary, self[metric])
+        return only(self.covered(metric), self[metric])
 
-
-_DERIVED: dict[str, Callable[[Rows], NDArray[Any]]] = {
-    "measured": lambda r: ~r.warmup,
-    "ok": lambda r: r.measured & r.where("status", "ok"),
-    "failed": lambda r: r.measured & r.where("status", *FAILURES),
-    "is_canary": lambda r: r.where("canary", "right", "wrong", "crossed", "unanswered"),
-    "prefilled_s": lambda r: np.fmin(r.first_token_s, r.last_token_s),
-    "own_lag": lambda r: r.send_lag + r["connect_lag"],
-    # In a closed loop nobody was waiting: our lag is only a little more think time.
-    "charged_lag": lambda r: np.zeros(len(r.warmup)) if r.closed_loop else r.own_lag,
-}
+    def _from_due(self, times_ns: Floats) -> Floats:
+        took_ms = (times_ns - self.due_ns) / 1e6
+        return took_ms - self.own_lag if self.closed_loop else took_ms
 
 
 def only(rows: Mask, values: NDArray[Any]) -> Floats:
