@@ -52,9 +52,10 @@ class Labels:
 
     def among(self, name: Label, texts: Iterable[str]) -> Mask:
         """For each code, whether it stands for one of `texts`. The last entry is for a null."""
-        codes = self.codes[name]
-        wanted = np.zeros(len(codes) + 1, bool)
-        wanted[[codes[text] for text in texts if text in codes]] = True
+        with self._lock:
+            codes = self.codes[name]
+            wanted = np.zeros(len(codes) + 1, bool)
+            wanted[[codes[text] for text in texts if text in codes]] = True
         return wanted
 
 
