@@ -16,6 +16,7 @@ from orchestrator.columns.chunks import Chunks, added
 from orchestrator.columns.percentiles import Floats, Histogram, Ints
 from orchestrator.columns.rows import DELIVERING, Columns, Label, Labels, Rows, or_zero
 from orchestrator.store.summary import ErrorKind
+from workers.model.record import FILTERED_FINISH
 
 SLOWEST = 10
 _MOST_MESSAGES = 100  # of each kind of failure
@@ -96,6 +97,7 @@ class Piece(NamedTuple):
 
 
 def digest(table: pa.Table, setting: Setting) -> Piece:
+    table = table.set_column(table.schema.get_field_index("answer"), "answer", _answers(table))
     columns: Columns = {name: table[name].fill_null(-1).to_numpy() for name in _NUMBERS}
     columns |= {name: setting.labels.coded(name, table[name]) for name in _LABELS}
     columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
@@ -128,6 +130,17 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     slowest, failures = _slowest(table, rows), _failures(table, rows)
     rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
     return Piece(_by_due_time(columns), _by_due_time(choices), rest)
+
+
+def _answers(table: pa.Table) -> pa.ChunkedArray:
+    """The `answer` column. Where a successful record has none, its other columns tell."""
+    reason = table["finish_reason"]
+    filtered = pc.match_substring_regex(reason, FILTERED_FINISH.pattern)
+    # Embeddings and rankings have no output tokens either, but they have no finish reason.
+    no_tokens = pc.and_(pc.equal(table["output_tokens"], 0), reason.is_valid())
+    empty = pc.or_kleene(table["last_token_ns"].is_null(), no_tokens)
+    inferred = pc.case_when(pc.make_struct(filtered, empty), "filtered", "empty", "real")
+    return pc.if_else(pc.equal(table["status"], "ok"), pc.coalesce(table["answer"], inferred), None)
 
 
 class _Paces(NamedTuple):

@@ -28,4 +28,4 @@ def worst_ratio_to_limit(
     """Each request's worst latency as a share of its limit. Above 1 is a miss, as a failure is."""
     each = [latency(rows, _METRICS[name]) / limit for name, limit in limits.items()]
     worst = np.fmax.reduce([np.zeros(len(rows.warmup)), *each])
-    return np.where(rows.where("status", "ok"), worst, np.inf)
+    return np.where(rows.answered, worst, np.inf)

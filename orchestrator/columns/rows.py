@@ -14,10 +14,12 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.model.record import FAILURES
 
 DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
+STREAMING = ("ok", "unfinished")  # the first tokens and gaps of these count
 _MOST_LABELS = 10_000  # in one column; a response header may differ for every request
 
 Label = Literal[  # the columns that hold text
     "status",
+    "answer",
     "token_count_source",
     "clock",
     "url",
@@ -110,6 +112,7 @@ class Rows:
     session_wait = _Stored[Floats]()
 
     status = _Stored[Codes]()
+    answer = _Stored[Codes]()
     token_count_source = _Stored[Codes]()
     clock = _Stored[Codes]()
     url = _Stored[Codes]()
@@ -156,6 +159,11 @@ class Rows:
     ok = _mask(lambda r: r.measured & r.where("status", "ok"))
     failed = _mask(lambda r: r.measured & r.where("status", *FAILURES))
     is_canary = _mask(lambda r: r.where("canary", "right", "wrong", "crossed", "unanswered"))
+    # Each request with the status "ok" is just one of these three. Unlike `ok`, they include the
+    # warm-up.
+    answered = _mask(lambda r: r.where("answer", "real"))
+    empty = _mask(lambda r: r.where("answer", "empty"))
+    filtered = _mask(lambda r: r.where("answer", "filtered"))
 
     def __init__(self, load: Load, labels: Labels, closed_loop: bool, until_s: float = np.inf):
         self.until_s = until_s  # the rows that follow these are due at this time or later
@@ -173,11 +181,11 @@ class Rows:
         return np.where(np.isnan(self[metric]), self.waited, self[metric])
 
     def covered(self, metric: str) -> Mask:
-        """The requests that a metric's figures cover."""
-        covered = self.measured if metric == "send_lag" else self.ok
+        """The requests that a metric's figures cover. Quick non-answers would flatter them."""
+        covered = self.measured if metric == "send_lag" else self.answered
         if metric in ("ttft", "first_answer", "ttft_from_due", "itl"):
-            covered = covered | (self.measured & self.where("status", "unfinished"))
-        return covered & ~self.is_canary
+            covered = covered | self.where("status", "unfinished")
+        return covered & self.measured & ~self.is_canary
 
     def latency(self, metric: str) -> Floats:
         """A metric, with NaN for the requests that its figures do not cover."""

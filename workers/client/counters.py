@@ -121,7 +121,7 @@ class Counters(Struct):
         if record.warmup or record.status == "cancelled" or record.canary not in (None, "leaked"):
             return
         self.judged += 1
-        if record.status != "ok":
+        if record.status != "ok" or record.answer in ("empty", "filtered"):
             self.missed += 1
         elif limits_ms:
             self.missed += _is_over(record, limits_ms)

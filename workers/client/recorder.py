@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from workers.client.request import Request
 from workers.client.timers import Timers
+from workers.dialects import DIALECTS
 from workers.dialects.query import Query
 from workers.dialects.reply import Reply
 from workers.model.assignment import Assignment
@@ -56,6 +57,8 @@ class Recorder:
         record.error = _tidy(error, target.secrets)
         if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
+        if record.status == "ok":
+            record.answer = reply.answer if DIALECTS[target.api].generates else "real"
         if reply.choices:
             first = reply.choices[min(reply.choices)]
             record.finish_reason = _tidy(first.finish_reason, target.credentials)

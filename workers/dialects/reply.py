@@ -8,6 +8,8 @@ from typing import Any
 
 import msgspec
 
+from workers.model.record import FILTERED_FINISH, Answer
+
 MAX_CHOICES = 1024
 _FAILED_FINISH = re.compile(
     r"abort|cancel|error|fail|interrupt|timed?_?(out|limit)|insufficient|overload", re.I
@@ -47,6 +49,7 @@ class Reply:
         self.totals: list[tuple[int | None, int]] = []  # (the choice just finished, output tokens)
         self.totals_are_estimates = False
         self.last_finished: int | None = None
+        self.filtered = False  # a content filter or a refusal ended some choice
         self.done = False  # the API's end marker has come
         self.error: str | None = None
 
@@ -91,6 +94,7 @@ class Reply:
             return
         self.choice(index).finish_reason = reason
         self.last_finished = index
+        self.filtered |= bool(FILTERED_FINISH.search(reason))
         if _FAILED_FINISH.search(reason):
             self.fail(f'the server ended the stream with the finish reason "{reason}"')
 
@@ -104,6 +108,14 @@ class Reply:
         if any(ended):  # a server that ignores `n` still closes with usage or its end marker
             return all(ended) and bool(len(ended) >= self.choices_asked or self.done or self.totals)
         return self.done and bool(self.chunk_ns or self.totals)
+
+    @property
+    def answer(self) -> Answer:
+        """It is empty if no text, reasoning or tool call came, whatever the usage says."""
+        if self.filtered:
+            return "filtered"
+        said = self.first_answer_ns is not None or any(c.other for c in self.choices.values())
+        return "real" if said else "empty"
 
     @property
     def held_bytes(self) -> int:

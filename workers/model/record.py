@@ -18,6 +18,12 @@ Status = Literal["ok", Failure, "cancelled", "unfinished"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES: tuple[Status, ...] = get_args(Failure)
 TOO_BUSY = (408, 429, 503, 504, 529)  # HTTP statuses
+Answer = Literal["real", "empty", "filtered"]  # what a request with the status "ok" got
+# Part of a finish reason by which some API says that a filter or a refusal ended the answer.
+FILTERED_FINISH = re.compile(
+    r"(?i)filter|refus|safety|guardrail|moderat|policy|prohibit|recitation|sensitive|censor|spii"
+    r"|block(ed|list)|blacklist"
+)
 
 
 class Record(Struct, gc=False):
@@ -40,6 +46,7 @@ class Record(Struct, gc=False):
     http_status: int | None = None
     error: str | None = None
     finish_reason: str | None = None
+    answer: Answer | None = None
     input_tokens: int | None = None
     output_tokens: int | None = None
     token_count_source: str | None = None
