@@ -1,8 +1,6 @@
-"""Figures from the times of single chunks, worked out for a whole table of records at once.
+"""Figures from the times of single chunks, computed for a whole table of records at once.
 
-Chunks that we read late share the time of the last one in their read. To see what that did to a
-figure we space them out again: evenly between the exact chunks on either side, or at the stream's
-own pace where it has none on one side, and never earlier than the record allows.
+workers/model/pace.py has the same rules for one record, and explains `slack` and `respaced`.
 """
 
 from typing import Any
@@ -14,9 +12,9 @@ from numpy.typing import NDArray
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.dialects.reply import MAX_CHOICES
+from workers.model.pace import FEWEST_ANSWER_CHUNKS, STREAMED_SHARE, respaced_ns
 
 BIN_S = 0.25  # of the timeline of output tokens
-_STREAMED_SHARE, _FEWEST_ANSWER_CHUNKS = 0.8, 8
 
 
 class Chunks:
@@ -50,28 +48,9 @@ class Chunks:
         """The offsets as they probably were, had we read on time."""
         if not len(self._late_rows):
             return self.offsets_ns
-        late, times = self._firsts[self._late_rows] + self._late_places, self.offsets_ns
         first = self._firsts[self._late_rows]
-        last = first + self.counts[self._late_rows] - 1
-        exact = np.concatenate([[-1], np.delete(np.arange(len(times)), late), [len(times)]])
-        after = np.searchsorted(exact, late)
-        previous, following = exact[after - 1], exact[after]
-        earliest = exact[np.searchsorted(exact, first)]
-        latest = exact[np.searchsorted(exact, last, side="right") - 1]
-
-        def pace(since: Ints, until: Ints) -> Floats:
-            span_ns = times.take(until, mode="clip") - times.take(since, mode="clip")
-            return np.asarray(span_ns / np.maximum(1, until - since))
-
-        between = (previous >= first) & (following <= last)
-        pace_ns = np.where(between, pace(previous, following), pace(earliest, latest))
-        anchor = np.where(previous >= first, previous, following)
-        guess_ns = times.take(anchor, mode="clip") + (late - anchor) * pace_ns
-        evenly_ns = times[late] - self._slack_ns * (last - late) / np.maximum(1, last - first)
-        guess_ns = np.where(latest > earliest, guess_ns, evenly_ns)
-        respaced = times.copy()
-        respaced[late] = np.clip(guess_ns, times[late] - self._slack_ns, times[late])
-        return np.asarray(respaced)
+        late, last = first + self._late_places, first + self.counts[self._late_rows] - 1
+        return respaced_ns(self.offsets_ns, late, self._slack_ns, first, last)
 
     def gaps_ns(self, offsets_ns: Ints) -> Ints:
         """How long after the last of its own choice each chunk came, or 0 for a first one."""
@@ -92,35 +71,32 @@ class Chunks:
 
     def tpots_ms(self, offsets_ns: Ints, totals: Floats, reasoning: Floats) -> tuple[Ints, Floats]:
         """A sample for each choice of several tokens: its row, and its value."""
-        streamed, skipped = self._streamed(totals, reasoning)
+        paced, skipped = self._paced_tokens(totals, reasoning)
         firsts = np.flatnonzero(~self._follows)
         lasts = np.append(firsts[1:], len(self._follows))[: len(firsts)] - 1
         rows, offsets_ns = self._firsts.searchsorted(firsts, "right") - 1, offsets_ns[self._order]
         # Where the server gives only a total, a choice has the share that it has of the chunks.
-        tokens = streamed[rows] * (lasts - firsts + 1) / self.counts[rows]
+        tokens = paced[rows] * (lasts - firsts + 1) / self.counts[rows]
         if self._choices is not None:
             counts, told = _flat(self._table["choice_tokens"])
             choices = self._choices[self._order][firsts]
-            known = (choices < counts[rows]) & (streamed == totals)[rows]
+            known = (choices < counts[rows]) & (paced == totals)[rows]
             tokens[known] = told[((counts.cumsum() - counts)[rows] + choices)[known]]
         spans_ms = (offsets_ns[lasts] - offsets_ns[firsts + skipped[rows]]) / 1e6
         return rows[tokens > 1], spans_ms[tokens > 1] / (tokens[tokens > 1] - 1)
 
-    def _streamed(self, totals: Floats, reasoning: Floats) -> tuple[Floats, Ints]:
-        """The tokens whose pace the chunks show, and how many chunks come before those.
-
-        Reasoning that was hidden, or streamed only as a summary, took time that we did not see.
-        The answer alone then gives the pace.
-        """
-        answers, thoughts = totals - reasoning, self.before_answer
-        chunks = self.counts - thoughts
-        shown = thoughts * np.maximum(1, answers / np.maximum(1, chunks))
-        apart = (shown < _STREAMED_SHARE * reasoning) & (_STREAMED_SHARE * chunks <= answers)
+    def _paced_tokens(self, totals: Floats, reasoning: Floats) -> tuple[Floats, Ints]:
+        """`pace.paced_tokens` for every row."""
+        answer, thought_chunks = totals - reasoning, self.before_answer
+        answer_chunks = self.counts - thought_chunks
+        streamed = thought_chunks * np.maximum(1, answer / np.maximum(1, answer_chunks))
+        unstreamed = streamed < STREAMED_SHARE * reasoning
+        unstreamed &= STREAMED_SHARE * answer_chunks <= answer
         one_choice = self._table["chunk_choice"].is_null().to_numpy()
-        summarised = apart & (chunks >= _FEWEST_ANSWER_CHUNKS) & one_choice
-        no_answer = (chunks == 0) & (self.counts <= answers) & (reasoning > 0)
-        hidden = (apart & (thoughts == 0)) | no_answer
-        return np.where(hidden | summarised, answers, totals), thoughts * summarised
+        summarised = unstreamed & (answer_chunks >= FEWEST_ANSWER_CHUNKS) & one_choice
+        no_answer = (answer_chunks == 0) & (self.counts <= answer) & (reasoning > 0)
+        hidden = (unstreamed & (thought_chunks == 0)) | no_answer
+        return np.where(hidden | summarised, answer, totals), thought_chunks * summarised
 
     def tokens_over_time(
         self, totals: Floats, sent_s: Floats, last_s: Floats, window_s: tuple[float, float]

@@ -122,7 +122,7 @@ class Rows:
     session_status = _Stored[Codes]()
     canary = _Stored[Codes]()
 
-    # From the chunks' times. chunks.py explains `slack` and `respaced`.
+    # From the chunks' times. workers/model/pace.py explains `slack` and `respaced`.
     chunks = _Stored[Ints]()
     several_choices = _Stored[Mask]()
     window_tokens = _Stored[Floats]()  # the output tokens that came inside the run's window

@@ -3,12 +3,12 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct, structs
 
 from workers.dialects.decoder import Decoder
+from workers.model import goodness, pace
 from workers.model.record import FAILURES, TOO_BUSY, Record
 from workers.model.target import SIMULATOR
 
@@ -91,16 +91,28 @@ class Counters(Struct):
         self.newest_answered_ns = max(self.newest_answered_ns, offered_ns)
         _count(self.ttfts, ttft_ns / 1e6)
 
-    def count_outcome(self, record: Record, decoder: Decoder, chunks: int, offered_ns: int) -> None:
-        """`chunks` is how many of its chunks have been counted."""
-        status = record.status
+    def count_outcome(
+        self,
+        record: Record,
+        decoder: Decoder,
+        chunks: int,
+        offered_ns: int,
+        limits_ms: dict[str, float] | None = None,
+    ) -> None:
+        """`chunks` is how many of its chunks are already counted. With limits, it is judged too."""
+        status, tpots_ms = (
+            record.status,
+            pace.tpots_ms(record) if goodness.is_answered(record) else [],
+        )
+        for tpot_ms in tpots_ms:
+            _count(self.tpots, tpot_ms)
+        if limits_ms is not None:
+            self.judge(record, limits_ms, tpots_ms)
         self.waiting -= not chunks
         if status == "ok":
             self.ok += 1
             self.newest_answered_ns = max(self.newest_answered_ns, offered_ns)
             self.newest_finished_ns = max(self.newest_finished_ns, offered_ns)
-            if (tpot_ms := _tpot_ms(record)) is not None:
-                _count(self.tpots, tpot_ms)
         elif status in FAILURES:
             kind = f"http_{record.http_status}" if status == "http_error" else status
             self.errors[kind] = self.errors.get(kind, 0) + 1
@@ -116,40 +128,16 @@ class Counters(Struct):
         self.chunks += max(0, (record.output_tokens or 0) - chunks)
         self.simulated |= decoder.http.headers.get(b"server") == SIMULATOR.encode()
 
-    def judge(self, record: Record, limits_ms: dict[str, float]) -> None:
-        """A first verdict, for while the run goes, with our own lag left out. The reducer has the last."""
-        if record.warmup or record.status == "cancelled" or record.canary not in (None, "leaked"):
-            return
-        self.judged += 1
-        if record.status != "ok" or record.answer in ("empty", "filtered"):
-            self.missed += 1
-        elif limits_ms:
-            self.missed += _is_over(record, limits_ms)
-
-
-def _is_over(record: Record, limits_ms: dict[str, float]) -> bool:
-    since_ns = (record.started_ns or 0) - (record.ready_ns - record.due_ns)
-    took_ms = {
-        "ttft_ms": ((record.first_token_ns or record.end_ns) - since_ns) / 1e6,
-        "e2e_ms": ((record.last_token_ns or record.end_ns) - since_ns) / 1e6,
-        "tpot_ms": _tpot_ms(record) or 0,
-    }
-    if "max_itl_ms" in limits_ms:
-        gaps_ns = (later - at for at, later in pairwise(record.chunk_offset_ns or ()))
-        took_ms["max_itl_ms"] = max(gaps_ns, default=0) / 1e6
-    return any(took_ms[name] > most for name, most in limits_ms.items())
+    def judge(
+        self, record: Record, limits_ms: dict[str, float], tpots_ms: list[float] | None = None
+    ) -> None:
+        """Count it toward the SLO. Pass its TPOTs if they are already known."""
+        if goodness.is_judged(record):
+            tpots_ms = pace.tpots_ms(record) if tpots_ms is None else tpots_ms
+            self.judged += 1
+            self.missed += not goodness.is_good(record, limits_ms, tpots_ms)
 
 
 def _count(buckets: dict[int, int], time_ms: float) -> None:
     bucket = math.ceil(BUCKETS_AN_OCTAVE * math.log2(max(time_ms, 0.01)))
     buckets[bucket] = buckets.get(bucket, 0) + 1
-
-
-def _tpot_ms(record: Record) -> float | None:
-    offsets_ns, tokens = record.chunk_offset_ns or (), record.output_tokens or 0
-    if (thought := record.reasoning_tokens or 0) and len(offsets_ns) < tokens - thought / 2:
-        tokens -= thought  # which was not streamed
-    tokens //= len(set(record.chunk_choice)) if record.chunk_choice else 1
-    return (
-        (offsets_ns[-1] - offsets_ns[0]) / (tokens - 1) / 1e6 if offsets_ns and tokens > 1 else None
-    )
