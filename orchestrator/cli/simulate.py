@@ -1,19 +1,18 @@
 """`tokenstorm simulate`."""
 
-import asyncio
 import os
 
 from orchestrator.errors import Exit, InputError
-from workers.serving.simulator import parser, serve
+from workers.serving.simulator import read_flags, serve
 
 
 def simulate(arguments: list[str]) -> Exit:
-    options = parser().parse_args(arguments)
+    host, port, settings = read_flags(arguments)
     try:
-        asyncio.run(serve(options))
+        serve(host, port, settings)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise InputError(
-            f"cannot listen on {options.host}:{options.port}: {reason}. Change --host or --port."
+            f"cannot listen on {host}:{port}: {reason}. Change --host or --port."
         ) from None
     return Exit.OK

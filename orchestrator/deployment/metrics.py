@@ -11,21 +11,19 @@ _SHARES = ("kv_cache_use", "acceptance_rate", "acceptance_length")
 # Our name for each series that we keep, then each exporter's.
 _SERIES = {
     "running": "vllm:num_requests_running sglang:num_running_reqs tgi_batch_current_size "
-    "llamacpp:requests_processing simulator:num_requests_running "
-    "trtllm_num_requests_running",
+    "llamacpp:requests_processing trtllm_num_requests_running",
     "waiting": "vllm:num_requests_waiting sglang:num_queue_reqs tgi_queue_size "
-    "llamacpp:requests_deferred simulator:num_requests_waiting "
-    "trtllm_num_requests_waiting",
+    "llamacpp:requests_deferred trtllm_num_requests_waiting",
     "kv_cache_use": "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage "
     "llamacpp:kv_cache_usage_ratio trtllm_kv_cache_utilization",
     "prompt_tokens": "vllm:prompt_tokens_total sglang:prompt_tokens_total "
-    "tgi_request_input_length_sum simulator:prompt_tokens_total trtllm_prompt_tokens_total",
+    "tgi_request_input_length_sum trtllm_prompt_tokens_total",
     "uncached_prompt_tokens": "llamacpp:prompt_tokens_total",
     "output_tokens": "vllm:generation_tokens_total sglang:generation_tokens_total "
     "tgi_request_generated_tokens_sum llamacpp:tokens_predicted_total "
-    "simulator:generation_tokens_total trtllm_generation_tokens_total",
+    "trtllm_generation_tokens_total",
     "cache_hit_tokens": "vllm:prefix_cache_hits_total sglang:cached_tokens_total "
-    "simulator:prefix_cache_hits_total trtllm_prompt_cached_tokens_total",
+    "trtllm_prompt_cached_tokens_total",
     "cache_query_tokens": "vllm:prefix_cache_queries_total",
     "preemptions": "vllm:num_preemptions_total sglang:num_retracted_requests_total",
     "drafted_tokens": " ".join(f"{e}spec_decode_num_draft_tokens_total" for e in _SPECULATORS),

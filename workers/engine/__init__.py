@@ -1,0 +1,1 @@
+"""A model of an LLM server with no clock and no I/O, for both the simulator and virtual runs."""

@@ -1,0 +1,59 @@
+"""What can be made to go wrong with a replica.
+
+A fault that takes time is a generator: it yields the time at which it wants to go on.
+"""
+
+from collections.abc import Callable, Iterator
+from random import Random
+
+from workers.engine.replica import Replica
+from workers.engine.response import Generation
+from workers.engine.settings import Settings
+
+Fault = Iterator[int]
+
+
+def stalls(replica: Replica, settings: Settings, now_ns: int) -> Fault:
+    random = Random(f"{settings.seed}/stalls/{replica.number}")
+    while True:
+        yield (now_ns := now_ns + round(random.expovariate(1) * settings.stall_every_s * 1e9))
+        replica.pause(now_ns)
+        yield (now_ns := now_ns + round(settings.stall_ms * 1e6))
+        replica.resume(now_ns)
+
+
+def cold_start(replica: Replica, settings: Settings, now_ns: int) -> Fault:
+    engine = replica.engine  # the replica may have another by the end
+    engine.set_costs(settings.costs(settings.cold_factor))
+    yield now_ns + round(settings.cold_s * 1e9)
+    engine.set_costs(settings.costs())
+
+
+def death(
+    replica: Replica,
+    settings: Settings,
+    now_ns: int,
+    on_dropped: Callable[[list[Generation]], None],
+) -> Fault:
+    yield (now_ns := now_ns + round(settings.die_after_s * 1e9))
+    on_dropped(replica.kill(now_ns))
+    if settings.restart_after_s:
+        yield now_ns + round(settings.restart_after_s * 1e9)
+        replica.start()
+
+
+class WrongAnswers:
+    """As from an engine whose batches have a bug: a request that is alone is answered rightly."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._corrupt, self._swap = settings.corrupt, settings.swap
+        self._random, self._last_code = Random(f"{settings.seed}/answers"), ""
+
+    def opening(self, code: str, *, alone: bool) -> str:
+        """The first word of an answer that should begin with `code`. Empty for the usual word."""
+        other, self._last_code = self._last_code, code or self._last_code
+        if not alone and self._random.random() < self._corrupt:
+            return "garbled"
+        if not alone and self._random.random() < self._swap:
+            return other
+        return code
