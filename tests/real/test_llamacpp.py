@@ -8,6 +8,7 @@ import pytest
 
 import tokenstorm
 from orchestrator.api import runner_of
+from orchestrator.deployment.probe import send_one
 from orchestrator.reports.publish import publish
 from orchestrator.run.execute import execute
 from orchestrator.scenario.read import build, read_settings
@@ -15,6 +16,9 @@ from orchestrator.store.folder import Folder
 from orchestrator.study.search import search
 from tests.support.folders import warned
 from tests.support.programs import ROOT, cli, fine, get, program, public_data
+from workers.dialects.query import Query
+from workers.model.target import Endpoint, Target
+from workers.transport.fetch import run_async
 
 
 def counter(llama, name):
@@ -112,6 +116,19 @@ def test_generated_prompts_have_the_length_asked_and_share_only_what_is_asked(
 def test_its_other_apis(api, llama, run):
     summary = run(llama, f"target.api={api}", "load.requests=2").summary
     assert (summary["latency_ms"]["ttft"]["count"], summary["tokens"]["output"]) == (2, 8)
+
+
+@pytest.mark.parametrize("where", ["row", "extra_body"])
+def test_a_schema_ends_the_answer_and_the_server_survives(where, llama):
+    schema = {"name": "answer", "schema": {"enum": ["yes", "no"]}}
+    fields = {"response_format": {"type": "json_schema", "json_schema": schema}}
+    endpoint = Endpoint(f"{llama}/v1/chat/completions", "llama")
+    target = Target([endpoint], extra_body=fields if where == "extra_body" else {})
+    query = Query("smol", [{"role": "user", "content": "Is it raining?"}], 200)
+    request = run_async(send_one(target, endpoint, query, "a", fields if where == "row" else None))
+    assert request.status == "ok", request.error
+    assert json.loads(request.decoder.reply.choice(0).answer) in ("yes", "no")
+    assert get(f"{llama}/health")
 
 
 def test_it_can_be_co_scheduled(two_layers, run):

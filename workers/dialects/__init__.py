@@ -4,10 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
 from workers.dialects import anthropic, openai, rerank, responses, sglang, tgi, transcription
 from workers.dialects.patterns import Varying
-from workers.dialects.query import Query
+from workers.dialects.query import Query, has_grammar
 from workers.dialects.reply import Reply
 from workers.model.target import Json, Target
 
@@ -151,10 +152,25 @@ def api_of(url: str) -> str | None:
 
 
 def request_body(query: Query, target: Target, row_fields: Json | None = None) -> Json:
-    """The dialect's body, under the dataset row's fields, under `target.extra_body`."""
+    """The dialect's body. A dataset row's fields override it, and `target.extra_body` both."""
     dialect = DIALECTS[target.api]
+    if target.ignore_eos is None and planned_length(query, target, row_fields) is None:
+        target = replace(target, ignore_eos=False)
     body = _merged(dialect.body(query, target), dialect.fields(row_fields) if row_fields else {})
     return _merged(body, target.extra_body) if target.extra_body else body
+
+
+def planned_length(query: Query, target: Target, row_fields: Json | None = None) -> int | None:
+    """The length that the answer should have, or None if it is free to end sooner.
+
+    Once a grammar is complete, it allows only the end token. Forbidding that token too, with
+    `ignore_eos`, crashes llama.cpp, so we do it only if the user asks.
+    """
+    if target.ignore_eos or not (row_fields or target.extra_body):
+        return query.output_tokens
+    fields = _merged(row_fields or {}, target.extra_body)
+    held = fields.get("ignore_eos", not has_grammar(fields))
+    return query.output_tokens if held else None
 
 
 def encoded_body(query: Query, target: Target, row_fields: Json | None = None) -> bytes:

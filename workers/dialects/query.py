@@ -1,5 +1,6 @@
 """What one request asks for, before a dialect words it."""
 
+import re
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -7,6 +8,12 @@ from msgspec import Meta, Struct
 from workers.model.target import Json, Target
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
+# Request fields that constrain an answer, or let the model end it with a tool call.
+_GRAMMARS = re.compile(
+    r"(response_|output_)?format|tools|functions|structured_outputs|structural_tag|json_schema|"
+    r"grammar|regex|ebnf|guided_(?!decoding_backend|whitespace_pattern)\w+"
+)
+_NESTED_FIELDS = ("text", "output_config", "sampling_params", "parameters", "nvext")
 
 
 class Query(Struct, frozen=True):
@@ -27,6 +34,17 @@ class Query(Struct, frozen=True):
 
 class Unsupported(ValueError):
     """Something in a request that an API has no place for."""
+
+
+def has_grammar(fields: Json) -> bool:
+    """Whether a schema, a grammar or tools decide where the answer to a request ends."""
+    for name, value in fields.items():
+        if name in _NESTED_FIELDS and isinstance(value, dict) and has_grammar(value):
+            return True
+        plain_text = isinstance(value, dict) and value.get("type") == "text"
+        if _GRAMMARS.fullmatch(name) and value not in (None, False, "", []) and not plain_text:
+            return True
+    return False
 
 
 def text_of(content: Any) -> str:
