@@ -8,7 +8,21 @@ from orchestrator.readers.cells import is_blank
 from orchestrator.scenario.schema import Fields
 from workers.model.target import Json
 
-# In order of preference. Case, spaces and punctuation do not count.
+_UNITS = {
+    spelling: unit
+    for unit, spellings in {
+        "s": "s sec secs second seconds",
+        "ms": "ms msec millis milliseconds",
+        "us": "us µs μs usec micros microseconds",
+        "ns": "ns nsec nano nanos nanoseconds",
+        "min": "min mins minutes",
+        "h": "h hours",
+        "days": "days",
+    }.items()
+    for spelling in spellings.split()
+}
+# The names that each field's column may have, in order of preference.
+# Case, spaces and punctuation do not count.
 _SPELLINGS = {
     "prompt": "prompt question instruction text query problem text_input user_prompt user_message "
     "user_input input_text prompt_text prompts input inputs user human problem_statement texts",
@@ -20,7 +34,8 @@ _SPELLINGS = {
     "output_tokens": "output_tokens tok_output_length output_length output_len max_completion_tokens "
     "max_tokens max_output_tokens generated_tokens response_tokens planned_output_tokens "
     "completion_tokens num_decode_tokens max_new_tokens output_tokens_count osl",
-    "timestamp": "timestamp due_ns arrival_time arrived_at timestamp_ms arrival_ms timestamp_s",
+    "timestamp": "timestamp due_ns arrival_time arrived_at arrival_ms "
+    + " ".join(f"{stem}_{unit}" for stem in ("timestamp", "arrival_time") for unit in _UNITS),
     "session": "session_id conversation_id thread_id session",
     "image": "image images image_url image_urls image_path image_paths image_file image_files "
     "decoded_image img",
@@ -49,6 +64,12 @@ _LOAD = re.compile(
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
+
+
+def unit_in(name: str) -> str | None:
+    """The time unit that ends a column's name, as in "timestamp_s", "Time (ms)" or "startNs"."""
+    parted = re.sub(r"(?<=[a-z])(?=[A-Z])|(?i:(?<=time|tamp|ival)(?=[mun]s$))", " ", name)
+    return _UNITS.get(re.findall(r"[^\W_]+|^", parted.lower())[-1])
 
 
 def cells_of(row: Json) -> Json:

@@ -48,8 +48,8 @@ class Form:
         """`sample` is the first rows, and `folder` is where the media that they name are."""
         self._source, self._key, self._dialect, self._folder = source, key, dialect, folder
         self._columns, self._blocks = FieldNames(source.fields), "blocks" in dialect.takes
-        cells = [cells_of(self._columns.flattened(row)) for row in sample if isinstance(row, dict)]
-        self._trace = Trace(source, key, self._columns, cells)
+        rows = [self._columns.flattened(row) for row in sample if isinstance(row, dict)]
+        self._trace = Trace(source, key, self._columns, rows)
         self._weka, self._dag = weka.Weka(source, key), dag.Dag(keep_blocks=self._blocks)
         self._spans = otel.Spans(key, keep_blocks=self._blocks)
         self._forms: dict[str, None] = {}  # those met, in words

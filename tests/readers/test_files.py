@@ -37,16 +37,6 @@ def parquet(rows):
     return sink.getvalue()
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(content, *overrides, name="data.jsonl"):
-        content = lines(content) if isinstance(content, list) else content
-        (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return plan_of(f"dataset.path={tmp_path / name}", "dataset.shuffle=false", *overrides)
-
-    return read
-
-
 def requests(plan):
     return [
         {"prompt": step.parts[0], "output_tokens": step.output_tokens}

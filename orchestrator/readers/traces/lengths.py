@@ -7,9 +7,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from orchestrator.readers.cells import from_json, list_in, number, seconds, token_count
+from orchestrator.readers.cells import from_json, is_blank, list_in, number, seconds, token_count
 from orchestrator.readers.entry import Entry, RecordedCall
-from orchestrator.readers.field_names import FieldNames
+from orchestrator.readers.field_names import FieldNames, cells_of, plain, unit_in
 from orchestrator.readers.traces.blocks import Prefixes
 from orchestrator.scenario.schema import TIME_UNITS, Source
 from workers.model.target import Json
@@ -24,14 +24,15 @@ _TRACELAB_STARTS, _TRACELAB_ENDS = (
 
 
 class Trace:
-    """Rows are given as `columns.cells_of` makes them."""
+    """`sample` is the file's first rows. `read` takes a row as `cells_of` returns it."""
 
     def __init__(self, source: Source, key: str, columns: FieldNames, sample: list[Json]) -> None:
         self.decided: dict[str, None] = {}  # in words
-        self._source, self._key, self._columns, self._sample = source, key, columns, sample
-        self._names = {name for cells in sample for name in cells}
+        self._source, self._key, self._columns = source, key, columns
+        self._sample = [cells_of(row) for row in sample]
+        # Each column's name as the file spells it, by its plain name.
+        self._names = {plain(n): n for row in sample for n in row if not is_blank(row[n])}
         self._prefixes, self._roots = Prefixes(), dict[str, str]()
-        self._rows = 0
 
     def read(self, cells: Json, inputs: int, outputs: int | None) -> Entry | RecordedCall:
         found, ids = self._columns.among(cells), from_json(cells.get("hashids"))
@@ -104,9 +105,8 @@ class Trace:
 
     def _likely_unit(self) -> str:
         column = self._columns.among(dict.fromkeys(self._names)).get("timestamp", "")
-        for ending in ("ms", "us", "ns"):
-            if column.endswith(ending):
-                return ending
+        if unit := unit_in(self._names.get(column, "")):
+            return unit
         known = (number(cells.get(column), strict=False) for cells in self._sample)
         times = [time for time in known if time is not None] or [0]
         for unit, size in _EPOCHS.items():
@@ -121,7 +121,7 @@ class Trace:
             return "s"
         if "hashids" in self._names:
             return "ms" if whole or self._block_tokens == _USUAL_BLOCK else "s"
-        mooncake = "sessionid" in self._names and self._names & {
+        mooncake = "sessionid" in self._names and self._names.keys() & {
             "inputlength",
             "textinput",
             "delay",
