@@ -34,3 +34,18 @@ def test_a_columns_name_decides_its_time_unit(column, unit_s, more, read):
 def test_a_words_last_letters_are_no_time_unit(column, read):
     rows = [{column: at, "input_tokens": 5} for at in (0, 30)]
     assert last_due_s(read(rows, f"dataset.fields.timestamp={column}")) == 30
+
+
+@pytest.mark.parametrize(
+    ("times", "last_s"),
+    [
+        ([0, 20_000, 60_000], 60),
+        ([0, 250.5, 1000.5], 1.0005),
+        ([0, 0.25, 1.5], 1.5),
+        ([1_700_000_000, 1_700_000_060], 60),
+    ],
+)
+def test_mooncakes_names_mean_milliseconds_even_without_hash_ids(times, last_s, read):
+    rows = [{"timestamp": at, **LENGTHS} for at in times]
+    assert last_due_s(read(rows)) == pytest.approx(last_s)
+    assert last_due_s(read(rows, "dataset.time_unit=s")) == times[-1] - times[0]

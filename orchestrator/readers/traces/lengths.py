@@ -15,6 +15,7 @@ from orchestrator.scenario.schema import TIME_UNITS, Source
 from workers.model.target import Json
 
 _USUAL_BLOCK = 512
+_LONGEST_MEAN_GAP_S = 10  # between the requests of a plausible trace
 _EPOCHS = {"ns": 1e18, "us": 1e15, "ms": 1e12, "s": 1e9}  # how large today's dates are in each
 _SPREADSHEET_DAYS = 36_526, 73_050  # the years 2000 to 2099
 _TRACELAB_STARTS, _TRACELAB_ENDS = (
@@ -121,12 +122,15 @@ class Trace:
             return "s"
         if "hashids" in self._names:
             return "ms" if whole or self._block_tokens == _USUAL_BLOCK else "s"
-        mooncake = "sessionid" in self._names and self._names.keys() & {
-            "inputlength",
-            "textinput",
-            "delay",
-        }
-        return "ms" if mooncake or "roundidx" in self._names else "s"
+        names = self._names.keys()
+        if "roundidx" in names or (
+            "sessionid" in names and names & {"inputlength", "textinput", "delay"}
+        ):
+            return "ms"
+        # Mooncake's names mean milliseconds, unless the times are fractions that lie close together.
+        mooncake = column == "timestamp" and names >= {"inputlength", "outputlength"}
+        sparse = max(times) - min(times) > _LONGEST_MEAN_GAP_S * (len(times) - 1)
+        return "ms" if mooncake and (whole or sparse) else "s"
 
     @cached_property
     def _turns_are_new(self) -> bool:
