@@ -4,7 +4,8 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from orchestrator.readers.cells import is_blank
+from orchestrator.prompts.generated import TEMPLATE_TOKENS
+from orchestrator.readers.cells import is_blank, number
 from orchestrator.scenario.schema import Fields
 from workers.model.target import Json
 
@@ -139,6 +140,32 @@ def likely_prompts(row: Json, prefix: str = "") -> list[str]:
         ):
             found[prefix + name] = len(value)
     return sorted(found, key=lambda name: -found[name])
+
+
+def is_prose(text: str) -> bool:
+    """Whether it may be several words. From Thai upwards, Unicode has scripts with no spaces."""
+    return bool(re.search(r"[\s\u0e00-\U0010ffff]", text.strip()))
+
+
+def label_columns(sample: list[Json], columns: FieldNames) -> set[str]:
+    """Which of "user" and "input" hold no prompts in a trace, but ids, names or numbers."""
+    labels, texts = set[str](), set[str]()
+    for cells in map(cells_of, sample):
+        length = cells.get(columns.among(cells).get("input_tokens", ""))
+        tokens = number(length, strict=False) or 0
+        for name in cells.keys() & {"user", "input"}:
+            (texts if _may_be_prompt(name, cells[name], tokens) else labels).add(name)
+    return labels - texts
+
+
+def _may_be_prompt(column: str, value: Any, tokens: float) -> bool:
+    if not isinstance(value, str):
+        return isinstance(value, list)
+    like_a_name = value.replace(" ", "").isalpha() and (value.istitle() or len(value) <= 4)
+    if column == "user" and like_a_name and tokens > len(value) + TEMPLATE_TOKENS:
+        return False
+    one_word = value.isalpha() and tokens <= len(value)
+    return is_prose(value) or one_word or value.endswith(("?", "!"))
 
 
 def is_answer(name: str) -> bool:

@@ -14,6 +14,8 @@ from orchestrator.readers.field_names import (
     cells_of,
     changes_the_load,
     is_answer,
+    is_prose,
+    label_columns,
     likely_prompts,
     plain,
 )
@@ -50,6 +52,8 @@ class Form:
         self._columns, self._blocks = FieldNames(source.fields), "blocks" in dialect.takes
         rows = [self._columns.flattened(row) for row in sample if isinstance(row, dict)]
         self._trace = Trace(source, key, self._columns, rows)
+        self._labels = label_columns(rows, self._columns)
+        self._guessed: str | None = None  # the column that we took as the prompt
         self._weka, self._dag = weka.Weka(source, key), dag.Dag(keep_blocks=self._blocks)
         self._spans = otel.Spans(key, keep_blocks=self._blocks)
         self._forms: dict[str, None] = {}  # those met, in words
@@ -210,9 +214,7 @@ class Form:
                 else prompt is None and written
             ):
                 return self._chat(messages, system) if isinstance(messages, list) else None
-        if prompt is None or (
-            column in ("user", "input") and "input_tokens" in values and " " not in str(prompt)
-        ):
+        if prompt is None or (column in self._labels and "input_tokens" in values):
             return None
         return self._prompt(self._whole_prompt(cells, found, values), system, cells, found)
 
@@ -304,8 +306,9 @@ class Form:
         if (
             len(likely) == 1
             and re.fullmatch(r"\w+( \w+)?", likely[0])
-            and " " in row[likely[0]].strip()
+            and (likely[0] == self._guessed or is_prose(row[likely[0]]))
         ):
+            self._guessed = likely[0]
             self._forms[f'"{likely[0]}" taken as the prompt ({self._key}.fields.prompt)'] = None
             return self._row(
                 {k: v for k, v in row.items() if k != likely[0]} | {"prompt": row[likely[0]]}

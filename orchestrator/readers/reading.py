@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from itertools import chain, islice, takewhile
+from string import ascii_letters, digits
 
 import msgspec
 
@@ -170,7 +171,8 @@ class Reading:
             if not (self._seen_text and asked.startswith(self.common_start)):
                 both = [asked, self.common_start if self._seen_text else asked]
                 common = os.path.commonprefix(both)  # noqa: RUF071
-                self.common_start, self._seen_text = common[: common.rfind(" ") + 1], True
+                # It must not end within a word, in scripts that have words.
+                self.common_start, self._seen_text = common.rstrip(ascii_letters + digits), True
 
     def _passes(self, entry: Entry, bounds: Filter) -> bool:
         first, reply = entry.steps[0], entry.replies[0]

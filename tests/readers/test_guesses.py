@@ -1,8 +1,12 @@
 """What we decide about a file that does not say: its time unit, its prompts and its first row."""
 
-import pytest
+import json
 
-from tests.support.plans import fed
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.plans import fed, plan_of, prompts
 
 LENGTHS = {"input_length": 20, "output_length": 4}
 
@@ -49,3 +53,55 @@ def test_mooncakes_names_mean_milliseconds_even_without_hash_ids(times, last_s, 
     rows = [{"timestamp": at, **LENGTHS} for at in times]
     assert last_due_s(read(rows)) == pytest.approx(last_s)
     assert last_due_s(read(rows, "dataset.time_unit=s")) == times[-1] - times[0]
+
+
+@pytest.mark.parametrize("column", ["input", "user"])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["请介绍一下北京的历史。"],
+        ["你好"],
+        ["กรุงเทพมหานครมีประวัติอย่างไร"],
+        ["東京の歴史を教えて", "hi"],
+        ["hello", "42", "How are you?"],
+    ],
+)
+def test_text_without_spaces_is_sent_beside_its_length(column, texts, read):
+    assert prompts(read([{column: text, "input_tokens": 12} for text in texts])) == texts
+
+
+@pytest.mark.parametrize(
+    "users", [["u1", "u2"], [7, 8], ["a@b.org", "John Smith"], ["张三", "José"], ["9f" * 16] * 2]
+)
+def test_a_traces_user_is_no_prompt(users, read):
+    plan = read([{"user": user, "input_tokens": 300} for user in users])
+    assert [len(text.split()) for text in prompts(plan)] == [300, 300]
+
+
+def test_a_guessed_prompt_column_may_have_no_spaces(read):
+    texts = ["请介绍一下北京的历史。", "Hi"]
+    assert prompts(read([{"问题": text} for text in texts])) == texts
+
+
+def test_a_repeat_keeps_a_shared_opening_that_has_no_spaces(read):
+    opening = "你是一个很有耐心的助手。" * 8
+    rows = [{"prompt": opening + question} for question in ("为什么", "怎么做")]
+    sent = prompts(read(rows, "load.requests=4", "dataset.cache_bust=true"))
+    assert (len(set(sent)), {text.startswith(f"s {opening}") for text in sent}) == (4, {True})
+
+
+@settings(max_examples=30)
+@given(
+    st.lists(st.text("ab1_", min_size=1, max_size=8), max_size=4),
+    st.text("北京历史กรุงเทพ", min_size=8, max_size=30),
+    st.sampled_from(["input", "user"]),
+    st.integers(1, 5000),
+    st.randoms(),
+)
+def test_one_sentence_makes_the_whole_column_text(
+    tmp_path_factory, words, sentence, column, tokens, rng
+):
+    rng.shuffle(texts := [*words, sentence])
+    path = tmp_path_factory.mktemp("any") / "a.json"
+    path.write_text(json.dumps([{column: text, "input_tokens": tokens} for text in texts]))
+    assert prompts(plan_of(f"dataset.path={path}", "dataset.shuffle=false")) == texts
