@@ -1,7 +1,7 @@
 """Where a dataset's rows come from: a file, a folder of them, the Hub, or the user's own function."""
 
 from collections.abc import Iterator
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 from pyarrow import fs
@@ -29,7 +29,7 @@ def rows_of(source: Source, most: int | None, notes: list[str]) -> Iterator[File
 
     def of_file(location: str) -> Iterator[FileRow]:
         rows = read_rows(location, source.encoding, columns.holds_requests, notes)
-        return _gathered(_unwrapped(rows, columns), columns)
+        return _gathered(_unwrapped(rows, columns, notes), columns)
 
     if source.source:
         yield from own_rows(source.source, source.max_rows or most, notes)
@@ -69,16 +69,22 @@ def _files(path: str) -> dict[str, str]:
     return {name: (folder / name).location for name in names}
 
 
-def _unwrapped(rows: Iterator[FileRow], columns: FieldNames) -> Iterator[FileRow]:
-    """Without the line that opens llm-load-test's files, or a wrapper like {"data": [...]}."""
-    for place, row in rows:
-        if not isinstance(row, dict) or _is_known(row, columns):
-            yield place, row
-        elif inner := _inner_rows(row, columns):
-            yield from ((f"item {number}", item) for number, item in enumerate(inner, 1))
-        elif not ("name" in row and ("version" in row or "license" in row)):
-            yield place, row
-        yield from rows
+def _unwrapped(rows: Iterator[FileRow], columns: FieldNames, notes: list[str]) -> Iterator[FileRow]:
+    """The rows, without a wrapper like {"data": [...]} or llm-load-test's line of metadata.
+
+    A first row that has a field in common with the second is neither: it is a row like the rest.
+    """
+    opening = list(islice(rows, 2))
+    first, second, *_ = [row if isinstance(row, dict) else {} for _, row in opening] + [{}, {}]
+    own = first.keys() - {"name", "version", "license"}
+    alike = first.keys() == second.keys() or own & second.keys()
+    if not alike and not _is_known(first, columns):
+        if inner := _inner_rows(first, columns):
+            opening[:1] = [(f"item {number}", item) for number, item in enumerate(inner, 1)]
+        elif "name" in first and first.keys() & {"version", "license"} and (second or not own):
+            place, _ = opening.pop(0)
+            notes += [f"The dataset's {place} looks like metadata, and is left out."] * bool(own)
+    return chain(opening, rows)
 
 
 def _is_known(row: dict[str, Any], columns: FieldNames) -> bool:

@@ -105,3 +105,22 @@ def test_one_sentence_makes_the_whole_column_text(
     path = tmp_path_factory.mktemp("any") / "a.json"
     path.write_text(json.dumps([{column: text, "input_tokens": tokens} for text in texts]))
     assert prompts(plan_of(f"dataset.path={path}", "dataset.shuffle=false")) == texts
+
+
+@pytest.mark.parametrize("count", [1, 3])
+@pytest.mark.parametrize("more", [{"version": "1"}, {"license": 2}])
+def test_a_first_row_with_a_name_is_no_metadata(count, more, read):
+    tasks = [f"Do task {n}" for n in range(count)]
+    assert prompts(read([{"name": "a", **more, "task": task} for task in tasks])) == tasks
+
+
+def test_a_first_row_with_a_list_is_no_wrapper(read):
+    tasks = ["Do this", "Do that"]
+    assert prompts(read([{"task": task, "tags": ["easy", "new"]} for task in tasks])) == tasks
+
+
+@pytest.mark.parametrize("more", [{}, {"about": "My own prompts"}])
+def test_metadata_is_left_out_and_named_if_it_could_be_a_prompt(more, read):
+    plan = read([{"name": "mine", "version": "1", **more}, {"name": "a", "task": "Do this"}])
+    assert prompts(plan) == ["Do this"]
+    assert ["line 1" in note for note in plan.datasets[0].notes] == [True] * len(more)
