@@ -24,6 +24,7 @@ from orchestrator.plan.datasets import Dataset
 from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator
 from orchestrator.prompts.graphs import resumed
 from orchestrator.scenario.schema import MOST_REQUESTS, Scenario
+from workers.model.canary import LEAST_TOKENS
 from workers.model.session import Session
 
 Ints = NDArray[np.int64]
@@ -192,6 +193,8 @@ class Plan:
             enumerate(steps, first_index) if load.cancel.fraction or load.canaries else ()
         ):
             step.canary = bool(self._canary(index))
+            if step.canary and step.cap and step.cap < LEAST_TOKENS:  # too short for the code
+                step.output_tokens = step.output_tokens or LEAST_TOKENS
             step.cancel = bool(self._cancelled(index)) and not step.canary
         due_ns = None if self.closed_loop else int(frame.due_ns[at])
         url = (number + self._first_url(number // self._urls)) % self._urls if self._urls > 1 else 0

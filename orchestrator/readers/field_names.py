@@ -7,6 +7,7 @@ from typing import Any
 from orchestrator.prompts.generated import TEMPLATE_TOKENS
 from orchestrator.readers.cells import is_blank, number
 from orchestrator.scenario.schema import Fields
+from workers.model.session import CAPS
 from workers.model.target import Json
 
 _UNITS = {
@@ -32,9 +33,10 @@ _SPELLINGS = {
     "input_tokens": "planned_input_tokens input_tokens tok_input_length input_length input_len "
     "context_tokens request_tokens input_tokens_total prompt_tokens prompt_len prompt_length "
     "num_prefill_tokens num_prompt_tokens prompt_tokens_count isl",
-    "output_tokens": "output_tokens tok_output_length output_length output_len max_completion_tokens "
-    "max_tokens max_output_tokens generated_tokens response_tokens planned_output_tokens "
-    "completion_tokens num_decode_tokens max_new_tokens output_tokens_count osl",
+    "output_tokens": "output_tokens tok_output_length output_length output_len generated_tokens "
+    "response_tokens planned_output_tokens completion_tokens num_decode_tokens output_tokens_count "
+    "osl usage.completion_tokens usage.output_tokens response.usage.completion_tokens "
+    "gen_ai.usage.output_tokens",
     "timestamp": "timestamp due_ns arrival_time arrived_at arrival_ms "
     + " ".join(f"{stem}_{unit}" for stem in ("timestamp", "arrival_time") for unit in _UNITS),
     "session": "session_id conversation_id thread_id session",
@@ -87,6 +89,8 @@ class FieldNames:
             self.names |= {"context": [], "options": []} | (
                 {} if fields.messages else {"messages": []}
             )
+        # The columns that are never sent as request fields.
+        self.reserved = {*map(plain, self._given.values()), *self.names["output_tokens"]}
         self._find = lru_cache(256)(self._columns_among)
 
     def flattened(self, row: Json) -> Json:
@@ -106,8 +110,11 @@ class FieldNames:
         return {field: column for field, column in found.items() if column}
 
     def holds_requests(self, names: list[str]) -> bool:
-        has = self._find(tuple(map(plain, names))).keys()
-        lengths = "input_tokens" in has and bool(has & {"timestamp", "output_tokens", "session"})
+        has = self._find(columns := tuple(map(plain, names))).keys()
+        capped = any(plain(cap) in columns for cap in CAPS)
+        lengths = "input_tokens" in has and (
+            capped or bool(has & {"timestamp", "output_tokens", "session"})
+        )
         return bool(has & {"prompt", "messages", "audio"}) or lengths
 
     def missing(self, row: Json) -> tuple[str, str] | None:

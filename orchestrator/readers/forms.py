@@ -1,13 +1,14 @@
 """Recognises the form of a dataset's row, and reads it as a session or as a call within one."""
 
 import json
+import math
 import re
 from typing import Any
 
 from orchestrator.console import first_of
 from orchestrator.readers import chats
 from orchestrator.readers.attached import attach
-from orchestrator.readers.cells import from_json, list_in, token_count
+from orchestrator.readers.cells import from_json, list_in, number, token_count
 from orchestrator.readers.entry import Entry, Found, RecordedCall
 from orchestrator.readers.field_names import (
     FieldNames,
@@ -19,19 +20,16 @@ from orchestrator.readers.field_names import (
     likely_prompts,
     plain,
 )
+from orchestrator.readers.request_fields import logged_output_tokens, split_request
 from orchestrator.readers.rows import BadRow
 from orchestrator.readers.traces import dag, otel, weka
 from orchestrator.readers.traces.lengths import Trace, delay_s
 from orchestrator.scenario.schema import Source
 from workers.dialects import Dialect
 from workers.dialects.query import text_of
-from workers.model.session import Step
+from workers.model.session import Step, cap_in
 from workers.model.target import Json
 
-_REQUEST_FIELDS = ("tool_choice", "parallel_tool_calls", "response_format")
-# As in OpenAI's batches, AIPerf's files, logs and Anthropic's batches.
-_WHOLE_BODIES = ("body", "payload", "request", "params")
-_OURS_TO_SET = {"model", "stream", "streamoptions", "n", "messages", "prompt", "input", "system"}
 _WRITTEN_OUT = ("text", "chat", "chosen", "conversation", "dialogue")  # may hold a whole chat
 _OF_TRACES = {
     "toolwaitafterms",
@@ -93,19 +91,22 @@ class Form:
         return self._dag.entries()
 
     def _row(self, row: Json) -> Entry | RecordedCall | None:
-        row, body = self._opened(row)
+        row, body = split_request(row, self._columns.reserved, generates=self._dialect.generates)
         if not self._named_fields_seen and (missing := self._columns.missing(row)):
             raise BadRow(
                 f'no field "{missing[1]}" ({self._key}.fields.{missing[0]}). Found {_listed(row)}.'
             )
         self._named_fields_seen = True
+        if "instructions" in body and "instructions" not in self._dialect.takes:
+            row = {"system": body.pop("instructions")} | row
         cells = cells_of(row)
         found = dict(self._columns.among(cells))
         values = {field: cells[column] for field, column in found.items()}
         of_a_run = "duens" in cells  # a record of an earlier run
         if of_a_run and (cells.get("status") != "ok" or "chunkchoice" in cells):
             values["output_tokens"] = cells.get("plannedoutputtokens")  # it failed, or had several
-        inputs, outputs = (token_count(f, values.get(f)) for f in ("input_tokens", "output_tokens"))
+        inputs = token_count("input_tokens", values.get("input_tokens"))
+        outputs = self._output_tokens(row, body, values.get("output_tokens"))
 
         entry = self._text(cells, found, values)
         if entry is None and (inputs is not None or of_a_run):
@@ -117,17 +118,20 @@ class Form:
                 and "timingevents" not in cells
             ):
                 self._trace.time_s(None)
-            return self._trace.read(cells, inputs, outputs) if inputs and outputs != 0 else None
+            return (
+                self._trace.read(cells, inputs, outputs, body) if inputs and outputs != 0 else None
+            )
         if entry is None:
             return self._guess(row)
         if not entry.steps:
             return None
-        if outputs == 0 and not self._source.output_tokens:
+        if outputs == 0 and not (self._source.output_tokens or cap_in(body)):
             raise BadRow("the output length is 0; it must be at least 1.")
         if "tools" in values and (tools := self._tools(found["tools"], values["tools"])):
             body["tools"] = tools
         for step in entry.steps:
-            step.output_tokens, step.body = outputs, body or None
+            step.body = body or None
+            step.set_recorded_length(outputs or None)
         entry.steps[0].input_tokens = inputs
         if "answer" in values and len(entry.steps) == 1:
             entry.replies = [text_of(values["answer"]) or str(values["answer"])]
@@ -168,22 +172,16 @@ class Form:
             if changes_the_load(column):
                 self._unused[_name(row, column)] = None
 
-    def _opened(self, row: Json) -> tuple[Json, Json]:
-        """The row with any whole request in it brought to the top, and the fields to send as they are."""
-        for name in _WHOLE_BODIES:
-            inner = from_json(row.get(name))
-            if isinstance(inner, dict) and inner.keys() & {"messages", "prompt", "input"}:
-                ours = _OURS_TO_SET.union(self._columns.names["output_tokens"], ["tools"])
-                body = {key: value for key, value in inner.items() if plain(key) not in ours}
-                return {k: v for k, v in row.items() if k != name} | inner, body
-        body = {
-            name: from_json(row[name])
-            for name in _REQUEST_FIELDS
-            if row.get(name) not in (None, "")
-        }
-        return row, body | (
-            row["extra"] if isinstance(row.get("extra"), dict) and "session_id" in row else {}
-        )
+    def _output_tokens(self, row: Json, body: Json, cell: Any) -> int | None:
+        """The length that the row gives or logged. A cap is none."""
+        tokens = token_count("output_tokens", cell)
+        if cap_in(body):
+            self._forms["with caps on the answers"] = None
+        if tokens is None and "budget_tokens" not in (body.get("thinking") or ()):
+            # The usage covers all choices. A limit below a thinking budget would be refused.
+            choices = max(1, int(number(row.get("n"), strict=False) or 1))
+            return math.ceil((logged_output_tokens(row) or 0) / choices) or None
+        return tokens
 
     def _tools(self, column: str, given: Any) -> list[Json]:
         if column == "function" and not isinstance(from_json(given), dict | list):
@@ -300,6 +298,8 @@ class Form:
         }
         likely = likely_prompts(row)
         inner = {name: value for name, value in inner.items() if not is_answer(name)}
+        if len(inner) > 1:
+            inner.pop("usage", None)  # its lengths belong to the request beside it
         if len(inner) == 1:
             (name,) = inner
             return self._row({k: v for k, v in row.items() if k != name} | inner[name])

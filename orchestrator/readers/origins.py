@@ -11,6 +11,7 @@ from orchestrator.readers import chats
 from orchestrator.readers.field_names import FieldNames, cells_of
 from orchestrator.readers.hub import hub_rows
 from orchestrator.readers.own import own_rows
+from orchestrator.readers.request_fields import whole_request
 from orchestrator.readers.rows import DATA_FILE, FileRow, read_rows
 from orchestrator.readers.traces import dag, otel, weka
 from orchestrator.scenario.schema import Source
@@ -94,6 +95,7 @@ def _is_known(row: dict[str, Any], columns: FieldNames) -> bool:
     return (
         columns.holds_requests(list(columns.flattened(row)))
         or bool(row.keys() & {"body", "content"})
+        or whole_request(row) is not None
         or any(f(row) for f in formats)
     )
 

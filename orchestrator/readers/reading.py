@@ -179,8 +179,8 @@ class Reading:
         inputs, outputs = first.input_tokens, first.output_tokens
         if inputs is None:
             inputs = sum(self._tokenizer().count_each(_texts(first)))
-        if outputs is None and reply:
-            outputs = self._count(reply)
+        if outputs is None:
+            outputs = self._count(reply) if reply else first.cap
         if outputs is None and (bounds.min_output_tokens or bounds.max_output_tokens):
             raise BadRow(f"it has no output length for {self._key}.filter to judge.")
         outputs = outputs or 0
@@ -210,7 +210,7 @@ def _matches(row: object, wanted: dict[str, str]) -> bool:
 
 
 def _with_turn(chat: Entry, more: Entry) -> Entry:
-    later = [Step([step.parts[-1]], None, step.output_tokens) for step in more.steps]
+    later = [Step([step.parts[-1]], None, step.output_tokens, step.body) for step in more.steps]
     return Entry(chained(chat.steps + later), chat.replies + more.replies, chat.timestamp_s)
 
 

@@ -73,7 +73,7 @@ class Recorded:
                 rows_with_length += bool(known)
                 steps = zip(entry.steps, entry.replies, strict=True)
                 self.rows_without_length += not (
-                    fixed or all(s.output_tokens or r for s, r in steps)
+                    fixed or all(s.output_tokens or s.cap or reply for s, reply in steps)
                 )
                 has_replies |= not fixed and not known and any(entry.replies)
                 self.needs_corpus |= any(step.generated for step in entry.steps)
@@ -140,7 +140,7 @@ class Recorded:
             if self._output:
                 step.output_tokens = self._output(position + number * self.rows)
             elif reply and step.output_tokens is None:
-                step.output_tokens = self._reply_tokens[reply] or 1
+                step.set_recorded_length(self._reply_tokens[reply] or 1)
             if repeat and step.generated:  # a trace that is used again gets new text
                 step.parts = [
                     replace(p, family=family(p.family, repeat))

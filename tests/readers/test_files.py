@@ -207,8 +207,8 @@ def test_a_batch_file(read):
     )[0].steps
     assert (step.parts, step.output_tokens, step.body) == (
         body["messages"],
-        9,
-        {"temperature": 0},
+        None,
+        {"temperature": 0, "max_tokens": 9},
     )
 
 

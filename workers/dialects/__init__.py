@@ -10,6 +10,7 @@ from workers.dialects import anthropic, openai, rerank, responses, sglang, tgi, 
 from workers.dialects.patterns import Varying
 from workers.dialects.query import Query, has_grammar
 from workers.dialects.reply import Reply
+from workers.model.session import CAPS, cap_in
 from workers.model.target import Json, Target
 
 
@@ -24,8 +25,9 @@ class Dialect:
     varying: Varying | None = None  # how one token's event may differ from the next
     whole_route: str | None = None  # for an answer that is not streamed, if that has its own
     generates: bool = True  # whether an answer has tokens at all
-    # Of the fields n, ignore_eos, stream_options and max_completion_tokens, and of the inputs messages
-    # (with tools and images), audio, documents, and blocks (Anthropic's content, as it is).
+    # The fields that it has: n, ignore_eos, stream_options, max_completion_tokens, instructions.
+    # And the inputs: messages (with tools and images), audio, documents, and blocks (Anthropic's
+    # content, untranslated).
     takes: tuple[str, ...] = ()
     fields: Callable[[Json], Json] = dict  # a row's own fields, given in the chat API's shape
     encode: Callable[[Json], bytes] = msgspec.json.encode
@@ -56,6 +58,7 @@ DIALECTS = {
         openai.read_whole,
         openai.VARYING,
         takes=("messages", "audio", "n", "ignore_eos", "stream_options", "max_completion_tokens"),
+        fields=openai.fields,
         operation="chat",
     ),
     "completions": Dialect(
@@ -65,6 +68,7 @@ DIALECTS = {
         openai.read_whole,
         openai.VARYING,
         takes=("n", "ignore_eos", "stream_options"),
+        fields=openai.fields,
         default_output_tokens=16,
     ),
     "responses": Dialect(
@@ -74,7 +78,7 @@ DIALECTS = {
         responses.read_whole,
         responses.VARYING,
         fields=responses.fields,
-        takes=("messages", "ignore_eos"),
+        takes=("messages", "instructions", "ignore_eos"),
         operation="chat",
     ),
     "messages": Dialect(
@@ -99,6 +103,7 @@ DIALECTS = {
         tgi.read_event,
         tgi.read_whole,
         whole_route="/generate",
+        fields=tgi.fields,
         holds_length=False,
     ),
     "sglang": Dialect(
@@ -107,6 +112,7 @@ DIALECTS = {
         sglang.read_event,
         sglang.read_event,
         takes=("n", "ignore_eos"),
+        fields=sglang.fields,
         default_output_tokens=128,
     ),
     "embeddings": Dialect(
@@ -153,10 +159,17 @@ def api_of(url: str) -> str | None:
 
 def request_body(query: Query, target: Target, row_fields: Json | None = None) -> Json:
     """The dialect's body. A dataset row's fields override it, and `target.extra_body` both."""
-    dialect = DIALECTS[target.api]
-    if target.ignore_eos is None and planned_length(query, target, row_fields) is None:
+    dialect, fields = DIALECTS[target.api], row_fields or {}
+    if target.ignore_eos is None and planned_length(query, target, fields) is None:
         target = replace(target, ignore_eos=False)
-    body = _merged(dialect.body(query, target), dialect.fields(row_fields) if row_fields else {})
+    if cap := cap_in(fields):  # it goes in this API's own field, unless a length takes its place
+        own_name = "max_completion_tokens" in fields and "max_tokens" not in target.extra_body
+        if own_name and "max_completion_tokens" in dialect.takes:
+            target = replace(target, length_field="max_completion_tokens")
+        if query.output_tokens is None:
+            query, target = replace(query, output_tokens=cap), replace(target, min_tokens=False)
+        fields = {name: value for name, value in fields.items() if name not in CAPS}
+    body = _merged(dialect.body(query, target), dialect.fields(fields) if fields else {})
     return _merged(body, target.extra_body) if target.extra_body else body
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from workers.dialects import openai
 from workers.dialects.patterns import Varying
 from workers.dialects.query import Count, Query, Unsupported, image_url, text_of
 from workers.dialects.reply import Reply
@@ -32,7 +33,7 @@ def body(query: Query, target: Target) -> Json:
 
 def fields(given: Json) -> Json:
     """A row's fields, from the chat API's shape. Those already in this one's stay."""
-    if "response_format" in given:
+    if "response_format" in openai.fields(given):
         raise Unsupported("response_format")
     found = {name: value for name, value in given.items() if name != "parallel_tool_calls"}
     if "tools" in given:

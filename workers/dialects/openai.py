@@ -34,6 +34,17 @@ def embeddings_body(query: Query, target: Target) -> Json:
     return {"model": query.model, "input": query.text}
 
 
+def fields(given: Json) -> Json:
+    """A row's fields. Those that other APIs spell differently get the chat API's spelling."""
+    found = {"stop" if name == "stop_sequences" else name: v for name, v in given.items()}
+    if isinstance(text := found.get("text"), dict) and (shape := text.get("format")):
+        if shape.get("type") == "json_schema":
+            schema = {name: value for name, value in shape.items() if name != "type"}
+            shape = {"type": "json_schema", "json_schema": schema}
+        found |= {"response_format": shape, "text": None}
+    return found
+
+
 def _generation(query: Query, target: Target) -> Json:
     usage = target.stream and target.include_usage
     return {

@@ -25,6 +25,12 @@ class Role(Struct, array_like=True, frozen=True, tag=3):
 # Generated text, literal text, a whole chat message, or generated media for the last message.
 Part = Passage | Blocks | Role | str | Json | Medium
 GENERATED = (Passage, Blocks)
+# What the APIs call the most tokens that an answer may have, in order of precedence.
+CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+
+
+def cap_in(fields: Json | None) -> int | None:
+    return next(filter(None, map(fields.get, CAPS)), None) if fields else None
 
 
 class Step(Struct, array_like=True, omit_defaults=True):
@@ -32,8 +38,10 @@ class Step(Struct, array_like=True, omit_defaults=True):
 
     parts: list[Part]
     input_tokens: int | None = None  # of its own parts, without any history
-    output_tokens: int | None = None
-    body: Json | None = None  # further request fields from the dataset's row, such as tools
+    output_tokens: int | None = None  # the length that its answer should have
+    body: Json | None = (
+        None  # further request fields from the dataset's row, such as tools or a cap
+    )
     cancel: bool = False
     after: tuple[int, ...] = ()  # it is due once these have all succeeded, and its pause is over
     pause_s: float = 0
@@ -46,6 +54,14 @@ class Step(Struct, array_like=True, omit_defaults=True):
     @property
     def generated(self) -> bool:
         return any(isinstance(part, GENERATED) for part in self.parts)
+
+    @property
+    def cap(self) -> int | None:
+        """Its row's limit on the answer. That is no length: the answer may well end sooner."""
+        return cap_in(self.body)
+
+    def set_recorded_length(self, tokens: int | None) -> None:
+        self.output_tokens = tokens and min(tokens, self.cap or tokens)
 
     def messages(self, sender: Sender | None = None) -> Iterator[Json]:
         """Its parts as chat messages. Without the sender, what is generated is left out."""

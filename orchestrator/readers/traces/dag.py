@@ -144,7 +144,9 @@ class Dag:
         messages = chats.messages_of(given, keep_blocks=self._keep_blocks)
         tools = chats.tools_of(turn.tools, keep_blocks=self._keep_blocks)
         body = (turn.extra or {}) | ({"tools": tools} if tools else {})
-        step = Step(list[Part](messages), None, turn.max_tokens or turn.output_length, body or None)
+        body |= {"max_tokens": turn.max_tokens} if turn.max_tokens else {}
+        step = Step(list[Part](messages), body=body or None)
+        step.set_recorded_length(turn.output_length)
         step.pause_s = max(0, turn.delay or 0) / 1000
         return step
 

@@ -35,12 +35,15 @@ class Trace:
         self._names = {plain(n): n for row in sample for n in row if not is_blank(row[n])}
         self._prefixes, self._roots = Prefixes(), dict[str, str]()
 
-    def read(self, cells: Json, inputs: int, outputs: int | None) -> Entry | RecordedCall:
+    def read(
+        self, cells: Json, inputs: int, outputs: int | None, fields: Json
+    ) -> Entry | RecordedCall:
         found, ids = self._columns.among(cells), from_json(cells.get("hashids"))
         prefix = token_count("prefix", cells.get("prefixlen", cells.get("prefixtokens"))) or 0
         inputs += prefix if "prefixlen" in cells else 0
         step = self._prefixes.step(inputs, ids, self._block_tokens if ids else 1, self._key)
-        step.output_tokens = outputs
+        step.body = fields or None
+        step.set_recorded_length(outputs)
         start_s = self.time_s(cells[found["timestamp"]]) if "timestamp" in found else None
         if (session := self._session(cells, found)) is None:
             return Entry([step], timestamp_s=start_s)

@@ -6,6 +6,7 @@ from typing import Any
 from orchestrator.readers import chats
 from orchestrator.readers.cells import from_json, number, seconds, token_count
 from orchestrator.readers.entry import Found, RecordedCall
+from orchestrator.readers.request_fields import split_request
 from orchestrator.readers.traces.blocks import Prefixes
 from workers.dialects.query import text_of
 from workers.model.session import Part, Step
@@ -56,9 +57,11 @@ class Spans:
             step = self._prefixes.step(inputs, None, 1, self._key)
         else:
             return None
-        step.output_tokens = count(
-            "usage.output_tokens", "usage.completion_tokens", "request.max_tokens"
-        )
+        asked = {
+            n.removeprefix("request."): v for n, v in about.items() if n.startswith("request.")
+        }
+        step.body = split_request(asked, set())[1] | (step.body or {}) or None
+        step.set_recorded_length(count("usage.output_tokens", "usage.completion_tokens"))
         answers = chats.messages_of(
             from_json(about.get("output.messages")) or [], keep_blocks=False
         )
