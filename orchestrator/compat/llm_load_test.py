@@ -96,7 +96,7 @@ def output_name(config: Json, concurrency: int, duration_s: float) -> str:
 
 
 def output_of(config: Json, concurrency: int, records: pd.DataFrame, summary: Summary) -> Json:
-    """Its `tpot` is the whole response time for each token, and its `itl` is our TPOT."""
+    """llm-load-test's output. Its `tpot` is response time / tokens, and its `itl` is our TPOT."""
     records = records[~records["warmup"]].sort_values("started_ns")
     start_s, first_s, end_s, ack_s = (
         records[f"{name}_ns"].to_numpy(float, na_value=np.nan) / 1e9
@@ -151,7 +151,7 @@ def output_of(config: Json, concurrency: int, records: pd.DataFrame, summary: Su
 
 
 def _users(start_s: Any, end_s: Any) -> list[int]:
-    """A slot for each request, such that none holds two at once."""
+    """A user id for each request, such that no user has two requests at once."""
     free_at: list[tuple[float, int]] = []
     users = []
     for began, ended in zip(start_s, end_s, strict=True):

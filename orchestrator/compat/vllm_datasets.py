@@ -1,4 +1,4 @@
-"""The dataset flags of vLLM's benchmark as `dataset.*`. As there, those of other datasets are ignored."""
+"""Translates vLLM's dataset flags to `dataset.*`. Like vLLM, it ignores other datasets' flags."""
 
 import ast
 import math

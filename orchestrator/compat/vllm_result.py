@@ -145,7 +145,7 @@ def _figures(metric: str, samples_s: Any, percents: list[float]) -> Json:
 
 
 def _peak_requests(records: pd.DataFrame) -> int:
-    """The most that touch any one second, which for short requests is far more than were ever open."""
+    """The most requests active within any one second, as in vLLM. It can exceed the concurrency."""
     if records.empty:
         return 0
     zero_ns = records["sent_ns"].min()

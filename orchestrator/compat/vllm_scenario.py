@@ -69,13 +69,13 @@ def translate(flags: Namespace) -> Settings:
     sections = {"target": _target(flags, name), "tokenizer": tokenizer, "dataset": dataset}
     sections |= {"load": _load(flags, name), "output": output}
     sections["telemetry"] = {"profile": flags.profile or None}
-    if "max_rows" in dataset:  # once through, however few they are
+    if "max_rows" in dataset:  # --no-oversample sends each row once
         sections["load"]["requests"] = None
     return _pruned({name: _pruned(keys) for name, keys in sections.items()} | {"seed": flags.seed})
 
 
 def in_their_words(message: str, flags: Namespace, overrides: list[str]) -> str:
-    """With each key that came from a flag replaced by that flag."""
+    """The message, with vLLM's flag in place of each scenario key that came from one."""
     name = name_of(flags).partition("-")[0].replace("_", "-")
     known = _FLAGS | {
         f"target.extra_body.{field}": f"--{field.replace('_', '-')}"
@@ -95,7 +95,9 @@ def in_their_words(message: str, flags: Namespace, overrides: list[str]) -> str:
 
 def _target(flags: Namespace, dataset: str) -> Settings:
     if flags.endpoint and not _USUAL_ROUTE.search(flags.endpoint):
-        raise InputError(f"we cannot honour --endpoint {flags.endpoint}: it is no API's route.")
+        raise InputError(
+            f"we cannot honour --endpoint {flags.endpoint}: it is not the route of an API that we know."
+        )
     if not isinstance(flags.extra_body, dict | None):
         raise InputError("--extra-body must be a JSON object.")
     api, host = APIS[flags.backend], f"[{flags.host}]" if ":" in flags.host else flags.host
@@ -168,7 +170,9 @@ def _ramp(flags: Namespace) -> list[Settings]:
         (end - start, float((1 / rates[start:end]).sum())) for start, end in pairwise(bounds)
     ]
     stages = [{"rate": requests / seconds, "duration": seconds} for requests, seconds in spans_s]
-    stages[-1]["duration"] += (10 + 6 * math.sqrt(count)) / stages[-1]["rate"]  # the count ends it
+    stages[-1]["duration"] += (10 + 6 * math.sqrt(count)) / stages[-1][
+        "rate"
+    ]  # slack, so that all are sent
     return stages
 
 

@@ -54,7 +54,7 @@ class Dataset:
 
     @property
     def shared_tokens(self) -> int | None:
-        """How much of a first prompt others also have, where the plan decides that."""
+        """The length of the prefix that first prompts share, if the plan sets it."""
         plain = self.source.generated and not (self.sessions.has_pauses or self.attachments.stocks)
         return self.source.prefix_tokens if plain and self.plain_text else None
 
@@ -112,7 +112,9 @@ def load_datasets(
         if corpus is not None:
             dataset.exact = is_exact(corpus, tokenizer())
             if tokenizer().exact and not dataset.exact:
-                notes.append(f"Prompt lengths are approximate: {tokenizer()} joins across spaces.")
+                notes.append(
+                    f"Prompt lengths are approximate: {tokenizer()} has tokens that span spaces."
+                )
         datasets.append(dataset)
     return datasets
 

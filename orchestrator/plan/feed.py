@@ -11,7 +11,7 @@ from workers.model.session import Session
 
 _AHEAD_S = 10
 _BLOCK_SESSIONS = 64  # a client decodes a block at a time, on its loop
-_SESSIONS_IN_REACH = 1 << 16  # a block for every client must lie within the frames that are cached
+_SESSIONS_IN_REACH = 1 << 16  # one block for each client must fit in the plan's cached frames
 _BLOCK_BYTES = 1 << 17
 _MOST_BYTES = 64 << 20
 _MOST_SESSIONS = 100_000
@@ -23,11 +23,11 @@ class Feed:
         self._plan = plan
         self._block_sessions = min(_BLOCK_SESSIONS, max(4, _SESSIONS_IN_REACH // clients))
         self._numbers = plan.numbers(client, clients)
-        # A closed loop's warm-up takes an unknown number of requests, so its client counts.
+        # A closed loop's warm-up takes an unknown number of requests, so the client enforces the count.
         open_ended = size is None or (plan.closed_loop and plan.load.warmup > 0)
         self._end_index = size.end_index if size and not open_ended else None
         self._slots = plan.peak / clients if plan.closed_loop else 0
-        self._unread: deque[tuple[int, int]] = deque()  # (sessions given up to it, bytes)
+        self._unread: deque[tuple[int, int]] = deque()  # by block: (sessions so far, bytes)
         self._given = self._unread_bytes = self._last_due_ns = 0
         self._ended = False
 
@@ -75,7 +75,7 @@ class Feed:
 def top_up(
     feeds: dict[Feed, int], elapsed_s: float, budget_s: float
 ) -> dict[Feed, list[bytes | None]]:
-    """More for several clients, given the sessions that each has begun.
+    """The next blocks for several clients. `feeds` has how many sessions each has begun.
 
     They take a block each in turn, so that they walk the plan together and lay it out only once.
     """

@@ -1,11 +1,11 @@
-"""The plan: session c as a function of the scenario and c, whatever the number of clients.
+"""The plan: each session depends only on the scenario and its number, not on the client count.
 
 It is laid out in frames of `BLOCK` sessions. A frame follows from the seed, its number and a
 few running totals, and only those totals are kept, so a plan of any length takes the same memory.
 
-Sessions are dealt to URLs in rounds, and each round starts at a random one. So all get equal
-shares, and none keeps meeting the same client or the same rows of a file. Where rows repeat or
-follow a pattern, as a file's may, the rounds over clients start at random too.
+Sessions go to the URLs round-robin, and each round starts at a random URL. So all URLs get equal
+shares, and none always gets the same client or the same rows. A file's rows may follow a pattern,
+so with a file each round over the clients starts at a random client too.
 """
 
 import math
@@ -52,7 +52,7 @@ class Frame:
     position: Ints
     first_index: Ints
     steps: Ints
-    skipped: Ints  # the steps before those, of a session that is joined part-way
+    skipped: Ints  # how many first steps are left out, if the session starts part-way
 
 
 class Plan:
@@ -92,7 +92,8 @@ class Plan:
             limit = f"the limit of {MOST_REQUESTS:,} requests"
             raise InputError(f"the plan is past {limit}; lower load.rate or load.duration.")
 
-        # A steady number of sessions would otherwise all be at their first, shortest step together.
+        # A closed loop starts its first sessions part-way. Otherwise all would be at their first,
+        # shortest step at the same time.
         endless = self.duration_s is not None and self.requests is None
         steady = endless or all(dataset.sessions.rows is None for dataset in datasets)
         self._joined = (
@@ -148,8 +149,8 @@ class Plan:
     def numbers(self, client: int, clients: int) -> Iterator[int]:
         """The sessions of one client: one of every N.
 
-        Where the slots do not divide evenly, they go by slot instead, so that a client with more
-        slots gets more of the work, and the load stays whole to the end.
+        If the slots do not divide evenly among the clients, sessions are dealt by slot. A client
+        with more slots then gets more sessions, and the concurrency holds until the end.
         """
         width = self._round_size(clients)
         for round_ in count():
@@ -167,7 +168,7 @@ class Plan:
         return numbers % width % clients
 
     def due_by(self, elapsed_s: float, block: int) -> tuple[int, int]:
-        """How many sessions of an open loop have fallen due, and the block to go on from."""
+        """How many sessions of an open loop are due by then, and the `block` for the next call."""
         while (due := int(np.searchsorted(self.frame(block).due_ns, elapsed_s * 1e9))) == BLOCK:
             block += 1
         return block * BLOCK + due, block
@@ -233,7 +234,7 @@ class Plan:
             times_s = self.trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
             due_s = np.pad(times_s, (0, BLOCK - len(times_s)), constant_values=np.inf)
         elif not self.closed_loop:
-            # The rate counts requests, so sessions start that many times less often.
+            # The rate counts requests, so the gaps between sessions are `mean_steps` times as long.
             gaps = schedule.unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
             ends = before.arrival + gaps.cumsum() * self.mean_steps
             due_s = schedule.due_s(self.stages, np.concatenate([[before.arrival], ends[:-1]]))

@@ -1,7 +1,7 @@
 """The load over time, and when each arrival is due under it.
 
 Arrivals are drawn at a rate of 1 and then stretched: arrival u is due when the integral of the rate
-reaches u. One seed so gives the same pattern at every rate, and for steps and ramps alike.
+reaches u. So one seed gives the same pattern at every rate, and for steps and ramps alike.
 """
 
 import math
@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 
 
 def stages_of(load: Load, level: float) -> list[Stage]:
-    """The run as straight spans of load, the warm-up first. `level` serves without `load.stages`."""
+    """The load as linear segments, the warm-up first. Without `load.stages`, it is `level`."""
     if not load.stages:
         return [Stage(0, math.inf, level, level)]
     spans, at_s, before = [], load.warmup, 0.0

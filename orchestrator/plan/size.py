@@ -1,4 +1,4 @@
-"""How much a plan holds, for whom and for how long: worked out ahead, in constant memory."""
+"""Counts a plan's requests, by client and by stage, before the run and in constant memory."""
 
 import math
 from collections import Counter
@@ -66,8 +66,8 @@ def size_of(plan: Plan, clients: int) -> Size | None:
 
 
 def offered_per_s(plan: Plan, size: Size | None) -> float | None:
-    """The rate that an open loop really plans, which chance makes differ from `load.rate`."""
-    if size is None or plan.closed_loop or plan.has_pauses:  # whose later steps set their own pace
+    """An open loop's planned rate. Random arrivals make it differ from `load.rate`."""
+    if size is None or plan.closed_loop or plan.has_pauses:  # sessions pace themselves
         return None
     requests = sum(size.requests_by_client)
     if plan.duration_s is not None and is_timed(plan, size):
@@ -110,5 +110,5 @@ def describe(plan: Plan, size: Size | None) -> str:
 
 
 def knows_its_rows(plan: Plan, size: Size | None) -> bool:
-    """A closed loop's warm-up or clock makes it take a number that only the run can tell."""
+    """Whether the rows used are known in advance. They are not if a closed loop is timed."""
     return size is not None and not (plan.closed_loop and (plan.load.warmup or plan.stop_s))

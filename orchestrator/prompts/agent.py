@@ -19,7 +19,7 @@ from workers.model.corpus import Passage
 from workers.model.session import Role, Step
 
 _AGENTS = 64  # the most in one session
-_PAUSE_SPREAD = 1.13  # of its logarithm: the standard deviation is 1.6 times the mean
+_PAUSE_SPREAD = 1.13  # the lognormal's sigma, for a standard deviation of 1.6 times the mean
 _SUBAGENT_PREFIX, _SUMMARY = 0.58, 0.15  # shares of the main agent's prefix, and of a full context
 
 
@@ -84,7 +84,7 @@ class Agents(Generated):
             _Agent(self, steps, own, position, small, known or n > 0) for n in range(len(helpers))
         ]
         ends = [after] * len(helpers)
-        for turn in range(max(helpers, default=0)):  # side by side, as they run
+        for turn in range(max(helpers, default=0)):  # interleaved, since they run in parallel
             for n in [n for n, count in enumerate(helpers) if turn < count]:
                 ends[n] = (children[n].add(ends[n]),)
         after += tuple(end for (end,) in ends)
@@ -93,7 +93,7 @@ class Agents(Generated):
         return steps
 
     def drawn(self, own: int, position: int, place: int, used: int | None) -> tuple[Step, int]:
-        """A step that fits after `used` tokens of history if it can, and the tokens that it adds."""
+        """Draw a step, and count the tokens that it adds. `used` is None for an agent's first."""
         serial, half = position * 61 + place, self.room // 2 - 2 * MESSAGE_TOKENS
         step = self._step(own, serial, min(self._input(serial), half))
         step.output_tokens = min(step.output_tokens or 1, half // 2)
@@ -114,10 +114,10 @@ class _Agent:
         self._maker, self._steps, self._own, self._position = maker, steps, own, position
         self._prefix, self._known = prefix, known
         self._last: int | None = None
-        self._used: int | None = None  # of the context, after the prefix
+        self._used: int | None = None  # tokens of context, not counting the prefix
 
     def add(self, after: tuple[int, ...]) -> int:
-        """Returns the new step's place."""
+        """Append this agent's next step, and return its position."""
         place, room = len(self._steps), self._maker.room
         step, adds = self._maker.drawn(self._own, self._position, place, self._used)
         step.after = after

@@ -24,7 +24,7 @@ def _packaged(name: str) -> str:
 
 
 def single_token_words(tokenizer: Tokenizer) -> list[str]:
-    """Words that are one token both after a space and at the start, where templates trim one."""
+    """Words that are one token with or without a leading space, which chat templates may trim."""
     common = _packaged("words.txt").split()
     if not tokenizer.exact:
         return common

@@ -1,4 +1,4 @@
-"""Seeded random values that can be had by position, in any order and in constant memory."""
+"""Seeded random values that are looked up by position, in any order and in constant memory."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ V = TypeVar("V")
 
 
 class Recent(dict[K, V]):
-    """A function's latest results. Unlike `functools.lru_cache`, it can be sent to another node."""
+    """A cache of a function's latest results. Unlike `functools.lru_cache`, it can be pickled."""
 
     def __init__(self, make: Callable[[K], V], most: int) -> None:
         self._make, self._most = make, most

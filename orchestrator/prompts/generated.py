@@ -1,4 +1,4 @@
-"""The `random` and `sonnet` datasets: every session follows from its position."""
+"""The `random` and `sonnet` datasets: each session is computed from its position."""
 
 from hashlib import blake2b
 
@@ -14,7 +14,7 @@ from workers.model.session import Part, Role, Step, chained
 DEFAULT_OUTPUT_TOKENS = 128
 _QUERY_TOKENS = 32
 TEMPLATE_TOKENS, MESSAGE_TOKENS = 48, 8  # what a chat template adds: once, and for each message
-# The families of generated passages. Other families are made from these.
+# A family is a namespace of passages: here, each request's own text and the shared prefixes.
 OWN, PREFIX = range(2)
 
 

@@ -1,4 +1,4 @@
-"""Parts of a session's graph: some of its steps, and the session as it stands part-way through."""
+"""Cuts a session's graph: to some of its steps, or to what is left of it part-way through."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _USUAL_ANSWER_TOKENS = 128
 
 
 def only(steps: list[Step], kept: Sequence[int]) -> list[Step]:
-    """Those steps, with their links renumbered, and any to the others dropped."""
+    """The `kept` steps, with their links renumbered. Links to other steps are dropped."""
     places = {old: new for new, old in enumerate(kept)}
     for step in (found := [steps[place] for place in kept]):
         step.after = tuple(places[each] for each in step.after if each in places)
@@ -18,8 +18,11 @@ def only(steps: list[Step], kept: Sequence[int]) -> list[Step]:
     return found
 
 
-def resumed(steps: list[Step], skipped: int, number: int, luck: float) -> list[Step]:
-    """As if the first steps had been sent, and the rest were some way into their pauses."""
+def resumed(steps: list[Step], skipped: int, number: int, pause_share: float) -> list[Step]:
+    """The steps after the first `skipped`, whose prompts and stand-in answers become history.
+
+    The steps that are due next keep only `pause_share` of their pause.
+    """
     opening = steps[0]
     common = (opening.shared or 0) * (opening.input_tokens or 0)
     for step in steps[skipped:]:
@@ -36,7 +39,7 @@ def resumed(steps: list[Step], skipped: int, number: int, luck: float) -> list[S
                 step.input_tokens += before.input_tokens + answer
         if all(each < skipped for each in step.after):  # the server has seen none of this session
             step.shared = min(1, common / step.input_tokens) if step.input_tokens else 0
-            step.pause_s, step.from_start = step.pause_s * luck, False
+            step.pause_s, step.from_start = step.pause_s * pause_share, False
     return only(steps, range(skipped, len(steps)))
 
 

@@ -1,4 +1,4 @@
-"""The stocks from which fresh images and sounds are made."""
+"""Encodes the tiles from which clients assemble unique images and sounds."""
 
 import io
 import math
@@ -17,7 +17,7 @@ from workers.model.media import LEAST_TILES, TILES, Medium, Stock
 
 _SIDE, _SECONDS = 1024, 10.0  # by default
 _CELL = 16  # pixels a side, of the blocks in which a JPEG is coded
-_RECENT = 64  # a repeat is of one of the last so many, which a server's cache may still hold
+_RECENT = 64  # a repeat copies one of this many latest items, which the server may still cache
 
 
 class Repeats:
@@ -75,7 +75,7 @@ def _image_stock(width: int, height: int) -> Stock:
     )
     tiles = re.split(rb"\xff[\xd0-\xd7]", _jpeg(sheet, per_tile)[1])
     head = _jpeg(Image.new("RGB", (width, height)), per_tile)[0]
-    # Base64 joins in threes, and a marker may have any number of 0xFF before it.
+    # Base64 pieces can be joined only at multiples of 3 bytes. JPEG allows 0xFF padding before a marker.
     head = head[:2] + b"\xff" * (-len(head) % 3) + head[2:]
     return Stock(
         "image",
@@ -88,7 +88,7 @@ def _image_stock(width: int, height: int) -> Stock:
 
 
 def _jpeg(image: Image.Image, per_tile: int) -> tuple[bytes, bytes]:
-    """Its headers, and its coded pixels."""
+    """Encode an image, and return the JPEG's headers and its scan data."""
     file = io.BytesIO()
     image.save(file, "JPEG", quality=85, subsampling="4:2:0", restart_marker_blocks=per_tile)
     data, at, marker = file.getvalue(), 2, 0
@@ -104,7 +104,7 @@ def _sound_stock(seconds: float, raw: bool) -> Stock:
     waves = (8000 * np.sin(phases) * np.hanning(each) + rng.normal(0, 100, phases.shape)).astype(
         "<i2"
     )
-    count, rest = divmod(samples - 2, each)  # the header takes two, to end on a three
+    count, rest = divmod(samples - 2, each)  # two samples pad the header to 48 bytes, for base64
     encode: Any = bytes if raw else b64encode
     head, tiles = encode(wav_head(samples) + bytes(4)), [encode(wave.tobytes()) for wave in waves]
     return Stock("audio", head, tiles, count, [b""], encode(bytes(2 * rest)), base64=not raw)

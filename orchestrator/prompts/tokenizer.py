@@ -51,7 +51,7 @@ def load_tokenizer(
     server: Callable[[], Tokenizer | None],
     warnings: list[str],
 ) -> Tokenizer:
-    """The tokenizer asked for; for `auto`, the best that is at hand. `name` is the model's."""
+    """The tokenizer asked for; for `auto`, the best one available. `name` is the model's."""
     name = keys.name or name
     if keys.mode == "none":
         return NONE
@@ -64,7 +64,7 @@ def load_tokenizer(
             raise InputError(f"tokenizer.mode={keys.mode} needs tokenizer.name.")
         return _named(name, keys, download=True)
 
-    # The model's name is no reason to go to a hub while the server can count for us.
+    # Prefer a local tokenizer, then the server's /tokenize, and only then a download.
     if name and (keys.name or _at_hand(name)):
         try:
             return _named(name, keys, download=bool(keys.name))

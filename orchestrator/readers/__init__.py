@@ -1,1 +1,1 @@
-"""From a user's files to sessions."""
+"""Reads a user's dataset files, and turns their rows into sessions."""

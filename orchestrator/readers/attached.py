@@ -26,7 +26,7 @@ _BASE64 = re.compile(r"[A-Za-z0-9+/\s]{64,}={0,2}\s*")
 
 
 def attach(step: Step, cells: Mapping[Any, Any], folder: str, *, raw: bool) -> None:
-    """`cells` are by kind. They go into the question, in place of any marks that stand for them."""
+    """Add the "image" and "audio" cells to the last message, and remove placeholders for them."""
     added = [p for kind, cell in cells.items() for p in parts_of(kind, cell, folder, raw=raw)]
     if added:
         *earlier, last = [*step.messages()] or [{"role": "user"}]
@@ -44,7 +44,7 @@ def _unmarked(part: Json) -> Json:
 
 
 def _loaded(part: Json, folder: str) -> list[Json]:
-    """With what it names by a path read in."""
+    """The part, with its file's content in place of any local path."""
     kind = part.get("type")
     if kind in _KINDS and "source" not in part:
         return parts_of(kind, part.get(kind) or part, folder)

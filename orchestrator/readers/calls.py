@@ -12,7 +12,7 @@ Span = tuple[float, float | None]  # a recorded call's start, and its end if tha
 
 
 def wait_for(step: Step, start_s: float, earlier: dict[int, Span]) -> None:
-    """Make it wait for some steps, and then for as long as it did in the recording."""
+    """Make `step` wait for the `earlier` steps, and then pause as long as in the recording."""
     step.after = tuple(sorted(earlier))
     since_s, step.from_start = max((s if e is None else e, e is None) for s, e in earlier.values())
     step.pause_s = max(0, start_s - since_s)
@@ -43,7 +43,7 @@ def _link_in_turn(calls: list[RecordedCall]) -> None:
 
 
 def _link_by_time(calls: list[RecordedCall]) -> None:
-    """A call waits for all that had ended when it began, and names those that imply the rest."""
+    """Each call waits for those that had ended when it began. Implied links are left out."""
     spans = [(call.start_s or 0, max(call.end_s or 0, call.start_s or 0)) for call in calls]
     for place, (call, (start_s, _)) in enumerate(zip(calls, spans, strict=True)):
         ended = {at: span for at, span in enumerate(spans[:place]) if span[1] <= start_s}
@@ -56,7 +56,7 @@ def _link_by_time(calls: list[RecordedCall]) -> None:
 
 
 def _write_contexts(calls: list[RecordedCall]) -> None:
-    """Give each call a prompt of its length that starts with as much earlier context as it had."""
+    """Generate each call's prompt, so that it repeats as much earlier context as was recorded."""
     own, context = family("context", calls[0].session), list[Passage]()
     totals = [(call.step.input_tokens or 0) + (call.step.output_tokens or 0) for call in calls]
     live = [call.prefix_tokens for call in calls] == [0, *totals[:-1]] and calls[

@@ -22,7 +22,7 @@ def is_blank(value: Any) -> bool:
 
 
 def from_json(value: Any) -> Any:
-    """A list that a table's cell holds as JSON."""
+    """The value that a cell holds as JSON, or the cell itself if it is not JSON."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
@@ -52,7 +52,7 @@ def token_count(field: str, value: Any) -> int | None:
 
 
 def number(value: Any, unit: float = 1, *, strict: bool = True) -> float | None:
-    """A decimal comma is read as a point, unless it could part thousands."""
+    """A comma is read as a decimal point. One that may separate thousands (1,500) is refused."""
     if value is None:
         return None
     text = str(value).strip()

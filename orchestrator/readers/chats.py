@@ -1,4 +1,4 @@
-"""Messages and tools, however a file spells them, in the chat API's shape and as steps."""
+"""Converts a file's messages and tools to the chat API's shape, and conversations to steps."""
 
 import json
 import re
@@ -35,7 +35,7 @@ def is_message(value: Any) -> bool:
 
 
 def transcript(text: str) -> list[Json] | None:
-    """The messages of a chat that is written out as one text, answers and all."""
+    """Split a text like "Human: ... Assistant: ..." into messages. None if it is no such chat."""
     before, *parts = _SPEAKER.split(text.removeprefix("<s>"))
     names = [next(filter(None, parts[at : at + 3])).lower() for at in range(0, len(parts), 4)]
     roles = [_ROLES.get(name, "user" if name.startswith("inst") else "assistant") for name in names]
@@ -135,7 +135,7 @@ def _message(given: Json, keep_blocks: bool) -> Iterator[Json]:
 def _part(part: Any) -> Json:
     if not isinstance(part, dict):
         return {"type": "text", "text": _text(part)}
-    part = {name: value for name, value in part.items() if value is not None}  # as Parquet has
+    part = {name: value for name, value in part.items() if value is not None}  # Parquet adds nulls
     kind, source = part.get("type"), part.get("source")
     if kind in (None, "input_text", "output_text") or (kind == "text" and "text" not in part):
         if not isinstance(text := part.get("text", part.get("content")), str):
@@ -183,7 +183,7 @@ def tools_of(given: Any, *, keep_blocks: bool) -> list[Json]:
 def _tool(bare: Json) -> Json:
     function = {name: bare[name] for name in ("name", "description", "strict") if name in bare}
     schema = from_json(bare.get("parameters") or bare.get("input_schema") or {})
-    if isinstance(schema, dict) and not isinstance(schema.get("type"), str):  # only the properties
+    if isinstance(schema, dict) and not isinstance(schema.get("type"), str):  # bare properties
         schema = {"type": "object", "properties": schema}
     elif isinstance(schema, dict) and schema["type"] == "dict":
         schema = schema | {"type": "object"}
@@ -208,7 +208,7 @@ def uses_tools(messages: list[Json]) -> bool:
 
 
 def one_request(messages: list[Json]) -> Entry:
-    """It ends at the last question, and any answer to that gives the length."""
+    """One request with the messages up to the last question. A closing answer gives its length."""
     end = len(messages)
     while end and messages[end - 1]["role"] == "assistant":
         end -= 1
@@ -218,7 +218,10 @@ def one_request(messages: list[Json]) -> Entry:
 
 
 def conversation(messages: list[Json], *, each_question: bool) -> Entry:
-    """A step for each recorded answer. With tools the history keeps those, for their calls."""
+    """A step for each recorded answer.
+
+    With tools, the history keeps the recorded answers, since the results refer to their calls.
+    """
     entry, waiting, recorded = Entry([]), list[Part](), uses_tools(messages)
     for message, following in zip(messages, [*messages[1:], None], strict=False):
         answers = message["role"] == "assistant"

@@ -16,12 +16,12 @@ from workers.model.session import Part, Step
 
 class Fitting:
     def __init__(self, limit: int | None, policy: str, count: Callable[[str], int]) -> None:
-        self.longest = 0  # the most tokens that any request could come to
+        self.longest = 0  # an upper bound on any request's tokens, with its answer
         self._limit, self._policy, self._count = limit, policy, count
         self._changed = Counter[str]()
 
     def fitted(self, entry: Entry, usual_output: int) -> Entry | None:
-        """Without each step that does not fit, and all that wait for it."""
+        """The entry after `dataset.too_long` is applied. Steps that wait for a dropped one go too."""
         sizes = self._sizes(entry, usual_output, lambda text: len(text.encode(errors="replace")))
         self.longest = max(self.longest, *sizes)
         if self._limit is None or max(sizes) <= self._limit:
@@ -46,7 +46,7 @@ class Fitting:
         fates = {
             "left out": f"left out, with any that follow. {key}.too_long=truncate cuts them instead",
             "cut": "cut at the end, to fit",
-            "sent": "sent all the same",
+            "sent": "sent anyway",
         }
         return [
             f"The model's context of {self._limit:,} tokens is too short for "
@@ -67,7 +67,7 @@ class Fitting:
 
 
 def _truncate(step: Step, excess: int, count: Callable[[str], int]) -> bool:
-    """Shorten a generated or plain prompt that stands alone."""
+    """Shorten a generated or plain prompt that has no history. Returns whether that worked."""
     if step.continues is not None:
         return False
     if len(step.parts) == 1 and isinstance(text := step.parts[0], str):

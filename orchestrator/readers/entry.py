@@ -1,4 +1,4 @@
-"""What every form of row is read into: a session, or one call that is part of one."""
+"""What a row becomes: a whole session (`Entry`), or one request of a session (`RecordedCall`)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,9 +12,9 @@ from workers.model.session import Step
 @dataclass
 class Entry:
     steps: list[Step]
-    replies: list[str | None] = field(default_factory=list)  # recorded; they give output lengths
+    replies: list[str | None] = field(default_factory=list)  # each step's recorded answer
     timestamp_s: float | None = None
-    recorded_session: bool = False  # and not just a chat's text
+    recorded_session: bool = False  # an agent's session or a trace's, as opposed to a plain chat
 
     def __post_init__(self) -> None:
         self.replies = self.replies or [None] * len(self.steps)
@@ -25,17 +25,20 @@ class RecordedCall(Struct):
 
     session: str
     step: Step
-    # How its prompt stands to the call before. "alone": it is whole. "live": it follows the history
-    # and the server's answer. "prefix": its first `prefix_tokens` are earlier context. "grown": only
-    # its length is known. "beside": it is whole, and may overlap with others in time.
+    # How the prompt relates to the previous call:
+    #   alone   It is complete, and needs no history.
+    #   live    It is appended to the history and the server's answer.
+    #   prefix  Its first `prefix_tokens` repeat earlier context.
+    #   grown   Only its length is known. If that grew, it starts with the previous prompt.
+    #   beside  It is complete, and the call may overlap with others in time.
     history: Literal["alone", "live", "prefix", "grown", "beside"]
     start_s: float | None = None
     end_s: float | None = None
-    pause_s: float | None = None  # before it
-    rest_s: float | None = None  # after it
+    pause_s: float | None = None  # before the call
+    rest_s: float | None = None  # after the call
     order: float | None = None
     prefix_tokens: int = 0
     reply: str | None = None
 
 
-Found = Iterable[Entry | RecordedCall | None]  # None is a row that stands for no request
+Found = Iterable[Entry | RecordedCall | None]  # None stands for a row with no request in it

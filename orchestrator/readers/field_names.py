@@ -1,4 +1,4 @@
-"""What a row's columns may be called, and which of them holds what."""
+"""Finds the column that holds each field, such as the prompt, by the names that datasets use."""
 
 import re
 from functools import lru_cache
@@ -94,7 +94,7 @@ class FieldNames:
         self._find = lru_cache(256)(self._columns_among)
 
     def flattened(self, row: Json) -> Json:
-        """With the nested values that a dotted name asks for, like data.question or turns.0."""
+        """The row, plus a column for each dotted name in `dataset.fields`, like data.question."""
         for name in self._given.values():
             if "." in name and name not in row:
                 row = row | {name: _at(row, name.split("."))}
@@ -102,7 +102,7 @@ class FieldNames:
         return row | {"hash_ids": row.get(ids)} if ids else row
 
     def among(self, cells: Json) -> dict[str, str]:
-        """The column of each field that has one."""
+        """Maps each field to its column, for the fields that this row has."""
         return self._find(tuple(cells))
 
     def _columns_among(self, columns: tuple[str, ...]) -> dict[str, str]:
@@ -118,7 +118,7 @@ class FieldNames:
         return bool(has & {"prompt", "messages", "audio"}) or lengths
 
     def missing(self, row: Json) -> tuple[str, str] | None:
-        """A field that the user named, and its name, if the row has no such column."""
+        """The first (field, column) of `dataset.fields` whose column the row lacks."""
         has = {plain(name) for name, value in row.items() if value is not None or "." not in name}
         return next(((f, name) for f, name in self._given.items() if plain(name) not in has), None)
 
@@ -133,7 +133,7 @@ def _at(value: Any, path: list[str]) -> Any:
 
 
 def likely_prompts(row: Json, prefix: str = "") -> list[str]:
-    """The names of the texts that could be its prompt, the longest first. None is an answer."""
+    """The columns whose text could be the prompt, longest first. Answers are left out."""
     found: dict[str, int] = {}
     for name, value in row.items():
         if is_answer(name):

@@ -45,7 +45,7 @@ class Form:
     def __init__(
         self, source: Source, key: str, dialect: Dialect, sample: list[Any], folder: str
     ) -> None:
-        """`sample` is the first rows, and `folder` is where the media that they name are."""
+        """`sample` is the file's first rows. Paths of images and sounds are relative to `folder`."""
         self._source, self._key, self._dialect, self._folder = source, key, dialect, folder
         self._columns, self._blocks = FieldNames(source.fields), "blocks" in dialect.takes
         rows = [self._columns.flattened(row) for row in sample if isinstance(row, dict)]
@@ -54,10 +54,10 @@ class Form:
         self._guessed: str | None = None  # the column that we took as the prompt
         self._weka, self._dag = weka.Weka(source, key), dag.Dag(keep_blocks=self._blocks)
         self._spans = otel.Spans(key, keep_blocks=self._blocks)
-        self._forms: dict[str, None] = {}  # those met, in words
+        self._forms: dict[str, None] = {}  # descriptions of the forms seen so far
         self._unused: dict[str, None] = {}
         self._named_fields_seen = False
-        self.single_prompt = False  # what the last row was
+        self.single_prompt = False  # whether the last row was a single prompt
 
     @property
     def described(self) -> str:
@@ -104,7 +104,7 @@ class Form:
         values = {field: cells[column] for field, column in found.items()}
         of_a_run = "duens" in cells  # a record of an earlier run
         if of_a_run and (cells.get("status") != "ok" or "chunkchoice" in cells):
-            values["output_tokens"] = cells.get("plannedoutputtokens")  # it failed, or had several
+            values["output_tokens"] = cells.get("plannedoutputtokens")  # failed, or n > 1
         inputs = token_count("input_tokens", values.get("input_tokens"))
         outputs = self._output_tokens(row, body, values.get("output_tokens"))
 
@@ -143,7 +143,7 @@ class Form:
     def _placed(
         self, entry: Entry, row: Json, cells: Json, found: dict[str, str]
     ) -> Entry | RecordedCall:
-        """In time, and in its session."""
+        """Give the entry its timestamp. If the row names a session, return it as a call of that."""
         joins = "session" in found and len(entry.steps) == 1
         if self._source.kind == "trace" or (joins and "timestamp" in found):
             entry.timestamp_s = self._trace.time_s(cells.get(found.get("timestamp", "")))
@@ -173,7 +173,7 @@ class Form:
                 self._unused[_name(row, column)] = None
 
     def _output_tokens(self, row: Json, body: Json, cell: Any) -> int | None:
-        """The length that the row gives or logged. A cap is none."""
+        """The output length that the row gives, or that its usage records. A cap is no length."""
         tokens = token_count("output_tokens", cell)
         if cap_in(body):
             self._forms["with caps on the answers"] = None
@@ -185,7 +185,7 @@ class Form:
 
     def _tools(self, column: str, given: Any) -> list[Json]:
         if column == "function" and not isinstance(from_json(given), dict | list):
-            return []  # a function's code, or its name
+            return []  # the column holds source code or a name, and no tool
         return chats.tools_of(given, keep_blocks=self._blocks)
 
     def _text(self, cells: Json, found: dict[str, str], values: Json) -> Entry | None:
@@ -195,7 +195,7 @@ class Form:
             return Entry([Step([])]) if "audio" in values or self._source.audio.seconds else None
         if "documents" in self._dialect.takes and prompt is not None:
             return self._ranking(values)
-        if prompt is None and isinstance(cells.get("content"), list):  # one message's parts
+        if prompt is None and isinstance(cells.get("content"), list):  # the row is one message
             return self._chat([{"role": "user", "content": cells["content"]}], system)
         if (given := list_in(values.get("messages"))) is not None:
             return self._chat(given, system)
@@ -217,7 +217,7 @@ class Form:
         return self._prompt(self._whole_prompt(cells, found, values), system, cells, found)
 
     def _whole_prompt(self, cells: Json, found: dict[str, str], values: Json) -> str:
-        """A question follows its context and comes before its options. An instruction comes first."""
+        """Join the row's texts: context, question, options. An instruction precedes its context."""
         column, prompt = found["prompt"], values["prompt"]
         prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
         if not isinstance(prompt, str):
@@ -279,7 +279,7 @@ class Form:
         return Entry([Step([{"role": "user", "content": text} for text in texts])])
 
     def _guess(self, row: Json) -> Entry | RecordedCall | None:
-        """A row with no column that we know: one level down there may be some, or only one text."""
+        """Read a row with no known column: look in a nested object, or take its only text."""
         if self._dialect.uploads:
             raise BadRow(
                 f"no sound. Found the fields {_listed(row)}; name one with {self._key}.fields.audio=FIELD."

@@ -206,7 +206,7 @@ def _from_card(repository: _Repository) -> Json:
 
 
 def _from_names(files: list[str]) -> Json:
-    """As in main/test-00000-of-00001.parquet, data/train.jsonl or clean/test/0000.parquet."""
+    """Files by subset and split, from paths like main/test-00000-of-00001.parquet."""
     subsets: Json = {}
     for name in files:
         *folders, file = name.split("/")

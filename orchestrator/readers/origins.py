@@ -56,7 +56,7 @@ def _is_folder(folder: Folder) -> bool:
 
 
 def _files(path: str) -> dict[str, str]:
-    """By their names, where there may be several."""
+    """The location of each data file, by its name in the folder. A single file's name is ""."""
     if not _is_folder(folder := Folder.at(path)):
         return {"": path}
     if folder.has(REQUESTS) or folder.has(MANIFEST):

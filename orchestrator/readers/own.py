@@ -20,7 +20,7 @@ from orchestrator.readers.entry import Entry
 from orchestrator.readers.rows import BadRow, FileRow
 from workers.model import session as model
 
-MOST_ROWS = 100_000  # of a function that may never end
+MOST_ROWS = 100_000  # taken from a generator, which may be endless
 _lent: dict[str, list[Any]] = {}
 
 
@@ -33,7 +33,7 @@ class Step:
     _: KW_ONLY
     pause: float = 0  # seconds before it
     after: Sequence[int] | None = None  # the earlier steps that it waits for, by position
-    history: bool = True  # it continues the first of those
+    history: bool = True  # whether it continues the chat of the first step in `after`
     body: dict[str, Any] | None = None  # further request fields, such as tools
 
 
@@ -68,7 +68,10 @@ def entry_of(session: Session, *, keep_blocks: bool) -> Entry | None:
 
 @contextmanager
 def lent(prompts: Any) -> Iterator[str]:
-    """A `dataset.source` for rows that a program holds. The same rows get the same name."""
+    """Register rows that are in memory, and yield their name for `dataset.source`.
+
+    The name is a hash of the rows, so it is the same in every run.
+    """
     if isinstance(prompts, str | bytes | dict) or not hasattr(prompts, "__iter__"):
         raise InputError(
             "prompts must be a list of texts or rows, or a DataFrame; for a file, set dataset.path."
@@ -120,7 +123,10 @@ def own_rows(name: str, most: int | None, notes: list[str]) -> Iterator[FileRow]
 
 @contextmanager
 def _running(name: str, module: str) -> Iterator[None]:
-    """The working folder is searched last, so that nothing in it hides a library of ours."""
+    """Make the user's module importable, and turn its errors into ours.
+
+    Its folder is searched last, so that nothing in it hides a library that we use.
+    """
     sys.path.append(
         folder := os.path.abspath(Path(module).parent if module.endswith(".py") else "")
     )

@@ -35,7 +35,7 @@ _decode_call = msgspec.msgpack.Decoder(RecordedCall).decode
 
 
 class Reading:
-    """Its attributes are complete once `entries` has ended."""
+    """Reads one dataset. `notes`, `rows` and the rest are final once `entries` is exhausted."""
 
     def __init__(
         self, scenario: Scenario, name: str, tokenizer: Callable[[], Tokenizer], context: int | None
@@ -83,7 +83,7 @@ class Reading:
     def _sessions(self, form: Form, rows: Iterator[FileRow]) -> Iterator[tuple[str, Entry]]:
         """Calls wait in a temporary file, since their session's other rows may be anywhere."""
         spans: dict[str, list[tuple[int, int]]] = {}
-        chat: Entry | None = None  # `turns` makes one of consecutive rows that are single prompts
+        chat: Entry | None = None  # consecutive single prompts, being joined for `dataset.turns`
         with tempfile.TemporaryFile() as waiting:
             for place, found in self._found(form, rows):
                 if found is None:
@@ -143,14 +143,14 @@ class Reading:
         except (UnicodeError, OverflowError, RecursionError):
             problem = "it holds a value that JSON cannot carry."
         except (TypeError, AttributeError, LookupError, ValueError) as error:
-            problem = f"a value in it is of a kind that we do not expect there ({error})."
+            problem = f"one of its values has an unexpected type ({error})."
         raise InputError(f"{shown_name(self.source)}, {place}: {problem}") from None
 
     def _count(self, text: str) -> int:
         return self._tokenizer().count(text) if text else 0
 
     def _inspect(self, entry: Entry) -> None:
-        """Refuse what the API cannot be sent, and note what the prompts share."""
+        """Refuse a request that the API cannot carry, and record the prefixes that prompts share."""
         earlier: list[list[str]] = []
         for step in entry.steps:
             if step.generated or (step.body is None and all(type(p) is str for p in step.parts)):
@@ -192,7 +192,7 @@ class Reading:
 
 
 def _sample(rows: Iterator[FileRow]) -> list[FileRow]:
-    """The first rows, unless they are whole sessions or hold media, which may be megabytes each."""
+    """The first rows. It stops at a row with a whole session or media, which may take megabytes."""
     sample, large = (
         list[FileRow](),
         {"requests", "spans", "resourceSpans", "image", "images", "audio"},
@@ -215,7 +215,7 @@ def _with_turn(chat: Entry, more: Entry) -> Entry:
 
 
 def _shared(messages: list[str], earlier: list[list[str]]) -> float:
-    """The share of a prompt, by its characters, in the opening messages that a recent one had."""
+    """The share of a prompt's characters in leading messages that a recent prompt also had."""
     each = (
         takewhile(lambda pair: pair[0] == pair[1], zip(messages, e, strict=False)) for e in earlier
     )

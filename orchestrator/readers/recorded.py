@@ -1,6 +1,6 @@
 """Datasets that are read: prompts, conversations, traces and recorded sessions.
 
-The file is read once before any load, so that a bad row stops nothing half-way. Its rows go to a
+The file is read once before any load, so that a bad row cannot stop a run. Its rows go to a
 temporary file in one form, from which any row can be fetched; memory holds only their offsets.
 """
 
@@ -35,7 +35,7 @@ _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
 class _Spool:
-    """A temporary file. Another node gets it as an array, which Ray's object store does not copy."""
+    """A temporary file. It is pickled as an array, which Ray shares without a copy."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as we do)
@@ -134,7 +134,7 @@ class Recorded:
         return np.asarray(self._step_counts[positions % self.rows], np.int64)
 
     def session(self, position: int, salt: str | None) -> list[Step]:
-        """The steps at a position of the endlessly repeated file. A salt busts the cache."""
+        """The session at a position, with the file repeated for ever. A salt goes before its prompt."""
         entry, repeat = self._entry(position), position // self.rows
         for number, (step, reply) in enumerate(zip(entry.steps, entry.replies, strict=True)):
             if self._output:
@@ -161,8 +161,8 @@ class Recorded:
 
     def _bust(self, step: Step, salt: str | None, repeat: int) -> None:
         if self.has_pauses and repeat and self._source.cache_bust is not False:
-            _insert(step, 0, 0, f"({repeat}) ")  # a session that is used again is a new one
-        elif salt and repeat:  # after what all rows share, so that only the row's own text is new
+            _insert(step, 0, 0, f"({repeat}) ")  # so that a reused session misses the cache
+        elif salt and repeat:  # the mark follows the shared prefix, which may stay cached
             shared = len(self._common_start)
             _insert(step, -1, shared if shared >= _SHORTEST_PREFIX_CHARS else 0, f"({repeat}) ")
         if salt:

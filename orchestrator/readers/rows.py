@@ -29,7 +29,7 @@ _TOO_LONG = (
     f"this row is past the limit of {_MOST_ROW_CHARS:,} characters. Save the file as JSON Lines, "
     "with one prompt a line."
 )
-_LONGEST_WORD = 12  # of JSON, like a pair of \u escapes: an error this near the end may be a cut
+_LONGEST_WORD = 12  # a JSON error this near the buffer's end may only mean that more must be read
 _TITLE_ROWS = 20
 _NO_DELIMITER = "\x1f"
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -105,7 +105,7 @@ def _unfenced(pieces: Iterator[str]) -> Iterator[str]:
     for piece in pieces:
         fence = len(piece) < 20 and _FENCE.fullmatch(piece.strip())
         if started and (fence or (held and piece.isspace())):
-            held.append(piece)  # it is a closing one only if nothing follows
+            held.append(piece)  # it closes the block only if nothing follows
             continue
         yield from held
         yield "\n" if fence else piece
@@ -114,7 +114,7 @@ def _unfenced(pieces: Iterator[str]) -> Iterator[str]:
 
 @contextmanager
 def _open(location: str) -> Iterator[tuple[str, IO[bytes], bytes]]:
-    """A file's path, the file, unzipped, and its first bytes."""
+    """Yields the path, the open file (decompressed if it is gzipped), and its first bytes."""
     filesystem, path = locate(location)
     shown = mask_url(location)
     try:
@@ -165,7 +165,7 @@ def _lines(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _one_object(file: IO[bytes], sample: bytes) -> Any:
-    """A clean file of one object, read the quick way, since a folder may hold hundreds."""
+    """A fast path for a file that is one valid JSON object, since a folder may hold hundreds."""
     if not sample.startswith(b"{"):
         return None
     try:
@@ -246,7 +246,7 @@ def _find_header(opening: list[str], is_header: IsHeader) -> tuple[int, str] | N
             reader = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
             cells = next(reader, [])
             filled = sum(bool(cell.strip()) for cell in cells)
-            # Straight under a row as wide as itself, it is data that happens to say "text".
+            # A row right below an equally wide one is data, even if a cell says "text".
             under_its_like = 1 < filled <= widest[delimiter] and _has_text(opening[position - 1])
             if is_header(cells) and not under_its_like:
                 return position, delimiter

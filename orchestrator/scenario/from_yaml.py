@@ -1,7 +1,7 @@
 """YAML text to plain values.
 
 OmegaConf gives each value its type, so `1e-3` is a number and a date is text. Where a key takes
-text we keep the user's own spelling, lest the argument `on` become True or the label 0.10 become 0.1.
+text we keep the user's own spelling, so that the argument `on` and the label 0.10 stay as written.
 """
 
 from collections.abc import Collection
@@ -54,7 +54,7 @@ def _spelled(typed: Any, written: Any, text_keys: Collection[str], as_text: bool
 
 
 def _check_size(text: str) -> None:
-    """Count the values, each alias as all that it stands for, without building any."""
+    """Refuse YAML that is too deep, or too large once its aliases are expanded."""
     values, sizes = 0, dict[str | None, int]()
     opened: list[tuple[str | None, int]] = []  # each open collection's anchor, and where it began
     for event in yaml.parse(text, yaml.CSafeLoader):

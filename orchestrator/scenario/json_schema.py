@@ -29,7 +29,7 @@ _OF_PARSERS: dict[Any, Json] = {
 
 
 def schema_text() -> str:
-    unset = {"type": ["null", "string"], "pattern": r"\$\{"}  # or taken from elsewhere
+    unset = {"type": ["null", "string"], "pattern": r"\$\{"}  # null, or a ${...} reference
     about = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "tokenstorm scenario"}
     return json.dumps(about | _section(Scenario) | {"definitions": {"unset": unset}}, indent=1)
 

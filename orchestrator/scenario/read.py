@@ -111,7 +111,7 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
         name, dot, rest = str(name).partition(".") if shape else (str(name), "", "")
         value = {rest: value} if dot else value
         if isinstance(value, Mapping):
-            # One distribution replaces another.
+            # A complete length distribution replaces the earlier one, and is not merged with it.
             whole = name.endswith(("put_tokens", "steps")) and any(
                 value.keys() >= f for f in _LENGTH_FORMS
             )
@@ -160,7 +160,7 @@ def nested(path: str, value: Any) -> Settings:
 
 
 def encoding_of(start: bytes) -> str:
-    """Of a file that starts so. What follows plain ASCII is taken to be UTF-8."""
+    """Guess a file's encoding from its first bytes. Plain ASCII is taken to be UTF-8."""
     found = chardet.detect(start, max_bytes=len(start) + 1, include_encodings=_ENCODINGS)
     return (found["encoding"] or "ascii").replace("ascii", "utf-8")
 
@@ -232,7 +232,10 @@ def _split(path: str) -> tuple[list[str], values.Parser | None]:
     while depth < len(names) and (found := _fields(shape).get(names[depth])):
         depth += 2 if found.metadata.get("container") is dict else 1
         shape, parser = found.metadata.get("section"), found.metadata.get("parser")
-        if parser in (values.text_mapping, values.headers):  # whose own names may hold dots
+        if parser in (
+            values.text_mapping,
+            values.headers,
+        ):  # a header's or label's name may hold dots
             whole = depth == len(names)
             return (names, None) if whole else ([*names[:depth], ".".join(names[depth:])], parser)
         if parser is not None:
@@ -273,7 +276,7 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
 
 
 def _meant(path: str, value: Any) -> str:
-    """A pointer to what was probably meant by a value that does not fit its key."""
+    """A hint at what the user probably meant, for a value that does not fit its key."""
     if path.startswith(_PRIVATE):
         return ""
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value).replace(" ", "")

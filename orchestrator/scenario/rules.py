@@ -11,7 +11,7 @@ _MOST_STREAMS = 10_000_000
 
 
 def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """Empty if it is missing, or malformed, which parsing will then report."""
+    """A section of the settings. A malformed one counts as empty here; parsing reports it later."""
     section = settings.get(name)
     return section if isinstance(section, dict) else {}
 
@@ -74,7 +74,9 @@ def check(scenario: Scenario) -> None:
 def _check_target(scenario: Scenario) -> None:
     target, serve, dialect = scenario.target, scenario.serve, DIALECTS[scenario.target.api]
     if target.urls and serve.engine:
-        raise InputError("give target.url or serve.engine, not both: we load the servers we start.")
+        raise InputError(
+            "give target.url or serve.engine, not both: we send the load to the servers that we start."
+        )
     if target.key_file and not target.cert_file:
         raise InputError("target.key_file needs target.cert_file, the certificate for that key.")
     if target.n > 1 and "n" not in dialect.takes:

@@ -231,7 +231,7 @@ class Load:
 
     @property
     def length_s(self) -> float | None:
-        """After the warm-up, if the stages or a duration give it."""
+        """How long the load lasts after the warm-up, if the stages or a duration say."""
         return sum(stage.duration or 0 for stage in self.stages) or self.duration
 
 
@@ -305,7 +305,7 @@ class Serve:
 
     @property
     def roles(self) -> list[str | None]:
-        """Of each replica, in the order of their numbers."""
+        """Each replica's role, by its number: prefill, decode, or None for both."""
         if not self.split:
             return [None] * self.replicas
         return [

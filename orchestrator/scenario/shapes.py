@@ -1,4 +1,4 @@
-"""Which shapes of deployment there can be, and which events can befall them."""
+"""Checks the layout of the servers that we start, and the events that act on them."""
 
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import PoolKeys, Scenario
@@ -10,7 +10,7 @@ def check_shape(scenario: Scenario) -> None:
     serve = scenario.serve
     if serve.engine is None and (serve.routed or serve.nodes > 1):
         raise InputError(
-            "serve.router, nodes, prefill and decode shape servers that we start; set serve.engine."
+            "serve.router, nodes, prefill and decode apply only to servers that we start; set serve.engine."
         )
     if serve.split and PoolKeys() in (serve.prefill, serve.decode):
         raise InputError(
@@ -39,7 +39,7 @@ def replicas_of_events(scenario: Scenario) -> list[int | None]:
             number = [*dead, count][0] if number is None else number
             if number != count and number not in dead:
                 raise InputError(
-                    f"{key} adds replica {number}, which is not one that was killed, nor the next."
+                    f"{key} cannot add replica {number}: only a killed one, or the next new one ({count})."
                 )
             if number == count and not scenario.serve.routed:
                 raise InputError(
@@ -50,7 +50,7 @@ def replicas_of_events(scenario: Scenario) -> list[int | None]:
             number = number or 0
             if number >= count or number in dead:
                 raise InputError(
-                    f"{key}: there is no living replica {number} by then; they count from 0."
+                    f"{key}: replica {number} is not running at that time. Replicas are numbered from 0."
                 )
             dead += [number] * (event.action == "kill")
         found[place] = number

@@ -19,7 +19,7 @@ _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 
 
-SCHEMAS: dict[Parser, dict[str, Any]] = {}  # of the parsers that are made here, in JSON Schema
+SCHEMAS: dict[Parser, dict[str, Any]] = {}  # the JSON Schema of each parser that is made here
 
 
 class PastLimit(ValueError):
@@ -34,7 +34,7 @@ def number(
     whole: bool = False,
     limit: float = math.inf,
 ) -> Parser:
-    """`most` is part of what the value means. `limit` is only ours, and is named when it is passed."""
+    """A parser of numbers. `most` is a natural bound, like 1 for a share; `limit` is our own."""
     wanted = "a whole number" if whole else "a number"
     wanted += f" above {least:g}" if above else f" of at least {least:g}"
     wanted += f" and at most {most:,.10g}" if most < math.inf else ""

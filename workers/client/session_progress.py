@@ -17,11 +17,11 @@ class SessionProgress:
         self.session = session
         self.measured = measured  # it is past the warm-up
         self.begun = 0
-        self.failed = False  # a measured step has
+        self.failed = False  # whether a measured step has failed
         self._spans_ns: dict[int, tuple[int, int]] = {}  # due to end, of the steps that succeeded
-        # Of each step that a later one has yet to continue: its messages, and their tokens.
+        # The messages and token count of each step that a later step has yet to continue.
         self._histories: dict[int, tuple[list[Json], int]] = {}
-        self._heirs = [step.continues for step in session.steps]
+        self._to_continue = [step.continues for step in session.steps]
 
     def first_steps(self, due_ns: int) -> list[Due]:
         steps = enumerate(self.session.steps)
@@ -32,19 +32,22 @@ class SessionProgress:
         self.begun += 1
         if step.continues is None:
             return [], 0
-        self._heirs.remove(step.continues)
-        if step.continues in self._heirs:
+        self._to_continue.remove(step.continues)
+        if step.continues in self._to_continue:
             return self._histories[step.continues]
         return self._histories.pop(step.continues)
 
     def is_continued(self, place: int) -> bool:
-        return place in self._heirs
+        return place in self._to_continue
 
     def keep_history(self, place: int, messages: list[Json], tokens: int) -> None:
         self._histories[place] = messages, tokens
 
     def ended(self, place: int, record: Record) -> list[Due]:
-        """Note a step's end, and the session's in its record. Returns those that waited last for it."""
+        """Note that a step ended, and return the steps that now fall due.
+
+        If the session has finished or failed, that is written to `record`.
+        """
         session, spans_ns = self.session, self._spans_ns
         if record.status != "ok":
             if record.status in FAILURES and not record.warmup and not self.failed:

@@ -32,7 +32,7 @@ class Dialect:
     fields: Callable[[Json], Json] = dict  # a row's own fields, given in the chat API's shape
     encode: Callable[[Json], bytes] = msgspec.json.encode
     holds_length: bool = True  # whether a request can keep the model from stopping early
-    default_output_tokens: int | None = None  # where an answer stops that has no length set
+    default_output_tokens: int | None = None  # the API's limit when a request sets none
     headers: dict[str, str] = field(default_factory=dict)
     key_header: str | None = None  # for the key, besides Authorization
     key_env: str = "OPENAI_API_KEY"

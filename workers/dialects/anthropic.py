@@ -32,7 +32,7 @@ def body(query: Query, target: Target) -> Json:
 
 
 def fields(given: Json) -> Json:
-    """A row's fields, from the chat API's shape. Those already in this one's stay."""
+    """Translate a row's fields from the chat API's format. Anthropic's own are left as they are."""
     if "response_format" in openai.fields(given):
         raise Unsupported("response_format")
     found = {name: value for name, value in given.items() if name != "parallel_tool_calls"}

@@ -1,4 +1,4 @@
-"""OpenAI's chat, completions and embeddings APIs, as the many servers that copy them speak them."""
+"""OpenAI's chat, completions and embeddings APIs, with the variations of compatible servers."""
 
 from typing import Any
 
@@ -213,8 +213,8 @@ def _read_usage(reply: Reply, usage: _Usage, choices: list[_Choice] | None) -> N
     elsewhere = usage.cached_tokens, usage.prompt_cache_hit_tokens, usage.num_cached_tokens
     cached = _given(of_prompt.cached_tokens, *elsewhere, usage.cache_read_input_tokens)
     if prompt and output is not None:
-        # Some servers count a part in the total alone: xAI and Gemini their reasoning, and some
-        # gateways the cached prompt.
+        # Some tokens appear only in total_tokens: reasoning at xAI and Gemini, and the cached
+        # prompt at some gateways.
         beyond = (usage.total_tokens or 0) - prompt - output
         of_cache = (cached or 0) + (usage.cache_creation_input_tokens or 0)
         if beyond > 0 and beyond == of_cache != reasoning:

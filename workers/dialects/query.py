@@ -1,4 +1,4 @@
-"""What one request asks for, before a dialect words it."""
+"""What one request asks for, before it is put in an API's format."""
 
 import re
 from typing import Annotated, Any

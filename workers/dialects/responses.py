@@ -29,7 +29,7 @@ def body(query: Query, target: Target) -> Json:
 
 
 def fields(given: Json) -> Json:
-    """A row's fields, from the chat API's shape, which has each function one level down."""
+    """Translate a row's fields from the chat API's format, which nests functions and schemas."""
     found = dict(given)
     if "tools" in given:
         found["tools"] = [_flat(tool, "function") for tool in given["tools"]]

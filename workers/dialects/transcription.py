@@ -18,7 +18,7 @@ _RATE = 16_000
 
 
 def wav_head(samples: int) -> bytes:
-    """Of 16-bit mono sound at 16 kHz."""
+    """The WAV header for 16-bit mono sound at 16 kHz."""
     about = b"WAVEfmt ", 16, 1, 1, _RATE, 2 * _RATE, 2, 16, b"data", 2 * samples
     return struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", 36 + 2 * samples, *about)
 

@@ -36,7 +36,7 @@ class Blocks(Struct, array_like=True, frozen=True, tag=1):
     """Blocks of `size` tokens, the last of which may be cut short. Equal ids give equal text."""
 
     family: int
-    runs: bytes  # of consecutive ids: the first of each, and then how long each is
+    runs: bytes  # the ids, run-length encoded: each run's first id, and then each run's length
     size: int
     tokens: int
 

@@ -18,7 +18,7 @@ LEAST_TILES = 4  # in one image or sound
 
 
 class Medium(Struct, array_like=True, frozen=True, tag=2):
-    stock: int  # its place among its sender's
+    stock: int  # an index into `Sender.stocks`
     serial: int
 
 
@@ -27,12 +27,12 @@ class Stock(Struct, frozen=True):
     head: bytes
     tiles: list[bytes]
     count: int
-    joints: list[bytes]  # between tiles, in turn
+    joints: list[bytes]  # the separators between tiles, used in rotation
     tail: bytes
     base64: bool = True
 
     def part(self, salt: str, serial: int) -> Json:
-        """As a part of a chat message's content."""
+        """The image or sound with this serial number, as a part of a chat message."""
         origin = int.from_bytes(blake2b(salt.encode(), digest_size=LEAST_TILES).digest())
         picks = ((origin + serial) % TILES**LEAST_TILES).to_bytes(LEAST_TILES, "little")
         picks += shake_128(f"{salt}/{serial}".encode()).digest(self.count - LEAST_TILES)

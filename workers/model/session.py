@@ -34,7 +34,7 @@ def cap_in(fields: Json | None) -> int | None:
 
 
 class Step(Struct, array_like=True, omit_defaults=True):
-    """One request. It names other steps by their places, which come before its own."""
+    """One request. It refers to earlier steps by their positions in the session."""
 
     parts: list[Part]
     input_tokens: int | None = None  # of its own parts, without any history
@@ -45,10 +45,10 @@ class Step(Struct, array_like=True, omit_defaults=True):
     cancel: bool = False
     after: tuple[int, ...] = ()  # it is due once these have all succeeded, and its pause is over
     pause_s: float = 0
-    continues: int | None = None  # the one of those whose history and answer go before its parts
-    shared: float | None = None  # how much of its prompt earlier prompts of the plan began with
-    from_start: bool = False  # the pause runs from when those were due, and not from their end
-    answer: Json | None = None  # a recorded one, to stand in the history for the server's
+    continues: int | None = None  # the step in `after` whose history and answer precede its parts
+    shared: float | None = None  # the share of its prompt that is a prefix of an earlier one
+    from_start: bool = False  # the pause runs from when `after` were due, and not from their end
+    answer: Json | None = None  # a recorded answer, which replaces the server's in the history
     canary: bool = False
 
     @property
@@ -101,8 +101,8 @@ class Session(Struct, array_like=True):
     steps: list[Step]
     dataset: int = 0
     endpoint: int = 0
-    skipped: int = 0  # steps, if it is joined part-way
-    length: int = 0  # its steps in all, of which the end of the plan may cut some off
+    skipped: int = 0  # how many first steps are left out, if it starts part-way
+    length: int = 0  # how many steps it has, counting any that are skipped or cut off
 
 
 def chained(steps: list[Step]) -> list[Step]:

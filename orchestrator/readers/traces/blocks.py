@@ -17,7 +17,7 @@ from orchestrator.scenario.values import MOST_PROMPT_TOKENS
 from workers.model.corpus import Blocks, Passage, scrambled
 from workers.model.session import Step
 
-_PER_PLACE = np.uint64(0x9E3779B97F4A7C15)  # so that an id counts as another in another place
+_PER_PLACE = np.uint64(0x9E3779B97F4A7C15)  # makes an id's hash depend on its position
 
 
 class Prefixes:
@@ -28,7 +28,7 @@ class Prefixes:
         self._seen, self._prompts = set[int](), 0
 
     def step(self, tokens: int, block_ids: Any, size: int, key: str) -> Step:
-        """Its prompt has fresh text wherever the ids end."""
+        """A step whose prompt is these blocks, and then unique text up to `tokens`."""
         if tokens > MOST_PROMPT_TOKENS:
             raise BadRow(f"the prompt is past the limit of {MOST_PROMPT_TOKENS:,} tokens.")
         ids, blocks = _numbers(block_ids or []), -(-tokens // size)
@@ -55,13 +55,13 @@ class Prefixes:
 
 def _numbers(block_ids: Any) -> Any:
     if isinstance(block_ids, list):
-        with suppress(struct.error):  # which is far quicker than np.array
+        with suppress(struct.error):  # struct.pack is far quicker than np.array
             if not block_ids or type(block_ids[0]) is int:
                 return np.frombuffer(
                     struct.Struct(f"{len(block_ids)}q").pack(*block_ids), np.uint64
                 )
         block_ids = [int(e) if type(e) is float and e.is_integer() else e for e in block_ids]
-        if all(type(each) in (int, str) for each in block_ids):  # whole hashes, of any width
+        if all(type(each) in (int, str) for each in block_ids):  # hashes, as text or large numbers
             small = [isinstance(each, int) and abs(each) < 2**63 for each in block_ids]
             return _numbers([e if s else -family(e) for e, s in zip(block_ids, small, strict=True)])
     raise BadRow("hash_ids must be a list of whole numbers.")

@@ -68,20 +68,20 @@ class Dag:
         try:
             session = msgspec.convert(row, _Session, strict=False)
         except msgspec.ValidationError as error:
-            raise BadRow(f"this session is not as AIPerf's dag_jsonl has it: {error}.") from None
+            raise BadRow(f"this is not a valid session of AIPerf's dag_jsonl: {error}.") from None
         name = f"#{len(self._sessions)}" if session.session_id is None else str(session.session_id)
         if self._sessions.setdefault(name, session) is not session:
             raise BadRow(f'the session "{name[:40]}" appears twice.')
 
     def entries(self) -> Iterator[Entry]:
-        """One for each session that no other starts."""
+        """An entry for each root session, which no other session forks or spawns."""
         named = {child for session in self._sessions.values() for child in _children(session)}
         for name in [name for name in self._sessions if name not in named]:
             self._lay_out(name, steps := list[Step](), (), None, ())
             if steps:
                 yield Entry(steps, recorded_session=True)
         for name in self._sessions.keys() - self._reached:
-            raise BadRow(f'the session "{name[:40]}" starts itself, by way of others.')
+            raise BadRow(f'the session "{name[:40]}" is in a cycle of forks or spawns.')
 
     def _lay_out(
         self,
@@ -92,7 +92,7 @@ class Dag:
         path: tuple[str, ...],
         pause_s: float = 0,
     ) -> tuple[int, ...]:
-        """Add a session's steps. Returns those whose end is its end."""
+        """Append a session's steps to `steps`. Returns the positions of its final steps."""
         if (
             name not in self._sessions
             or name in path
@@ -100,7 +100,7 @@ class Dag:
             or len(path) > 200
         ):
             known = (
-                "starts itself, or grows past the limit of 50,000 steps"
+                "is in a cycle of forks or spawns, or grows past the limit of 50,000 steps"
                 if name in self._sessions
                 else "is missing"
             )

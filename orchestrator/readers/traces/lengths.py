@@ -28,7 +28,7 @@ class Trace:
     """`sample` is the file's first rows. `read` takes a row as `cells_of` returns it."""
 
     def __init__(self, source: Source, key: str, columns: FieldNames, sample: list[Json]) -> None:
-        self.decided: dict[str, None] = {}  # in words
+        self.decided: dict[str, None] = {}  # descriptions of what was decided, for the user
         self._source, self._key, self._columns = source, key, columns
         self._sample = [cells_of(row) for row in sample]
         # Each column's name as the file spells it, by its plain name.
@@ -137,7 +137,7 @@ class Trace:
 
     @cached_property
     def _turns_are_new(self) -> bool:
-        """AIPerf's own files give what each turn adds, and recordings the whole prompt."""
+        """Whether a turn's length is only its new text, as in AIPerf, and not the whole prompt."""
         found = self._columns.among(dict.fromkeys(self._names))
         authored = ("delay" in found or "timestamp" not in found) and not self._later_turns_repeat(
             found

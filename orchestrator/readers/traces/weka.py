@@ -1,8 +1,8 @@
 """Weka's traces of coding agents: one object is a session, with its sub-agents.
 
 Each prompt is built from its block ids, since compaction may rewrite it. In kv-cache-tester's corpus
-a sub-agent's own times start at 0, and its marker stands at its end. In SemiAnalysis's they are the
-session's times, and the marker stands at its start.
+a sub-agent's requests are timed from 0, and its own `t` is when it ended. In SemiAnalysis's they are
+timed from the session's start, and its `t` is when it began.
 """
 
 import math
@@ -94,7 +94,7 @@ class Weka:
 
 
 def _nodes(requests: list[_Request]) -> list[_Node]:
-    """No node starts before one that it waits for."""
+    """The requests as a graph. No node starts before one that it waits for."""
     nodes, parent, running = list[_Node](), list[_Node](), list[tuple[float, _Node]]()
     for request in requests:
         since_s = parent[0].start_s if parent else 0
@@ -110,6 +110,6 @@ def _nodes(requests: list[_Request]) -> list[_Node]:
             for each in inner:
                 at_s = max([each.t + start_s * own_clock, *(node.start_s for node in before)])
                 nodes += (before := [_Node(each, at_s, before)])
-            if request.duration_ms is not None:  # or else it runs in the background
+            if request.duration_ms is not None:  # without a duration, nothing waits for it
                 running.append((start_s + took_s, before[0]))
     return nodes
