@@ -10,7 +10,6 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from tests.workload.test_media import png
 from tokenizers import Tokenizer
 
 from orchestrator.cli.compat import bench_serve
@@ -18,6 +17,7 @@ from orchestrator.compat import vllm_flags
 from orchestrator.deployment.engines import layout
 from orchestrator.deployment.processes import filled
 from orchestrator.scenario.read import build, read_settings
+from tests.prompts.test_media import png
 from tests.support.programs import ROOT, fine
 from tests.support.server import DONE, Server, event, usage
 

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from PIL import Image
-from tests.workload.test_agents import TRANSCRIPT
 
 from orchestrator.errors import InputError
+from tests.plan.test_agents import TRANSCRIPT
 from tests.support.plans import fed, plan_of
 from workers.dialects import request_body
 from workers.dialects.query import Query
