@@ -18,7 +18,7 @@ class SessionProgress:
         self.measured = measured  # it is past the warm-up
         self.begun = 0
         self.failed = False  # whether a measured step has failed
-        self._spans_ns: dict[int, tuple[int, int]] = {}  # due to end, of the steps that succeeded
+        self._spans_ns: dict[int, tuple[int, int]] = {}  # of each step that ended well: due, end
         # The messages and token count of each step that a later step has yet to continue.
         self._histories: dict[int, tuple[list[Json], int]] = {}
         self._to_continue = [step.continues for step in session.steps]
@@ -49,7 +49,7 @@ class SessionProgress:
         If the session has finished or failed, that is written to `record`.
         """
         session, spans_ns = self.session, self._spans_ns
-        if record.status != "ok":
+        if record.status not in ("ok", "cancelled"):  # a person who hangs up asks again
             if record.status in FAILURES and not record.warmup and not self.failed:
                 self.failed, record.session_status = True, "failed" if session.length > 1 else None
             return []

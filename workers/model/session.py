@@ -43,7 +43,9 @@ class Step(Struct, array_like=True, omit_defaults=True):
         None  # further request fields from the dataset's row, such as tools or a cap
     )
     cancel: bool = False
-    after: tuple[int, ...] = ()  # it is due once these have all succeeded, and its pause is over
+    after: tuple[
+        int, ...
+    ] = ()  # it is due after its pause, once these have all ended and none failed
     pause_s: float = 0
     continues: int | None = None  # the step in `after` whose history and answer precede its parts
     shared: float | None = None  # the share of its prompt that is a prefix of an earlier one
