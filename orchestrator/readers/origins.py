@@ -8,7 +8,7 @@ from pyarrow import fs
 
 from orchestrator.errors import InputError
 from orchestrator.readers import chats
-from orchestrator.readers.field_names import FieldNames, cells_of
+from orchestrator.readers.field_names import FieldNames, cells_of, is_prose
 from orchestrator.readers.hub import hub_rows
 from orchestrator.readers.own import own_rows
 from orchestrator.readers.request_fields import whole_request
@@ -73,18 +73,21 @@ def _files(path: str) -> dict[str, str]:
 def _unwrapped(rows: Iterator[FileRow], columns: FieldNames, notes: list[str]) -> Iterator[FileRow]:
     """The rows, without a wrapper like {"data": [...]} or llm-load-test's line of metadata.
 
-    A first row that has a field in common with the second is neither: it is a row like the rest.
+    The second row tells them from an ordinary first row, which has fields in common with it.
     """
     opening = list(islice(rows, 2))
     first, second, *_ = [row if isinstance(row, dict) else {} for _, row in opening] + [{}, {}]
     own = first.keys() - {"name", "version", "license"}
     alike = first.keys() == second.keys() or own & second.keys()
-    if not alike and not _is_known(first, columns):
-        if inner := _inner_rows(first, columns):
-            opening[:1] = [(f"item {number}", item) for number, item in enumerate(inner, 1)]
-        elif "name" in first and first.keys() & {"version", "license"} and (second or not own):
-            place, _ = opening.pop(0)
-            notes += [f"The dataset's {place} looks like metadata, and is left out."] * bool(own)
+    if _is_known(first, columns):
+        return chain(opening, rows)
+    titled = "name" in first and first.keys() & {"version", "license"} and (second or not own)
+    if not alike and (inner := _inner_rows(first, columns)):
+        opening[:1] = [(f"item {number}", item) for number, item in enumerate(inner, 1)]
+    elif titled and (not alike or _is_known(second, columns)):
+        place, _ = opening.pop(0)
+        if any(isinstance(first[name], str) and is_prose(first[name]) for name in own):
+            notes.append(f"The dataset's {place} looks like metadata, and is left out.")
     return chain(opening, rows)
 
 

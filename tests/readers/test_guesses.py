@@ -124,3 +124,12 @@ def test_metadata_is_left_out_and_named_if_it_could_be_a_prompt(more, read):
     plan = read([{"name": "mine", "version": "1", **more}, {"name": "a", "task": "Do this"}])
     assert prompts(plan) == ["Do this"]
     assert ["line 1" in note for note in plan.datasets[0].notes] == [True] * len(more)
+
+
+@pytest.mark.parametrize(
+    "more", [{"dataset_info": {"tokenizer": "a/b", "n": 40}}, {"source": "web"}]
+)
+def test_llm_load_tests_metadata_needs_no_warning(more, read):
+    header = {"name": "mine", "version": "0.1.1", "license": "MIT License", **more}
+    plan = read([header, {"question": "Why?", "source": "book"}])
+    assert (prompts(plan), plan.datasets[0].notes) == (["Why?"], [])

@@ -64,6 +64,9 @@ def test_the_turn_after_a_cancelled_one_is_sent_with_its_history(serve):
 
     steps = chained([Step(["first"], cancel=True), Step(["second"])])
     counters, records = run_steps(server := serve(handler), steps, cancel_after_s=0.05)
-    assert ([record["status"] for record in records], counters.abandoned) == (["cancelled", "ok"], 0)
+    assert ([record["status"] for record in records], counters.abandoned) == (
+        ["cancelled", "ok"],
+        0,
+    )
     (second,) = [each.body["messages"] for each in server.load if asked(each) == "second"]
     assert [message["content"] for message in second] == ["first", "...", "second"]
