@@ -1,7 +1,7 @@
 """Ray's actors behind plain futures, so that no other layer needs Ray."""
 
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, Protocol
 
 import ray
 from ray.exceptions import RayError, RayTaskError
@@ -13,6 +13,14 @@ stored: Any = ray.put  # makes an argument for many calls, which reaches each no
 
 class Lost(Exception):
     """An actor has died, or its node has, or it does not answer."""
+
+
+class Callee(Protocol):
+    """An actor, or an object in this process that is called in the same way."""
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]: ...
+
+    def kill(self) -> None: ...
 
 
 class Actor:

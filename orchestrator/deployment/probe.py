@@ -10,14 +10,14 @@ from msgspec.structs import replace
 from orchestrator.console import one_line, waiting
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.endpoints import route_url
-from workers.client.polling import PollingTicker
+from workers.client.polling import ticker_for
 from workers.client.request import Request
+from workers.client.timers import Timers
 from workers.dialects import DIALECTS, encoded_body
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Json, Target, redact
 from workers.transport.fetch import HttpRequest, fetch, run_async
 from workers.transport.pool import Pool
-from workers.transport.receiver import Receiver
 
 _LIMIT_S = 20
 _CONNECT_S = 5
@@ -112,20 +112,26 @@ async def _send(
 
 
 async def send_one(
-    target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None = None
+    target: Target,
+    endpoint: Endpoint,
+    query: Query,
+    name: str,
+    fields: Json | None = None,
+    timers: Timers | None = None,
 ) -> Request:
+    """It closes the transport of any `timers` that it is given."""
     connect_s = min(target.limits.connect_s, _CONNECT_S)
     limits = replace(target.limits, connect_s=connect_s, total_s=_LIMIT_S)
     target = replace(target, limits=replace(limits, first_token_s=_LIMIT_S, idle_s=_LIMIT_S))
-    receiver = Receiver()
-    ticker, pool = PollingTicker(receiver), Pool(endpoint, target, receiver)
+    timers = timers or ticker_for(compiled=False)
+    pool = Pool(endpoint, target, timers.transport)
     message = pool.message(f"X-Request-Id: {name}\r\n", encoded_body(query, target, fields))
-    request = Request(target, ticker)
+    request = Request(target, timers)
     try:
         await request.run(pool, message)
     finally:
-        ticker.stop()
-        receiver.close()
+        timers.stop()
+        timers.transport.close()
     return request
 
 

@@ -1,29 +1,27 @@
 """Samples the servers' metrics and GPUs during a run, into telemetry.parquet."""
 
 import tempfile
-import threading
 from collections import Counter
-from time import sleep
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from orchestrator.clock import now_ns
+from orchestrator.clock import Clock, SideTask, StopTask
 from orchestrator.deployment.metrics import read_metrics
-from orchestrator.deployment.servers import Servers
+from orchestrator.deployment.replicas import Replicas
 from orchestrator.errors import StorageError
 from orchestrator.scenario.endpoints import parse_url, plain_endpoint, route_url
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import TELEMETRY
 from workers.model.target import Endpoint, Target
-from workers.transport.fetch import HttpRequest, fetch
+from workers.transport.fetch import Fetch, HttpRequest
 
 _SCHEMA = pa.schema(
     {"time_ns": pa.int64(), "source": pa.string(), "metric": pa.string(), "value": pa.float64()}
 )
 _ROWS_IN_MEMORY = 10_000
-_SETTLE_S = 0.5  # counters trail the last token a little
+_SETTLE_NS = 500_000_000  # counters trail the last token a little
 
 
 def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[HttpRequest]:
@@ -40,7 +38,14 @@ def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[HttpReq
 
 
 class Scraper:
-    def __init__(self, scenario: Scenario, target: Target, servers: Servers | None) -> None:
+    def __init__(
+        self,
+        scenario: Scenario,
+        target: Target,
+        servers: Replicas | None,
+        clock: Clock,
+        fetch: Fetch,
+    ) -> None:
         """`target` has each replica's own endpoint."""
         self._target, self._servers, self._disturbed = target, servers, bool(scenario.events)
         self.latest: dict[str, list[float]] = {}  # each metric's values in the last round
@@ -51,21 +56,20 @@ class Scraper:
         self._rounds, self._failures = 0, Counter[str]()
         self._spool = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115 (closed in finish)
         self._writer: pq.ParquetWriter | None = None
-        self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._sample_often, daemon=True)
+        self._clock, self._fetch = clock, fetch
+        self._stop: StopTask | None = None
 
     def start(self) -> None:
         if self._calls:
             self._sample()
-            self._thread.start()
+            self._stop = self._clock.start(self._sample_often())
 
     def stop(self, *, settle: bool) -> None:
-        self._stopping.set()
-        if self._thread.is_alive():
-            self._thread.join()
-        if settle and self._calls:
-            sleep(_SETTLE_S)
-            self._sample()
+        if self._stop is not None:
+            self._stop(None)
+            if settle:
+                self._clock.sleep_until(self._clock.now_ns() + _SETTLE_NS)
+                self._sample()
 
     def finish(self, folder: Folder, *, settle: bool) -> list[str]:
         """Write the samples, and return any warnings."""
@@ -86,22 +90,23 @@ class Scraper:
                     warnings.append(f"The telemetry is lost: {error}.")
         return warnings
 
-    def _sample_often(self) -> None:
-        while not self._stopping.wait(self._interval_s):
+    def _sample_often(self) -> SideTask:
+        while True:
+            yield self._clock.now_ns() + int(self._interval_s * 1e9)
             self._sample()
 
     def _sample(self) -> None:
-        at_ns = now_ns()
+        at_ns = self._clock.now_ns()
         self._rounds += 1
         latest: dict[str, list[float]] = {}
-        answers = fetch(self._target, self._calls, 2)
+        answers = self._fetch(self._target, self._calls, 2)
         for place, (label, answer) in enumerate(zip(self._labels, answers, strict=True)):
             call = self._calls[place]
             if self._rounds == 1 and answer.body[:1] == b"[" and call.url.endswith("/metrics"):
                 # TensorRT-LLM has JSON there.
                 url = call.url.removesuffix("/metrics") + "/prometheus/metrics"
                 self._calls[place] = HttpRequest(call.endpoint, url)
-                (answer,) = fetch(self._target, [self._calls[place]], 2)
+                (answer,) = self._fetch(self._target, [self._calls[place]], 2)
             found = read_metrics(
                 answer.body.decode(errors="replace") if answer.status == 200 else ""
             )

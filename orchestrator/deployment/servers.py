@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from time import monotonic, sleep
 
+from msgspec.structs import replace
+
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.cluster.placement import Reservation
 from orchestrator.console import counted, one_line, say, waiting
@@ -48,8 +50,7 @@ class _Replica:
     @property
     def entry(self) -> ServerEntry:
         first, *others = [process.entry for process in self.ranks]
-        first.role, first.gpus, first.ranks = self.layout.role, self.layout.gpus, others
-        return first
+        return replace(first, role=self.layout.role, gpus=self.layout.gpus, ranks=others)
 
 
 class Servers:

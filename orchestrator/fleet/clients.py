@@ -4,7 +4,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from orchestrator.cluster.actors import Actor, Lost, answer
+from orchestrator.cluster.actors import Actor, Callee, Lost, answer
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.cluster.placement import NODE_ID, Reservation, nodes, own_node_id
 from orchestrator.console import counted, one_line, waiting
@@ -19,7 +19,7 @@ START_S = 900  # a node may first have to install the job's packages
 
 @dataclass(frozen=True)
 class RemoteClient:
-    actor: Actor
+    actor: Callee
     node: str
     node_id: str
     pid: int
@@ -44,7 +44,8 @@ class InDriver:
 class Clients:
     def __init__(self) -> None:
         self.members: list[RemoteClient] = []
-        self.collectors: dict[str, Actor | InDriver] = {}  # by node id
+        self.collectors: dict[str, Callee] = {}  # by node id
+        self.on_our_machine = False  # Ray is our own, and so lets them outnumber the cores
         self._actors: list[Actor] = []
         self._reservation: Reservation | None = None
 
@@ -53,7 +54,8 @@ class Clients:
             self._place(keys, serving_node_ids, count)
         elif keys.labels:
             raise InputError("cluster.labels chooses among a cluster's nodes; see cluster.address.")
-        else:  # our own machine we may oversubscribe
+        else:
+            self.on_our_machine = True
             self._actors = [Actor(ClientActor, num_cpus=0) for _ in range(count)]
         try:
             with waiting(f"Starting {counted(count, 'client')}"):

@@ -5,6 +5,7 @@ more of the plan and a new lease, and hands over its counts and records. Leases 
 that way, so clients stop by themselves when the driver or the collector is gone.
 """
 
+import math
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from orchestrator.cluster.actors import Actor, Lost, answer
+from orchestrator.cluster.actors import Callee, Lost, answer
 from orchestrator.errors import StorageError, TargetError
 from orchestrator.plan.datasets import Dataset
 from orchestrator.plan.feed import Feed, top_up
@@ -47,7 +48,7 @@ class Inputs(NamedTuple):
 class Briefing:
     scenario: Scenario
     size: Size | None
-    clients: list[tuple[Actor, Assignment]]
+    clients: list[tuple[Callee, Assignment]]
 
 
 @dataclass
@@ -62,7 +63,7 @@ class Round:
 
 @dataclass
 class _Member:
-    actor: Actor
+    actor: Callee
     feed: Feed
     taken: int = 0  # sessions
     pending: Future[Any] | None = None
@@ -70,6 +71,10 @@ class _Member:
 
 
 class Collector:
+    def __init__(self, *, hurried: bool = True) -> None:
+        """If it is `hurried`, it plans only for as long as a round allows."""
+        self._spare_s = 0 if hurried else math.inf
+
     def ready(self) -> None:
         """Answers if it is alive."""
 
@@ -82,7 +87,9 @@ class Collector:
             own.client: _Member(actor, Feed(plan, briefing.size, own.client, own.clients))
             for actor, own in briefing.clients
         }
-        blocks = top_up({m.feed: 0 for m in self._members.values()}, 0, _FIRST_PLANNING_S)
+        blocks = top_up(
+            {m.feed: 0 for m in self._members.values()}, 0, _FIRST_PLANNING_S + self._spare_s
+        )
         first = zip(briefing.clients, blocks.values(), strict=True)
         for pending in [actor.call("prepare", own, more) for (actor, own), more in first]:
             answer(pending, PREPARE_S)
@@ -100,7 +107,7 @@ class Collector:
 
     def exchange(self, elapsed_s: float, offset_ns: int, halt: bool) -> Round:
         free = [member for member in self._members.values() if member.pending is None]
-        budget_s = max(0.7 * ROUND_S, _LEAST_PLANNING_S * len(free))
+        budget_s = max(0.7 * ROUND_S, _LEAST_PLANNING_S * len(free)) + self._spare_s
         blocks = {} if halt else top_up({m.feed: m.taken for m in free}, elapsed_s, budget_s)
         for member in free:
             more = blocks.get(member.feed, [])

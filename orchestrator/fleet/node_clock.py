@@ -1,33 +1,33 @@
 """A node's monotonic clock, which its clients share, measured against the driver's."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
 
-from orchestrator.clock import now_ns
-from orchestrator.cluster.actors import Actor, Lost, answer
+from orchestrator.cluster.actors import Callee, Lost, answer
 from orchestrator.store.manifest import ClockReading
 
 _MOST_READINGS = 32
 
 
 class NodeClock:
-    def __init__(self) -> None:
+    def __init__(self, now_ns: Callable[[], int]) -> None:
+        self._now_ns = now_ns
         self.offset_ns = 0  # added to it, this gives the driver's clock
         self.uncertainty_ns = 0
         self.readings: list[ClockReading] = []
-        self.read_s = 0.0
+        self.read_ns = 0
 
-    def read(self, client: Actor, probes: int, timeout_s: float) -> None:
+    def read(self, client: Callee, probes: int, timeout_s: float) -> None:
         """Take the quickest of several round trips. The client read its clock somewhere within it."""
         trips = []
         with suppress(Lost):
             for _ in range(probes):
-                asked_ns = now_ns()
+                asked_ns = self._now_ns()
                 steady_ns, wall_ns = answer(client.call("clocks_ns"), timeout_s)
-                half_ns = (now_ns() - asked_ns) // 2
+                half_ns = (self._now_ns() - asked_ns) // 2
                 at_ns = asked_ns + half_ns
                 trips.append(ClockReading(at_ns, at_ns - steady_ns, wall_ns - at_ns, half_ns))
-        self.read_s = monotonic()
+        self.read_ns = self._now_ns()
         if trips:
             self._note(min(trips, key=lambda trip: trip.uncertainty_ns))
 

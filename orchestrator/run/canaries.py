@@ -7,20 +7,18 @@ sent afterwards, and only if the load's own canaries call for them.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from time import monotonic
 
 from msgspec.structs import replace
 
 from orchestrator.console import waiting
-from orchestrator.deployment.probe import await_idle, send_one
 from orchestrator.reducer.canaries import CHANCE, is_able, rose
 from orchestrator.run.prepare import Prepared
+from orchestrator.run.world import World
 from orchestrator.store.manifest import CanaryCounts
 from workers.client.client import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.dialects.query import Query
 from workers.model import canary
-from workers.transport.fetch import run_async
 
 _BEFORE, _FEWEST_BEFORE, _BEFORE_S = 30, 8, 15
 _MOST_AFTER, _AFTER_S = 5000, 90
@@ -29,34 +27,35 @@ _FAR = 1 << 20  # a position in the dataset whose text the load will not have
 
 @dataclass
 class IdleCanaries:
+    world: World
     prepared: Prepared
     sent: int = 0
 
     @waiting("Sending canaries at idle")
     def before(self) -> CanaryCounts:
-        began = monotonic()
-        return CanaryCounts(
-            *self._send(
-                _BEFORE, lambda: self.sent >= _FEWEST_BEFORE and monotonic() > began + _BEFORE_S
-            )
-        )
+        late = self._after(_BEFORE_S)
+        return CanaryCounts(*self._send(_BEFORE, lambda: self.sent >= _FEWEST_BEFORE and late()))
 
-    def after(self, idle: CanaryCounts, load: Counters, interrupted: Callable[[], bool]) -> None:
+    def after(
+        self, idle: CanaryCounts, load: Counters, interrupted: Callable[[], bool]
+    ) -> CanaryCounts:
         sent, wrong = load.canaries, load.wrong_canaries
         higher = wrong * idle.before > idle.wrong_before * sent
         if wrong < 3 or not higher or not is_able(idle) or rose(sent, wrong, idle):
-            return
-        # If none of these is wrong, this many put the load's beyond chance, with half as many to spare.
+            return idle
+        # If none is wrong, two thirds of this many show that the load's errors were no accident.
         wanted = math.ceil(1.5 * sent * (CHANCE ** (-1 / wrong) - 1))
         with waiting(f"{wrong:,} canaries were wrong; sending more at idle, to compare"):
-            assignment = self.prepared.assignments[0]
-            await_idle(
-                assignment.target, assignment.senders[0].model, self.prepared.scenario.load.drain
-            )
-            deadline = monotonic() + _AFTER_S
-            idle.after, idle.wrong_after = self._send(
-                min(wanted, _MOST_AFTER), lambda: interrupted() or monotonic() > deadline
-            )
+            facts = self.prepared.facts
+            self.world.await_idle(facts.target, facts.models[0], facts.scenario.load.drain)
+            late = self._after(_AFTER_S)
+            answered, wrong = self._send(min(wanted, _MOST_AFTER), lambda: interrupted() or late())
+        return replace(idle, after=answered, wrong_after=wrong)
+
+    def _after(self, seconds: int) -> Callable[[], bool]:
+        """Says whether so many seconds have passed."""
+        deadline_ns = self.world.clock.now_ns() + seconds * 10**9
+        return lambda: self.world.clock.now_ns() > deadline_ns
 
     def _send(self, count: int, enough: Callable[[], bool]) -> tuple[int, int]:
         """How many were answered, and how many of those wrongly."""
@@ -67,7 +66,7 @@ class IdleCanaries:
         return len(answered), len(answered) - answered.count("right")
 
     def _one(self) -> str | None:
-        assignment, plan, number = self.prepared.assignments[0], self.prepared.plan, self.sent
+        assignment, plan, number = self.prepared.assignments[0], self.prepared.facts.plan, self.sent
         self.sent += 1
         which = plan.session(number).dataset
         step = plan.datasets[which].sessions.session(_FAR + number, f"idle-{number}")[0]
@@ -81,5 +80,5 @@ class IdleCanaries:
         )
         endpoint = target.endpoints[number % len(target.endpoints)]
         return judge_answer(
-            assignment.run_id, code, run_async(send_one(target, endpoint, query, name, step.body))
+            assignment.run_id, code, self.world.send_one(target, endpoint, query, name, step.body)
         )

@@ -1,23 +1,23 @@
 """Carries out the scenario's events at their times, and runs the engines' profiler over the window."""
 
-import threading
 from collections.abc import Callable
-from functools import partial
 
-from orchestrator.clock import now_ns
+from msgspec.structs import replace
+
+from orchestrator.clock import SideTask
 from orchestrator.console import one_line, waiting
 from orchestrator.deployment.controls import profile
-from orchestrator.deployment.servers import Servers
-from orchestrator.errors import TokenstormError
+from orchestrator.errors import TargetError, TokenstormError
 from orchestrator.findings import Finding
-from orchestrator.run.prepare import Prepared
+from orchestrator.run.world import Facts, World
 from orchestrator.scenario.endpoints import parse_url, plain_endpoint
 from orchestrator.scenario.schema import Event
 from orchestrator.scenario.shapes import replicas_of_events
 from orchestrator.store.manifest import EventEntry
-from workers.transport.fetch import HttpRequest, fetch
+from workers.transport.fetch import HttpRequest
 
 _HTTP_S = 30
+_YEAR_S = 365 * 86_400
 
 
 def check_urls(events: list[Event]) -> None:
@@ -27,82 +27,83 @@ def check_urls(events: list[Event]) -> None:
 
 
 class Events:
-    """Each has a thread, so that a slow one delays no other. They are entered in the manifest."""
-
     def __init__(
-        self, prepared: Prepared, servers: Servers | None, announce: Callable[[str], None]
+        self, world: World, facts: Facts, start_ns: int, announce: Callable[[str], None]
     ) -> None:
-        self._prepared, self._manifest, self._servers = prepared, prepared.manifest, servers
-        self._announce, self._over = announce, threading.Event()
-        scenario = prepared.scenario
+        self.findings: list[Finding] = []
+        self._world, self._facts, self._start_ns, self._announce = world, facts, start_ns, announce
+        self._entries: dict[int, EventEntry] = {}  # by their places in the scenario
+        self._of_profile: list[Finding] = []
+        self._closed, scenario = False, facts.scenario
         pairs = zip(scenario.events, replicas_of_events(scenario), strict=True)
-        jobs: list[Callable[[], None]] = [partial(self._carry_out, *pair) for pair in pairs]
-        jobs += [self._profile] * scenario.telemetry.profile
-        self._threads = [threading.Thread(target=job, daemon=True) for job in jobs]
-        for thread in self._threads:
-            thread.start()
+        tasks = [self._carry_out(place, *pair) for place, pair in enumerate(pairs)]
+        tasks += [self._profile()] if scenario.telemetry.profile else []
+        self._stops = list(map(world.clock.start, tasks))
 
     @property
-    def begun(self) -> bool:
-        return bool(self._manifest.events)
+    def entries(self) -> list[EventEntry]:
+        """Of those that have begun."""
+        return list(self._entries.values())
 
     def close(self) -> None:
         """A paused replica goes on. One that is still starting is not waited for."""
-        self._over.set()
-        for thread in self._threads:
-            thread.join(0.2)
-        if missed := len(self._prepared.scenario.events) - len(self._manifest.events):
+        self._closed = True
+        for stop in self._stops:
+            stop(0.2)
+        if missed := len(self._facts.scenario.events) - len(self._entries):
             message = f"The run ended before {missed} of its events."
-            self._manifest.findings.append(Finding("events", message, "Raise load.duration."))
+            self.findings.append(Finding("events", message, "Raise load.duration."))
 
     @waiting("Waiting for the profile to be written")
-    def await_profile(self) -> None:
-        self._threads[-1].join()
+    def profiled(self) -> list[Finding]:
+        self._stops[-1](None)
+        return self._of_profile
 
-    def _reached(self, at_s: float) -> bool:
-        return not self._over.wait(at_s - (now_ns() - self._manifest.start_ns) / 1e9)
+    def _at_ns(self, at_s: float) -> int:
+        return self._start_ns + round(at_s * 1e9)
 
-    def _carry_out(self, event: Event, replica: int | None) -> None:
-        if not self._reached(at_s := event.at or 0):
-            return
-        self._manifest.events.append(entry := EventEntry(event.action or "", now_ns(), replica))
-        self._announce(
-            f"Event at {at_s:g} s: {event.action}"
-            + ("" if event.url else f" replica {replica}")
-            + "."
-        )
+    def _carry_out(self, place: int, event: Event, replica: int | None) -> SideTask:
+        yield self._at_ns(at_s := event.at or 0)
+        servers, now_ns = self._world.servers, self._world.clock.now_ns
+        entry = self._entries[place] = EventEntry(event.action or "", now_ns(), replica)
+        which = "" if event.url else f" replica {replica}"
+        self._announce(f"Event at {at_s:g} s: {event.action}{which}.")
         try:
-            if self._servers is None or replica is None or event.url:
-                entry.error = self._call(event)
+            if servers is None or replica is None or event.url:
+                self._call(event)
             elif event.action == "add":
-                self._servers.add(replica)
-                entry.until_ns = None if self._over.is_set() else now_ns()
+                servers.add(replica)
+                self._entries[place] = entry if self._closed else replace(entry, until_ns=now_ns())
+            elif event.duration:
+                servers.signal(replica, "SIGSTOP")
+                try:
+                    yield self._at_ns(at_s + event.duration)
+                finally:
+                    servers.signal(replica, "SIGCONT")
+                    self._entries[place] = replace(entry, until_ns=now_ns())
             else:
-                self._servers.signal(replica, "SIGSTOP" if event.duration else "SIGKILL")
-                if event.duration:
-                    self._reached(at_s + event.duration)
-                    self._servers.signal(replica, "SIGCONT")
-                    entry.until_ns = now_ns()
+                servers.signal(replica, "SIGKILL")
         except TokenstormError as error:
-            entry.error = one_line(str(error))
-        if entry.error and not self._over.is_set():
-            message = f"The event at {at_s:g} s did not work: {entry.error}."
-            self._manifest.findings.append(Finding("events", message, figures=("events",)))
+            self._entries[place] = entry = replace(entry, error=one_line(str(error)))
+            if not self._closed:
+                message = f"The event at {at_s:g} s did not work: {entry.error}."
+                self.findings.append(Finding("events", message, figures=("events",)))
 
-    def _call(self, event: Event) -> str | None:
+    def _call(self, event: Event) -> None:
         endpoint = plain_endpoint(parse_url(event.url or "", "events"))
         call = HttpRequest(endpoint, endpoint.url, event.body or None, event.method.upper())
-        status = fetch(self._prepared.replicas, [call], _HTTP_S)[0].status
-        return (
-            None if status and status < 400 else f"{endpoint.label} answered {status or 'nothing'}"
-        )
+        status = self._world.fetch(self._facts.replicas, [call], _HTTP_S)[0].status
+        if not status or status >= 400:
+            raise TargetError(f"{endpoint.label} answered {status or 'nothing'}")
 
-    def _profile(self) -> None:
-        replicas, stop_s = self._prepared.replicas, self._prepared.plan.stop_s
-        if not self._reached(self._prepared.scenario.load.warmup):
-            return
-        if not (problem := profile(replicas, "/start_profile")):
-            self._reached(stop_s or threading.TIMEOUT_MAX / 2)
-            problem = profile(replicas, "/stop_profile")
-        message = problem or "The engines' profiler ran during the window, which slows them."
-        self._manifest.findings.append(Finding("profiled", message, figures=("latency_ms",)))
+    def _profile(self) -> SideTask:
+        facts = self._facts
+        yield self._at_ns(facts.scenario.load.warmup)
+        problem = profile(facts.replicas, "/start_profile")
+        try:
+            if not problem:
+                yield self._at_ns(facts.plan.stop_s or _YEAR_S)
+        finally:
+            problem = problem or profile(facts.replicas, "/stop_profile")
+            message = problem or "The engines' profiler ran during the window, which slows them."
+            self._of_profile.append(Finding("profiled", message, figures=("latency_ms",)))

@@ -1,26 +1,19 @@
-"""Everything before the first request: the plan, the probe, the clients' assignments and the manifest."""
+"""From the facts to the clients' assignments and the manifest. It asks nobody and reads no clock."""
 
 import math
-import platform
 import re
-import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
-from importlib import metadata
 
 from msgspec.structs import replace
 
-from orchestrator.console import counted, one_line, say, waiting
-from orchestrator.deployment.probe import Probed, probe
+from orchestrator.console import counted, one_line
 from orchestrator.findings import Finding
 from orchestrator.fleet.collector import Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
-from orchestrator.run.resources import Resources
-from orchestrator.run.setup import Setup
-from orchestrator.scenario.endpoints import route_url
+from orchestrator.run.world import Facts
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
 from orchestrator.store.manifest import DatasetEntry, Manifest
@@ -28,8 +21,6 @@ from workers.dialects import DIALECTS, request_body
 from workers.dialects.query import Query, is_text, text_of
 from workers.model.assignment import Assignment, Sender
 from workers.model.session import Step, content_parts
-from workers.model.target import Target
-from workers.transport.fetch import HttpRequest, fetch
 
 # What one client carries with room to spare, for choosing how many to start (docs/performance.md).
 _CHUNKS_PER_S, _SLOW_CHUNKS_PER_S, _REQUESTS_PER_S, _STREAMS = 30_000, 15_000, 500, 256
@@ -49,57 +40,50 @@ _PROMPT_FIELDS = (
 
 @dataclass(frozen=True)
 class Prepared:
-    scenario: Scenario
-    plan: Plan
+    facts: Facts
     size: Size | None
     assignments: list[Assignment]
     manifest: Manifest
     inputs: Inputs
-    replicas: Target  # the servers themselves, behind any router of ours
 
 
-def prepare(resources: Resources, scenario: Scenario) -> Prepared:
-    scenario, run_id = deepcopy(scenario), secrets.token_hex(4)
+def salted(scenario: Scenario, run_id: str) -> Scenario:
+    scenario = deepcopy(scenario)
     scenario.dataset.salt = scenario.dataset.salt or run_id
-    setup = Setup(scenario, resources)
-    plan = Plan(scenario, setup.datasets)
-    size = size_of(plan, 1)
-    with waiting("Trying the target with one request"):
-        probed, models = _meet_target(setup, plan, run_id)
-    target = probed.target
+    return scenario
 
-    keys, tokenizer = scenario.tokenizer, setup.tokenizer_if_loaded
-    if not probed.gives_usage or keys.name or keys.mode != "auto":
-        tokenizer = setup.tokenizer
-    adds_load = tokenizer and tokenizer.mode == "server" and keys.mode != "server"
-    counter = None if adds_load else tokenizer
 
-    clients = _client_count(resources, scenario, plan)
-    size = size if clients == 1 else size_of(plan, clients)
-    salt = scenario.dataset.salt
-    senders = [d.sender(model, salt) for d, model in zip(plan.datasets, models, strict=True)]
-    common = Assignment(run_id, target, senders, clients=clients)
+def prepare(facts: Facts) -> Prepared:
+    scenario, plan, tokenizer = facts.scenario, facts.plan, facts.tokenizer
+    clients = scenario.cluster.clients or min(
+        wanted_clients(scenario, plan), facts.room_for_clients
+    )
+    clients = min(clients, int(plan.peak) if plan.closed_loop else plan.cap or clients)
+    size = facts.size if clients == 1 else size_of(plan, clients)
+    pairs = zip(plan.datasets, facts.models, strict=True)
+    senders = [dataset.sender(model, scenario.dataset.salt or "") for dataset, model in pairs]
+    common = Assignment(facts.run_id, facts.target, senders, clients=clients)
+    adds_load = tokenizer and tokenizer.mode == "server" and scenario.tokenizer.mode != "server"
+    inputs = Inputs(plan.datasets, None if adds_load else tokenizer)
     assignments = _assignments(scenario, plan, size, common)
+    return Prepared(facts, size, assignments, _manifest(facts, size), inputs)
 
+
+def _manifest(facts: Facts, size: Size | None) -> Manifest:
+    scenario, plan, tokenizer = facts.scenario, facts.plan, facts.tokenizer
     reused = plan.reuse_notes(size.positions) if size and knows_its_rows(plan, size) else []
     notes = {
         "tokenizer": list(tokenizer.warnings if tokenizer else ()),
-        "probe": probed.warnings,
         "dataset": [note for dataset in plan.datasets for note in dataset.notes] + plan.notes,
         "dataset_reused": reused,
-        "servers": resources.servers.warnings if resources.servers else [],
     }
     warnings = [Finding(code, text) for code, texts in notes.items() for text in texts]
-    warnings += load_warnings(scenario, plan, size)
-    example = request_body(Query(models[0], [], _example_length(plan)), target)
+    example = request_body(Query(facts.models[0], [], example_length(plan)), facts.target)
     example = {name: value for name, value in example.items() if name not in _PROMPT_FIELDS}
-    gpus = resources.servers and resources.servers.gpus
-    for line in first_requests(plan, senders):
-        say(line)
-    manifest = Manifest(
-        run_id=run_id,
+    return Manifest(
+        run_id=facts.run_id,
         scenario=masked(scenario),
-        versions=_versions(setup.replicas, ask_server=scenario.target.check),
+        versions=facts.versions,
         simulated=scenario.serve.engine == "simulator",
         load=describe(plan, size),
         closed_loop=plan.closed_loop,
@@ -114,17 +98,12 @@ def prepare(resources: Resources, scenario: Scenario) -> Prepared:
             DatasetEntry(
                 d.name, d.kind, model, d.sessions.rows, d.exact, d.shared_tokens, d.sessions.form
             )
-            for d, model in zip(plan.datasets, models, strict=True)
+            for d, model in zip(plan.datasets, facts.models, strict=True)
         ],
-        servers=resources.servers.entries if resources.servers else [],
-        router=resources.servers.router.entry
-        if resources.servers and resources.servers.router
-        else None,
-        gpus=scenario.telemetry.gpus or gpus or None,
-        findings=warnings,
-    )
-    return Prepared(
-        scenario, plan, size, assignments, manifest, Inputs(setup.datasets, counter), setup.replicas
+        servers=facts.servers,
+        router=facts.router,
+        gpus=scenario.telemetry.gpus or facts.gpus or None,
+        findings=[*warnings, *facts.findings, *load_warnings(scenario, plan, size)],
     )
 
 
@@ -154,25 +133,6 @@ def sketch(step: Step, sender: Sender) -> str:
     return one_line("; ".join(told), 400)
 
 
-def _meet_target(setup: Setup, plan: Plan, run_id: str) -> tuple[Probed, list[str | None]]:
-    scenario, target = setup.scenario, setup.target
-    models = [dataset.model or setup.model for dataset in plan.datasets]
-    if not scenario.target.check:
-        return Probed(target), models
-    listed, distinct = setup.listed_models, list(dict.fromkeys(models))
-    probed = probe(target, distinct, listed, run_id, _example_length(plan))
-    if len(listed) > 1 and not scenario.target.model and not all(d.model for d in plan.datasets):
-        told = f"The server lists {len(listed)} models, and {listed[0]} is used"
-        probed.warnings.append(f"{told}; choose with target.model.")
-    probed.warnings += [
-        f"The server does not list the model {model}, yet it answers; it may be serving another: "
-        f"{one_line(', '.join(listed))}."
-        for model in distinct
-        if listed and model not in listed
-    ]
-    return probed, models
-
-
 def wanted_clients(scenario: Scenario, plan: Plan) -> int:
     if plan.closed_loop:
         return math.ceil(plan.peak * scenario.target.n / _STREAMS)
@@ -185,12 +145,6 @@ def wanted_clients(scenario: Scenario, plan: Plan) -> int:
     )
     wanted = math.ceil(max(chunks_per_s / each_per_s, rate / _REQUESTS_PER_S))
     return min(wanted, math.ceil(plan.cap / _STREAMS)) if plan.cap else wanted
-
-
-def _client_count(resources: Resources, scenario: Scenario, plan: Plan) -> int:
-    keys = scenario.cluster
-    count = keys.clients or min(wanted_clients(scenario, plan), resources.room_for_clients(keys))
-    return min(count, int(plan.peak) if plan.closed_loop else plan.cap or count)
 
 
 def _assignments(
@@ -225,7 +179,7 @@ def _assignments(
     return [replace(common, client=client, quota=quota) for client, quota in enumerate(quotas)]
 
 
-def _example_length(plan: Plan) -> int | None:
+def example_length(plan: Plan) -> int | None:
     mean = plan.datasets[0].sessions.mean_output_tokens
     return None if mean is None else round(mean)
 
@@ -256,16 +210,3 @@ def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator
     if planned and plan.requests and planned < plan.requests and plan.stop_s is None:
         message = f"The trace ends after {counted(planned, 'request')}, short of load.requests."
         yield Finding("trace_too_short", message)
-
-
-def _versions(target: Target, *, ask_server: bool) -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in ("tokenstorm", "ray", "aiohttp", "pyarrow", "numpy"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    endpoint, routes = target.endpoints[0], ("/version", "/server_info", "/props", "/info")
-    calls = [HttpRequest(endpoint, route_url(endpoint, route)) for route in routes if ask_server]
-    for told in (answer.json() for answer in fetch(target, calls, 1)):
-        if isinstance(version := told.get("version") or told.get("build_info"), str):
-            return versions | {"server": one_line(version, 80)}
-    return versions

@@ -4,18 +4,30 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
+from orchestrator.clock import Clock
 from orchestrator.cluster.actors import stored
 from orchestrator.cluster.connect import check_room_here, connected
+from orchestrator.deployment.controls import reset_caches
+from orchestrator.deployment.probe import await_idle, send_one
 from orchestrator.deployment.servers import Servers, layouts_of
 from orchestrator.fleet.clients import Clients, room_for_clients
 from orchestrator.fleet.collector import Inputs
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.watch.exporter import Exporter
+from workers.client.request import Request
+from workers.dialects.query import Query
+from workers.model.target import Endpoint, Json, Target
+from workers.transport.fetch import fetch, run_async
 
 T = TypeVar("T")
 
 
 class Resources(ExitStack):
+    """The real `World`."""
+
+    clock, fetch = Clock(), staticmethod(fetch)
+    await_idle, reset_caches = staticmethod(await_idle), staticmethod(reset_caches)
+
     def __init__(self) -> None:
         super().__init__()
         self.servers: Servers | None = None
@@ -35,6 +47,11 @@ class Resources(ExitStack):
     def forget(self, *names: str) -> None:
         for name in names:
             self._kept.pop(name, None)
+
+    def send_one(
+        self, target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None
+    ) -> Request:
+        return run_async(send_one(target, endpoint, query, name, fields))
 
     def start_servers(self, scenario: Scenario) -> Servers:
         layouts_of(scenario)  # so that a mistake in it shows before Ray starts

@@ -33,7 +33,7 @@ class ClockReading(Struct, frozen=True):
     uncertainty_ns: int
 
 
-class ClientEntry(Struct):
+class ClientEntry(Struct, frozen=True):
     client: int
     node: str
     pid: int
@@ -55,7 +55,7 @@ class ClientEntry(Struct):
     transport: str = "python"
 
 
-class ServerEntry(Struct):
+class ServerEntry(Struct, frozen=True):
     node: str
     url: str
     devices: str | None
@@ -65,7 +65,7 @@ class ServerEntry(Struct):
     ranks: list["ServerEntry"] = []  # those after the first
 
 
-class EventEntry(Struct):
+class EventEntry(Struct, frozen=True):
     action: str
     at_ns: int  # when it really happened
     replica: int | None = None
@@ -73,7 +73,7 @@ class EventEntry(Struct):
     error: str | None = None
 
 
-class CanaryCounts(Struct):
+class CanaryCounts(Struct, frozen=True):
     """Those answered while there was no load."""
 
     before: int = 0
@@ -82,7 +82,7 @@ class CanaryCounts(Struct):
     wrong_after: int = 0
 
 
-class DatasetEntry(Struct):
+class DatasetEntry(Struct, frozen=True):
     name: str | None
     kind: str
     model: str | None
@@ -92,7 +92,7 @@ class DatasetEntry(Struct):
     form: str | None = None  # how its rows were read, in words
 
 
-class Manifest(Struct, kw_only=True):
+class Manifest(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     run_id: str
     state: State = "running"

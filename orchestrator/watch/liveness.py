@@ -1,7 +1,7 @@
 """Tells a target that has died from one that is only overloaded.
 
-An overloaded server still says something to somebody, if only a 503. So we start to wonder only
-when no client has heard a byte for a while, and then ask the server ourselves. Any HTTP answer
+An overloaded server still says something to somebody, if only a 503. So only when no client
+has heard a byte for a while do we ask the server ourselves. Any HTTP answer
 means that it lives. A refused connection soon means that it does not. Silence takes longer to
 judge, since a simple server cannot answer while it works on a long request.
 """
@@ -10,13 +10,14 @@ from collections import deque
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from orchestrator.clock import Clock
 from orchestrator.console import counted
 from orchestrator.scenario.endpoints import route_url
 from workers.client.counters import Counters
 from workers.model.target import Target
-from workers.transport.fetch import HttpRequest, HttpResponse, fetch, in_thread
+from workers.transport.fetch import Fetch, HttpRequest, HttpResponse
 
-_WONDER_S = 2
+_ASK_AFTER_S = 2
 _REFUSED_S = 8
 _SILENT_S = 60
 _SILENT_WITH_FAILURES_S = 15  # requests are timing out, so the user's own limits are spent
@@ -31,7 +32,8 @@ class _Moment(NamedTuple):
 
 
 class Liveness:
-    def __init__(self, target: Target, start_ns: int) -> None:
+    def __init__(self, target: Target, start_ns: int, clock: Clock, fetch: Fetch) -> None:
+        self._clock, self._fetch = clock, fetch
         self._target, self._start_ns = target, start_ns
         self._alive_s = 0.0  # when we last knew it alive, or had no reason to ask
         self._heard_s: float | None = None
@@ -56,13 +58,13 @@ class Liveness:
 
         silent_s = elapsed_s - self._alive_s
         if self._asking is None:
-            if silent_s > (_WONDER_S if failing else _SILENT_S / 2):
-                self._asking = in_thread(self._ask)
+            if silent_s > (_ASK_AFTER_S if failing else _SILENT_S / 2):
+                self._asking = self._clock.in_background(self._ask)
         elif self._asking.done():
             answers, self._asking = self._asking.result(), None
             if any(answer.status for answer in answers):
                 self._alive_s, self._failed_when_alive = elapsed_s, failed
-            elif silent_s > _patience_s(answers, failing):
+            elif silent_s > _silence_allowed_s(answers, failing):
                 return self._death_message()
         return None
 
@@ -87,7 +89,7 @@ class Liveness:
         calls = [
             HttpRequest(each, route_url(each, "/v1/models")) for each in self._target.endpoints
         ]
-        return fetch(self._target, calls)
+        return self._fetch(self._target, calls, 3)
 
     def _death_message(self) -> str:
         if self._heard_s is None:
@@ -96,7 +98,7 @@ class Liveness:
         return f"The target died: it last answered {when}. {self.lately()}"
 
 
-def _patience_s(answers: list[HttpResponse], failing: bool) -> float:
+def _silence_allowed_s(answers: list[HttpResponse], failing: bool) -> float:
     if not failing:
         return _SILENT_S
     return _SILENT_WITH_FAILURES_S if any(answer.timed_out for answer in answers) else _REFUSED_S

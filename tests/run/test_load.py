@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from orchestrator.errors import InputError
-from orchestrator.run import drive
+from orchestrator.fleet import fleet
 from tests.support.folders import warned
 from tests.support.programs import fine
 from tests.support.server import DONE, event, token, usage
@@ -484,13 +484,13 @@ def test_a_stage_behind_a_cap_offers_its_planned_rate_and_is_called_overloaded(s
 
 
 def test_clocks_are_read_however_long_a_round_takes(serve, run, monkeypatch):
-    monkeypatch.setattr(drive, "_CLOCK_EVERY_S", 0.2)
-    exchange = drive.Drive._exchange
+    monkeypatch.setattr(fleet, "_CLOCK_EVERY_S", 0.2)
+    exchange = fleet.Fleet._exchange
 
     def slowly(*arguments, **options):
         exchange(*arguments, **options)
         time.sleep(0.8)
 
-    monkeypatch.setattr(drive.Drive, "_exchange", slowly)
+    monkeypatch.setattr(fleet.Fleet, "_exchange", slowly)
     result = run(serve(), "load.rate=5", "load.duration=3")
     assert len(result._folder.read_json("manifest.json")["clients"][0]["clock_readings"]) >= 4

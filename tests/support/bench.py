@@ -4,6 +4,7 @@ import zlib
 
 import numpy as np
 import pyarrow as pa
+from msgspec.structs import replace
 
 from orchestrator.reducer.reduce import analyse, reduce_run
 from orchestrator.reducer.summarise import summarise
@@ -40,11 +41,13 @@ def bench_for(answer, ran=None, *, files=True):
         halt_s, why = _halt(scenario, stop_rule, *times)
         batch = _batch(halt_s if why else (load.duration or np.inf) + load.drain, *times)
         manifest = manifest_of([], scenario=masked(scenario), gpus=scenario.telemetry.gpus)
-        manifest.stop_ns = load.duration and START_NS + round(load.duration * 1e9)
+        manifest = replace(
+            manifest, stop_ns=load.duration and START_NS + round(load.duration * 1e9)
+        )
         if why:
-            manifest.state, manifest.state_detail = why.state, why.detail
-            manifest.stop_reason = why.stop_reason
-            manifest.halted_ns = START_NS + round(halt_s * 1e9)
+            manifest = replace(manifest, state=why.state, state_detail=why.detail)
+            halted_ns = START_NS + round(halt_s * 1e9)
+            manifest = replace(manifest, stop_reason=why.stop_reason, halted_ns=halted_ns)
         if ran is not None:
             ran.append((scenario, min(halt_s, load.duration or np.inf)))
         if not files:

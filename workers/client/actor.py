@@ -10,21 +10,18 @@ import pyarrow as pa
 import ray
 
 from workers.client import tuning
-from workers.client.client import Client
-from workers.client.counters import Counters
+from workers.client.host import ClientHost
 from workers.client.polling import ticker_for
-from workers.client.recorder import Batch
+from workers.client.ticker import Ticker
 from workers.model.assignment import Assignment
 from workers.model.record import Record, encode, to_batch
 from workers.transport import compiled
 from workers.transport.build import BuildError
 
 
-class ClientActor:
-    _client: Client  # once it has been prepared
-
+class ClientActor(ClientHost):
     def __init__(self) -> None:
-        self._running: asyncio.Task[None] | None = None
+        super().__init__(_new_ticker)
         self._open_files = tuning.raise_file_limit()
         tuning.grow_file_table(self._open_files)
         pa.set_memory_pool(pa.system_memory_pool())  # Arrow's own faults in megabytes at a time
@@ -50,31 +47,13 @@ class ClientActor:
     async def clocks_ns(self) -> tuple[int, int]:
         return monotonic_ns(), time_ns()
 
-    async def prepare(self, assignment: Assignment, blocks: list[bytes | None]) -> None:
-        if hasattr(self, "_client") and self._running is None:
-            await self._client.close()
-        self._running = None
-        gc.collect()
-        tuning.ask_for_short_slices()
-        self._client = Client(assignment, ticker_for(compiled=assignment.compiled))
-        self._client.supply(blocks)
-
     async def start(self, start_ns: int, offset_ns: int) -> None:
-        self._client.offset_ns = offset_ns
-        self._running = asyncio.create_task(self._client.run(start_ns))
+        await super().start(start_ns, offset_ns)
+        assert self._running is not None
         self._sweeping = asyncio.create_task(tuning.collect_garbage(self._running))
 
-    async def exchange(
-        self, blocks: list[bytes | None], offset_ns: int, halt: bool
-    ) -> tuple[Counters, list[Batch]]:
-        """Take more of the plan, renew the lease, and hand over the new records."""
-        client = self._client
-        client.offset_ns = offset_ns
-        client.supply(blocks)
-        if self._running is not None:
-            if halt:
-                client.halt()
-                await asyncio.wait([self._running], timeout=0.5)
-            if self._running.done():
-                self._running.result()  # a bug in the client becomes the driver's error
-        return client.report()
+
+def _new_ticker(assignment: Assignment) -> Ticker:
+    gc.collect()
+    tuning.ask_for_short_slices()
+    return ticker_for(compiled=assignment.compiled)

@@ -42,6 +42,9 @@ class HttpResponse:
         return value if isinstance(value, dict) else {}
 
 
+Fetch = Callable[[Target, Sequence[HttpRequest], float], list[HttpResponse]]
+
+
 def fetch(target: Target, calls: Sequence[HttpRequest], timeout_s: float = 3) -> list[HttpResponse]:
     return run_async(_fetch_all(target, calls, timeout_s))
 

@@ -1,103 +1,138 @@
-"""The driver's side of a run: start every node together, then call each one's collector once a round."""
+"""The driver's side of the clients: it starts them together, and calls each collector once a round."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from time import monotonic, sleep
+from time import monotonic
 from typing import Any
 
-from orchestrator.clock import now_ns
-from orchestrator.cluster.actors import Actor, Lost, answer
+from orchestrator.clock import Clock
+from orchestrator.cluster.actors import Actor, Callee, Lost, answer
 from orchestrator.console import first_of, one_line, say
 from orchestrator.errors import TokenstormError
-from orchestrator.fleet.clients import START_S, Clients, InDriver
-from orchestrator.fleet.collector import LOST_S, PREPARE_S, ROUND_S, Briefing, Round, with_counts
+from orchestrator.fleet.clients import START_S, Clients
+from orchestrator.fleet.collector import (
+    LOST_S,
+    PREPARE_S,
+    ROUND_S,
+    Briefing,
+    Inputs,
+    Round,
+    with_counts,
+)
 from orchestrator.fleet.node_clock import NodeClock
-from orchestrator.run.prepare import Prepared
-from orchestrator.run.watch import Watch
+from orchestrator.plan.size import Size
+from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import ClientEntry, Ending
+from orchestrator.store.manifest import Ending
 from orchestrator.store.shards import ShardWriter, Written
 from workers.client.counters import Counters
+from workers.model.assignment import Assignment
 
 _LOST_EARLY = "a client or its node was lost before the start; try again."
 _CLOCK_EVERY_S = 10
 _CLOCK_SHARE = 0.25  # of a round's length, kept for clocks however long the round has been
-_FOR_THE_MANIFEST = {*Counters.__struct_fields__} & {*ClientEntry.__struct_fields__} - {"planned"}
 
 
 @dataclass
 class _Node:
-    collector: Actor | InDriver
+    collector: Callee
     clients: list[int]
-    clock: NodeClock = field(default_factory=NodeClock)
+    clock: NodeClock
     pending: Future[Round] | None = None
     asked_s: float = 0
     lost: bool = False
 
 
-class Drive:
-    def __init__(self, clients: Clients, prepared: Prepared) -> None:
-        self.counters = [Counters() for _ in clients.members]  # the latest of each client
-        self._clients, self._prepared, self._manifest = clients, prepared, prepared.manifest
-        self._nodes: list[_Node] = []
-        self._problem: str | None = None
+@dataclass(frozen=True)
+class ClientEnd:
+    counters: Counters
+    lost: str | None  # how, if it did not report to the end
+    clock: NodeClock
 
-    def prepare(self, stored_inputs: Callable[[], Any]) -> None:
+
+@dataclass(frozen=True)
+class Collected:
+    written: Written
+    all_nodes: bool  # told what they had written
+    clients: list[ClientEnd]
+    halted_ns: int | None  # when the run was ended early
+
+
+class Fleet:
+    def __init__(self, clients: Clients, clock: Clock, inputs: Inputs) -> None:
+        self.counters = [Counters() for _ in clients.members]  # the latest of each client
+        self._clients, self._clock, self._inputs = clients, clock, inputs
+        self._nodes: list[_Node] = []
+        self._lost: dict[int, str] = {}
+        self._problem: str | None = None
+        self._halted_ns: int | None = None
+
+    def prepare(
+        self,
+        scenario: Scenario,
+        size: Size | None,
+        assignments: list[Assignment],
+        stored_inputs: Callable[[], Any],
+    ) -> None:
         """Brief the collectors, and learn each node's clock."""
+        brief = partial(self._brief, scenario, size, assignments, stored_inputs)
         try:
-            self._brief(stored_inputs)
+            brief()
         except TokenstormError:
             raise
         except Exception as error:  # as when a tokenizer's own code is on the driver's node alone
-            if all(isinstance(each, InDriver) for each in self._clients.collectors.values()):
+            if not any(isinstance(each, Actor) for each in self._clients.collectors.values()):
                 raise
             reason = one_line(str(error).strip().rpartition("\n")[2])
             say(f"The driver will serve every client itself, as the nodes cannot: {reason}")
             self._clients.collect_in_driver()
-            self._brief(stored_inputs)
+            brief()
         for node in self._nodes:
             self._read_clock(node, 20, LOST_S)
             if not node.clock.readings:
                 raise TokenstormError(_LOST_EARLY)
 
-    def open(self, folder: Folder) -> None:
+    def open(self, folder: Folder, run_id: str) -> None:
         """The driver writes the records of any node that cannot reach the folder."""
-        counted = partial(with_counts, self._prepared.inputs.counter)
-        self._writer = ShardWriter(folder, "driver", counted)
-        _await(node.collector.call("open", folder, self._manifest.run_id) for node in self._nodes)
+        self._writer = ShardWriter(folder, "driver", partial(with_counts, self._inputs.counter))
+        _await(node.collector.call("open", folder, run_id) for node in self._nodes)
 
-    def run(self, watch: Watch, interrupted: Callable[[], bool]) -> Ending:
-        manifest, ending = self._manifest, None
-        _await(n.collector.call("start", manifest.start_ns, n.clock.offset_ns) for n in self._nodes)
+    def run(
+        self,
+        start_ns: int,
+        watch: Callable[[float, Counters], Ending | None],
+        interrupted: Callable[[], bool],
+    ) -> Ending:
+        """`watch` is given the seconds since the start and the counts, once a round."""
+        self._start_ns, ending, now_ns = start_ns, None, self._clock.now_ns
+        _await(n.collector.call("start", start_ns, n.clock.offset_ns) for n in self._nodes)
         while self._active():
-            began_s = monotonic()
+            began_ns = now_ns()
             if ending is None and interrupted():
                 ending = Ending("interrupted")
             if ending is not None:
-                manifest.halted_ns = manifest.halted_ns or now_ns()
+                self._halted_ns = self._halted_ns or began_ns
             self._exchange(halt=ending is not None)
-
-            live = [self.counters[entry.client] for entry in manifest.clients if not entry.lost]
+            live = [each for n, each in enumerate(self.counters) if n not in self._lost]
             wanted = watch(self._elapsed_s(), Counters.total(live))
             if problem := self._problem or self._writer.problem():
                 wanted = Ending("aborted", problem)
             if ending is None and self._active():
                 ending = wanted
-                spare_s = _CLOCK_SHARE * (monotonic() - began_s)
-                self._read_stale_clocks(max(began_s + ROUND_S, monotonic() + spare_s))
+                spare_ns = _CLOCK_SHARE * (now_ns() - began_ns)
+                self._read_stale_clocks(max(began_ns + ROUND_S * 1e9, now_ns() + spare_ns))
+            if ending is None and self._active():
                 # Early rounds are shorter, so that a short run ends promptly.
-                next_s = began_s + min(ROUND_S, max(0.1, self._elapsed_s() / 8))
-                while ending is None and monotonic() < next_s and not interrupted():
-                    sleep(min(0.1, max(0, next_s - monotonic())))
+                round_s = min(ROUND_S, max(0.1, self._elapsed_s() / 8))
+                self._clock.sleep_until(began_ns + int(round_s * 1e9), interrupted)
         for node in self._nodes if ending is None else ():
             self._read_clock(node, 5, 1)
         return ending or Ending("complete")
 
-    def finish(self) -> Written:
-        """Close the shards, and enter them and the clients' health in the manifest."""
-        manifest = self._manifest
+    def finish(self) -> Collected:
+        """Close the shards."""
         asked = [(node, node.collector.call("finish")) for node in self._nodes if not node.lost]
         written = self._writer.close()
         for node, pending in asked:
@@ -105,36 +140,33 @@ class Drive:
                 written = written.plus(answer(pending, PREPARE_S))
             except Lost as how:
                 self._lose_node(node, how, node.clients)
-        manifest.shards = written.checksums
-        manifest.records = None if any(node.lost for node in self._nodes) else written.rows
-        for node in self._nodes:
-            for entry in (manifest.clients[number] for number in node.clients):
-                entry.clock_readings = node.clock.readings
-                entry.clock_uncertainty_ns = node.clock.uncertainty_ns
-                entry.clock_offset_ns = node.clock.readings[0].wall_ahead_ns
-                for name in _FOR_THE_MANIFEST:
-                    setattr(entry, name, getattr(self.counters[entry.client], name))
-        return written
+        clocks = {number: node.clock for node in self._nodes for number in node.clients}
+        ends = [ClientEnd(own, self._lost.get(n), clocks[n]) for n, own in enumerate(self.counters)]
+        return Collected(written, not any(node.lost for node in self._nodes), ends, self._halted_ns)
 
-    def _brief(self, stored_inputs: Callable[[], Any]) -> None:
-        members, prepared, calls = self._clients.members, self._prepared, []
-        self._nodes = [
-            _Node(collector, [n for n, client in enumerate(members) if client.node_id == node_id])
-            for node_id, collector in self._clients.collectors.items()
-        ]
-        for node in self._nodes:
-            clients = [(members[n].actor, prepared.assignments[n]) for n in node.clients]
-            briefing = Briefing(prepared.scenario, prepared.size, clients)
-            inputs = prepared.inputs if isinstance(node.collector, InDriver) else stored_inputs()
-            calls.append(node.collector.call("prepare", inputs, briefing))
+    def _brief(
+        self,
+        scenario: Scenario,
+        size: Size | None,
+        assignments: list[Assignment],
+        stored_inputs: Callable[[], Any],
+    ) -> None:
+        members, calls, self._nodes = self._clients.members, [], []
+        for node_id, collector in self._clients.collectors.items():
+            numbers = [n for n, client in enumerate(members) if client.node_id == node_id]
+            self._nodes.append(_Node(collector, numbers, NodeClock(self._clock.now_ns)))
+            briefing = Briefing(
+                scenario, size, [(members[n].actor, assignments[n]) for n in numbers]
+            )
+            inputs = stored_inputs() if isinstance(collector, Actor) else self._inputs
+            calls.append(collector.call("prepare", inputs, briefing))
         _await(calls)
 
     def _elapsed_s(self) -> float:
-        return (now_ns() - self._manifest.start_ns) / 1e9
+        return (self._clock.now_ns() - self._start_ns) / 1e9
 
     def _sending(self, node: _Node) -> list[int]:
-        entries = self._manifest.clients
-        return [n for n in node.clients if not self.counters[n].done and not entries[n].lost]
+        return [n for n in node.clients if not self.counters[n].done and n not in self._lost]
 
     def _active(self) -> list[_Node]:
         return [node for node in self._nodes if self._sending(node)]
@@ -171,19 +203,19 @@ class Drive:
     def _lose(self, clients: list[int], how: str) -> None:
         how += f" ({self._elapsed_s():.0f} s into the run)"
         for number in clients:
-            self._manifest.clients[number].lost = how
+            self._lost[number] = how
             self._clients.members[number].actor.kill()
-        node = self._manifest.clients[clients[0]].node
+        node = self._clients.members[clients[0]].node
         say(f"Lost client {first_of(clients, 8)} on {node}: {how}.")
 
-    def _read_stale_clocks(self, until_s: float) -> None:
-        for node in sorted(self._active(), key=lambda node: node.clock.read_s):
-            stale = monotonic() - node.clock.read_s > _CLOCK_EVERY_S
-            if stale and node.pending is None and monotonic() < until_s:
+    def _read_stale_clocks(self, until_ns: float) -> None:
+        for node in sorted(self._active(), key=lambda node: node.clock.read_ns):
+            stale = (now_ns := self._clock.now_ns()) - node.clock.read_ns > _CLOCK_EVERY_S * 1e9
+            if stale and node.pending is None and now_ns < until_ns:
                 self._read_clock(node, 3, 0.1)
 
     def _read_clock(self, node: _Node, probes: int, timeout_s: float) -> None:
-        if living := [n for n in node.clients if not self._manifest.clients[n].lost]:
+        if living := [n for n in node.clients if n not in self._lost]:
             node.clock.read(self._clients.members[living[0]].actor, probes, timeout_s)
 
 

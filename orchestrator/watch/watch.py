@@ -1,10 +1,10 @@
 """Looks at a run once a round: it shows the progress, and says when the run must end early."""
 
+from orchestrator.deployment.replicas import Replicas
 from orchestrator.deployment.scrape import Scraper
-from orchestrator.deployment.servers import Servers
-from orchestrator.run.events import Events
-from orchestrator.run.prepare import Prepared
-from orchestrator.store.manifest import Ending
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.size import Size
+from orchestrator.store.manifest import Ending, Manifest
 from orchestrator.watch.early_stop import StopRule
 from orchestrator.watch.exporter import Exporter
 from orchestrator.watch.falling_behind import FallingBehind
@@ -17,26 +17,28 @@ from workers.client.counters import Counters
 class Watch:
     def __init__(
         self,
-        prepared: Prepared,
-        servers: Servers | None,
-        rule: StopRule | None,
+        start: Manifest,
+        plan: Plan,
+        size: Size | None,
+        liveness: Liveness,
         scraper: Scraper,
+        servers: Replicas | None,
+        stop_rule: StopRule | None,
         exporter: Exporter | None,
     ) -> None:
-        plan, size, manifest = prepared.plan, prepared.size, prepared.manifest
-        self._servers, self._stop_rule = servers, rule
+        self._liveness, self._scraper, self._servers = liveness, scraper, servers
+        self._stop_rule, self._exporter, self._disturbed = stop_rule, exporter, False
         last_due_s = size.last_due_s if size and not plan.closed_loop else None
-        self._behind = FallingBehind(plan, manifest.start_ns, last_due_s)
-        self._liveness = Liveness(prepared.assignments[0].target, manifest.start_ns)
-        total = size.end_index if size and manifest.stop_ns is None else None
-        slo, seconds = prepared.scenario.slo, plan.stop_s if total is None else None
+        self._behind = FallingBehind(plan, start.start_ns, last_due_s)
+        total = size.end_index if size and start.stop_ns is None else None
+        slo, seconds = start.scenario.slo, plan.stop_s if total is None else None
         self._progress = Progress(seconds, total, plan.load.warmup, slo.attainment)
-        self._live, self._scraper, self._exporter = (
-            Live(has_slo=bool(slo.limits)),
-            scraper,
-            exporter,
-        )
-        self.events = Events(prepared, servers, self._progress.announce)
+        self._live = Live(has_slo=bool(slo.limits))
+
+    def event_began(self, news: str) -> None:
+        """From now on a silent server does not end the run: its silence is being measured."""
+        self._disturbed = True
+        self._progress.announce(news)
 
     def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
         if news := self._behind.news(elapsed_s, counters):
@@ -47,8 +49,7 @@ class Watch:
         self._progress.update(now)
         if self._exporter is not None:
             self._exporter.latest, self._exporter.running = now, True
-        # Once an event has struck, silence is what is being measured.
-        death = None if self.events.begun else self._liveness.death(elapsed_s, counters)
+        death = None if self._disturbed else self._liveness.death(elapsed_s, counters)
         if self._servers and (exited := self._servers.death()):
             when = f"{elapsed_s:.1f} s into the run"
             death = f"The target died {when}. {self._liveness.lately()} The {exited}"
@@ -58,7 +59,7 @@ class Watch:
 
     def confirmed(self, ending: Ending, counters: Counters) -> Ending:
         """A run can be over before a death is certain."""
-        if ending.state != "complete" or self.events.begun:
+        if ending.state != "complete" or self._disturbed:
             return ending
         if not (death := self._liveness.death_at_end(counters)):
             return ending
@@ -66,7 +67,6 @@ class Watch:
         return Ending("target_died", f"{death} The {exited}" if exited else death)
 
     def close(self) -> None:
-        self.events.close()
         self._progress.close()
         if self._exporter is not None:
             self._exporter.running = False
