@@ -19,7 +19,7 @@ from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
 from orchestrator.results import Result
-from orchestrator.run.execute import execute
+from orchestrator.run.execute import Conclude, execute
 from orchestrator.run.output import choose_folder
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
@@ -33,6 +33,7 @@ from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.outcomes import is_result, read_history, read_outcome
 from orchestrator.study.series import Runner
+from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
@@ -165,6 +166,15 @@ def runner_of(resources: Resources) -> Runner:
         return summary
 
     return Runner(run_point, resources.room_for_clients, show_point, publish_series)
+
+
+def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
+    """Load in virtual time, for a sweep or a search."""
+
+    def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
+        return world.run(scenario, folder, conclude, stop_rule)
+
+    return Runner(run_point, lambda _: 1, show_point, publish_series, world.clock.now_ns)
 
 
 @contextmanager

@@ -1,0 +1,144 @@
+"""The `World` of runs in virtual time. Its clock and its servers last from one run to the next."""
+
+import inspect
+from collections.abc import Callable
+from concurrent.futures import Future
+from hashlib import blake2b
+from typing import Any
+
+from orchestrator.deployment.probe import send_one
+from orchestrator.deployment.servers import layouts_of
+from orchestrator.fleet.clients import Clients, RemoteClient
+from orchestrator.fleet.collector import Collector, Inputs
+from orchestrator.plan.plan import Plan
+from orchestrator.plan.size import size_of
+from orchestrator.run.execute import Conclude, carry_out
+from orchestrator.run.output import check_vacant
+from orchestrator.run.prepare import salted
+from orchestrator.run.resources import Resources
+from orchestrator.run.setup import Setup
+from orchestrator.run.world import Facts
+from orchestrator.scenario.endpoints import resolve_target
+from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.store.folder import Folder
+from orchestrator.store.summary import Summary
+from orchestrator.virtual.clock import VirtualClock, VirtualLoop, VirtualTimers
+from orchestrator.virtual.servers import ROUTER_URL, VirtualServers, replica_url
+from orchestrator.virtual.transport import VirtualTransport
+from orchestrator.watch.early_stop import StopRule
+from orchestrator.watch.exporter import Exporter
+from workers.client.host import ClientHost
+from workers.client.request import Request
+from workers.dialects.query import Query
+from workers.engine.service import Service
+from workers.engine.settings import Settings
+from workers.engine.wording import MODEL
+from workers.model.target import Endpoint, Json, Target
+from workers.transport.fetch import Fetch
+
+_START_NS = 946_684_800 * 10**9  # the year 2000, so that nobody takes a record's times for real
+_NODE = "virtual"
+
+
+class VirtualWorld:
+    servers: VirtualServers  # once a run has begun
+
+    def __init__(self, new_service: Callable[[Settings], Service] = Service) -> None:
+        self._loop, self._new_service = VirtualLoop(), new_service
+        self.clock = VirtualClock(self._loop, _START_NS)
+        self._loaded = Resources()  # it keeps datasets and tokenizers, and never starts Ray
+        self._runs = 0
+
+    def run(
+        self, scenario: Scenario, folder: Folder, conclude: Conclude, rule: StopRule | None = None
+    ) -> Summary:
+        check_vacant(folder)
+        if not self._runs or self.servers.changed or self.servers.keys != scenario.serve:
+            self.servers = VirtualServers(self._loop, scenario, self._new_service)
+        self._runs += 1
+        return carry_out(self, self._facts(scenario), folder, conclude, rule)
+
+    def close(self) -> None:
+        self._loop.close()
+
+    @property
+    def fetch(self) -> Fetch:
+        return self.servers.fetch
+
+    def send_one(
+        self, target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None
+    ) -> Request:
+        sending = send_one(target, endpoint, query, name, fields, self._new_timers())
+        return self._loop.run_until_complete(sending)
+
+    def await_idle(self, target: Target, model: str | None, most_s: float) -> None:
+        """An engine drops a request as soon as its client hangs up, so it is idle already."""
+
+    def reset_caches(self, replicas: Target) -> None:
+        for endpoint in replicas.endpoints:
+            self.servers.site_at(endpoint.url).service.reset_cache()
+
+    def start_clients(self, keys: Cluster, count: int) -> Clients:
+        clients = Clients()
+        clients.collectors = {_NODE: _InProcess(Collector(hurried=False), self._loop)}
+        for _ in range(count):
+            host = _InProcess(_Host(self.clock, self._new_timers), self._loop)
+            clients.members.append(RemoteClient(host, _NODE, _NODE, 0, 1 << 30, count, None))
+        return clients
+
+    def stop_clients(self) -> None:
+        """Each run has new ones."""
+
+    def stored(self, inputs: Inputs) -> Inputs:
+        return inputs
+
+    def exporter(self, address: str | None) -> Exporter | None:
+        return None
+
+    def _new_timers(self) -> VirtualTimers:
+        return VirtualTimers(self._loop, VirtualTransport(self._loop, self.servers))
+
+    def _facts(self, scenario: Scenario) -> Facts:
+        run_id = blake2b(f"{scenario.seed}/{self._runs}".encode(), digest_size=4).hexdigest()
+        setup = Setup(scenario := salted(scenario, run_id), self._loaded, offline=True)
+        plan, serve = Plan(scenario, setup.datasets), scenario.serve
+        urls = list(map(replica_url, range(len(layouts_of(scenario)))))
+        replicas = resolve_target(scenario, urls[: serve.replicas])
+        return Facts(
+            run_id=run_id,
+            scenario=scenario,
+            plan=plan,
+            size=size_of(plan, 1),
+            target=resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas,
+            replicas=replicas,
+            scraped=resolve_target(scenario, urls),
+            models=[dataset.model or setup.model or MODEL for dataset in plan.datasets],
+            tokenizer=setup.tokenizer_if_loaded,
+            room_for_clients=1,  # which is never late, whatever its load
+        )
+
+
+class _Host(ClientHost):
+    def __init__(self, clock: VirtualClock, new_timers: Callable[[], VirtualTimers]) -> None:
+        super().__init__(lambda _: new_timers())
+        self._clock = clock
+
+    def clocks_ns(self) -> tuple[int, int]:
+        return self._clock.now_ns() - self._clock.offset_ns, self._clock.now_ns()
+
+
+class _InProcess:
+    """Stands for an actor. A call has been answered by the time that it returns."""
+
+    def __init__(self, callee: object, loop: VirtualLoop) -> None:
+        self._callee, self._loop = callee, loop
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        result, answered = getattr(self._callee, method)(*arguments), Future[Any]()
+        answered.set_result(
+            self._loop.run_until_complete(result) if inspect.iscoroutine(result) else result
+        )
+        return answered
+
+    def kill(self) -> None:
+        """Only one that was lost is killed, and these cannot be."""
