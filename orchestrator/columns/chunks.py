@@ -11,10 +11,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
+from orchestrator.columns.rows import only
 from workers.dialects.reply import MAX_CHOICES
-from workers.model.pace import FEWEST_ANSWER_CHUNKS, STREAMED_SHARE, respaced_ns
+from workers.model.pace import FEWEST_ANSWER_CHUNKS, LEAST_LAST_WAIT_MS, STREAMED_SHARE, respaced_ns
 
 BIN_S = 0.25  # of the timeline of output tokens
+_MOST_STEPS = 256  # in which one pause's silent tokens are spread over that timeline
 
 
 class Chunks:
@@ -35,6 +37,19 @@ class Chunks:
             keys = np.repeat(np.arange(len(table)), self.counts) * MAX_CHOICES + self._choices
             self._order = np.argsort(keys, kind="stable")
             self._follows = np.diff(keys[self._order], prepend=-1) == 0
+
+        # Each choice's first and last chunk in that order, and its row.
+        self._opens = np.flatnonzero(~self._follows)
+        self._closes = np.append(self._opens[1:], len(self._follows))[: len(self._opens)] - 1
+        self._choice_rows = self._firsts.searchsorted(self._opens, "right") - 1
+
+        # For each chunk, the tokens just before it that had no chunk; and each row's sum of them.
+        self._silent = self._spread("silent_tokens", np.zeros_like(self.offsets_ns))
+        self.silent_tokens = self._by_row(np.add, self._silent)
+        # An answer ends after its last chunk if its finish event came late, and with no usage.
+        e2e_ns = pc.subtract(table["last_token_ns"], table["sent_ns"]).fill_null(0).to_numpy()
+        wait_ms = (e2e_ns - self._by_row(np.maximum, self.offsets_ns)) / 1e6
+        self._last_wait_ms = only((wait_ms > LEAST_LAST_WAIT_MS) & (self.counts > 0), wait_ms)
 
         late_counts, self._late_places = _flat(table["merged_chunk"])
         self._late_rows = np.repeat(np.arange(len(table)), late_counts)
@@ -62,7 +77,15 @@ class Chunks:
         return np.asarray(gaps_ns[self._follows & np.repeat(rows, self.counts)])
 
     def longest_ms(self, gaps_ns: Ints) -> Floats:
-        return np.where(self.counts > 1, self._by_row(np.maximum, gaps_ns) / 1e6, np.nan)
+        longest_ms = only(self.counts > 1, self._by_row(np.maximum, gaps_ns) / 1e6)
+        return np.fmax(longest_ms, self._last_wait_ms)
+
+    def silent_endings(self) -> Mask:
+        """The rows whose answer ended well after its last output."""
+        found = ~np.isnan(self._last_wait_ms)
+        ends_so = (self._silent[self._order][self._closes] > 0) & (self._closes > self._opens)
+        found[self._choice_rows[ends_so]] = True
+        return found
 
     def slack_ms(self, places: Ints) -> Floats:
         """How much earlier one chunk of each row may have come."""
@@ -72,16 +95,17 @@ class Chunks:
     def tpots_ms(self, offsets_ns: Ints, totals: Floats, reasoning: Floats) -> tuple[Ints, Floats]:
         """A sample for each choice of several tokens: its row, and its value."""
         paced, skipped = self._paced_tokens(totals, reasoning)
-        firsts = np.flatnonzero(~self._follows)
-        lasts = np.append(firsts[1:], len(self._follows))[: len(firsts)] - 1
-        rows, offsets_ns = self._firsts.searchsorted(firsts, "right") - 1, offsets_ns[self._order]
-        # Where the server gives only a total, a choice has the share that it has of the chunks.
-        tokens = paced[rows] * (lasts - firsts + 1) / self.counts[rows]
+        firsts, lasts, rows = self._opens, self._closes, self._choice_rows
+        offsets_ns, silent = offsets_ns[self._order], self._silent[self._order]
+        # Where the server gives only a total, the tokens that had chunks are shared by chunks.
+        tokens = (paced - self.silent_tokens)[rows] * (lasts - firsts + 1) / self.counts[rows]
+        tokens += np.add.reduceat(silent, firsts)
         if self._choices is not None:
             counts, told = _flat(self._table["choice_tokens"])
             choices = self._choices[self._order][firsts]
             known = (choices < counts[rows]) & (paced == totals)[rows]
             tokens[known] = told[((counts.cumsum() - counts)[rows] + choices)[known]]
+        tokens -= silent[firsts + skipped[rows]]  # made before the first chunk, so outside the span
         spans_ms = (offsets_ns[lasts] - offsets_ns[firsts + skipped[rows]]) / 1e6
         return rows[tokens > 1], spans_ms[tokens > 1] / (tokens[tokens > 1] - 1)
 
@@ -95,6 +119,7 @@ class Chunks:
         one_choice = self._table["chunk_choice"].is_null().to_numpy()
         summarised = unstreamed & (answer_chunks >= FEWEST_ANSWER_CHUNKS) & one_choice
         no_answer = (answer_chunks == 0) & (self.counts <= answer) & (reasoning > 0)
+        no_answer &= self._table["silent_tokens"].is_null().to_numpy()
         hidden = (unstreamed & (thought_chunks == 0)) | no_answer
         return np.where(hidden | summarised, answer, totals), thought_chunks * summarised
 
@@ -102,14 +127,17 @@ class Chunks:
         self, totals: Floats, sent_s: Floats, last_s: Floats, window_s: tuple[float, float]
     ) -> tuple[Floats, Floats]:
         """The tokens in each bin of time, and each row's that arrived inside the window."""
-        evenly = np.repeat(totals / np.maximum(self.counts, 1), self.counts)
-        each = self._spread("chunk_tokens", evenly)
+        evenly = np.repeat((totals - self.silent_tokens) / np.maximum(self.counts, 1), self.counts)
+        each = self._spread("chunk_tokens", evenly + self._silent) - self._silent
         if self._table["chunk_tokens"].null_count < len(totals):
             each[np.repeat(totals == 0, self.counts)] = 0
         at_s = self.offsets_ns / 1e9
         at_s += np.repeat(sent_s, self.counts)
-        # Tokens with no chunk of their own, such as all those of a whole answer, come with the last.
-        rest, last_s = totals - self._by_row(np.add, each), np.nan_to_num(last_s)
+        # Any other tokens, such as those of an answer that was not streamed, come at its end.
+        rest = totals - self._by_row(np.add, each) - self.silent_tokens
+        rows, times_s, tokens = self._silent_steps(at_s)
+        rows = np.append(rows, np.arange(len(totals)))
+        times_s, tokens = np.append(times_s, np.nan_to_num(last_s)), np.append(tokens, rest)
 
         def inside(times_s: Floats) -> Mask:
             return (times_s >= window_s[0]) & (times_s < window_s[1])
@@ -117,8 +145,24 @@ class Chunks:
         def binned(times_s: Floats, tokens: Floats) -> Floats:
             return np.bincount((times_s.clip(0) / BIN_S).astype(np.int64), tokens).astype(float)
 
-        in_window = self._by_row(np.add, each * inside(at_s)) + rest * inside(last_s)
-        return added(binned(at_s, each), binned(last_s, rest)), in_window
+        in_window = self._by_row(np.add, each * inside(at_s))
+        in_window += np.bincount(rows, tokens * inside(times_s), len(totals))
+        return added(binned(at_s, each), binned(times_s, tokens)), in_window
+
+    def _silent_steps(self, at_s: Floats) -> tuple[Ints, Floats, Floats]:
+        """Silent tokens, spread evenly over the pause before their chunk: rows, times and amounts."""
+        ordered = np.flatnonzero(self._silent[self._order])
+        if not len(ordered):
+            return ordered, np.zeros(0), np.zeros(0)
+        order = np.arange(len(at_s))[self._order]
+        chunks, previous_ns = order[ordered], self.offsets_ns[order[ordered - 1]]
+        pause_s = (self.offsets_ns[chunks] - previous_ns * self._follows[ordered]) / 1e9
+        steps = self._silent[chunks].clip(1, _MOST_STEPS)
+        pause = np.repeat(np.arange(len(chunks)), steps)
+        steps_left = steps.cumsum()[pause] - np.arange(len(pause))
+        times_s = at_s[chunks][pause] - (pause_s / (steps + 1))[pause] * steps_left
+        rows = self._firsts.searchsorted(chunks, "right") - 1
+        return rows[pause], times_s, (self._silent[chunks] / steps)[pause]
 
     def _count_before(self, limits_ns: Ints) -> Ints:
         """Bisects every row at once."""

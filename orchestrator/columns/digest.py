@@ -110,6 +110,8 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
 
     chunks = Chunks(table)
     columns["chunks"] = chunks.counts
+    columns["silent_tokens"] = chunks.silent_tokens
+    columns["silent_ending"] = chunks.silent_endings()
     columns["ttft_slack"] = chunks.slack_ms(np.zeros_like(chunks.counts))
     columns["first_answer_slack"] = chunks.slack_ms(chunks.before_answer)
     columns["e2e_slack"] = chunks.slack_ms(chunks.counts - 1)

@@ -125,6 +125,8 @@ class Rows:
     # From the chunks' times. workers/model/pace.py explains `slack` and `respaced`.
     chunks = _Stored[Ints]()
     several_choices = _Stored[Mask]()
+    silent_tokens = _Stored[Floats]()  # output tokens that had no chunk, as far as we can tell
+    silent_ending = _Stored[Mask]()  # the answer ended at its finish event, well after its output
     window_tokens = _Stored[Floats]()  # the output tokens that came inside the run's window
     max_itl = _Stored[Floats]()
     respaced_max_itl = _Stored[Floats]()

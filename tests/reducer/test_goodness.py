@@ -45,6 +45,10 @@ def generated(rng, due_ms, delayed):
         one.chunk_choice = rng.integers(0, 3, chunks).tolist()
         if chance(0.5):
             one.choice_tokens = (np.bincount(one.chunk_choice) * tokens_a_chunk + 1).tolist()
+    if one.output_tokens and chance(0.3):
+        one.silent_tokens = (rng.integers(0, 40, chunks) * (rng.random(chunks) < 0.2)).tolist()
+        one.output_tokens += sum(one.silent_tokens)
+    one.last_token_ns += ns(rng.uniform(0, 100)) * chance(0.2)  # a late finish, with no usage
     if delayed and chance(0.5) and len(late := np.flatnonzero(rng.random(chunks) < rng.random())):
         one.merged_chunk = late.tolist()
         one.merged_slack_ns = [ns(rng.uniform(0, min(150, at))) for at in times_ms[late]]

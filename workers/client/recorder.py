@@ -7,18 +7,18 @@ import numpy as np
 import pyarrow as pa
 from msgspec import Struct
 
+from workers.client import silent_tokens
 from workers.client.request import Request
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS
 from workers.dialects.query import Query
 from workers.dialects.reply import Reply
 from workers.model.assignment import Assignment
-from workers.model.record import Record, encode, to_batch
+from workers.model.record import CHUNK_TIME_MASK, Record, encode, to_batch
 from workers.model.target import redact
 
 CHARS_PER_TOKEN = 4
 _BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
-_GRAIN = ~0xFF  # a chunk time's last byte is noise, and would be a third of its size on disk
 _MAX_TEXT_CHARS = 500
 
 
@@ -69,6 +69,8 @@ class Recorder:
             record.sent_ns = request.sent_ns + offset_ns
             _set_times(record, request, request.sent_ns, offset_ns)
             self._set_counts(record, reply, query)
+            if record.status == "ok":
+                silent_tokens.account_for(record, reply, request.sent_ns, request.finish_slack_ns)
 
     def add(self, record: Record) -> None:
         self._records.append(record)
@@ -128,17 +130,17 @@ def _tidy(text: str | None, secrets: list[str]) -> str | None:
 def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
     reply, zero_ns = request.decoder.reply, sent_ns + offset_ns
     if request.arrived_ns:
-        record.first_byte_ns = zero_ns + ((request.first_byte_ns - sent_ns) & _GRAIN)
+        record.first_byte_ns = zero_ns + ((request.first_byte_ns - sent_ns) & CHUNK_TIME_MASK)
         record.clock = "kernel" if request.kernel_times else "user"
     if not request.decoder.streamed:
         record.last_token_ns = record.end_ns if record.status == "ok" else None
     elif reply.chunk_ns:
-        offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & _GRAIN
+        offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & CHUNK_TIME_MASK
         record.chunk_offset_ns = array("q", offsets.tobytes())
         record.first_token_ns = zero_ns + record.chunk_offset_ns[0]
         record.last_token_ns = zero_ns + record.chunk_offset_ns[-1]
         if reply.first_answer_ns is not None:
-            record.first_answer_ns = zero_ns + ((reply.first_answer_ns - sent_ns) & _GRAIN)
+            record.first_answer_ns = zero_ns + ((reply.first_answer_ns - sent_ns) & CHUNK_TIME_MASK)
         if len(reply.chunk_tokens) == len(reply.chunk_ns):
             record.chunk_tokens = reply.chunk_tokens.tolist()
         if len(reply.choices) > 1:

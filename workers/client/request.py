@@ -56,6 +56,7 @@ class Request:
         self.connect_lag_ns = 0
         self.kernel_times = True
         self.merged: list[tuple[int, int]] = []  # (chunk, how much earlier it may have come)
+        self.finish_slack_ns = 0  # how much earlier the finish event may have come
         # Told the time as soon as a stream is seen to end, so that its successor can leave before
         # the rest of it is decoded. Not every end can be seen so early.
         self.on_over: Callable[[int], None] | None = None
@@ -173,7 +174,8 @@ class Request:
             else:
                 self._give_back(connection, reusable=self.decoder.reusable)
             if self._segments == self._reads and self.kernel_times:
-                self.merged.clear()  # no two segments shared a read: the server wrote them as one
+                # Each read was one segment, so events that share a time were sent together.
+                self.merged, self.finish_slack_ns = [], 0
 
     def _give_back(self, connection: Connection, *, reusable: bool) -> None:
         self._connection, self._segments = None, connection.new_segments()
@@ -241,11 +243,14 @@ class Request:
         # A kernel time is that of a read's last bytes, so it is exact for the event that ends it.
         doubtful = decoder.overtaken if reads.by_kernel else range(chunks, len(chunk_ns))
         decoder.overtaken, times_ns = [], marks[1::3]
-        for chunk in doubtful:
-            earliest_ns = max(marks[3 * bisect_left(times_ns, chunk_ns[chunk]) + 2], last_ns)
-            slack_ns = chunk_ns[chunk] - earliest_ns
-            if slack_ns >= _MIN_SLACK_NS and decoder.streamed:
-                self.merged.append((chunk, slack_ns))
+
+        def slack_ns(at_ns: int) -> int:
+            most_ns = at_ns - max(marks[3 * bisect_left(times_ns, at_ns) + 2], last_ns)
+            return most_ns if most_ns >= _MIN_SLACK_NS and decoder.streamed else 0
+
+        self.merged += [(c, slack) for c in doubtful if (slack := slack_ns(chunk_ns[c]))]
+        if decoder.reply.finished_ns > last_ns:
+            self.finish_slack_ns = slack_ns(decoder.reply.finished_ns)
 
     def _on_closed(self, connection: Connection) -> None:
         now_ns, decoder = self._now_ns(), self.decoder

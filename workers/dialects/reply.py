@@ -20,7 +20,7 @@ _LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # times the stream's own pace
 
 
 class Choice:
-    __slots__ = ("answer", "credited", "finish_reason", "other", "tokens")
+    __slots__ = ("answer", "credited", "finish_reason", "finished_ns", "other", "tokens")
 
     def __init__(self) -> None:
         self.answer = bytearray()
@@ -28,6 +28,7 @@ class Choice:
         self.tokens: int | None = None  # the server's count so far
         self.credited = 0  # how many of those belong to chunks already recorded
         self.finish_reason: str | None = None
+        self.finished_ns = 0  # when its finish reason first came
 
 
 class Reply:
@@ -49,6 +50,7 @@ class Reply:
         self.totals: list[tuple[int | None, int]] = []  # (the choice just finished, output tokens)
         self.totals_are_estimates = False
         self.last_finished: int | None = None
+        self.finished_ns = self.counted_ns = 0  # when the latest choice finished, and a total came
         self.filtered = False  # a content filter or a refusal ended some choice
         self.done = False  # the API's end marker has come
         self.error: str | None = None
@@ -88,12 +90,15 @@ class Reply:
     def total(self, tokens: int) -> None:
         """A count of output tokens that names no choice."""
         self.totals.append((self.last_finished, tokens))
+        self.counted_ns = self.now_ns
 
     def finish(self, index: int, reason: str) -> None:
         if reason.lower() == _NO_FINISH:
             return
-        self.choice(index).finish_reason = reason
-        self.last_finished = index
+        choice = self.choice(index)
+        if choice.finish_reason is None:  # some gateways repeat it beside the usage
+            choice.finished_ns = self.finished_ns = self.now_ns
+        choice.finish_reason, self.last_finished = reason, index
         self.filtered |= bool(FILTERED_FINISH.search(reason))
         if _FAILED_FINISH.search(reason):
             self.fail(f'the server ended the stream with the finish reason "{reason}"')

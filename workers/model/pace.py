@@ -19,13 +19,14 @@ from workers.model.record import Record
 Ints = NDArray[np.int64]
 STREAMED_SHARE = 0.8  # reasoning counts as streamed if its chunks can hold this much of it
 FEWEST_ANSWER_CHUNKS = 8  # to take a pace from, after a summary of the reasoning
+LEAST_LAST_WAIT_MS = 1  # from the last chunk to the answer's end, to count as a gap
 
 
-def paced_tokens(record: Record) -> tuple[int, int]:
+def paced_tokens(record: Record, *, silent: bool) -> tuple[int, int]:
     """How many tokens the chunks give the pace of, and how many chunks come before those.
 
     Reasoning that was hidden, or streamed only as a summary, took time that we did not see. The
-    answer alone then gives the pace.
+    answer alone then gives the pace. `silent` says that some tokens may have had no chunk.
     """
     total, offsets_ns = record.output_tokens or 0, record.chunk_offset_ns or ()
     if not (reasoning := record.reasoning_tokens):
@@ -38,7 +39,7 @@ def paced_tokens(record: Record) -> tuple[int, int]:
     unstreamed = streamed < STREAMED_SHARE * reasoning and STREAMED_SHARE * answer_chunks <= answer
     if unstreamed and answer_chunks >= FEWEST_ANSWER_CHUNKS and record.chunk_choice is None:
         return answer, thought_chunks
-    no_answer = not answer_chunks and len(offsets_ns) <= answer
+    no_answer = not answer_chunks and len(offsets_ns) <= answer and not silent
     return answer if (unstreamed and not thought_chunks) or no_answer else total, 0
 
 
@@ -47,23 +48,32 @@ def tpots_ms(record: Record, offsets_ns: Ints | None = None) -> list[float]:
     if not record.chunk_offset_ns:
         return []
     times_ns = record.chunk_offset_ns if offsets_ns is None else offsets_ns
-    total, skipped = paced_tokens(record)
+    silent = record.silent_tokens
+    total, skipped = paced_tokens(record, silent=silent is not None)
+
+    def tpot_ms(first: int, last: int, tokens: float) -> list[float]:
+        tokens -= silent[first] if silent else 0  # made before the first chunk, so outside the span
+        return [float(times_ns[last] - times_ns[first]) / 1e6 / (tokens - 1)] if tokens > 1 else []
+
     if record.chunk_choice is None:
-        tokens: float = total
-        return [float(times_ns[-1] - times_ns[skipped]) / 1e6 / (tokens - 1)] if tokens > 1 else []
+        return tpot_ms(skipped, -1, total)
     found, told = [], (total == record.output_tokens and record.choice_tokens) or ()
     for choice, own in chunks_by_choice(record).items():
-        # Where the server gives only a total, a choice has the share that it has of the chunks.
-        tokens = told[choice] if choice < len(told) else total * len(own) / len(times_ns)
-        if tokens > 1:
-            found.append(float(times_ns[own[-1]] - times_ns[own[0]]) / 1e6 / (tokens - 1))
+        # Where the server gives only a total, the tokens that had chunks are shared by chunks.
+        share = (total - sum(silent or ())) * len(own) / len(times_ns)
+        share += np.take(silent, own).sum() if silent else 0
+        found += tpot_ms(own[0], own[-1], told[choice] if choice < len(told) else share)
     return found
 
 
 def longest_gap_ms(record: Record, offsets_ns: Ints) -> float:
-    """Between two chunks of one choice, or 0 if there are no two."""
-    each = [offsets_ns[own] for own in chunks_by_choice(record).values()]
-    return max((float((own[1:] - own[:-1]).max(initial=0)) for own in each), default=0) / 1e6
+    """Between two chunks of one choice, or from the last chunk to the answer's end. 0 if none."""
+    if not record.chunk_offset_ns or record.last_token_ns is None or record.sent_ns is None:
+        return 0
+    each = (offsets_ns[own] for own in chunks_by_choice(record).values())
+    longest_ms = max(float((own[1:] - own[:-1]).max(initial=0)) for own in each) / 1e6
+    last_wait_ms = (record.last_token_ns - record.sent_ns - record.chunk_offset_ns[-1]) / 1e6
+    return max(longest_ms, last_wait_ms if last_wait_ms > LEAST_LAST_WAIT_MS else 0)
 
 
 def chunks_by_choice(record: Record) -> dict[int, Ints]:

@@ -18,6 +18,9 @@ Status = Literal["ok", Failure, "cancelled", "unfinished"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 FAILURES: tuple[Status, ...] = get_args(Failure)
 TOO_BUSY = (408, 429, 503, 504, 529)  # HTTP statuses
+CHUNK_TIME_MASK = (
+    ~0xFF
+)  # a chunk time's last byte is noise, and would be a third of its size on disk
 Answer = Literal["real", "empty", "filtered"]  # what a request with the status "ok" got
 # Part of a finish reason by which some API says that a filter or a refusal ended the answer.
 FILTERED_FINISH = re.compile(
@@ -75,6 +78,7 @@ class Record(Struct, gc=False):
     chunk_tokens: Sequence[int] | None = None
     chunk_choice: Sequence[int] | None = None
     choice_tokens: Sequence[int] | None = None
+    silent_tokens: Sequence[int] | None = None
     merged_chunk: Sequence[int] | None = None
     merged_slack_ns: Sequence[int] | None = None
     chunk_offset_ns: "array[int] | None" = None
