@@ -70,7 +70,8 @@ class ShardWriter:
         self._rows += sum(batch.rows for batch in batches)
         self._added_bytes += sum(map(_size, batches))
         self._incoming += batches
-        self._wake.set()
+        if batches:
+            self._wake.set()
 
     def problem(self) -> str | None:
         """Why the run cannot go on, if it cannot."""

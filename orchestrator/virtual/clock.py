@@ -100,11 +100,16 @@ class VirtualTimers(Timers):
     async def until(self, when_ns: int) -> None:
         if when_ns > self._loop.now_ns:
             woken = self._loop.create_future()
-            self._loop.at(when_ns, lambda: woken.done() or woken.set_result(None))
+            self._loop.at(when_ns, partial(_wake, woken))
             await woken
 
     def call_at(self, when_ns: int, work: Callable[[], None]) -> None:
-        self._loop.at(when_ns, lambda: self._stopped or work())
+        self._loop.at(when_ns, lambda: None if self._stopped else work())
 
     def stop(self) -> None:
         self._stopped = True
+
+
+def _wake(sleeper: asyncio.Future[None]) -> None:
+    if not sleeper.cancelled():
+        sleeper.set_result(None)

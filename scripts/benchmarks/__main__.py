@@ -14,6 +14,7 @@ from scripts.benchmarks import (
     speed,
     transport,
     validity,
+    virtual,
     workloads,
 )
 
@@ -31,6 +32,8 @@ BENCHMARKS = {
         validity.validity,
         overload.overload,
         capacity.capacity,
+        virtual.virtual,
+        virtual.clocks,
         scale.plan,
         scale.memory,
         scale.idle,
