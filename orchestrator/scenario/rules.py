@@ -34,7 +34,8 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
         serve["router"] = (
             ({"policy": router} if isinstance(router, str) else {}) if router else None
         )
-    if isinstance(router := serve.get("router"), dict):
+    # `router: {}` asks for one. A saved scenario lists the section's empty keys, and does not.
+    if isinstance(router := serve.get("router"), dict) and (not router or any(router.values())):
         router["policy"] = router.get("policy") or "round_robin"
         if router["policy"] == "manual":  # SGLang's, which reads a header of its own
             target.setdefault("session_header", ["X-Session-Id", "X-SMG-Routing-Key"])

@@ -6,6 +6,7 @@ made when it reads them.
 """
 
 from array import array
+from collections.abc import Callable
 from functools import cache, lru_cache, partial
 
 import numpy as np
@@ -69,7 +70,7 @@ class _Connection(Connection):
         self._transport, self._site, self._path, self._loop = transport, site, path, site.loop
         self._response: Response | None = None  # until all of it has been read
         self._head_ns: int | None = None  # when the request came, until the head has been read
-        self._closed = False
+        self._closed = self._awaited = False
 
     @property
     def closed(self) -> bool:
@@ -81,13 +82,18 @@ class _Connection(Connection):
             self._site.service.abort(response, self._loop.now_ns)
             self._site.plan_waking()
 
+    def listen(
+        self, on_urgent: Callable[[], None] | None, *, eager: bool = True, awaited: bool = True
+    ) -> None:
+        self.on_urgent, self.eager, self._awaited = on_urgent, eager, awaited
+
     def send(self, data: bytes) -> int:
         head, _, body = data.partition(b"\r\n\r\n")
         fields = (line.partition(": ") for line in head.decode().split("\r\n")[1:])
         headers = {name.lower(): value for name, _, value in fields}
         self._head_ns = now_ns = self._loop.now_ns
         self._response = self._site.submit(self._path, headers, body, self._on_news)
-        if self._response.streamed:
+        if self._response.streamed and self._awaited:
             self._loop.at(now_ns, self._tell)
         return now_ns
 

@@ -81,7 +81,7 @@ def test_events_strike_replicas_behind_a_router_at_their_times(tmp_path):
     pause, kill, add = result.summary["events"]
     assert [event["at_s"] for event in (pause, kill, add)] == [5, 15, 25]
     assert (pause["duration_s"], pause["failed"]) == (3, 0)
-    assert pause["recovered_after_s"] == pytest.approx(3, abs=0.02)
+    assert 3 < pause["recovered_after_s"] < 3.05  # a few steps
     assert kill["failed"] == result.summary["requests"]["truncated"] == 5  # 10 a second, for 0.5 s
     assert (add["failed"], add["missed"], add["error"]) == (0, 0, None)
     added = list(result.summary["server"]["replicas"].values())[-1]
@@ -105,21 +105,22 @@ def test_a_sweep(tmp_path):
     assert (report.exit_code, "at rate 10." in report.text) == (0, True)
 
 
-def test_a_search_finds_the_limit_that_a_long_run_confirms_and_keeps_to_its_budget(tmp_path):
+def test_a_search_comes_near_the_limit_and_keeps_to_its_budget(tmp_path):
+    """One seed shows that the parts are joined. tests/study scores the search over many."""
     keys = even(10, max_batch=4), "dataset.output_tokens=20", "slo={ttft_ms: 300, attainment: 0.9}"
     world = VirtualWorld()
-    began_ns, scenario = world.clock.now_ns(), build(settings(*keys, "search.budget=200"))
+    began_ns, scenario = world.clock.now_ns(), build(settings(*keys, "search.budget=100"))
     found = search(runner(world), scenario, Folder.at(str(tmp_path / "search")))
     assert found.exit_code == 0
-    assert 150 < (world.clock.now_ns() - began_ns) / 1e9 <= 205
+    assert 75 < (world.clock.now_ns() - began_ns) / 1e9 <= 100
 
     def attainment(rate):
         result = run_in(
-            world, tmp_path / str(rate), *keys, f"load={{rate: {rate}, requests: 2500}}"
+            world, tmp_path / str(rate), *keys, f"load={{rate: {rate}, requests: 1000}}"
         )
         return np.mean(result.table["ttft_from_due_ms"] <= 300)
 
-    assert attainment(found.capacity) >= 0.9 > attainment(1.15 * found.estimate)
+    assert attainment(0.85 * found.estimate) >= 0.9 > attainment(1.15 * found.estimate)
 
 
 @pytest.mark.parametrize(
