@@ -1,4 +1,4 @@
-"""Findings: all that a run has to say beyond its figures, and the verdict that follows from them."""
+"""Findings: all that a run has to say beyond its figures, and how grave each thing is."""
 
 from collections.abc import Iterable
 from typing import Literal
@@ -22,11 +22,15 @@ class Finding(Struct, frozen=True):
     message: str
     remedy: str | None = None
     severity: Severity = "warning"
-    figures: tuple[str, ...] = ()  # those that it touches, as paths in summary.json
+    figures: tuple[str, ...] = ()  # those that it affects, as paths in summary.json
 
     def __str__(self) -> str:
         return f"{self.message} {self.remedy}" if self.remedy else self.message
 
 
-def verdict(findings: Iterable[Finding]) -> Exit:
+def exit_code_of(findings: Iterable[Finding]) -> Exit:
+    """That of the gravest."""
     return max((_EXITS[finding.severity] for finding in findings), default=Exit.OK)
+
+
+verdict = exit_code_of  # as cli/results.py imports it

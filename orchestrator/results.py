@@ -35,7 +35,17 @@ from workers.model.target import Json
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_NOT_FIGURES = ("format_version", "start_ns", "groups", "replicas", "limits")
+# "" is the one tenant of a run with no mix, whose figures are those under `slo`.
+_NOT_FIGURES = (
+    "format_version",
+    "start_ns",
+    "groups",
+    "replicas",
+    "limits",
+    "observed",
+    "verdict",
+    "",
+)
 
 
 @dataclass(frozen=True)
@@ -144,7 +154,8 @@ def of_study(report: SeriesReport, folder: Folder) -> Result:
         return pd.read_csv(io.BytesIO(points_csv(report.rows)))
 
     points = [
-        {"name": row.point.name, "settings": row.point.settings, **row.cells} for row in report.rows
+        {"name": row.point.name, "settings": row.point.settings, **row.cells, "best": row.best}
+        for row in report.rows
     ]
     fields = found or {"answer": report.page.answers[0].text, "points": points}
     summary: Json = msgspec.json.decode(msgspec.json.encode(fields))

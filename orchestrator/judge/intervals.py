@@ -22,10 +22,10 @@ from orchestrator.store.summary import Interval
 SECTIONS = 10
 _ERROR = 0.05
 _FLAT = 0.005  # latencies within this share of each other are the same, whatever their order
-_LEAST_BURSTS, _LEAST_SAMPLES = 2, 3  # beyond a percentile, for it to have an interval
+_LEAST_BURSTS, _LEAST_SAMPLES = 2, 3  # an interval needs this many beyond its percentile
 _CAUTION, _CAUTION_FOR_FEW = 1.25, 4  # set by simulating the servers in tests/support/queues.py
 _BY_CHANCE = 1.9  # the inflation that ten sections of independent requests show one time in 20
-_WIDE_MARGIN = 0.5  # of the limit
+_WIDE_MARGIN = 0.5  # if every latency is under this share of its limit, bursts do not matter
 _MOST_POINTS = 1 << 16
 
 
@@ -67,7 +67,7 @@ def attainment_interval(ratios: Samples) -> Interval:
 
     `ratios` is each request's latency as a share of its limit, in order of time, and infinite for
     one that failed. A run may have seen no burst of misses by luck, but the further it stayed
-    from the limit, the less a burst could do. With room enough, every request counts.
+    from the limit, the less a burst could do. Far enough from it, every request counts.
     """
     within = ratios.mapped(lambda part: part[part <= 1])
     count, share, seen = len(ratios), len(within) / len(ratios), _inflation(ratios, 1)
@@ -154,7 +154,7 @@ def _worth(count: int, burst: float, tail: float) -> float:
 
 
 def _binomial(share: float, count: float) -> Interval:
-    """Clopper and Pearson's interval. With no miss it has only one side to err on."""
+    """Clopper and Pearson's interval. With no miss it is one-sided."""
     good, bad = share * count, (1 - share) * count
     low = special.betaincinv(good, bad + 1, _ERROR / 2 if bad else _ERROR) if good else 0
     high = special.betaincinv(good + 1, bad, 1 - _ERROR / 2) if bad else 1

@@ -22,7 +22,7 @@ from orchestrator.scenario.schema import Load
 
 _LEAST_QUEUE, _DEVIATIONS, _LEAST_DISPERSION = 5, 1.4, 0.5
 _LEAST_REFUSED, _LEAST_REFUSED_SHARE = 5, 0.03
-_FILLING = 4  # end-to-end times rise for this many of their own lengths as a batch fills
+_FILLING = 4  # as a batch fills, end-to-end times rise for this many times a request's length
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
 
 
@@ -64,7 +64,7 @@ def queue_growth(
             continue
         queue = np.minimum(expected - reached, backlog)[inside]
         overtaken = (backlog - (counts.offered - reached))[inside][-1]
-        if overtaken > queue[-1]:  # then they are slow each in its own way, and stand in no line
+        if overtaken > queue[-1]:  # newer requests overtook most of these: slow, not queued
             continue
         before = float(np.interp(since_s, counts.at_s, counts.offered)) if since_s else 0
         gained, offered = queue[-1] - (queue[0] if since_s else 0), expected[inside][-1] - before
@@ -86,7 +86,7 @@ def keeps_refusing(counts: Counts, since_s: float, until_s: float, caution: floa
 
 
 def sustained_per_s(counts: Counts, since_s: float, until_s: float) -> float | None:
-    """How fast requests finished. They may come in waves, so it goes from one wave to another."""
+    """How fast requests finished. Batches finish in waves, so it is measured between waves."""
     gains = np.diff(counts.ok, prepend=0)
     rose = (gains > 0) & (counts.at_s >= since_s) & (counts.at_s <= until_s)
     after_s, gains = counts.at_s[rose] - since_s, gains[rose]
@@ -103,7 +103,7 @@ def sustained_per_s(counts: Counts, since_s: float, until_s: float) -> float | N
 def delay_growth_ms_per_s(times_s: Samples, delays_ms: Samples, percent: float) -> float | None:
     """How fast a delay grows, if it rises steadily to the end of the run. A start-up rise does not.
 
-    It needs each request's own delay, and in return sees a slight overload sooner.
+    It sees a slight overload sooner than `queue_growth`, but needs every request's delay.
     """
     if len(times_s) < 2 * SECTIONS:
         return None
@@ -128,7 +128,7 @@ def _rising(queue: Floats) -> bool:
 
 
 def _dispersion(counts: Counts, since_s: float, until_s: float) -> float:
-    """As planned, or as seen where that is more, as in a trace."""
+    """How bursty the arrivals are: as planned, or as measured if that is more, as in a trace."""
     edges_s = np.linspace(since_s, until_s, 4 * SECTIONS + 1)
     arrivals = np.diff(np.interp(edges_s, counts.at_s, counts.offered))
     variance = (np.diff(arrivals) ** 2).mean() / 2  # between neighbours, so a ramp adds nothing

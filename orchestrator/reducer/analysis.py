@@ -67,7 +67,7 @@ class Analysis:
     def inside(self, times_s: Floats) -> Mask:
         """What lies in the window counts toward throughput.
 
-        The warm-up's stragglers count too: the server was working on them then.
+        Warm-up requests that end inside it count too, since the server was working on them then.
         """
         return np.asarray((times_s >= self.window_s[0]) & (times_s <= self.window_s[1]))
 
@@ -99,7 +99,7 @@ class Analysis:
 
     @property
     def never_reached(self) -> int:
-        """Sessions that fell due with no cap in their way, and that we were too slow to send."""
+        """Sessions that fell due in a run with no cap, and that we were too slow to send."""
         return self._never_begun - self.held_back
 
     @cached_property
@@ -107,6 +107,6 @@ class Analysis:
         manifest, planned = self.manifest, self.manifest.planned_conversations
         if planned is None or manifest.state != "complete" or self.missing[0]:
             return 0
-        if manifest.stop_ns is None:  # a counted run waits for all, though its quota may run out
+        if manifest.stop_ns is None:  # a counted run sends all that it means to, however late
             return 0
         return max(0, planned - self.requests.count(lambda r: r.measured & (r.turn == 1)))

@@ -2,7 +2,7 @@
 
 The records say how late we sent each request, and how much earlier each late-read chunk may have
 come. So every figure is worked out twice, as measured and with our delay taken out, and its doubt
-is the difference. Times to a first or last token lose all that they may owe to us, which gives a
+is the difference. From times to a first or last token we subtract all our delay, which gives a
 bound. Gaps and TPOT could have moved either way, so for them the late-read chunks are spaced out
 again at their stream's own pace (see chunks.py).
 """
@@ -11,15 +11,11 @@ from operator import itemgetter
 
 import numpy as np
 
-from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.columns.percentiles import Floats, Histogram, Mask, Samples, distribution
 from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.store.summary import COLUMNS, Figures, Latencies
+from orchestrator.store.summary import COLUMNS, Figures
 
-SHARE = 0.05
-READ_FLOOR_MS = 2.0
-SEND_FLOOR_MS = 5.0  # a request's start includes connecting, which the from-due figures count
 _OUR_DELAYS = {
     "ttft": ("ttft_slack",),
     "first_answer": ("first_answer_slack",),
@@ -27,7 +23,7 @@ _OUR_DELAYS = {
     "ttft_from_due": ("ttft_slack", "charged_lag"),
     "e2e_from_due": ("e2e_slack", "charged_lag"),
     "connect": ("connect_lag",),
-    "send_lag": (),  # which is our delay, exactly
+    "send_lag": (),  # it measures our delay, so it has no doubt
 }
 
 
@@ -39,7 +35,7 @@ def without_our_delay(rows: Rows, metric: str) -> Floats:
 
 
 def figures_and_doubt(run: Analysis, metric: str) -> tuple[Figures, Figures]:
-    """A metric's figures, and the doubt of each. The doubt's `count` is of the samples touched."""
+    """A metric's figures, and the doubt of each. The doubt's `count` is of the samples that moved."""
     if metric == "itl":
         return _compared(run.digest.itl, run.digest.respaced_itl, run.digest.respaced_gaps)
     measured, sections = run.latencies(metric), run.rows_of(metric)
@@ -74,11 +70,3 @@ def _compared(
     others = distribution(ideal) if touched else figures
     doubts = (abs(getattr(figures, column) - getattr(others, column)) for column in COLUMNS)
     return figures, Figures(touched, *(round(doubt, 6) for doubt in doubts))
-
-
-def matters(latency: Latencies, doubts: Latencies, metric: str, column: str) -> bool:
-    figure_ms, doubt_ms = latency.figure(metric, column), doubts.figure(metric, column)
-    if figure_ms is None or doubt_ms is None or metric == "connect":
-        return False
-    floor_ms = SEND_FLOOR_MS if metric in FROM_DUE else READ_FLOOR_MS
-    return doubt_ms > max(floor_ms, SHARE * (figure_ms - doubt_ms))

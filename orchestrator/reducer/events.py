@@ -3,9 +3,9 @@
 A request is bad if it failed or missed the SLO. With no SLO, the limits are a little above what the
 requests before the first event took. In order of due time, an event is followed by a stretch in which
 bad requests are common, and then by one in which they are as rare as usual. The boundary is put where
-those two shares explain the requests best, so a stray miss long after does not prolong the outage.
+those two shares explain the requests best, so a lone miss long after does not prolong the outage.
 Service is back when the last bad request of that stretch failed, or got its tokens again. The fault may
-have outlasted that request unseen, until so many more went well that luck no longer explains it.
+have lasted longer unseen, so we also give the time by which enough good requests rule that out.
 """
 
 import math
@@ -22,11 +22,11 @@ from orchestrator.store.summary import EventFigures
 from workers.model.record import FAILURES
 
 _BIN_S, _MOST_BINS = 0.02, 200_000
-_LEEWAY = 1.5  # times the earlier p99, and then a little, where there is no SLO
+_LEEWAY = 1.5  # with no SLO, a limit is this many times the earlier p99, plus its floor
 _FLOORS_MS = {"ttft_ms": 50.0, "tpot_ms": 2.0, "e2e_ms": 50.0}
-_LEAST_GOOD, _LEAST_GOOD_S = 5, 1  # that must follow, for service to count as back
-_ESCAPES = 4  # bad requests that a fault would have caused; by luck there are none 2% of the time
-_TOGETHER_S = 0.4  # not a spacing that people type, where jitter would decide
+_LEAST_GOOD, _LEAST_GOOD_S = 5, 1  # good requests and seconds needed for service to count as back
+_ESCAPES = 4  # a fault is ruled out once it would have caused this many bad requests (98% sure)
+_TOGETHER_S = 0.4  # events this close count as one; no round number, or jitter would decide
 _EVIDENCE = 3  # the logarithm of how much likelier than chance a bad stretch must be
 
 
@@ -94,7 +94,7 @@ def _earlier(rows: Rows, metric: str, first_s: float) -> Floats:
 
 
 def _over_s(rows: Rows, at_s: float) -> Floats:
-    """When each request's trouble ended. One that we gave up on tells only of when it was due."""
+    """When each request failed or got tokens again. For one that we gave up on, its due time."""
     flowing_s = (
         np.fmax(np.fmin(rows.first_token_s, rows.end_s), at_s) + or_zero(rows.max_itl) / 1000
     )

@@ -115,7 +115,7 @@ def streams_of(run: Analysis) -> Streams:
 
 
 def _level(run: Analysis, phase: str) -> Level[int]:
-    """No later section opens a stream before this one's end. Times past that are carried over."""
+    """The mean and most streams in a phase. Times past a section's end are carried to the next one."""
     seconds, level, most, opens, closes = 0.0, 0, 0, np.zeros(0), np.zeros(0)
     for rows in run.requests:
         since_s, until_s = (times.clip(*run.window_s) for times in spans_s(rows, phase))

@@ -16,6 +16,7 @@ from orchestrator.columns.rows import Labels
 from orchestrator.console import waiting
 from orchestrator.errors import InputError, StorageError
 from orchestrator.findings import Finding
+from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.summarise import summarise
 from orchestrator.scenario.schema import Slo
@@ -23,9 +24,10 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
 from orchestrator.store.sources import THREADS, Sources, ahead
 from orchestrator.store.summary import Summary, read_summary
+from orchestrator.store.verdict import Verdict
 from workers.model.record import SCHEMA
 
-_SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row's own columns weigh as much as that many chunks
+_SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row takes as much memory as 32 chunks
 
 
 @waiting("Working out the results")
@@ -42,14 +44,14 @@ def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summar
     run.slo, run.findings = slo or run.slo, sources.findings()
     _add_telemetry(run, folder)
     summary = summarise(run)
-    if earlier and run.telemetry is None:  # these figures have outlived their file
+    if earlier and run.telemetry is None:  # the telemetry is gone, so keep the figures made from it
         summary = replace(summary, server=earlier.server, gpus=earlier.gpus or summary.gpus)
     folder.write_json(SUMMARY, summary)
     return run, summary
 
 
 def analysis_of(folder: Folder) -> Analysis:
-    """It writes nothing."""
+    """Unlike `reduce_run`, it writes nothing."""
     manifest = read_manifest(folder)
     _add_telemetry(run := analyse(manifest, Sources(folder, manifest).tables()), folder)
     return run
@@ -64,8 +66,9 @@ def _add_telemetry(run: Analysis, folder: Folder) -> None:
 
 
 def summary_of(folder: Folder) -> Summary:
-    """A run's summary. One that was never reduced is reduced first."""
-    return read_summary(folder) if folder.has(SUMMARY) else reduce_run(folder)[1]
+    """A run's summary. It is reduced if it never was, and judged if it has no verdict."""
+    summary = read_summary(folder) if folder.has(SUMMARY) else reduce_run(folder)[1]
+    return with_verdict(summary) if summary.verdict == Verdict() else summary
 
 
 def analyse(manifest: Manifest, tables: Iterable[pa.Table]) -> Analysis:

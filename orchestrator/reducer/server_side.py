@@ -1,4 +1,4 @@
-"""What the servers' metrics and GPUs say of the run, held against our own figures."""
+"""What the servers' metrics and GPUs say of the run, compared with our own figures."""
 
 import re
 
@@ -18,7 +18,7 @@ from orchestrator.store.summary import (
     Throughput,
 )
 
-# Over servers or GPUs. The other gauges add up.
+# How these gauges combine over servers or GPUs. The others are summed.
 _AVERAGED = ("kv_cache_use", "gpu_utilization", "acceptance_rate", "acceptance_length")
 _AGREEMENT = 0.02
 
@@ -75,7 +75,7 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     return figures, [
         Finding(
             "server_counts_differ",
-            f"The server counted {theirs:,.0f} {kind} tokens, and we {ours:,.0f}.",
+            f"The server counted {theirs:,.0f} {kind} tokens, and we counted {ours:,.0f}.",
             "It may have other traffic, or replicas that telemetry.metrics_urls does not name.",
             figures=("server",),
         )
@@ -95,7 +95,7 @@ def _hit_share(telemetry: pd.DataFrame) -> float | None:
 
 
 def _speculation(run: Analysis, telemetry: pd.DataFrame) -> Speculation | None:
-    """The length counts the model's own token. Gauges stand in where an engine lacks the counters."""
+    """The length includes the token that the model adds itself. Gauges replace missing counters."""
     names = "drafted_tokens", "accepted_tokens", "drafts", "verifications", "output_tokens"
     drafted, accepted, drafts, verifications, output = (
         _increase(telemetry, name) for name in names

@@ -10,8 +10,8 @@ from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import Sessions
 
-_WORTH_TUNING = 0.15  # the gap between the shares
-_LEAST_TOKENS = 10_000  # that the gap must cost
+# A warning needs hits to be this far below the ideal, both as a share and in tokens.
+_WORTH_TUNING, _LEAST_TOKENS = 0.15, 10_000
 
 
 def _planned_tokens(rows: Rows) -> Floats:
@@ -30,7 +30,7 @@ CACHE_COUNTS: list[Values] = [
 
 
 def cache_is_known(run: Analysis) -> tuple[bool, bool]:
-    """Whether the server told any hits, and whether the plan did."""
+    """Whether the server reported its cache hits, and whether the plan knows the ideal ones."""
     told = run.requests.count(lambda r: r.ok & ~np.isnan(r.cached_tokens))
     return told > 0, run.requests.count(lambda r: r.ok & ~np.isnan(r["ideal_cached_tokens"])) > 0
 

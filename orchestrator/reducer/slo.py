@@ -1,102 +1,115 @@
-"""Judges a run against its SLO, and says how sure its figures are.
-
-A pass is a promise about more requests than these, so it needs the whole interval for attainment.
-A fail is a fact about this run, so it needs only more misses than a few strays would explain.
-"""
+"""Measures attainment of the SLO, over all requests and by tenant, and the latencies' intervals."""
 
 import math
-from typing import Literal, NamedTuple
+from collections.abc import Callable
 
 import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE, Latency, judged, worst_ratio_to_limit
-from orchestrator.columns.percentiles import Floats, Ints, Samples
+from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
 from orchestrator.columns.rows import Rows, or_zero
 from orchestrator.columns.sections import SECTION_ROWS, Values
-from orchestrator.console import percent
 from orchestrator.judge import intervals
+from orchestrator.judge.validity import SEND_FLOOR_MS
 from orchestrator.reducer import doubt
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.scenario.schema import Slo
 from orchestrator.store.summary import PERCENTILES, Headline, Interval, Intervals, SloFigures
 
-FAILURES_ALLOWED = 0.01  # the share that counts as coping, where no SLO says
-_LEAST_LENGTHS = 10  # of one request, for a run to have left its start behind
-_TOO_SHORT = "the run is too short to tell"
+_LEAST_LENGTHS = 10  # a run must last this many times as long as a request to reach a steady state
 _RECOVERY = 10  # times a stall's length: how long a server at 90% load takes to work off its burst
 _MOST_MOMENTS = 1 << 20  # at which the effect of such bursts is followed
 
 
-class _Verdict(NamedTuple):
-    share: float | None
-    interval: Interval | None
-    result: Literal["pass", "fail", "inconclusive"]
-    why: str | None = None  # it is inconclusive
+def attainments_of(run: Analysis) -> tuple[SloFigures | None, dict[str, SloFigures]]:
+    """The summary's `slo` and `tenants`. A run with no `dataset.mix` has one tenant, named ""."""
+    if not run.slo.limits:
+        return None, {}
+    undelayed = _without_our_delay(run)
+    whole = _attainment(run, run.slo, lambda r: np.ones_like(r.warmup), run.held_back, undelayed)
+    names = {dataset.name for dataset in run.manifest.datasets if dataset.name}
+    names |= run.requests.labels.codes["dataset"].keys()
+    if len(names) < 2:
+        return whole, {min(names, default=""): whole}
+    sessions = run.requests.count(lambda r: r.measured & (r.turn <= 1))
+
+    def of_tenant(name: str) -> SloFigures:
+        def own(rows: Rows) -> Mask:
+            return rows.where("dataset", name)
+
+        # Sessions that never got a slot have no row to name their tenant, so each takes its share.
+        share = run.requests.count(lambda r: own(r) & r.measured & (r.turn <= 1)) / max(1, sessions)
+        return _attainment(run, run.slo, own, round(share * run.held_back), undelayed)
+
+    return whole, {name: of_tenant(name) for name in sorted(names)}
 
 
-def judge_slo(run: Analysis, growing: bool) -> tuple[SloFigures | None, str | None]:
-    """The summary's `slo`, and what our own delay did to the verdict, if anything."""
-    if not (limits := run.slo.limits):
-        return None, None
-    seen = _ratios(run, lambda r: worst_ratio_to_limit(r, limits)[judged(r)])
-    verdict, in_doubt, undelayed = _judge(run, seen, growing), None, _without_our_delay(run)
-    others = _ratios(
-        run,
-        lambda r: worst_ratio_to_limit(r, limits, undelayed)[
-            judged(r) & ~r.where("status", "client_error")
-        ],
-    )
-    ideal = verdict if _good(others) == _good(seen) else _judge(run, others, growing)
-    if ideal.result != verdict.result:
-        in_doubt = (
-            f"Our own delay decides the SLO: {percent(verdict.share)} of requests met it as measured "
-            f"({verdict.result}), and {percent(ideal.share)} without our delay ({ideal.result})."
-        )
-        verdict = verdict._replace(result="inconclusive", why="our own delay decides it")
+def _attainment(
+    run: Analysis, slo: Slo, own: Callable[[Rows], Mask], held_back: int, undelayed: Latency
+) -> SloFigures:
+    """Of the requests that `own` selects. The judge fills in the result."""
+    limits = slo.limits
+
+    def count(which: Callable[[Rows], Mask]) -> int:
+        return run.requests.count(lambda r: own(r) & which(r))
+
+    def ratios(of: Values) -> Samples:
+        found = run.requests.samples(of)
+        for left in range(held_back, 0, -SECTION_ROWS):
+            found.add(np.full(min(left, SECTION_ROWS), np.inf))
+        return found
 
     def over(name: str) -> int:
-        return run.requests.count(
-            lambda r: r.ok & judged(r) & (worst_ratio_to_limit(r, {name: limits[name]}) > 1)
-        )
+        limit = {name: limits[name]}
+        return count(lambda r: r.answered & judged(r) & (worst_ratio_to_limit(r, limit) > 1))
 
-    misses = {name: over(name) for name in limits} | {"failed": run.digest.failures.total()}
-    misses |= {"unfinished": run.statuses["unfinished"], "held_back": run.held_back}
-    needed = math.inf
-    if verdict.interval and verdict.why == _TOO_SHORT:
-        needed = intervals.requests_to_settle(*_good(seen), verdict.interval[0], run.slo.attainment)
-    good = run.requests.count(
-        lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s)
+    def sent(rows: Rows) -> Mask:
+        return own(rows) & judged(rows) & ~rows.where("status", "client_error")
+
+    seen = ratios(lambda r: worst_ratio_to_limit(r, limits)[own(r) & judged(r)])
+    ideal = ratios(lambda r: worst_ratio_to_limit(r, limits, undelayed)[sent(r)])
+    share, ideal_share = _good_share(seen), _good_share(ideal)
+    interval = ideal_interval = intervals.attainment_interval(seen) if seen else None
+    if (ideal_share, len(ideal)) != (share, len(seen)):
+        ideal_interval = intervals.attainment_interval(ideal) if ideal else None
+    misses = {name: over(name) for name in limits} | {
+        "failed": count(lambda r: judged(r) & r.failed),
+        "empty": count(lambda r: judged(r) & r.empty),
+        "filtered": count(lambda r: judged(r) & r.filtered),
+        "unfinished": count(lambda r: judged(r) & r.where("status", "unfinished")),
+        "held_back": held_back,
+    }
+    answers = count(lambda r: r.measured & r.answered)
+    in_one_piece = count(
+        lambda r: r.measured & r.answered & (r.chunks < 2) & (r.output_tokens >= 8)
     )
+    good = count(lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s))
     return SloFigures(
-        attainment=verdict.share,
-        attainment_without_our_delay=ideal.share,
-        goodput_per_s=run.per_s(good),
-        result=verdict.result,
-        why=verdict.why,
-        interval=verdict.interval,
-        target=run.slo.attainment,
-        limits=limits,
+        attainment=share,
+        interval=interval,
         judged=len(seen),
-        requests_needed=math.ceil(needed) if needed < math.inf else None,
-        burst=round(intervals.miss_burst_size(others), 2),
+        attainment_without_our_delay=ideal_share,
+        interval_without_our_delay=ideal_interval,
+        judged_without_our_delay=len(ideal),
+        one_piece_share=in_one_piece / answers if answers else None,
+        goodput_per_s=run.per_s(good),
+        target=slo.attainment,
+        limits=limits,
+        burst=round(intervals.miss_burst_size(ideal), 2),
         misses={name: count for name, count in misses.items() if count},
-    ), in_doubt
+    )
 
 
-def _ratios(run: Analysis, of: Values) -> Samples:
-    ratios = run.requests.samples(of)
-    for left in range(run.held_back, 0, -SECTION_ROWS):
-        ratios.add(np.full(min(left, SECTION_ROWS), np.inf))
-    return ratios
-
-
-def _good(ratios: Samples) -> tuple[float, int]:
-    """The share that met the SLO, and of how many."""
+def _good_share(ratios: Samples) -> float | None:
     count = len(ratios)
-    return (count - int(ratios.above(1, np.array([count]))[0])) / max(1, count), count
+    return (count - int(ratios.above(1, np.array([count]))[0])) / count if count else None
 
 
 def _without_our_delay(run: Analysis) -> Latency:
-    """Requests that we sent late arrive in a burst, which delays others until it is worked off."""
+    """Latencies with our own delay taken out.
+
+    Requests that we sent late arrive in a burst, and the wait that this caused others goes too.
+    """
     step_ms = max(1, 1000 * run.end_s / _MOST_MOMENTS)
     peaks_ms = np.zeros(int(1000 * run.end_s / step_ms) + 1)
 
@@ -108,44 +121,21 @@ def _without_our_delay(run: Analysis) -> Latency:
         return rows.or_waited("ttft_from_due") - or_zero(rows.charged_lag)
 
     for rows in run.requests:
-        (places, worked_off_ms), late = moments(rows), rows.charged_lag > doubt.SEND_FLOOR_MS
+        (places, worked_off_ms), late = moments(rows), rows.charged_lag > SEND_FLOOR_MS
         np.maximum.at(peaks_ms, places[late], (rows.charged_lag + worked_off_ms)[late])
     np.maximum.accumulate(peaks_ms, out=peaks_ms)
-    quickest_ms = run.requests.least(lambda r: first_ms(r)[r.ok])
+    quickest_ms = run.requests.least(lambda r: first_ms(r)[r.measured & r.answered])
 
     def latency(rows: Rows, metric: str) -> Floats:
         if metric not in FROM_DUE:
             return rows[f"respaced_{metric}"]
         (places, worked_off_ms), own_ms = moments(rows), or_zero(rows.charged_lag)
-        queued_ms = first_ms(rows) - quickest_ms  # no more than this is the burst's
+        queued_ms = first_ms(rows) - quickest_ms  # a burst cannot have added more than this
         others_ms = np.minimum(peaks_ms[places] - worked_off_ms - own_ms, queued_ms).clip(0)
         ideal_ms = doubt.without_our_delay(rows, metric)
         return np.where(np.isnan(ideal_ms), rows.waited - own_ms - others_ms, ideal_ms - others_ms)
 
     return latency
-
-
-def _judge(run: Analysis, ratios: Samples, growing: bool) -> _Verdict:
-    if not len(ratios):
-        return _Verdict(None, None, "inconclusive", "no request was judged")
-    (share, count), target = _good(ratios), run.slo.attainment
-    interval = intervals.attainment_interval(ratios)
-    in_one_piece = run.requests.count(lambda r: r.ok & (r.chunks < 2) & (r.output_tokens >= 8))
-    if run.manifest.state in ("interrupted", "running", "aborted"):
-        why = "the run did not finish"
-    elif share < target and (
-        growing or target == 1 or intervals.plainly_below(share, count, target)
-    ):
-        return _Verdict(share, interval, "fail")
-    elif (run.slo.tpot_ms or run.slo.max_itl_ms) and in_one_piece > run.ok / 2:
-        why = "most answers came in one piece, with no time between tokens to judge"
-    elif growing:
-        why = "the queue was still growing"
-    elif interval[0] >= target or target == 1:
-        return _Verdict(share, interval, "pass")
-    else:
-        why = _TOO_SHORT
-    return _Verdict(share, interval, "inconclusive", why)
 
 
 def latency_intervals(run: Analysis, growing: bool) -> tuple[Headline[Intervals], dict[str, int]]:
@@ -156,7 +146,7 @@ def latency_intervals(run: Analysis, growing: bool) -> tuple[Headline[Intervals]
     def interval(ordered: Samples, name: str) -> Interval | None:
         level = PERCENTILES[name]
         if not ordered or run.statuses["unfinished"] > (1 - level / 100) * len(ordered) / 10:
-            return None  # its tail was cut off
+            return None  # the slowest requests have no latency, since they did not finish
         burst = intervals.burst_size(ordered, level)
         wanted = max(intervals.samples_needed(level, burst), math.ceil(_LEAST_LENGTHS * streams))
         if len(ordered) < wanted:
@@ -166,7 +156,7 @@ def latency_intervals(run: Analysis, growing: bool) -> tuple[Headline[Intervals]
         return round(low, 6), round(high, 6)
 
     def of(metric: str) -> Intervals:
-        if growing or not run.manifest.steady or not run.ok:  # no one true percentile to bound
+        if growing or not run.manifest.steady or not run.ok:  # there is no steady state
             return Intervals()
         ordered = run.latencies(metric)
         return Intervals(*(interval(ordered, name) for name in Intervals.__struct_fields__))

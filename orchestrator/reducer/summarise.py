@@ -1,20 +1,20 @@
-"""Puts a run's figures and findings together."""
+"""Puts a run's measurements and warnings together, and hands them to the judge."""
 
 import numpy as np
 
-from orchestrator.findings import Finding
+from orchestrator.judge.keeping_up import overload_of
+from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.canaries import canaries_of, canary_findings
+from orchestrator.reducer.canaries import canaries_of
 from orchestrator.reducer.doubt import figures_and_doubt
 from orchestrator.reducer.events import events_of
 from orchestrator.reducer.groups import groups_of, streams_of, throughput_of
-from orchestrator.reducer.keeping_up import judge_overload, overload_finding
+from orchestrator.reducer.observations import observations_of
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
-from orchestrator.reducer.validity import CLIENT_LIMITS, judge_validity
-from orchestrator.reducer.warnings import empty_answers, warnings
-from orchestrator.store.summary import Latencies, Requests, Slow, Summary, Tokens, Validity
+from orchestrator.reducer.warnings import warnings
+from orchestrator.store.summary import Answers, Latencies, Requests, Slow, Summary, Tokens
 from orchestrator.store.upgrade import FORMAT_VERSION
 
 
@@ -22,24 +22,24 @@ def summarise(run: Analysis) -> Summary:
     manifest, failed = run.manifest, run.digest.failures.total()
     both = [figures_and_doubt(run, metric) for metric in Latencies.__struct_fields__]
     latency, doubts = (Latencies(*each) for each in zip(*both, strict=True))
-    overload, growth = judge_overload(run)
-    growing = overload is not None and overload.shown_by != "refusals"
-    intervals, needed = slo.latency_intervals(run, growing)
-    judged, slo_in_doubt = slo.judge_slo(run, growing)
+    observed = observations_of(run)
+    overload = overload_of(observed.trends)
+    intervals, needed = slo.latency_intervals(run, overload is not None and overload.queued)
+    growths = (trend.queue_growth_ms_per_s for trend in observed.trends if manifest.steady)
+    attainment, tenants = slo.attainments_of(run)
+    empty = run.requests.count(lambda r: r.measured & r.empty)
+    answers = Answers(empty, run.requests.count(lambda r: r.measured & r.filtered))
     server, disagreements = server_figures(run)
     throughput, streams, sessions = throughput_of(run), streams_of(run), sessions_of(run)
     findings = [
         *manifest.findings,
         *run.findings,
-        *warnings(run, latency, streams, overloaded=overload is not None),
+        *warnings(run, latency, streams, answers, overloaded=overload is not None),
         *disagreements,
         *cache_findings(run, sessions),
-        *canary_findings(run, canaries := canaries_of(run)),
-        *([overload_finding(run, overload)] if overload else []),
-        *judge_validity(run, latency, doubts, slo_in_doubt),
     ]
     counts = [*run.statuses.values(), *run.missing]
-    return Summary(
+    measured = Summary(
         format_version=FORMAT_VERSION,
         run_id=manifest.run_id,
         state="incomplete" if manifest.state == "running" else manifest.state,
@@ -48,11 +48,12 @@ def summarise(run: Analysis) -> Summary:
         simulated=manifest.simulated,
         start_ns=manifest.start_ns,
         labels=run.scenario.output.labels,
-        validity=_validity(findings),
         requests=Requests(sum(counts), *counts),
         failure_share=failed / (failed + run.ok) if failed + run.ok else None,
         held_back=run.held_back,
-        empty_answers=run.requests.count(lambda r: empty_answers(run, r)),
+        overdue=_overdue(run),
+        empty_answers=empty,
+        answers=answers,
         retries=int(run.requests.total(lambda r: r.retries[r.measured])),
         refusals=int(run.requests.total(lambda r: r["refusals"][r.measured].clip(0))),
         errors=run.digest.errors(),
@@ -61,30 +62,32 @@ def summarise(run: Analysis) -> Summary:
         lower_bounds=run.statuses["unfinished"] > 0,
         intervals_ms=intervals,
         requests_needed=needed,
-        queue_growth_ms_per_s=growth,
-        overload=overload,
+        queue_growth_ms_per_s=next(filter(None, growths), None),
         window_s=round(run.window_s[1] - run.window_s[0], 6),
         throughput=throughput,
         tokens=_tokens(run),
         streams=streams,
-        slo=judged,
+        slo=attainment,
+        tenants=tenants,
         sessions=sessions,
-        canaries=canaries,
+        canaries=canaries_of(run),
         events=events_of(run),
         groups=groups_of(run),
         server=server,
         gpus=gpu_figures(run, throughput),
         slowest=[Slow(s.request_id, s.trace_id, s.e2e_from_due_ms) for s in run.digest.slowest],
-    ).concluded(findings)
+        findings=findings,
+        observed=observed,
+    )
+    return with_verdict(measured)
 
 
-def _validity(findings: list[Finding]) -> Validity:
-    reasons = [finding for finding in findings if finding.severity == "invalid"]
-    return Validity(
-        valid=not reasons,
-        reasons=list(map(str, reasons)),
-        warnings=[str(finding) for finding in findings if finding.severity == "warning"],
-        client_limited=any(finding.code in CLIENT_LIMITS for finding in reasons),
+def _overdue(run: Analysis) -> int:
+    if not run.statuses["unfinished"]:
+        return 0
+    longest_ms = run.requests.most(lambda r: r.waited[r.ok])
+    return run.requests.count(
+        lambda r: r.measured & r.where("status", "unfinished") & (r.waited > longest_ms)
     )
 
 
@@ -99,4 +102,6 @@ def _tokens(run: Analysis) -> Tokens:
     by_code = run.requests.totals_by(lambda r: r["token_count_source"], lambda r: r.ok)
     names = list(run.requests.labels.codes["token_count_source"])
     sources = {names[code]: int(count) for code, count in by_code.most_common()}
-    return Tokens(total("input"), total("output"), total("cached"), total("reasoning"), sources)
+    without_answer = int(run.requests.total(lambda r: r.output_tokens[r.ok & ~r.answered]))
+    totals = total("input"), total("output"), total("cached"), total("reasoning")
+    return Tokens(*totals, sources, without_answer)

@@ -1,4 +1,4 @@
-"""Warnings: things about a run that do not spoil the measurement, but change what it means."""
+"""Warnings: things about a run that leave the measurement valid, but change what it means."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -11,23 +11,28 @@ from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.manifest import DatasetEntry
-from orchestrator.store.summary import Latencies, Streams
+from orchestrator.store.summary import Answers, Latencies, Streams
 from workers.dialects import DIALECTS
 
 _BURST_US = 100
 _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
 _SHORTEST_CACHED, _WHOLLY_CACHED = 64, 0.9
-_SHORT_WINDOW, _LONG_WINDOW, _EDGE_SHARE = 5, 20, 0.05  # the windows in lengths of one request
+_SHORT_WINDOW, _LONG_WINDOW, _EDGE_SHARE = (
+    5,
+    20,
+    0.05,
+)  # windows, as multiples of a request's length
 _PACE = ("latency_ms.tpot", "throughput")
 
 
 def warnings(
-    run: Analysis, latency: Latencies, streams: Streams, *, overloaded: bool
+    run: Analysis, latency: Latencies, streams: Streams, answers: Answers, *, overloaded: bool
 ) -> Iterator[Finding]:
     yield from _endings(run, latency, overloaded)
     yield from _abandoned_turns(run)
     if run.ok:
         yield from _lengths(run)
+        yield from _missing_answers(run, answers)
         yield from _outputs(run)
         yield from _delivery(run)
         yield from () if overloaded else _short_window(run)
@@ -40,10 +45,18 @@ def warnings(
         yield Finding("clock_stepped", f"{told}; the records are corrected for it.")
 
 
-def empty_answers(run: Analysis, rows: Rows) -> Mask:
-    """Those that succeeded with no output."""
-    empty = np.isnan(rows.last_token_s) | (rows.output_tokens == 0)
-    return np.asarray(rows.ok & empty & DIALECTS[run.scenario.target.api].generates)
+def _missing_answers(run: Analysis, answers: Answers) -> Iterator[Finding]:
+    def of_all(count: int) -> str:
+        return f"{count:,} of {counted(run.ok, 'answer')} ({percent(count / run.ok)})"
+
+    effect = "They count as misses, and are left out of the latencies."
+    if answers.empty:
+        yield Finding(
+            "answers_empty",
+            f"{of_all(answers.empty)} had no output. {effect}",
+            "Look for a stop sequence, or a length that hidden reasoning uses up.",
+            figures=("answers", "empty_answers", "throughput"),
+        )
 
 
 def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Finding]:
@@ -105,15 +118,15 @@ def _short_window(run: Analysis) -> Iterator[Finding]:
         yield Finding(
             "short_window",
             f"The window is only {lengths:.1f} times as long as a request ({number(length_s)} s), so "
-            f"its edges weigh on throughput: it counts {number(run.per_s(counted_ends))} requests/s, "
-            f"where the pace was about {number(run.per_s(steady))}.",
+            f"its start and end distort throughput: it counts {number(run.per_s(counted_ends))} "
+            f"requests/s, where the steady rate was about {number(run.per_s(steady))}.",
             f"Use load.duration={math.ceil(_LONG_WINDOW * length_s)} or more{warmup}.",
             figures=("throughput",),
         )
 
 
 def _queued_streams(run: Analysis, latency: Latencies, streams: Streams) -> Iterator[Finding]:
-    """A closed loop cannot overload a server, but past its batch more streams only stand in line."""
+    """A closed loop cannot overload a server, but streams beyond its batch only wait in its queue."""
     asked, waiting, batch = streams.asked, streams.waiting.mean, streams.decoding.max
     if not (run.manifest.closed_loop and asked and waiting) or not 0 < batch <= asked / 2 < waiting:
         return
@@ -152,7 +165,7 @@ def _lengths(run: Analysis) -> Iterator[Finding]:
         )
 
     def is_short(rows: Rows) -> Mask:
-        return rows.ok & ~empty_answers(run, rows) & (rows.output_tokens < asked(rows, 0.9))
+        return rows.ok & rows.answered & (rows.output_tokens < asked(rows, 0.9))
 
     short = told("shorter", is_short)
     if short and target.ignore_eos is not False:
@@ -165,14 +178,6 @@ def _lengths(run: Analysis) -> Iterator[Finding]:
             "The server ignores the limit, or leaves reasoning out of it; set its own field for "
             "that in target.extra_body.",
             figures=_PACE,
-        )
-    if empty := requests.count(lambda r: empty_answers(run, r)):
-        yield Finding(
-            "answers_empty",
-            f"{empty:,} of {counted(run.ok, 'answer')} ({percent(empty / run.ok)}) "
-            "had no output. They count as ok, and have no TTFT or TPOT.",
-            "Look for a content filter, a stop sequence, or a length that hidden reasoning uses up.",
-            figures=("empty_answers", "throughput"),
         )
 
 

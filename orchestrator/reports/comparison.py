@@ -8,7 +8,7 @@ from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figur
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.tables import Table, aligned
-from orchestrator.study.compare import CHIEF, IN_DOUBT, Comparison, Difference
+from orchestrator.study.compare import CHIEF, Comparison, Difference
 from workers.model.target import Json
 
 _BLURRED = 1.2
@@ -34,21 +34,24 @@ def tone(comparison: Comparison) -> str:
 def conclusion(comparison: Comparison) -> str:
     differences, code = comparison.differences, comparison.exit_code
     if code == Exit.INVALID and comparison.undecided:
-        return "UNDECIDED: no measure got worse, but our own delay left the chief ones in doubt."
+        return "UNDECIDED: no measure got worse, but our own delay left the medians in doubt."
     if code == Exit.INVALID:
         return "NOT COMPARABLE: the results are missing, invalid or of different workloads."
     if code == Exit.TARGET_FAILED:
         return "FAILED: the server failed where it did not before."
     if code == Exit.MISSED:
         worse = [headline(d) for d in differences if d.verdict == "worse"]
-        return f"REGRESSION: {first_of(worse, 4, '; ') or 'the server no longer keeps up'}."
+        missed = [text.rstrip(".") for why, text in comparison.problems if why == Exit.MISSED]
+        return f"REGRESSION: {first_of(worse or missed, 4, '; ')}."
     text = f"No regression beyond the noise and the tolerance of {percent(comparison.tolerance)}."
     central = [d.interval for d in differences if d.measure.endswith(CHIEF)]
     blur = max((math.sqrt(high / low) for low, high in filter(None, central)), default=1)
     if blur > _BLURRED:
         text += f" These results are noisy: a change of up to {_change(blur)} could go unseen."
-    if doubtful := [name_of(d).removesuffix(", ms") for d in differences if d.unjudged == IN_DOUBT]:
-        text += f" Not judged, for doubt: {first_of(doubtful, 4, '; ')}."
+    if doubtful := [
+        name_of(d).removesuffix(", ms") for d in differences if d.unjudged == "our_delay"
+    ]:
+        text += f" Not judged, because of our own delay: {first_of(doubtful, 4, '; ')}."
     return text
 
 
@@ -63,7 +66,7 @@ def table_of(comparison: Comparison) -> Table:
     for d in comparison.differences:
         levels = map(percent if d.is_share else number, (d.base, d.new))
         interval = " to ".join(map(_change, d.interval)) if d.interval else "not judged"
-        interval = "not judged: in doubt" if d.unjudged == IN_DOUBT else interval
+        interval = "not judged: in doubt" if d.unjudged == "our_delay" else interval
         rows.append([name_of(d), *levels, _change(d.new / d.base), interval, d.verdict])
     return Table(["Measure", "base", "new", "change", "interval", "verdict"], rows)
 

@@ -11,6 +11,10 @@ from orchestrator.reports.comparison import against, conclusion, headline, name_
 from orchestrator.study.compare import Comparison
 
 _VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
+_UNJUDGED = {
+    "our_delay": "our own delay could have moved it",
+    "too_short": "the runs do not show its noise",
+}
 
 
 def as_markdown(comparison: Comparison) -> str:
@@ -40,7 +44,7 @@ def as_json(comparison: Comparison) -> str:
             "change": d.new / d.base - 1,
             "interval": d.interval and [ratio - 1 for ratio in d.interval],
             "verdict": d.verdict or ("not_judged" if d.unjudged else "same"),
-            "why_not_judged": d.unjudged,
+            "why_not_judged": d.unjudged and _UNJUDGED[d.unjudged],
         }
         for d in comparison.differences
     ]
@@ -63,7 +67,7 @@ def as_junit(comparison: Comparison) -> str:
     cases: list[tuple[str, str | None, str]] = []
     for d in comparison.differences:
         ending = "failure" if d.verdict == "worse" else "skipped" if d.unjudged else None
-        cases.append((name_of(d), ending, d.unjudged or headline(d)))
+        cases.append((name_of(d), ending, _UNJUDGED[d.unjudged] if d.unjudged else headline(d)))
     for code, text in comparison.problems:
         cases.append((one_line(text, 100), "error" if code == Exit.INVALID else "failure", text))
     endings = [ending for _, ending, _ in cases]

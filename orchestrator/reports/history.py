@@ -7,6 +7,7 @@ from itertools import cycle
 from statistics import fmean
 
 from orchestrator.console import counted, number, one_line
+from orchestrator.errors import Exit
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace
 from orchestrator.reports.comparison import conclusion, headline, tone
 from orchestrator.reports.page import REPORT, Conclusion, Page, Section
@@ -17,13 +18,14 @@ from orchestrator.study.outcomes import Outcome
 from workers.model.target import Json
 
 _HEADLINES = ("capacity", "estimate", "ttft_from_due.p50", "tpot.p50", "e2e_from_due.p50", "tokens")
+_PROBLEMS = {Exit.TARGET_FAILED: "failed", Exit.MISSED: "WRONG ANSWERS"}
 _RING: Json = {"symbol": "circle-open", "size": 18, "line": {"width": 2}}
 
 
 def history_report(
     folder: Folder, history: list[Outcome], last: int, tolerance: float
 ) -> tuple[str, Page]:
-    """Each result is held against those before it."""
+    """Each result is compared with those before it."""
     judged = [
         compare(baselines_for(each, history, last), each, tolerance, last) for each in history
     ]
@@ -62,8 +64,8 @@ def _table(folder: Folder, judged: list[Comparison], names: dict[str, str]) -> T
 
 
 def _answers(judged: list[Comparison]) -> list[Conclusion]:
-    latest, alone = judged[-1], "It has no earlier valid result to be held against."
-    told = conclusion(latest) if latest.baselines else alone
+    latest, alone = judged[-1], "It has no earlier valid result to be compared with."
+    told = conclusion(latest) if latest.baselines or not latest.new.usable else alone
     marked = sum(any(d.verdict for d in comparison.differences) for comparison in judged)
     changed = f"{marked} of {counted(len(judged), 'result')} differed from those before by more than noise."
     return [
@@ -77,9 +79,10 @@ def _when(outcome: Outcome) -> str:
 
 
 def _mark(comparison: Comparison) -> str:
-    if not comparison.new.sound:
+    if not comparison.new.usable:
         samples = [sample for repeats in comparison.new.points.values() for sample in repeats]
-        return "failed" if any(sample.failed for sample in samples) else "invalid"
+        codes = {sample.exit_code for sample in samples}
+        return next((mark for code, mark in _PROBLEMS.items() if code in codes), "invalid")
     if not comparison.baselines:
         return "first"
     marks = []

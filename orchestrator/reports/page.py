@@ -63,7 +63,7 @@ def write_page(folder: Folder, page: Page, *, alone: bool = False) -> None:
 
 
 def _shared_plotly(folder: Folder) -> str | None:
-    """The way to it, if the folder lies within a study."""
+    """The relative path to the study's copy of Plotly, if the folder lies within a study."""
     up = ""
     with suppress(StorageError):  # we may have no right to look above the folder
         while folder.parent.has(SERIES):

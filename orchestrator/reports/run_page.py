@@ -12,17 +12,20 @@ import yaml
 from orchestrator.columns.percentiles import distribution
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.reducer.slo import FAILURES_ALLOWED
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
 from orchestrator.scenario.read import all_keys, escaped
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
 from orchestrator.store.summary import Summary
+from orchestrator.store.verdict import CLIENT_LIMITS
 
 _MOST_CLIENTS = 200
 _NOT_REPEATED = ("output.dir", "dataset.salt")
 _NO_SLO = "No SLO was set. Judge this run against one with: tokenstorm report DIR slo.ttft_ms=500"
+_SEARCH = "A search finds the server's own limit."
+_TONES = dict.fromkeys(("pass", "right", "met"), "good")
+_TONES |= dict.fromkeys(("fail", "wrong", "missed"), "bad")
 
 
 def run_page(run: Analysis, summary: Summary) -> Page:
@@ -65,9 +68,9 @@ def subtitle(start_ns: int, labels: dict[str, str], *more: str) -> str:
 
 
 def scenario_sections(command: str, scenario: Scenario) -> list[Section]:
-    words = ["tokenstorm", command]
+    words, defaults = ["tokenstorm", command], Scenario()
     for key in all_keys():
-        value, default = (attrgetter(key)(each) for each in (scenario, Scenario()))
+        value, default = (attrgetter(key)(each) for each in (scenario, defaults))
         if value != default and key not in _NOT_REPEATED:
             words.append(f"{key}={_as_argument(value)}")
     note = "Secrets stand as ***." if "***" in str(words) else None
@@ -83,72 +86,77 @@ def _as_argument(value: object) -> str:
 
 
 def _trust(summary: Summary) -> Conclusion:
-    sound = summary.validity.valid and summary.state != "target_died"
-    tone = "good" if sound and summary.requests.ok else "bad"
+    tone = "good" if summary.verdict.valid and summary.verdict.usable != "none" else "bad"
     text = "\n".join(sentences.trust_lines(summary))
     return Conclusion("Can the measurement be trusted?", tone, text)
 
 
 def _answers(summary: Summary) -> Iterator[Conclusion]:
-    if summary.canaries:
-        wrong, unsure = sentences.wrong_answer_lines(summary), summary.found("canaries_unjudged")
-        text = (
-            "\n".join(wrong or map(str, unsure)) or f"{dict(sentences.facts(summary))['Canaries']}."
-        )
-        yield Conclusion(
-            "Were the answers right?", "bad" if wrong else "unsure" if unsure else "good", text
-        )
+    if (answers := summary.verdict.answers) != "unchecked":
+        lines = sentences.wrong_answer_lines(summary) or summary.found("canaries_unjudged")
+        text = "\n".join(map(str, lines)) or f"{dict(sentences.facts(summary))['Canaries']}."
+        yield Conclusion("Were the answers right?", _TONES.get(answers, "unsure"), text)
 
 
 def _events(summary: Summary) -> Iterator[Conclusion]:
-    if summary.events:
-        back = all(event.recovered_after_s is not None for event in summary.events)
-        yield Conclusion(
-            "Did it recover?", "good" if back else "bad", "\n".join(sentences.event_lines(summary))
-        )
+    if recovery := summary.verdict.recovery:
+        text = "\n".join(sentences.event_lines(summary))
+        yield Conclusion("Did it recover?", "bad" if recovery == "not_recovered" else "good", text)
 
 
 def _slo(summary: Summary) -> Conclusion:
-    question, slo = "Was the SLO met?", summary.slo
+    question, slo, tenants = (
+        "Was the SLO met?",
+        summary.verdict.slo,
+        sentences.tenant_lines(summary),
+    )
     if slo is None:
         return Conclusion(question, "unsure", _NO_SLO)
-    tone = {"pass": "good", "fail": "bad"}.get(slo.result, "unsure")
-    return Conclusion(question, tone, sentences.slo_line(summary))
+    tone = "unsure" if tenants and slo.result == "pass" else _TONES.get(slo.result, "unsure")
+    return Conclusion(question, tone, "\n".join([sentences.slo_line(summary), *tenants]))
 
 
 def _limit(summary: Summary) -> Conclusion:
-    tone, text = _cause(summary)
+    verdict = summary.verdict
+    parts = [_cause(summary)]
+    if verdict.load != "unknown":
+        parts = [*sentences.overload_lines(summary), *parts]
+    if verdict.recovery in ("recovered", "not_recovered"):
+        parts.append("The events played a part; a run without them shows the server's own limit.")
     if (server := summary.server) and server.kv_cache_use and server.kv_cache_use.max > 0.95:
-        text += f" The KV cache was full, with {counted(server.preemptions or 0, 'preemption')}."
-    return Conclusion("What limited it?", tone, text)
-
-
-def _cause(summary: Summary) -> tuple[str, str]:
-    slo, streams, requests = summary.slo, summary.streams, summary.requests
-    misses = slo.misses if slo and slo.result == "fail" else {}
-    if summary.state == "target_died":
-        return "bad", "The server died."
-    if summary.validity.client_limited:
-        return "bad", "Our own clients, not the server."
-    if any(event.failed or event.missed for event in summary.events):
-        return (
-            "unsure",
-            "The events, at least in part. A run without them shows the server's own limit.",
+        parts.append(
+            f"The KV cache was full, with {counted(server.preemptions or 0, 'preemption')}."
         )
-    if overload := sentences.overload_lines(summary):
-        return "bad", overload[0]
-    if (failed := summary.failure_share or 0) > FAILURES_ALLOWED:
+    return Conclusion(
+        "What limited it?", _TONES.get(verdict.load, "unsure"), " ".join(parts).strip()
+    )
+
+
+def _cause(summary: Summary) -> str:
+    limit, answers = summary.verdict.limited_by, summary.answers
+    if limit in LIMIT_NAMES and summary.slo:
+        late = counted(summary.slo.misses[limit], "request")
+        return f"Latency: {late} went over the {LIMIT_NAMES[limit]} limit."
+    if limit in CLIENT_LIMITS:
+        return "Our own clients, not the server."
+    if limit == "errors" and summary.errors:
         commonest = sentences.error_kind(summary.errors[0])
-        return "bad", f"Errors: {percent(failed)} of requests failed, most with {commonest}."
-    if over := [(misses[key], name) for key, name in LIMIT_NAMES.items() if key in misses]:
-        count, name = max(over)
-        return "bad", f"Latency: {counted(count, 'request')} went over the {name} limit."
-    if not requests.ok or requests.unfinished or misses:
-        return "unsure", "Unknown: not every request had finished when the run ended."
-    if streams.asked and streams.open.max >= streams.asked:
-        allowed = counted(streams.asked, "stream")
-        return "good", f"The {allowed} allowed. A search finds the server's own limit."
-    return "good", "Nothing that shows: no sign of a growing queue. A search finds the limit."
+        return (
+            f"Errors: {percent(summary.failure_share)} of requests failed, most with {commonest}."
+        )
+    if limit == "throughput" and summary.verdict.overloaded:
+        return ""  # the overload's own sentence says it
+    return {
+        "target_died": "The server died.",
+        "wrong_answers": "Wrong answers.",
+        "empty_answers": f"Empty answers: {answers.empty or 0:,} had no output.",
+        "filtered_answers": f"A content filter: it ended {answers.filtered or 0:,} of the answers.",
+        "throughput": "Throughput: too many requests had not finished when the run ended.",
+        "concurrency": f"The {counted(summary.streams.asked or 0, 'stream')} allowed. {_SEARCH}",
+        "offered_load": f"Only the load that was offered: no queue was growing. {_SEARCH}",
+        "ended_early": "Unknown: the run was ended early.",
+        "no_requests": "Unknown: there was no request to judge.",
+    }.get(limit, "Unknown: the measurement is invalid.")
 
 
 def _clients(run: Analysis) -> Table:

@@ -7,7 +7,6 @@ from itertools import product
 from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
-from orchestrator.reducer.doubt import matters
 from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
 from orchestrator.store.summary import (
     COLUMNS,
@@ -19,7 +18,7 @@ from orchestrator.store.summary import (
     Summary,
 )
 
-_OTHER_MISSES = {"failed": "failed", "unfinished": "unfinished", "held_back": "never got a slot"}
+_OTHER_MISSES = {"held_back": "never got a slot"}
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."
 
 
@@ -78,8 +77,8 @@ def _requests_line(summary: Summary) -> str:
     line += ", ".join(parts) or "none"
     if summary.failure_share is not None:
         line += f" ({percent(summary.failure_share)} failed)"
-    if summary.empty_answers:
-        line += f"; {summary.empty_answers:,} of the ok had no output"
+    if summary.answers.empty:
+        line += f"; {summary.answers.empty:,} of the ok had no output"
     if summary.retries:
         line += f"; {summary.retries:,} retried on a fresh connection"
     if summary.refusals:
@@ -141,9 +140,8 @@ def intervals_note(summary: Summary) -> str | None:
     return " ".join(notes) or None
 
 
-def in_doubt(summary: Summary, metric: str, name: str) -> bool:
-    doubts = summary.doubt_ms
-    return doubts is not None and matters(summary.latency_ms, doubts, metric, name)
+def in_doubt(summary: Summary, metric: str, column: str) -> bool:
+    return f"latency_ms.{metric}.{column}" in summary.verdict.in_doubt
 
 
 def _length(summary: Summary, requests: int) -> str:
@@ -168,23 +166,21 @@ def error_kind(error: ErrorKind) -> str:
 
 
 def slo_line(summary: Summary) -> str:
-    if (slo := summary.slo) is None:
+    if (slo := summary.slo) is None or (verdict := summary.verdict.slo) is None:
         return ""
     results = {"pass": "SLO met", "fail": "SLO MISSED"}
-    result = results.get(slo.result, f"SLO inconclusive, since {slo.why}")
+    result = results.get(verdict.result, f"SLO inconclusive, since {slo.why}")
     if slo.interval is None:
         return f"{result}."
     low, high = map(percent, slo.interval)
-    in_bursts = slo.result == "fail" and slo.interval[1] >= slo.target
+    in_bursts = verdict.result == "fail" and slo.interval[1] >= slo.target
     line = (
         f"{result}: {percent(slo.attainment)} of requests{'' if in_bursts else f' ({low} to {high})'} "
         f"had {limits_text(slo.limits)}, and {percent(slo.target)} must. "
         f"Goodput {number(slo.goodput_per_s)}/s."
     )
-    misses = [
-        f"{count:,} " + (_OTHER_MISSES.get(name) or f"over the {LIMIT_NAMES[name]} limit")
-        for name, count in slo.misses.items()
-    ]
+    names = _OTHER_MISSES | {name: f"over the {LIMIT_NAMES[name]} limit" for name in slo.limits}
+    misses = [f"{count:,} {names.get(name, name)}" for name, count in slo.misses.items()]
     if misses:
         line += f" Misses: {', '.join(misses)}."
     if in_bursts:
@@ -197,9 +193,10 @@ def slo_line(summary: Summary) -> str:
 def trust_lines(summary: Summary) -> list[str]:
     findings = summary.findings
     lines = [str(finding) for finding in findings if finding.severity == "failed"]
-    if reasons := [str(finding) for finding in findings if finding.severity == "invalid"]:
+    if not summary.verdict.valid:
+        reasons = [str(finding) for finding in findings if finding.severity == "invalid"]
         return [*lines, "INVALID measurement: do not rely on these figures.", *reasons]
-    but = " but those marked ±" if summary.found("figures_in_doubt") else ""
+    but = " but those marked ±" if summary.verdict.in_doubt else ""
     return lines or [f"Valid measurement: our own delay changed no figure{but}."]
 
 
@@ -230,4 +227,8 @@ def event_lines(summary: Summary) -> Iterator[str]:
 
 
 def overload_lines(summary: Summary) -> list[str]:
-    return list(map(str, summary.found("overloaded")))
+    return list(map(str, summary.found("overloaded", "refusals_within_slo")))
+
+
+def tenant_lines(summary: Summary) -> list[str]:
+    return list(map(str, summary.found("tenant_missed_slo")))

@@ -9,26 +9,29 @@ from orchestrator.columns.percentiles import Floats
 from orchestrator.console import number, percent, shown
 from orchestrator.reports import charts
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, escape, figure, trace
-from orchestrator.reports.points import PointResult, label_of
+from orchestrator.reports.points import result_text
 from orchestrator.scenario.schema import Slo, limits_text
 from orchestrator.store.summary import METRIC_NAMES
 from orchestrator.study.capacity import Capacity
+from orchestrator.study.points import PointResult, label_of
 from orchestrator.study.trials import allowed_share
 from workers.model.target import Json
 
 _LOADS = {"load.rate": "{}/s", "load.concurrency": "c={}"}
 _LOGARITHMIC = {"type": "log", "dtick": "D2", "minorloglabels": "complete"}
 _STREAMED = {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot"}
-_SYMBOLS = {"held": "circle", "missed the SLO": "circle-open", "overloaded": "x"}
-_SYMBOLS["in doubt"] = "diamond-open"
+_SYMBOLS = {"load met": "circle", "load missed": "circle-open", "overloaded": "x"}
+_SYMBOLS |= {"wrong answers": "square-open", "in doubt": "diamond-open"}
 _LABEL_ROOM = (0.055, 0.055)  # as shares of a chart's width and height
 _SPEED = "tokens_per_s_per_user_p50"
 
 
 def _mark(row: PointResult) -> str:
-    if not row.sound:
+    if row.load == "unknown":
         return "in doubt"
-    return "overloaded" if row.overloaded else "held" if row.held else "missed the SLO"
+    if row.verdict.answers == "wrong":
+        return "wrong answers"
+    return "overloaded" if row.verdict.overloaded else f"load {row.load}"
 
 
 def _load(row: PointResult) -> list[float]:
@@ -46,7 +49,7 @@ def _layouts(rows: list[PointResult]) -> Iterator[tuple[str, str, list[PointResu
     lines: dict[str, list[PointResult]] = {}
     for row in rows:
         rest = {key: value for key, value in row.point.settings.items() if key not in _LOADS}
-        lines.setdefault(label_of(rest) or "points", []).append(row)
+        lines.setdefault((label_of(rest) or "points") + row.mark, []).append(row)
     ordered = (sorted(line, key=_load) for line in lines.values())
     return zip(lines, cycle(charts.PALETTE), ordered, strict=False)
 
@@ -65,14 +68,14 @@ def _dots(
         size=9,
         line={"width": 1.5, "color": colour},
     )
-    told = [escape(f"{row.label}: {row.result}") for row in rows]
+    told = [escape(f"{row.label}: {result_text(row)}") for row in rows]
     return dots | {"hovertext": told} | NO_LEGEND
 
 
 def _key(rows: list[PointResult]) -> list[Json]:
-    """Legend entries for the marks, unless all points held."""
+    """Legend entries for the marks, unless every point met its load."""
     used = {_mark(row) for row in rows}
-    marks = [mark for mark in _SYMBOLS if mark in used and used != {"held"}]
+    marks = [mark for mark in _SYMBOLS if mark in used and used != {"load met"}]
     return [trace(mark, [None], [None], GREY, "markers", symbol=_SYMBOLS[mark]) for mark in marks]
 
 
@@ -103,7 +106,7 @@ def _lines(rows: list[PointResult], x: str, y: str, *, labelled: bool) -> list[J
 
 
 def _free_side(place: Floats, room: Floats, taken: list[Floats]) -> str | None:
-    """Where a point's label has room, which it then takes. With none, it shows on hovering."""
+    """The side of a point on which its label fits, which is then added to `taken`."""
     for side, way in (("top", 1), ("bottom", -1)):
         own = place + room * [0, way]
         if not any((abs(own - other) < room).all() for other in taken):
@@ -128,8 +131,11 @@ def latency_charts(rows: list[PointResult], slo: Slo) -> Iterator[Json | None]:
 
 
 def pareto_front(rows: list[PointResult], y: str) -> list[PointResult]:
-    """From the fastest for each user down, each that has more throughput than all before it."""
-    steady = [row for row in rows if row.sound and not row.overloaded and not row.failing]
+    """The points that no other beats on both speed for each user and throughput.
+
+    A point that missed only a latency limit counts, since the chart shows that trade.
+    """
+    steady = [row for row in rows if row.verdict.is_steady]
     front: list[PointResult] = []
     known = [row for row in steady if row.cells.get(_SPEED) and row.cells.get(y)]
     for row in sorted(known, key=lambda row: (-row.cells[_SPEED], -row.cells[y])):

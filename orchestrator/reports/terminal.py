@@ -30,8 +30,9 @@ def verdict_text(summary: Summary) -> str:
         f"{e.count:,} failed with {sentences.error_kind(e)}: {one_line(e.message)}"
         for e in summary.errors
     ]
-    overload = sentences.overload_lines(summary)
-    lines += [f"warning: {text}" for text in summary.validity.warnings if text not in overload]
+    overload, tenants = sentences.overload_lines(summary), sentences.tenant_lines(summary)
+    warnings = [text for text in summary.validity.warnings if text not in overload + tenants]
+    lines += [f"warning: {text}" for text in warnings]
     lines += [*sentences.trust_lines(summary), *overload, *sentences.event_lines(summary)]
     lines += sentences.wrong_answer_lines(summary)
-    return "\n".join(filter(None, [*lines, sentences.slo_line(summary)]))
+    return "\n".join(filter(None, [*lines, sentences.slo_line(summary), *tenants]))

@@ -4,19 +4,26 @@ from typing import Generic, Literal, TypeVar
 
 from msgspec import Struct, structs
 
-from orchestrator.console import percent
 from orchestrator.errors import Exit, InputError
-from orchestrator.findings import Finding, verdict
+from orchestrator.findings import Finding
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import SUMMARY, State, StopReason, read_manifest
+from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
 from orchestrator.store.upgrade import read_upgraded
-from workers.model.record import STATUSES
+from orchestrator.store.verdict import SloReason, SloResult, Verdict
+from workers.model.record import FAILURES, STATUSES, TOO_BUSY
 
 T = TypeVar("T")
 Interval = tuple[float, float]
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99_9": 99.9, "max": 100}
 COLUMNS = ("mean", *PERCENTILES)
-OUR_DELAY = ("client_saturated", "client_starved")
+SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
+    "too_short": "the run is too short to tell",
+    "queue_grew": "the queue was still growing",
+    "in_one_piece": "most answers came in one piece, with no time between tokens to judge",
+    "our_delay": "our own delay decides it",
+    "unfinished_run": "the run did not finish",
+    "no_requests": "no request was judged",
+}
 METRIC_NAMES = {
     "ttft": "TTFT",
     "first_answer": "First answer token",
@@ -69,10 +76,10 @@ class Latencies(Headline[Figures], frozen=True):
 
 
 class Validity(Struct, frozen=True):
-    valid: bool
-    reasons: list[str]
-    warnings: list[str]
-    client_limited: bool
+    valid: bool = False
+    reasons: list[str] = []
+    warnings: list[str] = []
+    client_limited: bool = False
 
 
 class Requests(Struct, frozen=True):
@@ -93,6 +100,17 @@ class Requests(Struct, frozen=True):
     def recorded(self) -> int:
         return sum(getattr(self, status) for status in STATUSES)
 
+    @property
+    def failed(self) -> int:
+        return sum(getattr(self, status) for status in FAILURES)
+
+
+class Answers(Struct, frozen=True):
+    """The `ok` requests that gave no real answer. A count is null if the run did not take it."""
+
+    empty: int | None = None
+    filtered: int | None = None
+
 
 class ErrorKind(Struct, frozen=True):
     status: str
@@ -102,10 +120,14 @@ class ErrorKind(Struct, frozen=True):
 
 
 class Overload(Struct, frozen=True):
-    shown_by: Literal["queue", "cap", "refusals"]  # with "cap" the queue is for load.concurrency
+    shown_by: Literal["queue", "cap", "refusals"]  # "cap": waiting for load.concurrency
     offered_per_s: float | None
     sustained_per_s: float | None  # None if no request finished
     stage: int | None = None
+
+    @property
+    def queued(self) -> bool:
+        return self.shown_by != "refusals"
 
 
 class Throughput(Struct, frozen=True):
@@ -121,6 +143,7 @@ class Tokens(Struct, frozen=True):
     cached: int | None
     reasoning: int | None
     sources: dict[str, int]
+    output_without_answer: int = 0  # the part of `output` that was in empty or filtered answers
 
 
 class Level(Struct, Generic[T], frozen=True):
@@ -136,15 +159,21 @@ class Streams(Struct, frozen=True):
 
 
 class SloFigures(Struct, frozen=True, kw_only=True):
+    """The judge fills in `result`, `reason`, `why` and `requests_needed`."""
+
     attainment: float | None
     attainment_without_our_delay: float | None = None
     goodput_per_s: float | None
-    result: Literal["pass", "fail", "inconclusive"]
-    why: str | None
+    result: SloResult = "inconclusive"
+    reason: SloReason | None = None
+    why: str | None = None
     interval: Interval | None
+    interval_without_our_delay: Interval | None = None
     target: float
     limits: dict[str, float]
     judged: int
+    judged_without_our_delay: int = 0
+    one_piece_share: float | None = None  # of the answers: 8 tokens or more in a single chunk
     requests_needed: int | None = None
     burst: float | None = None
     misses: dict[str, int]
@@ -164,7 +193,7 @@ class Group(Struct, frozen=True, kw_only=True):
 
 class Sessions(Struct, frozen=True):
     started: int
-    finished: int  # of those with several steps
+    finished: int  # counts only sessions with several steps
     failed: int
     duration_ms: Figures
     model_wait_ms: Figures
@@ -243,22 +272,88 @@ class Slow(Struct, frozen=True):
     e2e_from_due_ms: float
 
 
+class Trend(Struct, frozen=True):
+    """How the server's queue and refusals went during one stage, or during a run without stages."""
+
+    stage: int | None
+    queue_growth_ms_per_s: float | None  # None unless it grew beyond chance
+    waited_for_cap: bool  # requests waited longer for load.concurrency than for a first token
+    keeps_refusing: bool
+    offered_per_s: float | None
+    sustained_per_s: float | None
+
+
+class LateSends(Struct, frozen=True):
+    count: int  # sent so late that it matters beside their own latency
+    most_ms: float
+
+
+class SlotTime(Struct, frozen=True):
+    """Summed over the slots of load.concurrency. An idle slot was waiting for our client."""
+
+    total_ms: float
+    idle_ms: float
+    idle_at_start_ms: float
+
+
+class Schedule(Struct, frozen=True):
+    """Of an open loop's `due` requests, `late` were sent over `allowed_ms` late, or never."""
+
+    due: int
+    late: int
+    allowed_ms: float
+
+
+class WorstClient(Struct, frozen=True):
+    """The client that was behind with its work for longest."""
+
+    client: int
+    node: str
+    node_clients: int
+    cores: int | None
+    cpu_share: float  # of a core, while it was behind
+
+
+class LostClients(Struct, frozen=True):
+    node: str
+    cause: str
+    count: int
+
+
+class Observations(Struct, frozen=True, kw_only=True):
+    """What the judge's checks read, beyond the figures."""
+
+    length_s: float  # until the last request ended
+    records: int
+    records_written: int | None
+    trends: list[Trend]
+    late_sends: dict[str, LateSends]  # by each metric that counts from the due time
+    slots: SlotTime
+    schedule: Schedule | None
+    worst_client: WorstClient | None
+    lost_clients: list[LostClients]
+    waited_for_plan_s: float  # the longest that one client had no request to send
+    idle_canaries: CanaryCounts | None
+
+
 class Summary(Struct, frozen=True, kw_only=True):
     """A field that is added needs a default, which the summaries written before it then have."""
 
     format_version: int
     run_id: str
-    state: State | Literal["incomplete"]
+    state: Literal["complete", "interrupted", "cut_short", "target_died", "aborted", "incomplete"]
     state_detail: str | None
     stop_reason: StopReason | None = None
     simulated: bool
     start_ns: int
     labels: dict[str, str]
-    validity: Validity
+    validity: Validity = Validity()
     requests: Requests
     failure_share: float | None
     held_back: int
+    overdue: int = 0  # unfinished requests that were open for longer than any successful one took
     empty_answers: int | None = None
+    answers: Answers = Answers()
     retries: int
     refusals: int = 0
     errors: list[ErrorKind]
@@ -274,6 +369,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     tokens: Tokens
     streams: Streams
     slo: SloFigures | None
+    tenants: dict[str, SloFigures] = {}
     sessions: Sessions | None = None
     canaries: Canaries | None = None
     events: list[EventFigures] = []
@@ -282,51 +378,45 @@ class Summary(Struct, frozen=True, kw_only=True):
     gpus: GpuFigures | None
     slowest: list[Slow]
     findings: list[Finding] = []
+    observed: Observations | None = None
+    verdict: Verdict = Verdict()
 
     @property
     def exit_code(self) -> Exit:
-        return verdict(self.findings)
+        return self.verdict.exit_code
 
     @property
-    def overloaded(self) -> bool:
-        return self.overload is not None
+    def answered(self) -> int:
+        """The requests that succeeded with a real answer."""
+        return self.requests.ok - (self.answers.empty or 0) - (self.answers.filtered or 0)
+
+    @property
+    def demanded(self) -> int:
+        """The requests that the server was meant to answer."""
+        return self.requests.recorded - self.requests.cancelled + self.held_back
+
+    @property
+    def refused(self) -> int:
+        """The requests that failed with an HTTP status that means "too busy"."""
+        return sum(error.count for error in self.errors if error.http_status in TOO_BUSY)
+
+    @property
+    def refused_share(self) -> float:
+        """Of the same requests as `failure_share`."""
+        return self.refused / max(1, self.requests.failed + self.requests.ok)
 
     def found(self, *codes: str) -> list[Finding]:
         return [finding for finding in self.findings if finding.code in codes]
 
-    def invalid_for(self, figure: str) -> Finding | None:
-        """What makes the run invalid for a figure. Our delay does so only for those it touches."""
-        for finding in self.findings:
-            touched = finding.code not in OUR_DELAY or {figure, "throughput"} & set(finding.figures)
-            if finding.severity == "invalid" and touched:
-                return finding
-        return None
-
     def as_interrupted(self) -> "Summary":
-        if self.found("interrupted"):
-            return self
-        finding = Finding("interrupted", "The run was interrupted.", None, "interrupted")
-        return structs.replace(self, state="interrupted", findings=[*self.findings, finding])
-
-    def concluded(self, findings: list[Finding]) -> "Summary":
-        """With these findings, and those that say how the run ended."""
-        requests, findings = self.requests, list(findings)
-        excused = requests.cancelled + requests.client_error + requests.lost
-        ended = requests.planned - requests.unsent - excused
-        if self.state == "target_died":
-            findings.append(Finding("target_died", self.state_detail or "", None, "failed"))
-        # With every slot held by the warm-up, a whole run can pass with no request of its own.
-        if not requests.ok and (ended or (self.state == "complete" and not excused)):
-            findings.append(Finding("nothing_succeeded", "No request succeeded.", None, "failed"))
-        if self.slo and self.slo.result == "fail":
-            met, needed = percent(self.slo.attainment), percent(self.slo.target)
-            message = f"{met} of requests met the SLO, and {needed} must."
-            findings.append(Finding("slo_missed", message, None, "missed", ("slo",)))
-        summary = structs.replace(self, findings=findings)
-        return summary.as_interrupted() if self.state == "interrupted" else summary
+        """For a signal that came after the load had ended: the command exits, and the figures stand."""
+        return structs.replace(
+            self, verdict=structs.replace(self.verdict, exit_code=Exit.INTERRUPTED)
+        )
 
 
 def read_summary(folder: Folder) -> Summary:
+    """As it is stored, which may be without a verdict. The reducer's `summary_of` always gives one."""
     try:
         return read_upgraded(folder, SUMMARY, Summary)
     except InputError:

@@ -23,6 +23,14 @@ T = TypeVar("T")
 Step = Callable[[Json, Folder], None]  # changes a file's fields to those of the next format
 
 _REQUIRED_COLUMNS = set(Record.__struct_fields__[: -len(Record.__struct_defaults__)])
+_SLO_REASONS_2 = {
+    "the run is too short to tell": "too_short",
+    "the queue was still growing": "queue_grew",
+    "most answers came in one piece, with no time between tokens to judge": "in_one_piece",
+    "our own delay decides it": "our_delay",
+    "the run did not finish": "unfinished_run",
+    "no request was judged": "no_requests",
+}
 
 
 def read_upgraded(folder: Folder, name: str, shape: type[T]) -> T:
@@ -105,7 +113,13 @@ def _summary_1(summary: Json, _: Folder) -> None:
 
 
 def _summary_2(summary: Json, _: Folder) -> None:
+    """It keeps the results of its checks. The judge reads those, and they need their codes."""
     _add_stop_reason(summary)
+    summary["answers"] = {"empty": summary.get("empty_answers")}
+    if slo := summary["slo"]:
+        slo["reason"] = _SLO_REASONS_2.get(slo["why"])
+        if len(names := list(summary["groups"].get("dataset", [""]))) == 1:
+            summary["tenants"] = {names[0]: slo}
 
 
 def _add_stop_reason(fields: Json) -> None:

@@ -13,6 +13,7 @@ from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
+from orchestrator.store.verdict import Limit
 from orchestrator.study.evidence import Evidence, weigh
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
@@ -24,6 +25,9 @@ _MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.it
     "throughput": "throughput stopped following the load",
     "errors": "requests failed",
     "target_died": "the server died",
+    "wrong_answers": "answers were wrong",
+    "empty_answers": "too many answers were empty",
+    "filtered_answers": "too many answers were filtered",
 }
 _STOPS = {
     "search.max": "The search stopped at search.max.",
@@ -53,8 +57,10 @@ class Capacity(Struct, frozen=True, kw_only=True):
     low: float | int | None
     high: float | int | None
     limited_by: str
+    cause: Limit | None = None  # the `limited_by` of the verdict at `high`, which can say more
     limits: dict[str, float]
     attainment: float | None
+    refused_share: float | None = None  # of the requests at `capacity`
     output_tokens_per_s: float | None
     gpus: int | None
     capacity_per_gpu: float | None
@@ -80,10 +86,11 @@ def conclude(
     seen = weigh(scenario, trials)
     limited_by = _limited_by(scenario, series, trials, seen)
     code = _EXITS.get(limited_by, Exit.OK) if series.finished else Exit.INTERRUPTED
-    if summaries and not any(summary.requests.ok for summary in summaries.values()):
+    if {summary.exit_code for summary in summaries.values()} == {Exit.TARGET_FAILED}:
         code = Exit.TARGET_FAILED
-    capacity, low, high = (t.load if t else None for t in (seen.passed, seen.held, seen.missed))
+    capacity, low, high = (t.load if t else None for t in (seen.passed, seen.met, seen.missed))
     best = summaries[seen.passed] if seen.passed else None
+    above = summaries.get(seen.missed) if seen.missed else None
     gpus, price = best.gpus if best else None, scenario.telemetry.price_per_gpu_hour
     tokens_per_s = best.throughput.output_tokens_per_s if best else None
     if capacity and scenario.search.over == "rate":
@@ -97,6 +104,8 @@ def conclude(
         low=low,
         high=high,
         limited_by=limited_by,
+        cause=above.verdict.limited_by if above else None,
+        refused_share=best.refused_share if best else None,
         limits=scenario.slo.limits,
         attainment=scenario.slo.attainment if scenario.slo.limits else None,
         output_tokens_per_s=tokens_per_s,
@@ -110,10 +119,10 @@ def conclude(
     return with_demand(scenario, found, best.throughput.requests_per_s if best else None)
 
 
-def _tokens_per_s(rate: float, held: list[Summary]) -> float | None:
-    """One short point's own figure would carry its start, and the luck of its arrivals."""
-    tokens = sum(summary.tokens.output or 0 for summary in held)
-    return round(rate * tokens / sum(s.requests.recorded for s in held), 3) if tokens else None
+def _tokens_per_s(rate: float, met: list[Summary]) -> float | None:
+    """The rate times the mean answer, since one short point's own tokens/s are too noisy."""
+    tokens = sum(summary.tokens.output or 0 for summary in met)
+    return round(rate * tokens / sum(s.requests.recorded for s in met), 3) if tokens else None
 
 
 def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: Evidence) -> str:
@@ -121,7 +130,7 @@ def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: E
         return "target_died"
     if seen.missed:
         return seen.missed.limit or ""
-    reached = seen.held.load if seen.held else 0
+    reached = seen.met.load if seen.met else 0
     if ours := [t.limit for t in trials if t.limit in ("clients", "invalid") and t.load > reached]:
         return ours[-1] or ""
     if scenario.search.max and reached >= within(scenario.search, scenario.search.max):
@@ -130,7 +139,7 @@ def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: E
 
 
 def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None) -> Capacity:
-    """It takes load to spread evenly over replicas, and each to take what one did here."""
+    """Assumes that load spreads evenly over replicas, and that each takes what one took here."""
     demand, served = (
         scenario.search.demand,
         found.capacity if found.over == "rate" else served_per_s,
@@ -171,14 +180,16 @@ def in_words(found: Capacity) -> str:
     goal = ""
     if found.limits:
         goal = f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
-    ending = _STOPS.get(cause, "") if high is None else f"At {load(high)}, {_MISSES[cause]}."
+    ending = _STOPS.get(cause, "")
+    if high is not None:
+        ending = f"At {load(high)}, {_MISSES[found.cause or cause]}."
     if cause == "target_died":
         ending = "The server died, which ended the search."
     if low is None:
-        return f"No load held{goal}. {ending}"
+        return f"No load was met{goal}. {ending}"
     if capacity is None:
         parts = [
-            f"{load(low)} held{goal}, but there were too few requests for it to pass: that takes "
+            f"{load(low)} was met{goal}, but there were too few requests for it to pass: that takes "
             f"{requests_to_show(found.attainment or 1):,.0f}, and more near the limit. "
             "Raise search.budget, or lower slo.attainment."
         ]
@@ -208,6 +219,6 @@ def demand_words(found: Capacity) -> str | None:
     if demand.cost_per_hour:
         text += f", at {demand.cost_per_hour:,.2f} an hour"
     if (hoped := demand.replicas_by_estimate) and hoped < demand.replicas:
-        text += f"; by the estimate, {counted(hoped, 'replica')} might just do"
+        text += f"; by the estimate, {counted(hoped, 'replica')} might be enough"
     hint = "" if demand.gpus else " Set telemetry.gpus to count GPUs."
     return f"{text}.{hint}"

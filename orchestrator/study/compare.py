@@ -11,27 +11,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from statistics import fmean, stdev
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from orchestrator.errors import Exit
 from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.study.outcomes import Measure, Outcome, Sample
 from orchestrator.study.series import differences
 
-CHIEF = (
-    ".p50",
-    "capacity",
-    "estimate",
-)  # how the keys end of those that a verdict cannot do without
-IN_DOUBT = "our own delay could have moved it"
-_TOO_SHORT = "the runs do not show its noise"
-_FLAGGED = 3  # results, for which a change stays flagged before it is the new level
+# The gate cannot pass while a measure whose key ends like one of these is in doubt.
+CHIEF = (".p50", "capacity", "estimate")
+_FLAGGED = 3  # a change stays flagged for this many results, and is then the new level
 _FALSE_ALARMS = 0.05
 _SHARE_TOLERANCE, _LENGTH_TOLERANCE = 0.01, 0.05
 _WORKLOAD = ("dataset.", "load.", "target.api", "target.stream", "target.n", "searched.")
 _ONLY_CHANGES = {f"load.{name}" for name in ("duration", "requests", "warmup", "drain")}
 _ONLY_CHANGES.add("target.api_key_env")
 _UNREMARKABLE = ("dataset.salt", "output.", "sweep.")
+
+Change = Literal["worse", "better", ""]
 
 
 @dataclass(frozen=True)
@@ -42,9 +39,9 @@ class Difference:
     base: float
     new: float
     interval: tuple[float, float] | None  # of new / base; None if the noise is unknown
-    verdict: str  # "worse", "better" or ""
+    verdict: Change
     is_share: bool = False
-    unjudged: str | None = None  # why
+    unjudged: Literal["our_delay", "too_short"] | None = None
 
 
 @dataclass
@@ -71,11 +68,11 @@ class _Pair(NamedTuple):
 
 
 def baselines_for(new: Outcome, history: Sequence[Outcome], last: int) -> list[Outcome]:
-    """The latest sound results before `new` that have the same workload as the very latest.
+    """The latest usable results before `new` that have the same workload as the very latest.
 
-    They reach back past any that are still flagged.
+    There are at least `_FLAGGED`, so that one from before a recent change is among them.
     """
-    earlier = [o for o in history if o.start_ns < new.start_ns and o.kind == new.kind and o.sound]
+    earlier = [o for o in history if o.start_ns < new.start_ns and o.kind == new.kind and o.usable]
     return [outcome for outcome in earlier if _same_workload(outcome, earlier[-1])][
         -max(last, _FLAGGED) :
     ]
@@ -93,10 +90,8 @@ def compare(baselines: list[Outcome], new: Outcome, tolerance: float, last: int 
         before = [outcome.points[point] for outcome in baselines if point in outcome.points]
         after = new.points.get(point, [])
         if _comparable(result, point, before[-1] if before else [], after):
-            if _growing(after) and not all(map(_growing, before[-_FLAGGED:])):
-                _problem(
-                    result, point, Exit.MISSED, "The server no longer keeps up: its queue grows"
-                )
+            if missed := _newly_missed(before, after):
+                _problem(result, point, Exit.MISSED, missed)
             every = [sample for samples in [*before[-1:], after] for sample in samples]
             for name in after[0].measures:
                 if all(name in sample.measures for sample in every):
@@ -105,18 +100,28 @@ def compare(baselines: list[Outcome], new: Outcome, tolerance: float, last: int 
     looks = max(2, sum(pair.after[0].noise is not None for pair in pairs))
     result.differences = [_difference(pair, tolerance, looks, last) for pair in pairs]
     doubtful = [
-        d for d in result.differences if d.unjudged == IN_DOUBT and d.measure.endswith(CHIEF)
+        d for d in result.differences if d.unjudged == "our_delay" and d.measure.endswith(CHIEF)
     ]
     if doubtful and not result.exit_code:
         result.undecided = True
         for d in doubtful:
-            _problem(result, d.point, Exit.INVALID, f"{d.title} is not judged: {IN_DOUBT}")
+            text = f"{d.title} is not judged: our own delay could have moved it"
+            _problem(result, d.point, Exit.INVALID, text)
     result.changes = list(dict.fromkeys(result.changes))
     return result
 
 
-def _growing(repeats: list[Sample]) -> bool:
-    return all(sample.growing for sample in repeats)
+def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None:
+    """How the server misses a load that it met in one of the last results, if it plainly does."""
+
+    def overloaded(repeats: list[Sample]) -> bool:
+        return all(sample.verdict and sample.verdict.overloaded for sample in repeats)
+
+    if overloaded(after) and not all(map(overloaded, before[-_FLAGGED:])):
+        queued = any(sample.verdict and sample.verdict.server == "queue_grew" for sample in after)
+        how = "its queue grows" if queued else "it keeps refusing requests"
+        return f"The server no longer keeps up: {how}"
+    return None
 
 
 def _problem(result: Comparison, point: str, code: Exit, text: str) -> bool:
@@ -149,8 +154,9 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
         side = "new result" if before else "baseline"
         return problem(Exit.INVALID, f"The point is missing from the {side}")
     base_problem = next((sample.problem for sample in before if sample.problem), None)
-    for sample in sorted(after, key=lambda sample: not sample.failed):
-        if sample.failed and not any(old.failed for old in before):
+    failed_before = any(sample.exit_code == Exit.TARGET_FAILED for sample in before)
+    for sample in sorted(after, key=lambda sample: -sample.exit_code):
+        if sample.exit_code == Exit.TARGET_FAILED and not failed_before:
             return problem(Exit.TARGET_FAILED, f"Newly failed: {sample.problem}")
         if sample.problem:
             return problem(Exit.INVALID, f"The new result cannot be used: {sample.problem}")
@@ -163,7 +169,7 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
         return problem(Exit.INVALID, f"The workloads differ: {'; '.join(workload)}")
     for kind in before[0].lengths.keys() & after[0].lengths.keys():
         old, new = (fmean(each.lengths.get(kind, 0) for each in side) for side in (before, after))
-        chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # in lengths that vary
+        chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # noise, if lengths vary
         dataset = after[0].setup["dataset"]
         fixed = isinstance(dataset[f"{kind}_tokens"], int) and not dataset["path"]
         if abs(new - old) > (_LENGTH_TOLERANCE + (0 if fixed else chance)) * old:
@@ -183,32 +189,34 @@ def _level(measures: list[Measure]) -> tuple[float, float | None]:
 
 
 def _difference(pair: _Pair, tolerance: float, looks: int, last: int) -> Difference:
-    """Goes through the earlier results in turn, to find the level that the new one is held against.
+    """Goes through the earlier results in order, to find the level to compare the new one with.
 
-    One that is flagged stays out, or it would pass for noise. If those after it come back, it was
-    noise, and joins. If they stay where it went, they are the new level.
+    A result that was itself flagged is left out of the level, or the change would count as noise.
+    If later results return to the level, it was noise after all and is put back. If they stay
+    changed, they become the new level.
     """
     nights = [repeats for repeats in pair.before if not any(m.in_doubt for m in repeats)]
     if not nights or any(measure.in_doubt for measure in pair.after):
-        unjudged = _held_against(pair, tolerance, looks)
-        return replace(unjudged, interval=None, verdict="", unjudged=IN_DOUBT)
+        unjudged = _compared(pair, tolerance, looks)
+        return replace(unjudged, interval=None, verdict="", unjudged="our_delay")
     level, way = nights[:1], ""
     flagged: list[list[Measure]] = []
     for night in nights[1:]:
-        found = _held_against(pair._replace(before=level[-last:], after=night), tolerance, looks)
+        found = _compared(pair._replace(before=level[-last:], after=night), tolerance, looks)
         if found.verdict != way:
             level, flagged = level + flagged, []
         (flagged if (way := found.verdict) else level).append(night)
         if len(flagged) == _FLAGGED:
             level, flagged = flagged, []
-    return _held_against(pair._replace(before=level[-last:]), tolerance, looks)
+    return _compared(pair._replace(before=level[-last:]), tolerance, looks)
 
 
-def _held_against(pair: _Pair, tolerance: float, looks: int) -> Difference:
+def _compared(pair: _Pair, tolerance: float, looks: int) -> Difference:
     point, name, before, after = pair
     olds, (new, new_noise) = [_level(repeats) for repeats in before], _level(after)
     old, old_noise = fmean(level for level, _ in olds), olds[-1][1]
-    confidence, interval, verdict = 1 - _FALSE_ALARMS / looks, None, ""
+    confidence, interval = 1 - _FALSE_ALARMS / looks, None
+    verdict: Change = ""
     if old_noise is not None and new_noise is not None:
         noise = math.hypot(old_noise / math.sqrt(len(olds)), new_noise)
         half = t_value(SECTIONS - 1, confidence) * noise
@@ -219,6 +227,6 @@ def _held_against(pair: _Pair, tolerance: float, looks: int) -> Difference:
         tolerance = min(tolerance, _SHARE_TOLERANCE) if after[0].is_share else tolerance
         if abs(new - old) > half and abs(math.expm1(new - old)) > tolerance:
             verdict = "better" if (new > old) == after[0].higher_is_better else "worse"
-    levels, unjudged = (math.exp(old), math.exp(new)), None if interval else _TOO_SHORT
-    title, is_share = after[0].title, after[0].is_share
-    return Difference(point, name, title, *levels, interval, verdict, is_share, unjudged)
+    levels, first = (math.exp(old), math.exp(new)), after[0]
+    found = Difference(point, name, first.title, *levels, interval, verdict, first.is_share)
+    return found if interval else replace(found, unjudged="too_short")

@@ -4,10 +4,10 @@ One point says little: misses come in bursts, so a minute at the true limit may 
 times too many. But the share that miss rises smoothly with the load, and near the limit it is close
 to a straight line on a probit scale, against the logarithm of the load. We weigh every such line,
 from nearly flat to a cliff, by how well it explains all the points, and read off where they cross
-the share that is allowed. No queueing model is assumed. Five things keep the line honest:
+the share that is allowed. No queueing model is assumed. There are five corrections:
 
 - A point counts as its requests divided by the size of a burst, which the points near it measure.
-- A point stands at the rate that its random arrivals came to, which explains much of its noise.
+- A point is placed at its actual rate of arrivals, not the requested one, which removes much noise.
 - A point far past the limit counts for little, since the line is straight only near it.
 - Some requests may miss at any load, such as the longest prompts, so the line has a floor.
 - A queue too slow to reach a loose limit within a point would reach it in time. So the answer is
@@ -27,10 +27,10 @@ from orchestrator.study.trials import Trial
 _SLOPES = np.geomspace(1, 2000, 23)  # at the limit, of the log-odds of a miss
 _SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 15) / 1.2) ** 2) ** 1.5
 _FLOORS, _FLOOR_PRIOR = np.array([0, 0.2, 0.5, 0.8]), np.array([0.88, 0.06, 0.04, 0.02])
-_LIMITS = 160  # that are weighed, in each of three passes that close in
-_BEND = 0.17  # how far off the line may be, in log-odds, for each one that it is from the limit
+_LIMITS = 160  # candidate limits, in each of three passes over a narrower range
+_BEND = 0.17  # the line's error in log-odds, for each unit of log-odds away from the limit
 _FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
-_SETTLING = 3  # bursts' worth of requests, which meet a server that is not yet as full as it gets
+_SETTLING = 3  # bursts at a point's start that are discounted, since the server is still filling
 _NEAR = 0.15  # in the logarithm of the load
 _MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
 _THROUGHPUT_NOISE, _LENGTH_SPREAD = 0.005, 0.9
@@ -82,7 +82,7 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
 
 
 def greatest_throughput(trials: list[Trial]) -> float | None:
-    """The fastest that requests finished as a queue grew, unless a point did better with none."""
+    """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
     best = max(trial.finished_per_s or 0 for trial in trials)
     kept_up = max((trial.load for trial in trials if trial.limit is None), default=0)
     return best if kept_up < 1.1 * best else None
@@ -99,7 +99,7 @@ def _ceiling(trials: list[Trial]) -> tuple[float, float] | None:
 
 
 def _burst_near(own: Trial, trials: list[Trial]) -> float:
-    """A point that met no burst cannot tell their size, and one that met a large one overrates it."""
+    """The burst size averaged over nearby points, since one point sees too few bursts to tell."""
     whole = [trial for trial in trials if not trial.clearly_failed] or trials
     apart = np.log([trial.load / own.load for trial in whole]) / _NEAR
     weights = np.array([trial.requests for trial in whole]) / (1 + apart**2) ** 2 + 1e-9
@@ -115,7 +115,7 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
     rise = (math.log(trial.load) + trial.log_rate_error - limits)[:, None, None] * steepness
     probits = rise + special.ndtri((allowed - floors) / (1 - floors))
-    # The line is that of a long run, whose own spread includes the luck that is known here.
+    # The line's spread includes the noise in the rate of arrivals. We know that rate, so take it out.
     probits /= np.sqrt(np.maximum(0.5, 1 - steepness**2 * trial.log_rate_variance))
     expected = floors + (1 - floors) * special.ndtr(probits.clip(-6, 6))
 

@@ -1,4 +1,4 @@
-"""What a search's points show so far: the loads that held and missed, and the estimate between."""
+"""What a search's points show so far: the loads that were met and missed, and the estimate between."""
 
 import math
 from dataclasses import dataclass
@@ -8,70 +8,74 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.study.estimate import Fit, fit
 from orchestrator.study.trials import Trial, allowed_share
 
-SURE = 0.05  # the chance that a load which the points vouch for is past the limit
-_LIKELY = 0.25  # and that one is, whose own verdict was a pass
+# The greatest chance of being past the limit at which a load may be named the capacity.
+SURE = 0.05
+_LIKELY = 0.25  # if its own run passed the SLO
 _PLATEAU = 0.95
 
 
 @dataclass(frozen=True)
 class Evidence:
-    trials: list[Trial]  # none of them doubtful
-    passed: Trial | None = None
-    held: Trial | None = None
-    missed: Trial | None = None
+    trials: list[Trial]  # the usable ones, by load
+    passed: Trial | None = None  # the capacity
+    met: Trial | None = None  # the nearest under the estimate that met its load
+    missed: Trial | None = None  # the nearest over it that did not
     estimate: float | None = None
     interval: tuple[float, float] | None = None
     fit: Fit | None = None
 
 
 def seeks_plateau(scenario: Scenario) -> bool:
-    """With no SLO a closed loop never misses, so we want the fewest streams that get nearly all."""
+    """With no SLO a closed loop never misses, so find the fewest streams for nearly all throughput."""
     return scenario.search.over == "concurrency" and not scenario.slo.limits
 
 
 def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
     trials = sorted((t for t in trials if not t.unusable), key=lambda t: (t.load, t.requests))
-    held = [trial for trial in trials if trial.limit is None]
+    met = [trial for trial in trials if trial.limit is None]
     missed = [trial for trial in trials if trial.limit is not None]
     if seeks_plateau(scenario):
-        return _plateau(trials, held, missed)
+        return _plateau(trials, met, missed)
     found = fit(trials, allowed_share(scenario.slo)) if trials else None
-    if not (found and held and missed):
-        passed = [trial for trial in held if trial.passed]
-        return Evidence(trials, _last(passed), _last(held), _first(missed), fit=found)
+    if not (found and met and missed):
+        passed = [trial for trial in met if trial.passed]
+        return Evidence(trials, _last(passed), _last(met), _first(missed), fit=found)
 
     low, sure, estimate, high = map(found.quantile, (SURE / 2, SURE, 0.5, 1 - SURE / 2))
     likely, needed = found.quantile(_LIKELY), requests_to_show(scenario.slo.attainment)
 
-    def shown(own: Trial) -> bool:
-        """By all the points, if enough requests met this load or more, or by its own verdict too."""
-        met = sum(t.requests for t in trials if t.load >= own.load and not t.clearly_failed)
-        return own.load <= (likely if own.passed else sure if met >= needed else 0)
+    def may_be_capacity(own: Trial) -> bool:
+        """Its chance of being past the limit must be at most 25% if its own run passed.
+
+        Otherwise it must be at most 5%, and enough requests must have tested this load or a higher one.
+        """
+        tested = sum(t.requests for t in trials if t.load >= own.load and not t.clearly_failed)
+        return own.load <= (likely if own.passed else sure if tested >= needed else 0)
 
     def tidy(load: float) -> float:
         return math.floor(load) if scenario.search.over == "concurrency" else float(f"{load:.4g}")
 
-    held = [trial for trial in held if trial.load <= estimate]
-    best = _last(list(filter(shown, held))) or _first([trial for trial in held if trial.passed])
-    floor = held[-1].load if held else 0
-    if not (missed := [trial for trial in missed if trial.load > floor]):  # they were strays
-        return Evidence(trials, best, _last(held), fit=found)
-    above = _first([trial for trial in missed if trial.load >= estimate]) or missed[-1]
-    return Evidence(
-        trials, best, _last(held), above, tidy(estimate), (tidy(low), tidy(high)), found
+    met = [trial for trial in met if trial.load <= estimate]
+    best = _last(list(filter(may_be_capacity, met))) or _first(
+        [trial for trial in met if trial.passed]
     )
+    floor = met[-1].load if met else 0
+    if not (missed := [trial for trial in missed if trial.load > floor]):  # a higher load was met
+        return Evidence(trials, best, _last(met), fit=found)
+    above = _first([trial for trial in missed if trial.load >= estimate]) or missed[-1]
+    return Evidence(trials, best, _last(met), above, tidy(estimate), (tidy(low), tidy(high)), found)
 
 
-def _plateau(trials: list[Trial], held: list[Trial], missed: list[Trial]) -> Evidence:
-    held = [trial for trial in held if not missed or trial.load < missed[0].load]
-    if not held:
+def _plateau(trials: list[Trial], met: list[Trial], missed: list[Trial]) -> Evidence:
+    met = [trial for trial in met if not missed or trial.load < missed[0].load]
+    if not met:
         return Evidence(trials, missed=_first(missed))
-    enough = _PLATEAU * max(trial.tokens_per_s for trial in held)
-    knee = next(trial for trial in held if trial.tokens_per_s >= enough)
-    beyond = [Trial(trial.load, limit="throughput") for trial in held if trial.load > knee.load]
+    enough = _PLATEAU * max(trial.tokens_per_s for trial in met)
+    knee = next(trial for trial in met if trial.tokens_per_s >= enough)
+    beyond = [Trial(trial.load, limit="throughput") for trial in met if trial.load > knee.load]
     if (above := _first(beyond + missed)) is None:
         return Evidence(trials, knee, knee)
-    below = max((trial.load for trial in held if trial.load < knee.load), default=0)
+    below = max((trial.load for trial in met if trial.load < knee.load), default=0)
     return Evidence(trials, knee, knee, above, knee.load, (below + 1, above.load - 1))
 
 

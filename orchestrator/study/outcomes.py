@@ -6,13 +6,16 @@ from itertools import product
 
 from orchestrator.console import shown
 from orchestrator.errors import Exit, InputError
+from orchestrator.findings import Severity
 from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.scenario.schema import limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
 from orchestrator.store.summary import METRIC_NAMES, Figures, Headline, Intervals, Summary
+from orchestrator.store.verdict import Verdict
 from orchestrator.study.capacity import read_capacity
+from orchestrator.study.points import look_alike_marks
 from orchestrator.study.series import read_series
 from workers.model.target import Json
 
@@ -39,9 +42,9 @@ class Sample:
     setup: Json = field(default_factory=dict)  # the scenario, versions and nodes
     lengths: dict[str, float] = field(default_factory=dict)  # mean tokens, as achieved
     requests: int = 0
-    growing: bool = False
-    problem: str | None = None
-    failed: bool = False  # the problem is the server's, not the measurement's
+    verdict: Verdict | None = None  # a run's
+    problem: str | None = None  # why it cannot be compared
+    exit_code: Exit = Exit.INVALID  # of the gate, for that problem
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Outcome:
     points: dict[str, list[Sample]]  # a sample for each repeat
 
     @property
-    def sound(self) -> bool:
+    def usable(self) -> bool:
         return not any(sample.problem for samples in self.points.values() for sample in samples)
 
 
@@ -70,11 +73,13 @@ def read_outcome(folder: Folder) -> Outcome:
         return Outcome(folder, "run", manifest.start_ns, labels, {"": [_sample(folder)]})
     series = read_series(folder)
     points: dict[str, list[Sample]] = {"": [_sample(folder)]} if series.kind == "search" else {}
-    for point in series.points if series.kind == "sweep" else ():
+    swept = series.points if series.kind == "sweep" else []
+    for point, mark in zip(swept, look_alike_marks(swept), strict=True):
         name = ", ".join(f"{key}={shown(value)}" for key, value in sorted(point.settings.items()))
-        failed = point.exit_code == Exit.TARGET_FAILED
-        absent = Sample(problem=point.error or "it was not run", failed=failed)
-        points.setdefault(name, []).append(_sample(folder / point.dir) if point.dir else absent)
+        code = _exit_code(failed=point.exit_code == Exit.TARGET_FAILED)
+        absent = Sample(problem=point.error or "it was not run", exit_code=code)
+        sample = _sample(folder / point.dir) if point.dir else absent
+        points.setdefault(name + mark, []).append(sample)
     points = points or {"": [Sample(problem="it was not run")]}
     return Outcome(folder, series.kind, series.start_ns, series.scenario.output.labels, points)
 
@@ -93,6 +98,10 @@ def read_history(folder: Folder, depth: int = 2) -> list[Outcome]:
     return sorted(found, key=lambda outcome: outcome.start_ns)
 
 
+def _exit_code(*, failed: bool) -> Exit:
+    return Exit.TARGET_FAILED if failed else Exit.INVALID
+
+
 def _sample(folder: Folder) -> Sample:
     if folder.has(SERIES):
         return _search_sample(folder)
@@ -104,44 +113,57 @@ def _sample(folder: Folder) -> Sample:
 
 
 def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
-    code, ok, slo = summary.exit_code, summary.requests.ok, summary.slo
+    verdict, answered, slo = summary.verdict, summary.answered, summary.slo
     nodes = {of: sorted({e.node for e in getattr(manifest, of)}) for of in ("clients", "servers")}
     setup = asdict(manifest.scenario) | {"versions": manifest.versions, "nodes": nodes}
     setup["models"] = [dataset.model for dataset in manifest.datasets]
-    if code == Exit.TARGET_FAILED:
-        problem = summary.state_detail or "no request succeeded"
-        return Sample(setup=setup, problem=problem, failed=True)
-    if (invalid_for := summary.invalid_for("throughput")) or code == Exit.INTERRUPTED:
-        return Sample(setup=setup, problem=str(invalid_for or "it was interrupted"))
-    if ok < _FEWEST_SAMPLES:
-        return Sample(setup=setup, problem=f"only {ok} requests succeeded, too few to compare")
+    if problem := _problem(summary):
+        return Sample(setup=setup, verdict=verdict, problem=problem[1], exit_code=problem[0])
 
     measures = latency_measures(summary.latency_ms, summary.intervals_ms, steady=manifest.steady)
-    touched = {figure for finding in summary.findings for figure in finding.figures}
     for name, measure in measures.items():
-        measures[name] = replace(measure, in_doubt=f"latency_ms.{name}" in touched)
+        measures[name] = replace(measure, in_doubt=not verdict.can_use(f"latency_ms.{name}"))
     for turn, group in list(summary.groups.get("turn", {}).items())[:_MOST_TURNS]:
         # A failed turn ends its conversation, so the pooled figures flatter a failing server.
         if (ttft := group.latency_ms.ttft_from_due).count >= _FEWEST_SAMPLES and ttft.p50:
             title = f"{METRIC_NAMES['ttft_from_due']} p50 of turn {turn}, ms"
-            in_doubt = "latency_ms.ttft_from_due.p50" in touched
+            in_doubt = not verdict.can_use("latency_ms.ttft_from_due.p50")
             measures[f"turn.{turn}"] = Measure(title, ttft.p50, _spread(ttft), in_doubt=in_doubt)
     if tokens_per_s := summary.throughput.output_tokens_per_s:
         # An open loop's throughput is what we offered; a closed loop's is as noisy as its latency.
         pace = measures.get("e2e_from_due.p50")
         noise = pace.noise if pace and manifest.closed_loop else None
         measures["tokens"] = Measure("Output tokens/s", tokens_per_s, noise, True)
-    unserved = summary.requests.unfinished + summary.held_back
-    served = ok / (ok / (1 - (summary.failure_share or 0)) + unserved)
-    noise = math.sqrt(max(0, 1 - served) / ok)
+    served = answered / summary.demanded
+    noise = math.sqrt((1 - served) / answered)
     measures["successes"] = Measure("Successes", served, noise, True, True)
     if slo and slo.attainment is not None and slo.interval:
         share, title = max(slo.attainment, 1e-3), f"Attainment of {limits_text(slo.limits)}"
         noise = (slo.interval[1] - slo.interval[0]) / share / 2 / t_value(SECTIONS - 1)
-        in_doubt = summary.invalid_for("slo") is not None
+        in_doubt = not verdict.can_use("slo")
         measures[f"attainment.{slo.limits}"] = Measure(title, share, noise, True, True, in_doubt)
-    lengths = {kind: (getattr(summary.tokens, kind) or 0) / ok for kind in ("input", "output")}
-    return Sample(measures, setup, lengths, ok, bool(summary.queue_growth_ms_per_s))
+    tokens = summary.tokens
+    lengths = {
+        "input": (tokens.input or 0) / summary.requests.ok,
+        "output": ((tokens.output or 0) - tokens.output_without_answer) / answered,
+    }
+    return Sample(measures, setup, lengths, answered, verdict)
+
+
+def _problem(summary: Summary) -> tuple[Exit, str] | None:
+    """Why a run cannot be compared, with the gate's exit code for that."""
+    verdict = summary.verdict
+
+    def told(severity: Severity) -> str:
+        return " ".join(str(each) for each in summary.findings if each.severity == severity)
+
+    if verdict.exit_code == Exit.TARGET_FAILED:
+        return Exit.TARGET_FAILED, told("failed")
+    if verdict.usable == "none" or verdict.ending == "interrupted":
+        return Exit.INVALID, told("invalid") or "it was interrupted"
+    if summary.answered < _FEWEST_SAMPLES:
+        return Exit.INVALID, f"only {summary.answered} requests succeeded, too few to compare"
+    return None
 
 
 def latency_measures(
@@ -154,9 +176,9 @@ def latency_measures(
             continue
         if (interval := getattr(getattr(intervals, metric), percentile)) and interval[0]:
             noise = math.log(interval[1] / interval[0]) / 2 / t_value(SECTIONS - 1)
-        elif percentile == "p50":  # a short run still shows a shift past its whole spread
+        elif percentile == "p50":  # with no interval, only a shift past the whole spread counts
             noise = _spread(latency)
-            if not steady:  # then length is not what it lacks; assume a busy queue
+            if not steady:  # such a run never has intervals, so assume a busy queue's noise
                 noise /= math.sqrt(max(1, latency.count / _BUSY_CORRELATION))
         title = f"{METRIC_NAMES[metric]} {percentile}, ms"
         measures[f"{metric}.{percentile}"] = Measure(title, figure, noise)
@@ -173,11 +195,12 @@ def _search_sample(folder: Folder) -> Sample:
     setup = asdict(series.scenario)
     if not series.finished or found is None:
         died = any(point.exit_code == Exit.TARGET_FAILED for point in series.points[-1:])
-        return Sample(setup=setup, problem="the search did not finish", failed=died)
+        code = _exit_code(failed=died)
+        return Sample(setup=setup, problem="the search did not finish", exit_code=code)
     if found.exit_code or found.capacity is None:
-        nothing_held = not found.exit_code and found.low is None
-        failed = nothing_held or found.exit_code == Exit.TARGET_FAILED
-        return Sample(setup=setup, problem=found.answer, failed=failed)
+        no_load_met = not found.exit_code and found.low is None
+        failed = no_load_met or found.exit_code == Exit.TARGET_FAILED
+        return Sample(setup=setup, problem=found.answer, exit_code=_exit_code(failed=failed))
     best = [p for p in series.points if p.dir and found.capacity in p.settings.values()][-1]
     run = _sample(folder / (best.dir or ""))
     setup |= {name: run.setup.get(name) for name in ("versions", "nodes", "models")}
@@ -189,5 +212,5 @@ def _search_sample(folder: Folder) -> Sample:
         noise = math.log(most / found.interval[0]) / 2 / t_value(SECTIONS - 1)
         measures["estimate"] = Measure("Estimate", found.estimate, noise, True)
     if found.over == "concurrency" and not found.limits and "tokens" in run.measures:
-        measures["tokens"] = run.measures["tokens"]  # a plateau, whose height matters
+        measures["tokens"] = run.measures["tokens"]  # this search looked for the most throughput
     return Sample(measures, setup, run.lengths, run.requests)

@@ -24,9 +24,9 @@ from orchestrator.study.steps import NextPoint, TimeBudget, next_step
 from orchestrator.study.trials import Trial, allowed_share, trial_of
 from orchestrator.watch.early_stop import EarlyStop
 
-_POINTS = 20  # of the usual length, in a budget
+_POINTS = 20  # a budget holds this many points of the usual length
 _LEAST_S, _SHORT_S = 3, 10
-_BETWEEN_S = 2  # the least that we allow for what comes between two points
+_BETWEEN_S = 2  # the least time that we allow between two points
 
 
 def check_searchable(scenario: Scenario) -> None:
@@ -101,7 +101,7 @@ class _Search:
             self._try(step)
 
     def _sending_left_s(self) -> float:
-        """A budget that was asked for is of all the time that passes, and the default one of load."""
+        """search.budget covers all the time that passes. The default covers only sending time."""
         left_s = self._whole.left_s - self._spent_s - self._scenario.load.warmup
         if self._scenario.search.budget:
             left_s -= min(left_s / 3, _BETWEEN_S + max(self._between_s[-3:]))
@@ -114,16 +114,15 @@ class _Search:
         say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
         scenario.load.drain = min(scenario.load.drain, most_s)
-        stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._patience_s(), most_s)
+        stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._longest_wait_s(), most_s)
         began_ns = self._runner.now_ns()
         summary = run_point(self._runner, scenario, self._folder, point, stop_rule)
         point.took_s = round((self._runner.now_ns() - began_ns) / 1e9, 1)
         if summary is not None:
             trial = trial_of(scenario, step.load, step.seconds, summary)
             if self._add_clients(scenario, point, summary):
-                trial = Trial(
-                    0, step.seconds, "clients", unusable=True
-                )  # its load is to come again
+                # With a load of 0 it is no failed try of its load, which is then tried again.
+                trial = Trial(0, step.seconds, "clients", unusable=True)
             if not self.trials:  # Ray and the servers started, which is no part of the budget
                 point.took_s = None
         elif not self.trials or point.exit_code == Exit.BAD_INPUT:
@@ -161,17 +160,16 @@ class _Search:
             keys.requests = max(1, round(keys.requests * step.seconds / self._whole.usual_s))
         return scenario
 
-    def _patience_s(self) -> float:
-        """With no limit on it, a wait of ten times the first point's stands for a growing queue."""
+    def _longest_wait_s(self) -> float:
+        """With no TTFT limit, a wait of ten times the first point's is taken as a growing queue."""
         for summary in self.summaries.values():
             if wait_ms := summary.latency_ms.ttft.p50 or summary.latency_ms.e2e.p50:
                 return max(2.0, 10 * wait_ms / 1000)
         return 30.0
 
     def _add_clients(self, scenario: Scenario, point: Point, summary: Summary) -> bool:
-        """If ours limited the point, and there is room for more."""
-        limited = summary.invalid_for("slo") and summary.validity.client_limited
-        if not limited or summary.found("client_starved"):
+        """Doubles the clients, if they had too much work and there is room. Returns whether it did."""
+        if summary.verdict.limited_by not in ("client_saturated", "client_errors"):
             return False
         clients = len(read_manifest(self._folder / (point.dir or "")).clients)
         clients = max(clients, self._fewest_clients or 0)

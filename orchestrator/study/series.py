@@ -131,7 +131,7 @@ def run_point(
     for attempt in count(1):  # what a killed or invalid attempt left stays as it is
         folder = parent / (point.name + (f"-try{attempt}" if attempt > 1 else ""))
         summary = finished(folder)
-        if summary and summary.exit_code == Exit.INVALID:
+        if summary and not summary.verdict.valid:  # it makes a sweep exit 4, so measure it again
             summary = None
         if summary or not folder.has(MANIFEST):
             break
@@ -160,11 +160,16 @@ def _uncached(scenario: Scenario, name: str) -> Scenario:
 
 
 def finished(folder: Folder) -> Summary | None:
+    """The summary of a run that came to its end, or that a search stopped.
+
+    None if it must be run again: it was cut off, or the server gave nothing.
+    """
     try:
-        if read_manifest(folder).state not in ("complete", "cut_short"):
+        if read_manifest(folder).state == "running":
             return None
     except InputError:  # never begun, or killed as it wrote its first manifest
         return None
-    summary = summary_of(folder)
-    failed = summary.exit_code == Exit.TARGET_FAILED and summary.state != "cut_short"
-    return None if failed else summary
+    verdict = (summary := summary_of(folder)).verdict
+    stopped = verdict.ending in ("clearly_failed", "out_of_time")
+    complete = verdict.ending == "complete" and verdict.exit_code != Exit.TARGET_FAILED
+    return summary if stopped or complete else None

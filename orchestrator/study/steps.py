@@ -2,7 +2,7 @@
 
 Short points grow the load until the server is past its limit, which shows its greatest throughput.
 Most of the time goes to ever longer points, in turn just under the estimate and above it, where
-they meet enough misses to count. The last are at the highest load that all these can vouch for.
+there are enough misses to count. The last are at the highest load that is very likely under the limit.
 """
 
 import math
@@ -16,11 +16,11 @@ from orchestrator.study.trials import Trial
 
 _LEAST_RATE = 0.01
 _ODDS_ABOVE, _LAST_POINTS = 3.5, 2
-_LENGTHS = 2.5  # of one request, for a point to get past its start
+_LENGTHS = 2.5  # a point lasts at least this many times as long as a slow request
 _FEWEST_REQUESTS = 10
-_LONGEST = 3  # usual points, that long or rare requests may ask for
-_TRIES, _STARVED_TRIES = 2, 4  # in doubt, for a load to be beyond us
-_MOST_IN_DOUBT = 8  # in a row
+_LONGEST = 3  # long or rare requests stretch a point to at most this many times its usual length
+_TRIES, _TRANSIENT_TRIES = 2, 4  # unusable points, after which we give up on measuring a load
+_MOST_UNUSABLE = 8  # points in a row
 _MOST_POINTS = 60
 
 
@@ -45,9 +45,9 @@ def first_load(scenario: Scenario) -> float:
 def next_step(
     scenario: Scenario, trials: list[Trial], seen: Evidence, time: TimeBudget
 ) -> NextPoint | None:
-    in_doubt = len(list(takewhile(lambda trial: trial.unusable, reversed(trials))))
+    unusable = len(list(takewhile(lambda trial: trial.unusable, reversed(trials))))
     spent = time.left_s < time.short_s / 2 or len(trials) >= _MOST_POINTS
-    if trials and (spent or in_doubt >= _MOST_IN_DOUBT or trials[-1].limit == "target_died"):
+    if trials and (spent or unusable >= _MOST_UNUSABLE or trials[-1].limit == "target_died"):
         return None
     if not seen.trials:
         step: NextPoint | None = NextPoint(first_load(scenario), time.short_s)
@@ -57,10 +57,12 @@ def next_step(
         return None
     load = within(scenario.search, step.load)
     reached = seen.trials[-1].load if seen.trials else 0
-    failed = sorted((t.load, t.starved) for t in trials if t.unusable and reached < t.load <= load)
-    tries = accumulate(1 / (_STARVED_TRIES if starved else _TRIES) for _, starved in failed)
-    if beyond_us := [tried for (tried, _), count in zip(failed, tries, strict=True) if count >= 1]:
-        load = within(scenario.search, math.sqrt(reached * beyond_us[0]))  # see how far we can go
+    failed = sorted(
+        (t.load, t.transient) for t in trials if t.unusable and reached < t.load <= load
+    )
+    tries = accumulate(1 / (_TRANSIENT_TRIES if transient else _TRIES) for _, transient in failed)
+    if too_high := [tried for (tried, _), count in zip(failed, tries, strict=True) if count >= 1]:
+        load = within(scenario.search, math.sqrt(reached * too_high[0]))  # halfway to that load
         if not reached or load < 1.15 * reached:
             return None
     seconds, keys = step.seconds, scenario.load
@@ -76,13 +78,13 @@ def within(keys: Search, load: float) -> float:
 
 def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:
     keys, trials, bottom, top = scenario.search, seen.trials, seen.trials[0], seen.trials[-1]
-    held = [trial for trial in trials if trial.limit is None]
-    least_s = _LENGTHS * max((trial.long_s for trial in held), default=0)
+    met = [trial for trial in trials if trial.limit is None]
+    least_s = _LENGTHS * max((trial.long_s for trial in met), default=0)
     least_s = min(least_s, _LONGEST * time.usual_s)
     if top.limit is None and seen.missed is None and within(keys, 2 * top.load) > top.load:
-        unloaded = len(held) == len(trials) and top.typical_s <= 1.5 * bottom.typical_s
+        unloaded = len(met) == len(trials) and top.typical_s <= 1.5 * bottom.typical_s
         return NextPoint(top.load * (4 if unloaded else 2), max(time.short_s, least_s))
-    if not held:
+    if not met:
         load = min(bottom.load / 2, 0.7 * (bottom.finished_per_s or bottom.load / 3))
         if within(keys, load) < bottom.load and not bottom.no_overlap:
             return NextPoint(load, time.short_s)
@@ -107,11 +109,11 @@ def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> N
 
     by_streams = keys.over == "concurrency"
     chances = 0.9 * SURE, 0.4, 0.5
-    vouched, under, middle = (
+    safe, under, middle = (
         math.floor(load) if by_streams else load for load in map(seen.fit.quantile, chances)
     )
-    if (last or narrow) and vouched > 1.005 * passed:
-        return NextPoint(vouched, seconds)
+    if (last or narrow) and safe > 1.005 * passed:
+        return NextPoint(safe, seconds)
     if by_streams and all(trial.load != within(keys, middle) for trial in seen.trials):
         return NextPoint(middle, seconds)
     if len(seen.trials) % 2 == 0:
@@ -121,9 +123,9 @@ def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> N
 
 
 def _toward_plateau(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:
-    if seen.held is None:
+    if seen.met is None:
         return None
-    knee, tried = seen.held.load, [trial.load for trial in seen.trials]
+    knee, tried = seen.met.load, [trial.load for trial in seen.trials]
     below = max((load for load in tried if load < knee), default=knee)
     if seen.missed is None:
         load = 2 * knee

@@ -3,9 +3,7 @@
 from argparse import Namespace
 from itertools import product
 
-from orchestrator.reducer.keeping_up import judge_overload
-from tests.reducer import test_overload as simulated
-from tests.support.folders import analysis_of
+from tests.judge import test_overload as simulated
 
 SEEDS = 40
 SERVERS = (simulated.slots, simulated.varied_slots, simulated.batches)
@@ -25,4 +23,4 @@ def _named(seconds, due_s, first_s, end_s) -> bool:
     sent = due_s < seconds
     over_s = seconds + simulated.DRAIN_S
     records = simulated.as_records(due_s[sent], first_s[sent], end_s[sent], over_s)
-    return judge_overload(analysis_of(records))[0] is not None
+    return simulated.overload_in(records) is not None

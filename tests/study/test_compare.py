@@ -156,7 +156,7 @@ def test_the_measures_that_are_free_of_doubt_are_judged(result):
 
     tail = compare([base], result("tail", count=1000, lag_ms=50, late_share=0.03), 0.05)
     assert tail.exit_code == 0
-    assert "Not judged, for doubt: TTFT from due p99" in conclusion(tail)
+    assert "Not judged, because of our own delay: TTFT from due p99" in conclusion(tail)
 
 
 def test_markdown_lists_what_changed_and_keeps_it_text(result):

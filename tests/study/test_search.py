@@ -109,12 +109,12 @@ def test_bounds_are_kept():
     assert (seen.passed, [trial.load for trial in trials]) == (None, [3])
 
 
-def test_a_doubtful_point_is_no_upper_bound():
+def test_an_unusable_point_is_no_upper_bound():
     fates = iter([False, True, True, False, True])
 
     def point(load, seconds):
-        doubtful = Trial(load, seconds, "clients", unusable=True, starved=True)
-        return doubtful if next(fates, False) else cliff(46)(load, seconds)
+        unusable = Trial(load, seconds, "clients", unusable=True, transient=True)
+        return unusable if next(fates, False) else cliff(46)(load, seconds)
 
     assert walk(point, "slo.ttft_ms=1")[0].estimate == pytest.approx(46, rel=0.04)
 

@@ -6,6 +6,9 @@ import numpy as np
 import pyarrow as pa
 from msgspec.structs import replace
 
+from orchestrator.columns.digest import Setting, digest
+from orchestrator.columns.goodness import worst_ratio_to_limit
+from orchestrator.columns.rows import Labels, Rows
 from orchestrator.reducer.reduce import analyse, reduce_run
 from orchestrator.reducer.summarise import summarise
 from orchestrator.reports.series import publish_series
@@ -63,9 +66,7 @@ def bench_for(answer, ran=None, *, files=True):
 
 def _halt(scenario, stop_rule, due_s, first_s, end_s, tokens):
     """When the stop rule ends the point, and why, given the counts that a driver would have."""
-    limits = {name: scenario.slo.limits.get(name, np.inf) / 1000 for name in ("ttft_ms", "tpot_ms")}
-    tpot_s = (end_s - first_s) / (tokens - 1)
-    good = (first_s - due_s <= limits["ttft_ms"]) & (tpot_s <= limits["tpot_ms"])
+    good = _good(scenario.slo.limits, _batch(np.inf, due_s, first_s, end_s, tokens))
     first_s, end_s = np.fmax(first_s, due_s), np.fmax(end_s, due_s)
     rounds_s = np.arange(_ROUND_S, end_s.max(initial=0) if stop_rule else 0, _ROUND_S)
     counts = (np.sort(at).searchsorted(rounds_s) for at in (due_s, first_s, end_s, end_s[~good]))
@@ -74,6 +75,12 @@ def _halt(scenario, stop_rule, due_s, first_s, end_s, tokens):
         if why := stop_rule(at_s, counters):
             return at_s, why
     return np.inf, None
+
+
+def _good(limits, batch):
+    setting = Setting(START_NS, (0, np.inf), False, Labels())
+    columns = digest(pa.Table.from_batches([batch]), setting).requests
+    return worst_ratio_to_limit(Rows(columns.__getitem__, setting.labels, False), limits) <= 1
 
 
 def _batch(over_s, due_s, first_s, end_s, tokens):

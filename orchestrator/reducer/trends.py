@@ -1,30 +1,26 @@
-"""Whether the server kept up with a finished run, from its records."""
+"""Measures how a server's queue and its refusals went during a run, or during each stage of one."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask, Samples
 from orchestrator.columns.rows import Rows, only, or_zero
-from orchestrator.console import number
-from orchestrator.findings import Finding
 from orchestrator.judge import overload
 from orchestrator.judge.overload import Counts
-from orchestrator.reducer import doubt
+from orchestrator.judge.validity import DELAY_SHARE
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.store.summary import Overload
+from orchestrator.store.summary import Trend
 from workers.model.record import TOO_BUSY
 
-_MOMENTS = 400  # while the load is sent, and as many again for the rest of the run
+_MOMENTS = 400  # sampled while the load is sent, and as many again for the rest of the run
 
 
-def judge_overload(run: Analysis) -> tuple[Overload | None, float | None]:
-    """The overload if there was one, and the ms that a steady open loop's waiting gained a second."""
+def trends_of(run: Analysis) -> list[Trend]:
     if not run.measured:
-        return None, None
+        return []
     manifest, last_s = run.manifest, run.requests.most(_offered_s)
-    # Those that never got a slot have no row, and are taken to follow the rest evenly.
+    # Requests that never got a slot have no row. We take them to be due evenly after the last row.
     end_s = max(last_s, run.window_s[1]) if run.held_back else last_s
     counts = _counts(run, last_s, end_s)
     spans: dict[int | None, tuple[float, float]] = {}
@@ -32,13 +28,14 @@ def judge_overload(run: Analysis) -> tuple[Overload | None, float | None]:
         if stage.number and stage.start_s < end_s:
             since_s = spans.get(stage.number, (stage.start_s,))[0]
             spans[stage.number] = since_s, min(stage.end_s, end_s)
-    for stage_number, (since_s, until_s) in (spans or {None: (0.0, end_s)}).items():
+    sent_late = last_s > (1 + DELAY_SHARE) * run.requests.most(lambda r: r.due_s) + 1
+    for_cap = run.requests.total(lambda r: (r.cap_wait - or_zero(r.ttft))[r.measured]) > 0
+
+    def trend(stage: int | None, since_s: float, until_s: float) -> Trend:
         growth = None
         if not manifest.closed_loop:
             gained = overload.queue_growth(counts, since_s, until_s)
-            growth = (manifest.steady and _delay_growth(run)) or (gained and 1000 * gained)
-        if not growth and not overload.keeps_refusing(counts, since_s, until_s):
-            continue
+            growth = (manifest.steady and _delay_growth(run)) or (gained and 1000 * gained) or None
         busy_until_s = until_s
         if growth and until_s == end_s:  # the server stays full while its queue drains
             unserved = counts.at_s[~(counts.newest_answered_s >= end_s) & (counts.waiting > 0)]
@@ -46,43 +43,23 @@ def judge_overload(run: Analysis) -> tuple[Overload | None, float | None]:
         sustained = overload.sustained_per_s(counts, since_s, busy_until_s)
         sustained = sustained or overload.sustained_per_s(counts, since_s, math.inf)
         offered = run.offered_per_s
-        sent_late = last_s > (1 + doubt.SHARE) * run.requests.most(lambda r: r.due_s) + 1
-        if stage_number or (sent_late and not manifest.closed_loop):
+        if stage or (sent_late and not manifest.closed_loop):
             offered = _offered_per_s(run, since_s, until_s, end_s)
-        for_cap_ms = run.requests.total(lambda r: (r.cap_wait - or_zero(r.ttft))[r.measured])
-        shown_by: Any = "refusals" if not growth else "cap" if for_cap_ms > 0 else "queue"
-        found = Overload(shown_by, offered, sustained, stage_number)
-        return found, (growth or None) if manifest.steady else None
-    return None, None
+        refusing = overload.keeps_refusing(counts, since_s, until_s)
+        return Trend(stage, growth, for_cap, refusing, offered, sustained)
 
-
-def overload_finding(run: Analysis, found: Overload) -> Finding:
-    where = f" in stage {found.stage}" if found.stage else ""
-    offered, rate = number(found.offered_per_s), found.sustained_per_s
-    did = f"finishes about {number(rate)} requests/s of the {offered} offered"
-    if rate is None:
-        did = f"finished no request in {run.end_s:,.0f} s, of the {offered} offered a second"
-    remedy = "Try load.concurrency=1, or shorter prompts and answers, to see what it can do."
-    if rate:
-        remedy = f"Try load.rate={0.7 * rate:.2g}, or let `tokenstorm search` find the limit."
-    ending = ". The queue was still growing, so a longer run would show worse latencies."
-    if found.shown_by == "refusals":
-        ending = ", and refuses the rest or lets them time out."
-    elif found.shown_by == "cap":
-        remedy = f"Raise the cap, or lower the rate. {remedy}"
-    within = "within the cap (load.concurrency), " if found.shown_by == "cap" else ""
-    message = f"Overloaded{where}: {within}the server {did}{ending}"
-    return Finding("overloaded", message, remedy, figures=("overload", "latency_ms"))
+    return [trend(stage, *span) for stage, span in (spans or {None: (0.0, end_s)}).items()]
 
 
 def _offered_s(rows: Rows) -> Floats:
-    """When each request was offered: a burst after a stall of ours is no queue of the server's."""
+    """Each due time plus our own lag, so that a stall of ours does not look like a queue."""
     return rows.due_s + or_zero(rows.own_lag) / 1000
 
 
 def _offered_per_s(run: Analysis, since_s: float, until_s: float, end_s: float) -> float | None:
     offered = run.requests.count(lambda r: (_offered_s(r) >= since_s) & (_offered_s(r) <= until_s))
-    return (offered + run.held_back * (until_s == end_s)) / (until_s - since_s)
+    offered += run.held_back * (until_s == end_s)
+    return offered / (until_s - since_s) if until_s > since_s else None
 
 
 def _counts(run: Analysis, last_row_s: float, last_s: float) -> Counts:

@@ -81,8 +81,8 @@ def from_latencies(latencies_ms, *settings):
 def test_no_miss_and_a_wide_margin_pass_however_correlated(load):
     for seed in range(5):
         waits_ms = mm1(seed, load, 400)[1]
-        worst_ratio_to_limit = waits_ms / (2 * waits_ms.max())
-        assert intervals.attainment_interval(Samples([worst_ratio_to_limit]))[0] >= 0.99
+        ratios = waits_ms / (2 * waits_ms.max())
+        assert intervals.attainment_interval(Samples([ratios]))[0] >= 0.99
 
 
 def test_a_server_of_constant_latency_needs_few_requests():

@@ -5,7 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from orchestrator.reducer.keeping_up import judge_overload
+from orchestrator.judge.keeping_up import overload_of
+from orchestrator.reducer.trends import trends_of
 from orchestrator.reports.terminal import run_text
 from orchestrator.watch.falling_behind import FallingBehind
 from tests.support.folders import START_NS, analysis_of, codes, judged, record
@@ -56,9 +57,13 @@ def as_records(due_s, first_s, end_s, over_s=SECONDS + DRAIN_S):
     return records
 
 
+def overload_in(records, *overrides, **manifest):
+    return overload_of(trends_of(analysis_of(records, *overrides, **manifest)))
+
+
 def at_the_end(due_s, first_s, end_s, burstiness):
     records = as_records(due_s, first_s, end_s)
-    return judge_overload(analysis_of(records, f"load.burstiness={burstiness}"))[0]
+    return overload_in(records, f"load.burstiness={burstiness}")
 
 
 def while_it_goes(due_s, first_s, end_s, burstiness):
@@ -113,7 +118,7 @@ def test_a_server_that_keeps_up_is_seldom_called_overloaded():
 def test_a_start_up_rise_is_no_overload():
     due_s = np.arange(1000) / 10
     first_s = due_s + 0.1 + 0.03 * due_s.clip(0, 40)
-    assert judge_overload(analysis_of(as_records(due_s, first_s, first_s + 1, 200)))[0] is None
+    assert overload_in(as_records(due_s, first_s, first_s + 1, 200)) is None
 
 
 def test_a_server_that_finishes_next_to_nothing():
@@ -137,7 +142,7 @@ def test_steady_refusals_are_overload_and_an_outage_is_not(refused, overloaded):
     records = [
         record([], 25 * n, **busy) if refused(n) else record([90], 25 * n) for n in range(1200)
     ]
-    found = judge_overload(analysis_of(records))[0]
+    found = overload_in(records)
     assert (found is not None) == overloaded
     if overloaded:
         served = sum(not refused(n) for n in range(1200)) / 30
@@ -152,8 +157,7 @@ def test_the_stage_that_overloads_is_named_though_the_run_recovers():
         [np.arange(0, 10, 0.1), np.arange(10, 20, 0.025), np.arange(20, 60, 0.2)]
     )
     stages = [Stage(0, 10, 10, 10, 1), Stage(10, 20, 40, 40, 2), Stage(20, 60, 5, 5, 3)]
-    run = analysis_of(as_records(due_s, *slots(due_s, 0)), stages=stages, steady=False)
-    found, _ = judge_overload(run)
+    found = overload_in(as_records(due_s, *slots(due_s, 0)), stages=stages, steady=False)
     assert (found.stage, found.offered_per_s, found.sustained_per_s) == pytest.approx(
         (2, 40, 20), rel=0.03
     )

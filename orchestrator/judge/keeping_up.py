@@ -1,0 +1,58 @@
+"""Whether the server kept up with a finished run, given how its queue and refusals went."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+from orchestrator.console import number, percent
+from orchestrator.findings import Finding
+from orchestrator.judge.slo import is_within_allowance, miss_share
+from orchestrator.store.summary import Overload, Summary, Trend
+from orchestrator.store.verdict import ServerResult
+
+
+def overload_of(trends: Sequence[Trend]) -> Overload | None:
+    """The first stage whose queue grew, or else the first that kept refusing requests."""
+    grew = [trend for trend in trends if trend.queue_growth_ms_per_s]
+    for trend in grew or [trend for trend in trends if trend.keeps_refusing]:
+        queue: Literal["cap", "queue"] = "cap" if trend.waited_for_cap else "queue"
+        rates = trend.offered_per_s, trend.sustained_per_s
+        return Overload(queue if grew else "refusals", *rates, trend.stage)
+    return None
+
+
+def server_result(summary: Summary) -> ServerResult:
+    """A server may refuse as many requests as the SLO allows to miss. A growing queue never lasts."""
+    if summary.overload is None:
+        return "kept_up"
+    if summary.overload.queued:
+        return "queue_grew"
+    allowed = summary.slo and is_within_allowance(summary, miss_share(summary))
+    return "refused_within_slo" if allowed else "refused"
+
+
+def overload_findings(summary: Summary, length_s: float) -> Iterator[Finding]:
+    if (found := summary.overload) is None:
+        return
+    where = f" in stage {found.stage}" if found.stage else ""
+    offered, rate = number(found.offered_per_s), found.sustained_per_s
+    did = f"finishes about {number(rate)} requests/s of the {offered} offered"
+    if rate is None:
+        did = f"finished no request in {length_s:,.0f} s, of the {offered} offered a second"
+    if server_result(summary) == "refused_within_slo":
+        message = (
+            f"The server kept refusing requests{where}, or let them time out: it {did}. "
+            f"In all {percent(summary.failure_share)} failed, which the SLO allows."
+        )
+        yield Finding("refusals_within_slo", message, figures=("overload",))
+        return
+    remedy = "Try load.concurrency=1, or shorter prompts and answers, to see what it can do."
+    if rate:
+        remedy = f"Try load.rate={0.7 * rate:.2g}, or let `tokenstorm search` find the limit."
+    ending = ". The queue was still growing, so a longer run would show worse latencies."
+    if found.shown_by == "refusals":
+        ending = ", and refuses the rest or lets them time out."
+    elif found.shown_by == "cap":
+        remedy = f"Raise the cap, or lower the rate. {remedy}"
+    within = "within the cap (load.concurrency), " if found.shown_by == "cap" else ""
+    message = f"Overloaded{where}: {within}the server {did}{ending}"
+    yield Finding("overloaded", message, remedy, figures=("overload", "latency_ms"))

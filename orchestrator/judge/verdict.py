@@ -1,0 +1,184 @@
+"""`judge`: the one function that decides what a run shows.
+
+It works in two steps. The checks hold the summary's measurements against thresholds, which gives
+the SLO's results, the overload and the findings. The verdict then follows from their codes. A summary
+with no `observed` cannot be checked again, so it keeps the results that it has.
+"""
+
+from collections.abc import Iterator
+from typing import Literal, cast
+
+from msgspec.structs import replace
+
+from orchestrator.findings import Finding, exit_code_of
+from orchestrator.judge.answers import canary_findings
+from orchestrator.judge.keeping_up import overload_findings, overload_of, server_result
+from orchestrator.judge.slo import is_within_allowance, miss_share, slo_findings, with_result
+from orchestrator.judge.validity import validity_findings
+from orchestrator.store.summary import Summary, Validity
+from orchestrator.store.verdict import (
+    CLIENT_LIMITS,
+    AnswersResult,
+    Ending,
+    Limit,
+    LoadResult,
+    Recovery,
+    SloVerdict,
+    Verdict,
+)
+
+_OUR_DELAY = ("client_saturated", "client_starved", "figures_in_doubt")
+# The codes of the findings that the checks give. Checking a summary again replaces these.
+_CHECKED = {*_OUR_DELAY, "client_errors", "client_lost", "incomplete", "driver_too_slow"}
+_CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_missed"}
+_CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo"}
+_CHECKED |= {"target_died", "nothing_succeeded", "interrupted"}
+
+
+def judge(summary: Summary) -> Verdict:
+    return with_verdict(summary).verdict
+
+
+def with_verdict(summary: Summary) -> Summary:
+    """The summary with its verdict, and with the fields that give the verdict in words."""
+    summary = _checked(summary)
+    slo, findings = summary.slo, summary.findings
+    verdict = Verdict(
+        exit_code=exit_code_of(findings),
+        ending=_ending(summary),
+        valid=not any(finding.severity == "invalid" for finding in findings),
+        usable=_usable(summary),
+        in_doubt=tuple(path for finding in summary.found(*_OUR_DELAY) for path in finding.figures),
+        slo=SloVerdict(slo.result, slo.reason) if slo else None,
+        tenants={name: SloVerdict(own.result, own.reason) for name, own in summary.tenants.items()},
+        answers=_answers(summary),
+        server=server_result(summary),
+        recovery=_recovery(summary),
+    )
+    load, limited_by = _load(summary, verdict)
+    return replace(summary, verdict=replace(verdict, load=load, limited_by=limited_by))
+
+
+def _checked(summary: Summary) -> Summary:
+    if (seen := summary.observed) is None:
+        return summary
+    summary = replace(summary, overload=overload_of(seen.trends))
+    summary = replace(
+        summary,
+        slo=with_result(summary.slo, summary) if summary.slo else None,
+        tenants={name: with_result(slo, summary) for name, slo in summary.tenants.items()},
+    )
+    findings = [
+        *(finding for finding in summary.findings if finding.code not in _CHECKED),
+        *canary_findings(summary.canaries, seen.idle_canaries),
+        *overload_findings(summary, seen.length_s),
+        *validity_findings(summary, seen),
+        *slo_findings(summary),
+        *_ending_findings(summary),
+    ]
+    reasons = [finding for finding in findings if finding.severity == "invalid"]
+    validity = Validity(
+        valid=not reasons,
+        reasons=list(map(str, reasons)),
+        warnings=[str(finding) for finding in findings if finding.severity == "warning"],
+        client_limited=any(finding.code in CLIENT_LIMITS for finding in reasons),
+    )
+    return replace(summary, findings=findings, validity=validity)
+
+
+def _ending_findings(summary: Summary) -> Iterator[Finding]:
+    requests = summary.requests
+    if summary.state == "target_died":
+        yield Finding("target_died", summary.state_detail or "", None, "failed")
+    not_the_servers = requests.cancelled + requests.client_error + requests.lost
+    ended = requests.planned - requests.unsent - not_the_servers
+    # If the warm-up's requests hold every slot, a run can complete without sending one of its own.
+    if not summary.answered and (ended or (summary.state == "complete" and not not_the_servers)):
+        why = ": every answer was empty or filtered" if requests.ok else ""
+        yield Finding("nothing_succeeded", f"No request succeeded{why}.", None, "failed")
+    if summary.state == "interrupted":
+        yield Finding("interrupted", "The run was interrupted.", None, "interrupted")
+
+
+def _ending(summary: Summary) -> Ending:
+    if summary.state == "cut_short":
+        return summary.stop_reason or "clearly_failed"
+    return summary.state
+
+
+def _fault_of_ours(summary: Summary, *paths: str) -> bool:
+    """Whether any of these figures is invalid. Our delay affects only the figures that it names."""
+    return any(
+        finding.code not in _OUR_DELAY or set(paths) & set(finding.figures)
+        for finding in summary.findings
+        if finding.severity == "invalid"
+    )
+
+
+def _usable(summary: Summary) -> Literal["all", "some", "none"]:
+    """If the server got another load than was asked for, no figure describes the load asked for."""
+    if _fault_of_ours(summary, "throughput") or summary.found("target_died", "nothing_succeeded"):
+        return "none"
+    return "some" if summary.found(*_OUR_DELAY) else "all"
+
+
+def _answers(summary: Summary) -> AnswersResult:
+    if summary.found("answers_wrong", "answers_crossed"):
+        return "wrong"
+    if summary.canaries is None:
+        return "unchecked"
+    return "unjudged" if summary.found("canaries_unjudged") else "right"
+
+
+def _recovery(summary: Summary) -> Recovery | None:
+    if not (events := summary.events):
+        return None
+    if any(event.recovered_after_s is None for event in events):
+        return "not_recovered"
+    return "recovered" if any(event.failed or event.missed for event in events) else "unharmed"
+
+
+def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
+    """Whether the server met this load, and what limited it. The first case that applies decides.
+
+    A load is met as measured, without a confidence interval: a search pools its points for that.
+    """
+    if verdict.ending == "target_died":
+        return "missed", "target_died"
+    if verdict.answers == "wrong":  # no delay of ours can cause that
+        return "missed", "wrong_answers"
+    if verdict.ending in ("interrupted", "out_of_time"):
+        return "unknown", "ended_early"
+    if _fault_of_ours(summary, "throughput", "slo"):
+        if not summary.validity.client_limited:
+            return "unknown", "invalid"
+        causes = [finding.code for finding in summary.found(*CLIENT_LIMITS)]
+        return "unknown", cast(Limit, causes[0] if causes else "client_saturated")
+    gave_up = verdict.ending == "clearly_failed"
+    blocked = summary.found("nothing_succeeded") and summary.streams.open.max
+    if not (summary.demanded or gave_up or blocked):
+        return "unknown", "no_requests"
+    too_many = not is_within_allowance(summary, miss_share(summary))
+    if too_many or gave_up or verdict.overloaded or not summary.answered:
+        return "missed", _why_missed(summary, verdict, too_many_misses=too_many)
+    at_cap = summary.streams.open.max >= (summary.streams.asked or float("inf"))
+    return "met", "concurrency" if at_cap else "offered_load"
+
+
+def _why_missed(summary: Summary, verdict: Verdict, *, too_many_misses: bool) -> Limit:
+    """Requests with no answer come first, then latency limits, and then a queue on its own."""
+    unanswered: dict[Limit, int] = {
+        "errors": summary.requests.failed,
+        "empty_answers": summary.answers.empty or 0,
+        "filtered_answers": summary.answers.filtered or 0,
+    }
+    requests, count = summary.requests, sum(unanswered.values())
+    commonest = max(unanswered, key=unanswered.__getitem__)
+    if not is_within_allowance(summary, count / max(1, requests.failed + requests.ok)):
+        return commonest
+    slo = summary.slo
+    if slo and too_many_misses and (late := [name for name in slo.limits if name in slo.misses]):
+        return cast(Limit, max(late, key=slo.misses.__getitem__))
+    if too_many_misses and count > requests.unfinished + summary.held_back:
+        return commonest
+    return "errors" if verdict.server == "refused" else "throughput"
