@@ -150,6 +150,8 @@ def _same_workload(first: Outcome, second: Outcome) -> bool:
 
 def _comparable(result: Comparison, point: str, before: list[Sample], after: list[Sample]) -> bool:
     problem = partial(_problem, result, point)
+    if wrong := [sample for sample in after if sample.exit_code == Exit.MISSED]:
+        return problem(Exit.MISSED, wrong[0].problem or "")  # whatever the baseline is
     if not after or not before:
         side = "new result" if before else "baseline"
         return problem(Exit.INVALID, f"The point is missing from the {side}")

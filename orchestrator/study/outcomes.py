@@ -159,6 +159,8 @@ def _problem(summary: Summary) -> tuple[Exit, str] | None:
 
     if verdict.exit_code == Exit.TARGET_FAILED:
         return Exit.TARGET_FAILED, told("failed")
+    if verdict.answers == "wrong":
+        return Exit.MISSED, summary.found("answers_wrong", "answers_crossed")[0].message
     if verdict.usable == "none" or verdict.ending == "interrupted":
         return Exit.INVALID, told("invalid") or "it was interrupted"
     if summary.answered < _FEWEST_SAMPLES:

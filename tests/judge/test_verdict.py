@@ -10,12 +10,13 @@ import pytest
 import tokenstorm
 from orchestrator.judge.ranking import Candidate, best
 from orchestrator.reducer.reduce import reduce_run
+from orchestrator.reports.comparison import conclusion
 from orchestrator.reports.run_page import run_page
 from orchestrator.reports.series import publish_series
 from orchestrator.reports.terminal import run_text
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
-from orchestrator.study.compare import compare
+from orchestrator.study.compare import baselines_for, compare
 from orchestrator.study.outcomes import read_outcome
 from orchestrator.study.search import search
 from orchestrator.study.sweep import sweep
@@ -160,3 +161,21 @@ def test_an_earlier_summary_keeps_the_verdict_that_it_was_given(name, tmp_path):
         "ttft_ms",
     )
     assert verdict["tenants"] == {"": {"result": "fail", "reason": None}}
+
+
+def test_wrong_answers_are_never_best(tmp_path):
+    text, marked = swept(tmp_path, [{"canaries": 1, "count": 800}, {"canaries": 0}], SLO)
+    assert (marked, "WRONG ANSWERS" in text, "at seed 1." in text) == ([False, True], True, True)
+
+
+def test_wrong_answers_fail_a_searchs_point(tmp_path):
+    found = searched(tmp_path, lambda rate: {"canaries": rate > 12}, SLO)
+    assert (found.capacity <= 12 < found.high, found.cause) == (True, "wrong_answers")
+    assert "answers were wrong" in found.answer
+
+
+@pytest.mark.parametrize("base", [0, 1])
+def test_wrong_answers_fail_the_gate_and_are_no_baseline(base, tmp_path):
+    found = gate(tmp_path, {"canaries": base}, {"canaries": 1})
+    assert (found.exit_code, "WRONG ANSWERS" in conclusion(found)) == (3, True)
+    assert baselines_for(replace(found.new, start_ns=2**62), [found.new], 7) == []
