@@ -183,6 +183,8 @@ def slo_line(summary: Summary) -> str:
     misses = [f"{count:,} {names.get(name, name)}" for name, count in slo.misses.items()]
     if misses:
         line += f" Misses: {', '.join(misses)}."
+    if refused := summary.refused:
+        line += f" The server refused {counted(refused, 'request')} as too busy."
     if in_bursts:
         line += " They came in so few bursts that a longer run could attain much more, or less."
     if slo.requests_needed:

@@ -161,6 +161,8 @@ def _best(rows: list[PointResult]) -> Conclusion:
         whys = {row.verdict.slo and row.verdict.slo.reason for row in best}
         why = next(text for reason, text in SLO_REASONS.items() if reason in whys)
         told += f" That is no promise, since {why}."
+    if refused := fmean(row.summary.refused_share for row in best if row.summary):
+        told += f" The server refused {percent(refused)} of its requests."
     if speed := mean("tokens_per_s_per_user_p50"):
         told += f" Each user got {number(speed)} tokens/s."
     if cost := mean("cost_per_million_output_tokens"):

@@ -197,6 +197,8 @@ def in_words(found: Capacity) -> str:
         parts = [f"Capacity: {'' if high else 'at least '}{load(capacity)}{goal}."]
     if found.output_tokens_per_s:
         parts.append(f"That is {number(found.output_tokens_per_s)} output tokens/s.")
+    if found.refused_share:
+        parts.append(f"The server refused {percent(found.refused_share)} of the requests there.")
     if found.capacity_per_gpu:
         parts.append(f"Per GPU, of {found.gpus}: {load(round(found.capacity_per_gpu, 3))}.")
     limit = []

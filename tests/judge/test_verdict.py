@@ -179,3 +179,31 @@ def test_wrong_answers_fail_the_gate_and_are_no_baseline(base, tmp_path):
     found = gate(tmp_path, {"canaries": base}, {"canaries": 1})
     assert (found.exit_code, "WRONG ANSWERS" in conclusion(found)) == (3, True)
     assert baselines_for(replace(found.new, start_ns=2**62), [found.new], 7) == []
+
+
+def test_refusals_that_the_slo_allows_are_named_and_meet_it(tmp_path):
+    faults = {"refused": 0.05, "count": 1000}
+    summary = summary_with(SLO, **faults)
+    assert (summary.verdict.server, codes(summary)) == (
+        "refused_within_slo",
+        {"refusals_within_slo"},
+    )
+    assert ("SLO met" in run_text(summary), "refused 50 requests" in run_text(summary)) == (
+        True,
+        True,
+    )
+
+    text, marked = swept(tmp_path / "sweep", [faults, {}], SLO)
+    assert (marked, "pass, 5% refused" in text) == ([True, False], True)
+    assert "that met the SLO" in text
+    assert "The server refused 5% of its requests" in text
+
+    found = searched(tmp_path / "search", lambda _: faults, SLO)
+    assert (found.capacity, "The server refused 5%" in found.answer) == (16, True)
+
+
+@pytest.mark.parametrize("keys", [[], ["slo.ttft_ms=500"]])
+def test_refusals_that_no_slo_allows_are_overload(keys):
+    summary = summary_with(*keys, refused=0.05, count=1000)
+    assert (summary.verdict.load, summary.verdict.limited_by) == ("missed", "errors")
+    assert "overloaded" in codes(summary)
