@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 
 from orchestrator.errors import Exit
 from orchestrator.judge.intervals import SECTIONS, t_value
+from orchestrator.store.verdict import SloResult, SloVerdict
 from orchestrator.study.outcomes import Measure, Outcome, Sample
 from orchestrator.study.series import differences
 
@@ -117,10 +118,16 @@ def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None
     def overloaded(repeats: list[Sample]) -> bool:
         return all(sample.verdict and sample.verdict.overloaded for sample in repeats)
 
+    def slo_is(result: SloResult, repeats: list[Sample]) -> bool:
+        verdicts = [s.verdict for s in repeats if s.setup.get("slo") == after[0].setup.get("slo")]
+        return bool(verdicts) and all(v and v.slo == SloVerdict(result) for v in verdicts)
+
     if overloaded(after) and not all(map(overloaded, before[-_FLAGGED:])):
         queued = any(sample.verdict and sample.verdict.server == "queue_grew" for sample in after)
         how = "its queue grows" if queued else "it keeps refusing requests"
         return f"The server no longer keeps up: {how}"
+    if slo_is("fail", after) and any(slo_is("pass", each) for each in before[-_FLAGGED:]):
+        return "The SLO was met before, and is now missed"
     return None
 
 

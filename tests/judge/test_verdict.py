@@ -207,3 +207,16 @@ def test_refusals_that_no_slo_allows_are_overload(keys):
     summary = summary_with(*keys, refused=0.05, count=1000)
     assert (summary.verdict.load, summary.verdict.limited_by) == ("missed", "errors")
     assert "overloaded" in codes(summary)
+
+
+def test_the_gate_sees_overload_in_a_run_with_stages(tmp_path):
+    found = gate(tmp_path, {"staged": True}, {"staged": True, "overloaded": True})
+    assert [(code, "no longer keeps up" in text) for code, text in found.problems] == [(3, True)]
+
+
+def test_the_gate_fails_a_run_that_misses_an_slo_which_the_baseline_met(tmp_path):
+    """Its attainment fell by too little for that measure to flag it."""
+    keys = "slo={ttft_ms: 500, attainment: 0.997}"
+    found = gate(tmp_path, {"count": 2000}, {"count": 2000, "slow": 0.008}, keys)
+    assert not any(difference.verdict for difference in found.differences)
+    assert (found.exit_code, "is now missed" in conclusion(found)) == (3, True)
