@@ -57,6 +57,13 @@ def _missing_answers(run: Analysis, answers: Answers) -> Iterator[Finding]:
             "Look for a stop sequence, or a length that hidden reasoning uses up.",
             figures=("answers", "empty_answers", "throughput"),
         )
+    if answers.filtered:
+        yield Finding(
+            "answers_filtered",
+            f"{of_all(answers.filtered)} were ended by the server's content filter. {effect}",
+            "Use prompts that pass the filter, or turn it off for the test.",
+            figures=("answers", "throughput"),
+        )
 
 
 def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Finding]:

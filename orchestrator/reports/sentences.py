@@ -79,6 +79,8 @@ def _requests_line(summary: Summary) -> str:
         line += f" ({percent(summary.failure_share)} failed)"
     if summary.answers.empty:
         line += f"; {summary.answers.empty:,} of the ok had no output"
+    if summary.answers.filtered:
+        line += f"; {summary.answers.filtered:,} of the ok were filtered"
     if summary.retries:
         line += f"; {summary.retries:,} retried on a fresh connection"
     if summary.refusals:

@@ -220,3 +220,27 @@ def test_the_gate_fails_a_run_that_misses_an_slo_which_the_baseline_met(tmp_path
     found = gate(tmp_path, {"count": 2000}, {"count": 2000, "slow": 0.008}, keys)
     assert not any(difference.verdict for difference in found.differences)
     assert (found.exit_code, "is now missed" in conclusion(found)) == (3, True)
+
+
+@pytest.mark.parametrize("kind", ["empty", "filtered"])
+def test_empty_and_filtered_answers_are_named_and_are_misses(kind, tmp_path):
+    summary = summary_with(SLO, **{kind: 0.3})
+    assert (getattr(summary.answers, kind), summary.answered) == (120, 280)
+    assert (summary.slo.misses, summary.slo.attainment) == ({kind: 120}, 0.7)
+    assert (codes(summary), summary.exit_code) == ({f"answers_{kind}", "slo_missed"}, 3)
+    assert (f"120 {kind}" in run_text(summary), "ignore_eos" in run_text(summary)) == (True, False)
+
+    text, marked = swept(tmp_path / "sweep", [{kind: 0.3, "count": 1000}, {}])
+    assert (marked, f"30% {kind}" in text) == ([False, True], True)
+    found = searched(tmp_path / "search", lambda rate: {kind: 0.3 * (rate > 12)})
+    assert (found.capacity <= 12, f"answers were {kind}" in found.answer) == (True, True)
+    comparison = gate(tmp_path, {}, {kind: 0.3})
+    worse = {each.measure for each in comparison.differences if each.verdict == "worse"}
+    assert (comparison.exit_code, worse) == (3, {"successes"})
+
+
+@pytest.mark.parametrize("kind", ["empty", "filtered"])
+def test_a_run_with_no_real_answer_has_not_succeeded(kind, tmp_path):
+    summary = summary_with(**{kind: 1})
+    assert (summary.exit_code, summary.verdict.limited_by) == (5, f"{kind}_answers")
+    assert gate(tmp_path, {}, {kind: 1}).exit_code == 5
