@@ -197,6 +197,15 @@ def _outputs(run: Analysis) -> Iterator[Finding]:
             "Set tokenizer.name to count them.",
             figures=("tokens", *_PACE),
         )
+    if silent := run.requests.count(lambda r: r.ok & r.answered & r.silent_ending):
+        yield Finding(
+            "silent_endings",
+            f"The last tokens of {counted(silent, 'answer')} came in no chunk, so TPOT and end-to-end "
+            "time run to the finish event, and ITL leaves those tokens out.",
+            "The server may drop special tokens, as it does after an answer's natural end; try "
+            "target.ignore_eos=false.",
+            figures=("latency_ms.tpot", "latency_ms.itl", "latency_ms.e2e"),
+        )
 
 
 def _delivery(run: Analysis) -> Iterator[Finding]:
