@@ -226,4 +226,5 @@ class _Connection(SocketConnection):
         times_ns, after_ns = compress(marks[1::3], plain), compress(marks[2::3], plain)
         found = Reads.of(list(filter(None, plain)), times_ns, after_ns)
         reads.data, reads.marks = found.data, found.marks
+        reads.closed |= self.tls_closed
         return reads

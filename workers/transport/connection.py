@@ -88,6 +88,7 @@ class SocketConnection(Connection):
     def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
         super().__init__(peer, tls)
         self.socket, self.fd = sock, sock.fileno()
+        self.tls_closed = False
         self._unsent: memoryview | None = None
         self._segments = 0
         self.new_segments()
@@ -126,16 +127,22 @@ class SocketConnection(Connection):
         assert tls is not None
         tls.incoming.write(data)
         try:
-            plain = tls.session.read(_SMALL_RECORD)
+            plain = record = tls.session.read(_SMALL_RECORD)
             more = len(plain) == _SMALL_RECORD or tls.incoming.pending
             while more and (record := tls.session.read(_TLS_RECORD)):
                 plain, more = plain + record, tls.incoming.pending
+            if record:
+                return plain
         except ssl.SSLWantReadError:
+            return plain
+        except ssl.SSLZeroReturnError:
             pass
         except ssl.SSLError:
             self.reset = True
-            with suppress(OSError):
-                self.socket.shutdown(socket.SHUT_RD)  # so that the next read is its end
+        # An error, or close_notify. The server may keep its socket open until we close ours.
+        self.tls_closed = True
+        with suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RD)  # so that the transport reports the end
         return plain
 
     def close(self) -> None:

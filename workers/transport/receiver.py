@@ -72,7 +72,7 @@ class _Connection(SocketConnection):
     def take_reads(self) -> Reads:
         reads, self.reads = self.reads, []
         self.read_bytes, self.long_reads = _SMALL_READ, 0  # the long ones may have been a stall's
-        closed = bool(reads) and not reads[-3]
+        closed = self.tls_closed or (bool(reads) and not reads[-3])
         while reads and not reads[-3]:
             del reads[-3:]
         drains = reads[2::3]
