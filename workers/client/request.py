@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from random import Random
 from time import time
 from zlib import crc32
@@ -24,7 +25,7 @@ _UNREAD_NS = 500_000  # how soon to look again, when a limit has passed but the 
 _SUCCESSORS_FIRST_NS = 2_000_000
 _RETRIED = (429, 503)
 _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 8
-_STALE_WITHIN_NS = 10**9  # a later hang-up may mean that the server had begun the work
+_CLOSING_NS = 1_000_000  # how often to ask whether a closed connection's request was read
 _MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
 
 
@@ -154,6 +155,7 @@ class Request:
         self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0
     ) -> bool:
         self._connection, self._pool, self.peer = connection, pool, connection.peer
+        connection.requests += 1
         self._ended = asyncio.get_running_loop().create_future()
         try:
             connection.listen(self._decode, awaited=self._awaited)
@@ -253,12 +255,19 @@ class Request:
             self.finish_slack_ns = slack_ns(decoder.reply.finished_ns)
 
     def _on_closed(self, connection: Connection) -> None:
-        now_ns, decoder = self._now_ns(), self.decoder
-        reused = connection.idle_since_ns is not None
-        if reused and not self.arrived_ns and now_ns - self._tried_ns < _STALE_WITHIN_NS:
-            self._connection = None
-            self._wake(again=True)
+        """A kept-alive connection may have been closing as we sent. Any other close is the outcome."""
+        if connection is not self._connection or self.end_ns:
             return
+        now_ns, decoder = self._now_ns(), self.decoder
+        if connection.idle_since_ns is not None and not self.arrived_ns:
+            if (unread := connection.closed_unread(self._tried_ns)) is None:
+                connection.listen(lambda: None)
+                self._timers.call_at(now_ns + _CLOSING_NS, partial(self._on_closed, connection))
+                return
+            if unread:
+                self._connection = None
+                self._wake(again=True)
+                return
         self._close(clean=not connection.reset)
         status, error = decoder.outcome or ("truncated", None)
         self._end(status, error, self.arrived_ns if status == "ok" else now_ns)

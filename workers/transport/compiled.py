@@ -22,7 +22,7 @@ from workers.transport.dial import Dialler
 from workers.transport.repeats import Run
 
 _OPEN, _EAGER, _AWAITED = 1, 2, 4
-_TAKEN_HEAD_BYTES = 40
+_TAKEN_HEAD_BYTES = 48
 _CLOSED, _RESET, _USER_TIMES = 1, 2, 4
 _UNKNOWN = -(2**63)
 _URGENT_AT_ONCE = 4096
@@ -174,7 +174,7 @@ class CompiledReader:
     def take(self, connection: SocketConnection) -> tuple[Reads, int]:
         """Also returns how many bytes it wrote of a request that has left."""
         self.native.reader_take(self.handle, connection.fd, self._taken_at)
-        flags, reads, size, sent_ns, sent_bytes = self._taken_head
+        flags, reads, size, sent_ns, sent_bytes, connection.open_until_ns = self._taken_head
         marks, start = array("q"), _TAKEN_HEAD_BYTES + 24 * reads
         marks.frombytes(self._taken[_TAKEN_HEAD_BYTES:start])
         if flags & _RESET:

@@ -1,9 +1,12 @@
 """A connection as a request sees it, and what the two transports over sockets have in common."""
 
 import asyncio
+import fcntl
 import socket
 import ssl
+import struct
 import sys
+import termios
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable
@@ -15,7 +18,13 @@ from msgspec import Struct
 
 _SMALL_RECORD = 479  # the most that Python's quick allocator serves; a token's event is smaller
 _TLS_RECORD = 1 << 14
-_DATA_SEGS_IN = slice(152, 156)  # within Linux's struct tcp_info
+_TCP_INFO = struct.Struct("B147xII")  # of Linux's tcp_info: state, min_rtt and data_segs_in
+_TCP_CLOSE = 7  # the state after a reset
+# How long after a round trip a reset may come and still have raced with the request: in general, and
+# where the server had a reason to close.
+_AT_ONCE_NS, _EXPECTED_RESET_NS = 250_000, 20_000_000
+_SHORTEST_KEEP_ALIVE_NS = 500_000_000
+_SOON_NS = 100_000_000  # how long a busy server may take to close a connection that it is done with
 
 
 class Reads(Struct, gc=False):
@@ -50,6 +59,7 @@ class Connection(ABC):
         self.eager = True
         self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
         self.idle_since_ns: int | None = None  # None if it is new
+        self.requests = 0  # that it has been given
 
     @property
     @abstractmethod
@@ -83,12 +93,20 @@ class Connection(ABC):
         """How many TCP segments with data have come since the last call, if the kernel tells."""
         return None
 
+    def closed_unread(self, sent_ns: int) -> bool | None:
+        """Whether the server closed it without taking the request that was sent at `sent_ns`.
+
+        None means that it is too early to tell.
+        """
+        return False
+
 
 class SocketConnection(Connection):
     def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
         super().__init__(peer, tls)
         self.socket, self.fd = sock, sock.fileno()
         self.tls_closed = False
+        self.open_until_ns = 0  # once the server has closed it: when it was last seen open
         self._unsent: memoryview | None = None
         self._segments = 0
         self.new_segments()
@@ -115,12 +133,46 @@ class SocketConnection(Connection):
         return self.tls.outgoing.read()
 
     def new_segments(self) -> int | None:
-        try:
-            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _DATA_SEGS_IN.stop)
-        except (OSError, AttributeError):
+        if (info := self._tcp_info()) is None:
             return None
-        before, self._segments = self._segments, int.from_bytes(info[_DATA_SEGS_IN], sys.byteorder)
+        before, self._segments = self._segments, info[2]
         return self._segments - before or None
+
+    def closed_unread(self, sent_ns: int) -> bool | None:
+        """TCP tells a close that crossed our request from one that followed its reading.
+
+        A FIN acknowledges all that the server had received, so it crossed any bytes that are still
+        unacknowledged. A socket that is closed with bytes unread sends a reset, after its FIN if it
+        sent one. A reset alone may also be a server that read the request and aborted, so there
+        only the time can tell. We allow more of it where a server may well be closing: after its
+        first answer on the connection, or after an idle time.
+        """
+        open_for_ns = self.open_until_ns - sent_ns
+        if (info := self._tcp_info()) is None:
+            return open_for_ns < _SOON_NS
+        state, round_trip_ns = info[0], 1000 * info[1]
+        if self.reset:
+            idle_ns = sent_ns - (self.idle_since_ns or sent_ns)
+            expected = self.requests <= 2 or idle_ns > _SHORTEST_KEEP_ALIVE_NS
+            return open_for_ns - 1.5 * round_trip_ns < (
+                _EXPECTED_RESET_NS if expected else _AT_ONCE_NS
+            )
+        if any(fcntl.ioctl(self.fd, termios.TIOCOUTQ, bytes(4))):  # the unacknowledged bytes
+            return True
+        if open_for_ns > round_trip_ns + _SOON_NS:
+            return False
+        if state == _TCP_CLOSE:
+            return True
+        return None if monotonic_ns() < sent_ns + 2 * round_trip_ns + _SOON_NS else False
+
+    def _tcp_info(self) -> tuple[int, int, int] | None:
+        if sys.platform != "linux":
+            return None
+        try:
+            info = self.socket.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            return _TCP_INFO.unpack(info)
+        except (OSError, struct.error):  # a sandboxed kernel may give less
+            return None
 
     def decrypt(self, data: bytes) -> bytes:
         tls, plain = self.tls, b""

@@ -53,6 +53,10 @@ class Response:
         if self._parser is not None and self.status is None:
             if (status := self._parser.get_status_code()) >= 200:
                 self.status, self.keep_alive = status, self._parser.should_keep_alive()
+                # llama.cpp closes the connection after every stream, though it says keep-alive.
+                # Through a tunnel, that would look as if it had dropped our next request.
+                streams = b"transfer-encoding" in self.headers
+                self.keep_alive &= not (streams and self.headers.get(b"server") == b"llama.cpp")
             else:
                 self.headers.clear()
 

@@ -73,8 +73,11 @@ class _Connection(SocketConnection):
         reads, self.reads = self.reads, []
         self.read_bytes, self.long_reads = _SMALL_READ, 0  # the long ones may have been a stall's
         closed = self.tls_closed or (bool(reads) and not reads[-3])
+        open_until_ns = 0
         while reads and not reads[-3]:
+            open_until_ns = reads[-1].previous_ns
             del reads[-3:]
+        self.open_until_ns = self.open_until_ns or open_until_ns
         drains = reads[2::3]
         times_ns, by_kernel = _arrival_times(reads[1::3], drains) if reads else ([], True)
         if times_ns and (times_ns[0] < self._last_ns or times_ns != sorted(times_ns)):

@@ -56,6 +56,7 @@ typedef struct {
     int64_t last_ns, last_bytes, gap_ns;
     int64_t quiet_ns;  /* when an encrypted stream counts as having fallen silent, or 0 */
     int64_t paused_ns; /* what it has unread came after this, or 0 */
+    int64_t open_until_ns; /* once it is closed: when it was last seen open */
     /* A request that waits for its time. Those that do are linked in order of it. */
     char *request;
     int64_t request_bytes, due_ns, sent_ns, sent_bytes;
@@ -211,6 +212,7 @@ static void read_connection(Reader *r, int fd, int ending, int64_t after_ns) {
         got = recvmsg(fd, &message, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
         if (got <= 0 || c->request || !make_room(c, got)) { /* only a server that hangs up speaks first */
+            c->open_until_ns = after_ns;
             end_connection(r, fd, got ? CLOSED | RESET : CLOSED);
             return;
         }
@@ -405,7 +407,7 @@ void reader_send_at(Reader *r, int fd, const char *request, int64_t bytes, int64
     unlock_and_wake(r, due_ns);
 }
 
-typedef struct { int64_t flags, reads, bytes, sent_ns, sent_bytes; Mark marks[]; } Taken;
+typedef struct { int64_t flags, reads, bytes, sent_ns, sent_bytes, open_until_ns; Mark marks[]; } Taken;
 
 int64_t reader_take_bytes(void) { return sizeof(Taken) + MOST_READS * sizeof(Mark) + MOST_BYTES; }
 
@@ -413,7 +415,7 @@ int64_t reader_take_bytes(void) { return sizeof(Taken) + MOST_READS * sizeof(Mar
 void reader_take(Reader *r, int fd, Taken *out) {
     pthread_mutex_lock(&r->lock);
     Connection *c = &r->connections[fd];
-    *out = (Taken){c->flags, c->reads, c->bytes, c->sent_ns, c->sent_bytes};
+    *out = (Taken){c->flags, c->reads, c->bytes, c->sent_ns, c->sent_bytes, c->open_until_ns};
     if (c->reads) {
         memcpy(out->marks, c->marks, c->reads * sizeof(Mark));
         memcpy(out->marks + c->reads, c->data, c->bytes);
