@@ -41,7 +41,7 @@ static Bytes past_word(Bytes at, Bytes end) {
 
 static Bytes past_event(const char *pattern, Bytes at, Bytes end, Found *found) {
     Bytes text = NULL;
-    int64_t text_size = 0, value;
+    int64_t text_size = 0, value = 0;
     for (;; pattern++) {
         size_t size = strcspn(pattern, "\1\2\3\4");
         if ((size_t)(end - at) < size || memcmp(at, pattern, size)) return NULL;
