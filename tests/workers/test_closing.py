@@ -1,5 +1,6 @@
 """How a connection ends, on both transports. The server has blocking sockets, so it reads on cue."""
 
+import asyncio
 import re
 import select
 import socket
@@ -17,6 +18,7 @@ import trustme
 from tests.support.server import DONE, token
 from tests.workers.test_decoder import chunked
 from tests.workers.test_receiver import send
+from workers.client.polling import ticker_for
 from workers.model.target import Limits
 from workers.transport import connection
 from workers.transport.receiver import Receiver
@@ -140,3 +142,26 @@ def test_llamacpps_connection_is_not_used_again_after_a_stream(transport):
         read_request(sock)  # as a tunnel would, before the server's close reaches it
 
     assert outcomes(handle, 3, transport) == [("ok", 0)] * 3
+
+
+def test_a_transport_is_safe_to_use_after_it_is_closed(transport):
+    async def close_twice():
+        ticker, (ours, theirs) = ticker_for(compiled=transport == "compiled"), socket.socketpair()
+        reader = ticker.reader
+        with ours, theirs:
+            added = reader.add(ours, "peer", None)
+            ticker.stop()
+            reader.close()
+            reader.close()
+            assert (reader.catch_up(time.monotonic_ns()), added.closed) == (False, True)
+            added.listen(None)
+            reader.drop(added)
+            assert not added.take_reads().data
+            with pytest.raises(OSError, match="closed"):
+                reader.add(theirs, "peer", None)
+            if transport == "compiled":
+                reader.set_alarm(0)
+                added.send_at(b"a request", 0)
+                assert reader.cpu_ns() == reader.cpu_ns()
+
+    asyncio.run(close_twice())

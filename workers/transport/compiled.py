@@ -105,6 +105,7 @@ class CompiledReader:
         self._urgent, self._listed = deque[int](), array("i", [0]) * _URGENT_AT_ONCE
         self._taken, self._taken_at = _memory(self.native.reader_take_bytes())
         self._taken_head = self._taken[:_TAKEN_HEAD_BYTES].cast("q")
+        self._cpu_ns = 0
         self._calibrate(since_ns=0)
 
     @property
@@ -121,16 +122,22 @@ class CompiledReader:
         return int(self._shown[3])
 
     def cpu_ns(self) -> int:
-        return int(self.native.reader_cpu_ns(self.handle))
+        """The CPU time that the reading thread has used."""
+        if self.handle is not None:
+            self._cpu_ns = int(self.native.reader_cpu_ns(self.handle))
+        return self._cpu_ns
 
     def set_alarm(self, when_ns: int) -> None:
         """`alarm_fd` is readable from then on, or as soon as something is urgent."""
-        self.native.reader_set_alarm(self.handle, when_ns)
+        if self.handle is not None:
+            self.native.reader_set_alarm(self.handle, when_ns)
 
     def connector(self, endpoint: Endpoint, target: Target) -> Dialler:
         return Dialler(endpoint, target, self.add)
 
     def add(self, sock: socket.socket, peer: str, tls: Tls | None) -> Connection:
+        if self.handle is None:
+            raise OSError("the transport is closed")
         connection = _Connection(sock, peer, tls, self)
         if error := self.native.reader_add(self.handle, connection.fd, tls is not None):
             raise OSError(error, os.strerror(error))
@@ -147,13 +154,15 @@ class CompiledReader:
         if self.handle is not None:
             for connection in list(self._connections.values()):
                 self.drop(connection)
-            self._shown = (c_int64 * 4)(*self._shown)
+            self._shown = (c_int64 * 4)(*self._shown[:3])  # a copy, with nothing urgent
             self.native.reader_stop(self.handle)
             self.handle = None
             self.clock.close()
 
     def catch_up(self, until_ns: float) -> bool:
         """Call `on_urgent` of connections that have urgent reads. Returns whether work is left."""
+        if self.handle is None:
+            return False
         urgent, listed = self._urgent, self._listed
         if self.clock.stepped():
             self._calibrate(since_ns=monotonic_ns())
@@ -206,7 +215,8 @@ class _Connection(SocketConnection):
 
     def send_at(self, data: bytes, due_ns: int) -> None:
         self._request, reader = (data := self._encrypted(data)), self._reader
-        reader.native.reader_send_at(reader.handle, self.fd, data, len(data), due_ns)
+        if not self.closed:
+            reader.native.reader_send_at(reader.handle, self.fd, data, len(data), due_ns)
 
     def take_reads(self) -> Reads:
         if self.closed:

@@ -96,7 +96,7 @@ class Receiver:
         self.heard_ns = 0  # when any server last sent a byte
         self._urgent = OrderedDict[Connection, None]()  # those whose reads should be decoded soon
         self._connections: dict[int, _Connection] = {}
-        self._must_read = False
+        self._must_read = self._closed = False
         self._epoll = select.epoll() if hasattr(select, "epoll") else None
         self._poller = self._epoll or select.poll()
         self._previous_ns = self._began_ns = monotonic_ns()
@@ -106,6 +106,8 @@ class Receiver:
         return Dialler(endpoint, target, self.add)
 
     def add(self, sock: socket.socket, peer: str, tls: Tls | None) -> Connection:
+        if self._closed:
+            raise OSError("the transport is closed")
         self._poller.register(sock.fileno(), select.POLLIN)
         connection = self._connections[sock.fileno()] = _Connection(sock, peer, tls)
         return connection
@@ -119,6 +121,7 @@ class Receiver:
     def close(self) -> None:
         for connection in list(self._connections.values()):
             self.drop(connection)
+        self._closed = True
         self.clock.close()
         if self._epoll is not None:
             self._epoll.close()
@@ -126,7 +129,7 @@ class Receiver:
     @property
     def fd(self) -> int | None:
         """Readable whenever any connection is."""
-        return self._epoll.fileno() if self._epoll else None
+        return self._epoll.fileno() if self._epoll and not self._closed else None
 
     def woken(self, nothing_before_ns: int) -> None:
         """After a doze, the next call makes a pass however recent the last one was."""
@@ -138,6 +141,8 @@ class Receiver:
 
     def catch_up(self, until_ns: float) -> bool:
         """Call `on_urgent` of connections that have urgent reads. Returns whether work is left."""
+        if self._closed:
+            return False
         now_ns = monotonic_ns()
         if self._ready or self._must_read or now_ns - self._began_ns >= _PASS_AFTER_NS:
             self._must_read = False
