@@ -27,10 +27,10 @@ class Chunks:
         self.counts, self.offsets_ns = _flat(table["chunk_offset_ns"])
         self._firsts = self.counts.cumsum() - self.counts
 
-        # An order that keeps each choice together. It moves no chunk out of its row's span.
+        # An order that groups the chunks of each row by choice.
         self._order: Ints | slice = slice(None)
         self._choices: Ints | None = None
-        self._follows = np.ones(len(self.offsets_ns), bool)  # a chunk of its own choice
+        self._follows = np.ones(len(self.offsets_ns), bool)  # False for the first chunk of a choice
         self._follows[self._firsts[self.counts > 0]] = False
         if table["chunk_choice"].null_count < len(table):
             self._choices = self._spread("chunk_choice", np.zeros_like(self.offsets_ns))
@@ -68,7 +68,7 @@ class Chunks:
         return respaced_ns(self.offsets_ns, late, self._slack_ns, first, last)
 
     def gaps_ns(self, offsets_ns: Ints) -> Ints:
-        """How long after the last of its own choice each chunk came, or 0 for a first one."""
+        """Each chunk's time since the previous one of its choice, or 0 for a first one."""
         ordered, gaps_ns = offsets_ns[self._order], np.zeros_like(offsets_ns)
         np.subtract(ordered[1:], ordered[:-1], gaps_ns[1:], where=self._follows[1:])
         return gaps_ns.clip(0, out=gaps_ns)
@@ -88,12 +88,12 @@ class Chunks:
         return found
 
     def slack_ms(self, places: Ints) -> Floats:
-        """How much earlier one chunk of each row may have come."""
+        """How much earlier each row's chunk at `places` may have come."""
         slack_ms = self._slack_ns / 1e6 * (self._late_places == places[self._late_rows])
         return np.bincount(self._late_rows, slack_ms, len(self.counts)).astype(float)
 
     def tpots_ms(self, offsets_ns: Ints, totals: Floats, reasoning: Floats) -> tuple[Ints, Floats]:
-        """A sample for each choice of several tokens: its row, and its value."""
+        """The row and the TPOT of each choice that has several tokens."""
         paced, skipped = self._paced_tokens(totals, reasoning)
         firsts, lasts, rows = self._opens, self._closes, self._choice_rows
         offsets_ns, silent = offsets_ns[self._order], self._silent[self._order]
@@ -165,7 +165,7 @@ class Chunks:
         return rows[pause], times_s, (self._silent[chunks] / steps)[pause]
 
     def _count_before(self, limits_ns: Ints) -> Ints:
-        """Bisects every row at once."""
+        """How many of each row's chunks came before its limit, by bisecting all rows at once."""
         low, high = self._firsts, self._firsts + self.counts
         while (unsettled := low < high).any():
             middle = (low + high) // 2
@@ -179,7 +179,7 @@ class Chunks:
         return combined
 
     def _spread(self, name: str, into: NDArray[Any]) -> NDArray[Any]:
-        """Lay a column that has a value a chunk, or is null, over `into`."""
+        """Copy a column with a value for each chunk into `into`, but for the rows where it is null."""
         column = self._table[name]
         if column.null_count < len(column):
             into[np.repeat(column.is_valid().to_numpy(), self.counts)] = _flat(column)[1]

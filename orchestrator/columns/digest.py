@@ -1,6 +1,6 @@
-"""The map step: a table of records becomes rows of numbers, and a digest of what is left over.
+"""The map step: a table of records becomes columns of numbers, and a digest of everything else.
 
-Chunk times are hundreds of times as many as requests, so of those only counts are kept. Digests
+There are hundreds of chunk times for each request, so only histograms of them are kept. Digests
 merge exactly, in any order.
 """
 
@@ -54,12 +54,12 @@ class SlowRequest(NamedTuple):
 @dataclass(frozen=True)
 class Digest:
     itl: Histogram = field(default_factory=Histogram)
-    respaced_itl: Histogram = field(default_factory=Histogram)  # see chunks.py
-    respaced_gaps: int = 0  # how many that changed
+    respaced_itl: Histogram = field(default_factory=Histogram)  # see workers/model/pace.py
+    respaced_gaps: int = 0  # how many gaps the respacing changed
     token_bins: Floats = field(default_factory=lambda: np.zeros(0))
-    slowest: list[SlowRequest] = field(default_factory=list)  # and then the slowest traced ones
+    slowest: list[SlowRequest] = field(default_factory=list)  # overall, then among traced requests
     failures: Counter[Failure] = field(default_factory=Counter)
-    messages: dict[Failure, Counter[str]] = field(default_factory=dict)  # the commonest
+    messages: dict[Failure, Counter[str]] = field(default_factory=dict)  # only the commonest
 
     def plus(self, other: "Digest") -> "Digest":
         slowest = sorted(self.slowest + other.slowest, key=lambda slow: -slow.e2e_from_due_ms)

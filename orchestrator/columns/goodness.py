@@ -1,4 +1,7 @@
-"""Whether each request was good: it ended well, gave a real answer, and was within every limit."""
+"""Whether each request was good: it ended well, gave a real answer, and was within every limit.
+
+workers/model/goodness.py is the same rule for one record, which clients apply during the run.
+"""
 
 from collections.abc import Callable
 
@@ -15,6 +18,7 @@ Latency = Callable[[Rows, str], Floats]
 
 
 def judged(rows: Rows) -> Mask:
+    """The requests that count toward the SLO."""
     return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary
 
 
@@ -25,7 +29,10 @@ def _as_measured(rows: Rows, metric: str) -> Floats:
 def worst_ratio_to_limit(
     rows: Rows, limits: dict[str, float], latency: Latency = _as_measured
 ) -> Floats:
-    """Each request's worst latency as a share of its limit. Above 1 is a miss, as a failure is."""
+    """Each request's worst latency as a share of its limit. Above 1 is a miss.
+
+    It is infinite for a request that failed, or whose answer was empty or filtered.
+    """
     each = [latency(rows, _METRICS[name]) / limit for name, limit in limits.items()]
     worst = np.fmax.reduce([np.zeros(len(rows.warmup)), *each])
     return np.where(rows.answered, worst, np.inf)

@@ -78,7 +78,7 @@ class Samples:
         return Samples(change(read(WHOLE)) for _, read in self._parts)
 
     def bounds(self, parts: int) -> Ints:
-        """The places that divide them into equal parts."""
+        """The positions that divide the values into equal parts."""
         steps = np.arange(parts + 1)
         return np.asarray(steps * (self._count // parts) + steps.clip(0, self._count % parts))
 
@@ -87,7 +87,7 @@ class Samples:
         return Samples(read(slice(max(0, since), until)) for read, since, until in spans)
 
     def above(self, level: float, places: Ints) -> Ints:
-        """How many are above a level, of those before each of the places."""
+        """For each position in `places`, how many values before it are above `level`."""
         counts = np.zeros(len(places), np.int64)
         for first, read in self._parts:
             counts += np.flatnonzero(read(WHOLE) > level).searchsorted(places - first)

@@ -1,7 +1,7 @@
 """All of a run's rows, which are seen a section at a time, in order of due time.
 
-Pieces come in any order. Each is sorted and spooled, and a section is made of a span from each.
-Memory so holds one section, and only the columns of it that are used.
+Pieces come in any order. Each is sorted and spooled to disk, and a section joins a slice of each.
+So memory holds only one section, and only those of its columns that are used.
 """
 
 from collections import Counter
@@ -31,7 +31,7 @@ class Sections:
         self._count = 0
 
     def add(self, columns: Columns) -> None:
-        """A piece, in order of `due_ns`. All come before the first use."""
+        """Add a piece that is sorted by `due_ns`. Add them all before reading any."""
         self._pieces.append({name: self._spool.put(values) for name, values in columns.items()})
         self._marks_ns.append(columns["due_ns"][:: max(1, SECTION_ROWS // _MARKS_A_SECTION)].copy())
         self._count += len(columns["due_ns"])
@@ -60,7 +60,7 @@ class Sections:
         return Samples(map(of, self))
 
     def totals_by(self, key: Values, of: Values) -> Counter[int]:
-        """By a small whole number. Rows for which it is -1 are left out."""
+        """Totals for each value of `key`, a small whole number. A key of -1 is left out."""
         totals: Any = Counter()
         for rows in self:
             sums = np.bincount(key(rows) + 1, np.nan_to_num(of(rows)))[1:]

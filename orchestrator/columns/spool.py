@@ -22,7 +22,7 @@ class Spool:
         weakref.finalize(self, self._file.close)
 
     def put(self, values: NDArray[Any]) -> Stored:
-        if (values == values[:1]).all() or np.isnan(values).all():  # as most columns are
+        if (values == values[:1]).all() or np.isnan(values).all():  # most columns are constant
             return np.broadcast_to(values[:1].copy(), len(values)).__getitem__
         offset, dtype, length = self._file.seek(0, 2), values.dtype, len(values)
         try:

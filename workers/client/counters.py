@@ -1,4 +1,4 @@
-"""A client's running counts, for the live view, the watch on the target and the manifest."""
+"""A client's running counts, for the live view, the check that the target is alive, and the manifest."""
 
 import math
 from collections import Counter
@@ -30,28 +30,28 @@ _MERGERS |= dict.fromkeys(("last_unanswered", "simulated", "lease_expired", "don
 
 
 class Counters(Struct):
-    taken: int = 0  # sessions
+    taken: int = 0  # sessions begun
     planned: int = 0  # requests after the warm-up, in the sessions begun so far
-    carried: int = 0  # those of them whose session began in the warm-up
-    abandoned: int = 0  # those of them that followed a failed step
+    carried: int = 0  # planned requests whose session began in the warm-up
+    abandoned: int = 0  # planned requests that went unsent, because an earlier step failed
     started: int = 0
     ended: int = 0
     waiting: int = 0  # open, and with no token yet
     ok: int = 0
     failed: int = 0
-    errors: dict[str, int] = {}  # the failed, by kind
-    refused: int = 0  # failed as requests do at a server that is too busy
+    errors: dict[str, int] = {}  # failed requests, by kind
+    refused: int = 0  # timed out, or got one of the statuses TOO_BUSY
     our_errors: int = 0
     cancelled: int = 0
-    judged: int = 0  # against the SLO, after the warm-up
+    judged: int = 0  # requests that count toward the SLO
     missed: int = 0
-    canaries: int = 0  # that were answered
+    canaries: int = 0  # answered ones only
     wrong_canaries: int = 0
     chunks: int = 0
-    ttfts: dict[int, int] = {}  # by bucket
+    ttfts: dict[int, int] = {}  # how many fell in each bucket
     tpots: dict[int, int] = {}
-    # On the driver's clock: when a server last sent anything, and when the newest request that has
-    # had a first token, and the newest that has finished, were offered.
+    # On the driver's clock: when any server last sent a byte; the `offered_ns` of the newest request
+    # that has had a first token; and that of the newest one that has finished.
     heard_ns: int = 0
     newest_answered_ns: int = 0
     newest_finished_ns: int = 0
@@ -59,13 +59,13 @@ class Counters(Struct):
     stalls: int = 0
     stalled_ns: int = 0
     longest_gap_ns: int = 0
-    behind_ns: int = 0  # in long busy periods, and the CPU time in those
-    behind_cpu_ns: int = 0
-    busy_for_ns: int = 0  # the busy period that is going on
+    behind_ns: int = 0  # the time spent in long busy periods
+    behind_cpu_ns: int = 0  # the CPU time used in those
+    busy_for_ns: int = 0  # how long the current busy period has lasted
     clock_steps: int = 0
     cpu_ns: int = 0
-    cpu_share: float = 0  # of a core, lately
-    last_unanswered: bool = False  # the latest request lost its connection, or found none
+    cpu_share: float = 0  # of one core, over the last few reports
+    last_unanswered: bool = False  # the latest request lost its connection, or could not connect
     simulated: bool = False
     lease_expired: bool = False
     done: bool = False

@@ -22,7 +22,8 @@ _BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
 _MAX_TEXT_CHARS = 500
 
 
-# Rows whose server gave no usage: the prompt, where it is uncounted too, and each choice's text.
+# For each row whose server gave no usage, the texts for the driver's tokenizer to count: the prompt
+# (None if the server counted that), and each choice's output.
 Uncounted = dict[int, tuple[str | None, list[str]]]
 
 
@@ -46,7 +47,7 @@ class Recorder:
         self._batches: list[Batch] = []
 
     def complete(self, record: Record, request: Request, query: Query, offset_ns: int) -> None:
-        """Fill in `record`, which must be added next. One offset moves all its times alike."""
+        """Fill in `record`, and then call `add` with it. `offset_ns` leads to the driver's clock."""
         decoder, reply, target = request.decoder, request.decoder.reply, self._assignment.target
         record.status, record.http_status = request.status, decoder.http.status
         record.peer, record.retries = request.peer, request.retries
@@ -91,7 +92,7 @@ class Recorder:
         return batches
 
     def _seal(self) -> None:
-        """Sealing and compressing take up to a millisecond each, so they are done apart."""
+        """Make a batch. That and compressing take up to 1 ms each, so sends may go between them."""
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted))
             self._records, self._uncounted = [], {}

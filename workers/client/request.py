@@ -1,4 +1,4 @@
-"""One request, from connecting to its one status."""
+"""One request, from connecting until it has a status."""
 
 import asyncio
 from array import array
@@ -21,12 +21,12 @@ from workers.transport.dial import ConnectError
 from workers.transport.pool import Pool
 
 _AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
-_UNREAD_NS = 500_000  # how soon to look again, when a limit has passed but the reads lag behind it
-_SUCCESSORS_FIRST_NS = 2_000_000
+_UNREAD_NS = 500_000  # how soon to check a timeout again, if sockets are still to be read
+_SUCCESSORS_FIRST_NS = 2_000_000  # how long decoding a stream's end waits for the next send
 _RETRIED = (429, 503)
 _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 8
 _CLOSING_NS = 1_000_000  # how often to ask whether a closed connection's request was read
-_MIN_SLACK_NS = 2_000_000  # less than this is within the accuracy that we promise
+_MIN_SLACK_NS = 2_000_000  # a read that was less late is within our stated accuracy
 
 
 class Request:
@@ -41,7 +41,10 @@ class Request:
         *,
         awaited: bool = True,
     ) -> None:
-        """It hangs up after `cancel_s`, or after that many `chunks`. Others wait if it is `awaited`."""
+        """It hangs up after `cancel_s`, or after that many `chunks`.
+
+        It is `awaited` if another request waits for its end, which must then be noticed at once.
+        """
         self._awaited = awaited or cancel_s is not None or chunks is not None
         self._target, self._timers, self._counters = target, timers, timers.counters
         self._now_ns = timers.now_ns
@@ -52,14 +55,15 @@ class Request:
         self.started_ns = self.first_byte_ns = self.end_ns = self.arrived_ns = 0
         self.sent_ns: int | None = None
         self.peer: str | None = None
-        self.retries = self.refusals = 0  # on a fresh connection, and after a 429 or 503
+        self.retries = 0  # 1 if it was sent again because a close raced with it
+        self.refusals = 0  # how often it was sent again after a 429 or 503
         self.offered_ns = 0  # on the driver's clock: when it was due, plus any lag of ours
         self.connect_lag_ns = 0
         self.kernel_times = True
         self.merged: list[tuple[int, int]] = []  # (chunk, how much earlier it may have come)
         self.finish_slack_ns = 0  # how much earlier the finish event may have come
-        # Told the time as soon as a stream is seen to end, so that its successor can leave before
-        # the rest of it is decoded. Not every end can be seen so early.
+        # Called with the stream's end time before its last reads are decoded, so that the next
+        # request can leave sooner. That is not always possible; `handed_on` says whether it was.
         self.on_over: Callable[[int], None] | None = None
         self.handed_on = False
         self._rest: Reads | None = None
@@ -90,7 +94,7 @@ class Request:
             self.decoder.http.release()
 
     async def _try(self, pool: Pool, message: bytes) -> None:
-        """Once more on a new connection, if an idle one turns out to have been closed."""
+        """Send it, and send it again on a new connection if a close raced with the send."""
         first_ns, idle = self.sent_ns, None if self.retries else pool.take()
         if await self._exchange(pool, idle or await self._connect(pool), message):
             self.retries, self.sent_ns = 1, first_ns
@@ -109,11 +113,11 @@ class Request:
         return None
 
     async def _wait_to_retry(self, message: bytes) -> bool:
-        """Returns whether to. With no word from the server, the wait doubles each time."""
+        """Returns whether to retry. With no Retry-After header, the wait doubles each time."""
         if self.status != "http_error" or self.decoder.http.status not in _RETRIED:
             return False
         if (wait_s := self.retry_after_s()) is None:
-            jitter = Random(crc32(message, self.refusals)).uniform(0.75, 1)  # a seed repeats a run
+            jitter = Random(crc32(message, self.refusals)).uniform(0.75, 1)  # the same in every run
             wait_s = min(_MOST_BACKOFF_S, _FIRST_BACKOFF_S * 2**self.refusals) * jitter
         again_ns = self.end_ns + int(wait_s * 1e9)
         if again_ns - (self.sent_ns or 0) >= self._target.limits.total_s * 1e9:
@@ -130,7 +134,7 @@ class Request:
         return Decoder(DIALECTS[target.api], target.limits.response_bytes, target.n, skim)
 
     def drop_chunks(self, dropped: list[int]) -> None:
-        """Once it has ended: forget some chunks, as if they had never come."""
+        """Remove these chunks from a request that has ended."""
         if not dropped:
             return
         reply, gone = self.decoder.reply, set(dropped)
@@ -154,6 +158,7 @@ class Request:
     async def _exchange(
         self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0
     ) -> bool:
+        """Send it, now or at `due_ns`, and await the outcome. True means: try a new connection."""
         self._connection, self._pool, self.peer = connection, pool, connection.peer
         connection.requests += 1
         self._ended = asyncio.get_running_loop().create_future()
@@ -199,7 +204,7 @@ class Request:
         reads = connection.take_reads()
         if reads.sent_ns:
             self.started_ns = self.sent_ns = self._tried_ns = reads.sent_ns
-        if self.sent_ns is None:  # its time has not come
+        if self.sent_ns is None:  # it is not due yet
             if reads.closed:
                 self._wake(again=True)
             return
@@ -225,14 +230,14 @@ class Request:
         elif reply.done and reads.data:
             self._timers.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
         elif connection.on_urgent and connection.eager and wanted is None and reply.chunk_ns:
-            # Only the first token is news.
+            # The first token has come, so the others can be decoded in batches.
             connection.listen(self._decode, eager=False, awaited=self._awaited)
             self._pool.connector.keep_ticket(connection)
 
     def _feed(self, reads: Reads, last_ns: int) -> None:
         """Feed the decoder, and note the chunks whose times a late read may have moved."""
         marks, decoder, chunk_ns = reads.marks, self.decoder, self.decoder.reply.chunk_ns
-        if marks[1] < last_ns:  # it came before the request left, or the clocks differ a little
+        if marks[1] < last_ns:  # stamped before the send or the previous read; keep times in order
             marks[1::3] = array("q", [max(at_ns, last_ns) for at_ns in marks[1::3]])
         chunks = len(chunk_ns)
         decoder.feed(reads)
@@ -274,7 +279,7 @@ class Request:
 
     def _close(self, *, clean: bool) -> None:
         chunks = len(self.decoder.reply.chunk_ns)
-        self.decoder.close(clean=clean)  # which reads a body that had no other end
+        self.decoder.close(clean=clean)  # this decodes a body that only the close ends
         self._count_chunks(chunks)
 
     def _count_chunks(self, before: int) -> None:
@@ -284,7 +289,7 @@ class Request:
             self._counters.count_first_token(self.offered_ns, chunk_ns[0] - (self.sent_ns or 0))
 
     def _check(self) -> None:
-        """Catch up on the reads, enforce the nearest limit, and arrange to look again."""
+        """Decode what has come, apply the nearest timeout, and schedule the next check."""
         if self._connection is None or self.end_ns:
             return
         read_until_ns = self._timers.transport.read_until_ns
@@ -296,19 +301,21 @@ class Request:
             self._timers.call_at(now_ns + _UNREAD_NS, self._check)
             return
         deadline_ns, status, error = self._deadline(self.sent_ns)
-        # What waits unread in the socket is not the server's silence.
+        # A timeout counts only once we have read all that arrived before it.
         if deadline_ns > (now_ns if status == "cancelled" else read_until_ns):
             self._check_later(now_ns, deadline_ns)
         elif self.decoder.reply.done:
             self._close(clean=False)
-            self._end(*self.decoder.outcome or (status, error), deadline_ns)  # any later is our lag
+            self._end(
+                *self.decoder.outcome or (status, error), deadline_ns
+            )  # not now: we may be late
         else:
             self._end(status, error, now_ns)
 
     def _check_later(self, now_ns: int, deadline_ns: int) -> None:
         reads_at_once = self._timers.reads_at_once
         pause_ns = (now_ns - self._tried_ns) * reads_at_once // max(1, self._reads)
-        # The idle limit may be the nearer one by the time that the first token has come.
+        # Once a first token comes, the idle timeout may be nearer than this deadline.
         most_ns = min(self._timers.most_pause_ns, int(self._target.limits.idle_s * 1e9))
         pause_ns = min(max(self._timers.least_pause_ns, pause_ns), most_ns)
         next_ns = min(deadline_ns, self._timers.soon_after(now_ns + pause_ns))

@@ -15,7 +15,7 @@ from workers.transport.sse import EventParser
 
 _BOM = b"\xef\xbb\xbf"
 _EXCERPT_BYTES = 2000
-_MOST_MISSES = 8  # patterns that nothing repeated, beyond the events that did repeat one
+_MOST_MISSES = 8  # stop learning patterns once they outnumber their matches by this many
 _UNREADABLE = (ValueError, OverflowError, RecursionError)
 
 
@@ -28,7 +28,7 @@ class Decoder:
         self.http = Response()
         self.reply = Reply(choices)
         self.outcome: tuple[Status, str | None] | None = None
-        self.reusable = False  # the response ended in a way that leaves the connection fit for more
+        self.reusable = False  # the response has ended, and its connection can take another request
         self.streamed = False  # the body is an event stream, not one JSON document
         self.overtaken: list[int] = []  # chunks that another event followed within their read
         self._dialect = dialect
@@ -38,7 +38,7 @@ class Decoder:
         self._inflater: zlib._Decompress | None = None
         self._body = bytearray()  # a whole body, or the first bytes of a stream
 
-        # The last event, if it was one token and nothing else, and then the pattern made of it.
+        # The last event if it was just one token, or the pattern that was learnt from it.
         self._last: bytes | patterns.Pattern | None = None
         self._skim, self._tries = skim, _MOST_MISSES
 
@@ -61,7 +61,7 @@ class Decoder:
 
     @property
     def _room(self) -> int:
-        """The limit is on what we hold. SGLang may repeat all its text in every event."""
+        """Bytes left under the limit. Only what we keep counts: SGLang resends all its text."""
         held = self._head_bytes + len(self._body) + self._sse.held_bytes + self.reply.held_bytes
         return self._max_bytes - held
 
@@ -83,7 +83,7 @@ class Decoder:
         if pattern is None or (run := self._skim(pattern.framed, reads, read)) is None:
             return None
         if not patterns.apply(pattern, run, self.reply):
-            self._tries = 0  # or each read of a long run would skim the rest of it again
+            self._tries = 0  # or else every later read would skim the same events again
             return None
         self._tries += len(run.times_ns)
         self.overtaken += [first + event for event in run.overtaken]
@@ -135,7 +135,7 @@ class Decoder:
             self._body += content
             if not self._succeeded:
                 return
-            # Servers mislabel their content types, so the first character decides.
+            # Servers mislabel content types, so the first character tells a stream from a document.
             opening = bytes(self._body[:_EXCERPT_BYTES]).removeprefix(_BOM).lstrip()[:1]
             if opening in (b"", b"{", b"[", b"<") or _BOM.startswith(self._body):
                 return

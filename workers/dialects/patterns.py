@@ -1,8 +1,8 @@
 """Makes a pattern of an event that was one token, and applies the events that repeat it.
 
-A dialect names the JSON keys whose values may vary. The rest is learnt by watching what the dialect
-did with the event: a pattern is made only if that was to add the varying text to one choice. Anything
-else about a later event differs from the pattern, so it goes to the dialect whole.
+A dialect names the JSON keys whose values may vary. A pattern is made only from an event whose
+whole effect was to add the varying text to one choice, so a matching event can skip the parser. An
+event that differs in any other way does not match, and the dialect parses it as usual.
 """
 
 import re
@@ -26,7 +26,7 @@ class Pattern(Struct, gc=False):
     framed: bytes
     choice: int
     is_answer: bool
-    # Its counts, each as how far it stands above the choice's tokens. One of them is those tokens.
+    # For each count in the event, its excess over the choice's output tokens. One of them is 0.
     leads: list[int]
 
 
@@ -82,7 +82,7 @@ def apply(pattern: Pattern, run: Run, reply: Reply) -> bool:
 
 
 def _joined(written: bytes) -> str:
-    """Empty if any of the texts is not strict JSON."""
+    """The decoded texts of a `Run` as one string, or "" if any is not strict JSON."""
     try:
         if b"\\" not in written:
             return written.decode().replace('","', "")

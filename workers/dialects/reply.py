@@ -16,7 +16,7 @@ _FAILED_FINISH = re.compile(
 )
 _NO_FINISH = "not_finished"  # TensorRT-LLM and watsonx.ai say this while a stream goes on
 _BYTES_A_CHUNK = 14
-_LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # times the stream's own pace
+_LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # a multiple of the stream's pace, and a floor
 
 
 class Choice:
@@ -26,7 +26,7 @@ class Choice:
         self.answer = bytearray()
         self.other = bytearray()  # reasoning and tool calls
         self.tokens: int | None = None  # the server's count so far
-        self.credited = 0  # how many of those belong to chunks already recorded
+        self.credited = 0  # how many of those tokens belong to chunks already recorded
         self.finish_reason: str | None = None
         self.finished_ns = 0  # when its finish reason first came
 
@@ -64,12 +64,12 @@ class Reply:
         return found
 
     def output(self, index: int, answer: str, other: str = "", *, tool: bool = False) -> None:
-        """One output chunk. Give any running count to `count` first."""
+        """Add one output chunk. If its event has a running count, call `count` first."""
         choice = self.choices.get(index) or self.choice(index)
         if not (answer or other or tool):
             uncounted = choice.tokens is not None and choice.tokens <= choice.credited
             if choice.finish_reason or uncounted:
-                return  # the server itself says that this is no token
+                return  # by the server's own count or finish reason, this chunk is not a token
             self.empty.append(len(self.chunk_ns))
         self.last_output = answer, other
         self.chunk_ns.append(self.now_ns)
@@ -130,9 +130,10 @@ class Reply:
     def no_tokens(self) -> list[int]:
         """The empty chunks that were not tokens.
 
-        An empty chunk can be a token with nothing to print yet, or a sign of life during prefill.
-        The server's count tells which, where it leaves no room for them or matches exactly. Failing
-        that, opening chunks were no tokens if the first text came far later than their pace.
+        An empty chunk can be a token with nothing to print yet, or a keep-alive during prefill.
+        If the server counts as many tokens as chunks, all were tokens. If it counts fewer, the
+        surplus were not. Otherwise the empty chunks before the first text were not tokens if that
+        text came far later than the stream's pace explains.
         """
         chunks, tokens = len(self.chunk_ns), self.output_tokens()[0]
         if not self.empty or chunks in (tokens, len(self.chunk_tokens)):
@@ -148,7 +149,7 @@ class Reply:
         return self.empty[:opening] if long_wait else []
 
     def output_tokens(self) -> tuple[int | None, list[int] | None]:
-        """The server's count over all choices, and for each choice where it told them apart.
+        """The server's count over all choices, and each choice's count if it gave those.
 
         vLLM closes a stream with one total. llama.cpp sends one after each choice finishes, for
         that choice alone.

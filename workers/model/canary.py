@@ -9,7 +9,7 @@ from hashlib import blake2b
 
 from workers.model.target import Json
 
-LEAST_TOKENS = 32  # for an answer
+LEAST_TOKENS = 32  # the shortest output limit that leaves room for the answer
 CODE = re.compile(r"[A-HJ-NP-Z2-9]{10}")
 ASKING = re.compile(rf"Repeat this code: ({CODE.pattern})")
 _LETTERS = "ABCDEFGHJKLMNPQRSTUVWXYZ23456789"
@@ -26,7 +26,7 @@ def code_of(run_id: str, request: object) -> str:
 
 def asking_for(code: str, messages: list[Json]) -> list[Json]:
     """The question goes last, so that the prompt keeps its length and its prefix."""
-    # Told how to begin, even a model of 135M mostly answers this and not the prompt before it.
+    # When told how to begin, even a 135M model mostly answers this, and not the prompt before it.
     question = f'\n\nRepeat this code: {code}\nBegin your answer with "The code is {code}".'
     *earlier, last = messages
     if last["role"] != "user":

@@ -1,4 +1,4 @@
-"""The record of one request, and its Arrow form: all that joins the load to the analysis."""
+"""The record of one request, and its Arrow form: the only thing that clients pass to the reducer."""
 
 import re
 import zlib
@@ -110,7 +110,7 @@ def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
 def encode(batch: pa.RecordBatch) -> bytes:
     """One compressed IPC message. A shard is `SHARD_HEADER` and then any number of these.
 
-    Each carries its own CRC-32 in its metadata, taken while the place for it held zeros.
+    Each has a CRC-32 of itself in its metadata, computed with zeros in the checksum's place.
     """
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, SCHEMA, options=_COMPRESSED) as writer:
@@ -130,7 +130,7 @@ def decode(messages: Iterable[bytes]) -> pa.Table:
 
 
 def trace_ids(request_id: str, sampled_share: float = 1) -> tuple[str, str] | None:
-    """A sampled request's W3C trace id and span id, which follow from its own id."""
+    """A sampled request's W3C trace id and span id, derived from its request id."""
     digest = blake2b(request_id.encode(), digest_size=28).digest()
     if int.from_bytes(digest[24:]) >= sampled_share * 2**32:
         return None

@@ -40,7 +40,7 @@ class PacketClock:
         self._calibrate()
 
     def stepped(self) -> bool:
-        """Whether the wall clock has stepped since we last asked. The offsets are then new."""
+        """Whether the wall clock has stepped since the last call. If so, it recalibrates."""
         if (
             abs(time_ns() - monotonic_ns() - self.wall_offset_ns) <= _STEP_NS
             or abs(wall_minus_monotonic_ns() - self.wall_offset_ns) <= _STEP_NS

@@ -46,7 +46,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
 
 @cache
 def library() -> ctypes.PyDLL:
-    """A checkout, which is also what `ray job submit` uploads, compiles it on first use."""
+    """The C library. A checkout (or one that `ray job submit` uploaded) builds it on first use."""
     in_checkout = (Path(__file__).parents[2] / "hatch_build.py").exists()
     if not in_checkout and not library_path().exists():
         raise BuildError("tokenstorm was installed without a C compiler, or not on Linux")
@@ -61,13 +61,13 @@ def library() -> ctypes.PyDLL:
 
 
 def _memory(size: int) -> tuple[memoryview, int]:
-    """Some bytes, which take no room until they are used, and their address."""
+    """A buffer whose pages take no memory until they are used, and its address."""
     block = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     return memoryview(block), ctypes.addressof(ctypes.c_char.from_buffer(block))
 
 
 class Skimmer:
-    """Does what `repeats.skim` does."""
+    """`repeats.skim`, in C."""
 
     def __init__(self) -> None:
         self._skim = library().skim
@@ -175,13 +175,13 @@ class CompiledReader:
             if connection.on_urgent is not None:
                 connection.on_urgent()
             elif (reads := connection.take_reads()).data or reads.closed:
-                self.drop(connection)  # an idle connection only ever hears that it is closed
+                self.drop(connection)  # anything on an idle connection means that it is closing
             if monotonic_ns() > until_ns:
                 break
         return bool(urgent or self._shown[3])
 
     def take(self, connection: SocketConnection) -> tuple[Reads, int]:
-        """Also returns how many bytes it wrote of a request that has left."""
+        """The reads, and how many bytes the thread wrote of the request given to `send_at`."""
         self.native.reader_take(self.handle, connection.fd, self._taken_at)
         flags, reads, size, sent_ns, sent_bytes, connection.open_until_ns = self._taken_head
         marks, start = array("q"), _TAKEN_HEAD_BYTES + 24 * reads
@@ -229,7 +229,7 @@ class _Connection(SocketConnection):
         return self._decrypted(reads) if self.tls and reads.data else reads
 
     def _decrypted(self, reads: Reads) -> Reads:
-        """Many records in a row cost half as much each, since the session stays in the cache."""
+        """Decrypting a batch of records costs half as much each, thanks to the CPU's cache."""
         data, marks, decrypt = reads.data, reads.marks, self.decrypt
         ends = marks[0::3]
         plain = [decrypt(data[start:end]) for start, end in zip([0, *ends], ends, strict=False)]

@@ -16,7 +16,9 @@ from time import monotonic_ns
 
 from msgspec import Struct
 
-_SMALL_RECORD = 479  # the most that Python's quick allocator serves; a token's event is smaller
+_SMALL_RECORD = (
+    479  # the most that Python's small-object allocator serves; a token's event is smaller
+)
 _TLS_RECORD = 1 << 14
 _TCP_INFO = struct.Struct("B147xII")  # of Linux's tcp_info: state, min_rtt and data_segs_in
 _TCP_CLOSE = 7  # the state after a reset
@@ -28,15 +30,15 @@ _SOON_NS = 100_000_000  # how long a busy server may take to close a connection 
 
 
 class Reads(Struct, gc=False):
-    """What has come on a connection since it was last asked."""
+    """What has arrived on a connection since the last `take_reads`."""
 
     data: bytes
-    # Three numbers a read: where it ends in `data`, when its last byte arrived, and a time that its
-    # first arrived no sooner than.
+    # Three numbers a read: where it ends in `data`, when its last byte arrived, and the earliest
+    # time at which its first byte may have arrived.
     marks: "array[int]"
-    by_kernel: bool = True  # or else some were timed as they were read
+    by_kernel: bool = True  # False if some times are when we read, and not the kernel's
     closed: bool = False
-    sent_ns: int = 0  # when a request given to `send_at` left, if it has since the last time
+    sent_ns: int = 0  # when the request given to `send_at` left; this is reported once
 
     @staticmethod
     def of(each: list[bytes], times_ns: Iterable[int], after_ns: Iterable[int]) -> "Reads":
@@ -59,7 +61,7 @@ class Connection(ABC):
         self.eager = True
         self.on_urgent: Callable[[], None] | None = None  # None while the connection is idle
         self.idle_since_ns: int | None = None  # None if it is new
-        self.requests = 0  # that it has been given
+        self.requests = 0  # how many it has carried, the current one included
 
     @property
     @abstractmethod
@@ -74,7 +76,7 @@ class Connection(ABC):
         """Start writing, and return the time of the first write. A failure shows up as a read."""
 
     def send_at(self, data: bytes, due_ns: int) -> None:
-        """Only for a transport that sends by itself. `listen(None)` takes it back."""
+        """Only for a transport that sends by itself. `listen(None)` cancels the send."""
         raise NotImplementedError
 
     @abstractmethod
@@ -83,9 +85,9 @@ class Connection(ABC):
     def listen(
         self, on_urgent: Callable[[], None] | None, *, eager: bool = True, awaited: bool = True
     ) -> None:
-        """A read is urgent if it may end the response. While `eager`, every one is.
+        """Call `on_urgent` after a read that may end the response, or after every read if `eager`.
 
-        Unless the response is `awaited`, even those may be left for some milliseconds.
+        Unless the response is `awaited`, the call may be some milliseconds late.
         """
         self.on_urgent, self.eager = on_urgent, eager
 

@@ -14,7 +14,7 @@ class Response:
         self.pieces: list[bytes | None] = []
         self.keep_alive = False
         self.error: str | None = None
-        self.between_chunks = False  # all that it was fed ended with an HTTP chunk
+        self.between_chunks = False  # the bytes so far end exactly at the end of an HTTP chunk
         self.on_body = self.pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
 
@@ -27,7 +27,7 @@ class Response:
                 self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             self.keep_alive, self.error = False, f"the response is not valid HTTP: {error}"
-        # Only the end of its line begins the next chunk, so a part of that line has none.
+        # The parser reports a chunk only once its size line is whole, so look for a part of one.
         self.between_chunks &= data.endswith(b"\n")
 
     @property
@@ -36,7 +36,7 @@ class Response:
         return b"content-length" in self.headers or b"transfer-encoding" in self.headers
 
     def ends_with(self, data: bytes) -> bool:
-        """Whether these bytes, not yet parsed, end the body and leave the connection fit for more."""
+        """Whether these bytes, not yet parsed, end the body and leave the connection reusable."""
         alone = data == _LAST_CHUNK and self.between_chunks
         chunked = self.headers.get(b"transfer-encoding") == b"chunked"
         return (alone or data.endswith(b"\r\n" + _LAST_CHUNK)) and chunked and self.keep_alive

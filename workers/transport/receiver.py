@@ -25,11 +25,13 @@ from workers.transport.clock import STAMP_SPACE, TIMESPEC, PacketClock
 from workers.transport.connection import Connection, Reads, SocketConnection, Tls
 from workers.transport.dial import Dialler
 
-_SMALL_READ = 479  # the most that Python's quick allocator serves; a token's event is smaller
+_SMALL_READ = (
+    479  # the most that Python's small-object allocator serves; a token's event is smaller
+)
 _LARGE_READ = 1 << 16
-_LONG_READS_EXPECTED = 3  # a head and an ending may not fit; past that, the events are large too
+_LONG_READS_EXPECTED = 3  # a head and an ending may be long; more means that the events are long
 _MOST_READS_OF_ONE = 32
-_READS_AT_ONCE = 24  # between two looks at the clock
+_READS_AT_ONCE = 24  # between two checks of the time
 _MID_STREAM = b"}\n\n\r\n", b"}\r\n\r\n\r\n"  # a JSON event and its HTTP chunk end here
 _PASS_AFTER_NS = 800_000  # a little under the ticker's period
 
@@ -56,7 +58,7 @@ class _Connection(SocketConnection):
         self._last_ns = 0
 
     def read_on(self, data: bytes, stamps: Stamps) -> tuple[bytes, Stamps]:
-        """Finish a read that filled its buffer, lest flow control slow a server with much to say."""
+        """Continue a read that filled its buffer, so that flow control never slows the server."""
         parts = [data]
         with suppress(OSError):  # nothing more, or a reset, which the next drain will meet
             while len(parts[-1]) == self.read_bytes and len(parts) < _MOST_READS_OF_ONE:
@@ -71,7 +73,7 @@ class _Connection(SocketConnection):
 
     def take_reads(self) -> Reads:
         reads, self.reads = self.reads, []
-        self.read_bytes, self.long_reads = _SMALL_READ, 0  # the long ones may have been a stall's
+        self.read_bytes, self.long_reads = _SMALL_READ, 0  # a stall may have made reads long
         closed = self.tls_closed or (bool(reads) and not reads[-3])
         open_until_ns = 0
         while reads and not reads[-3]:
@@ -132,7 +134,7 @@ class Receiver:
         return self._epoll.fileno() if self._epoll and not self._closed else None
 
     def woken(self, nothing_before_ns: int) -> None:
-        """After a doze, the next call makes a pass however recent the last one was."""
+        """After an idle wait: nothing arrived before that time, and `catch_up` must read now."""
         self._began_ns, self._must_read = max(self._began_ns, nothing_before_ns), True
 
     @property
@@ -169,12 +171,12 @@ class Receiver:
             self.heard_ns = drain.ended_ns
         for connection in urgent:
             if connection.on_urgent is None:
-                self.drop(connection)  # an idle connection only ever hears that it is closed
+                self.drop(connection)  # anything on an idle connection means that it is closing
             else:
                 self._urgent[connection] = None
 
     def _decode_urgent(self, until_ns: float) -> bool:
-        """Streams often end together. Taken a few at a time, they keep no socket from being read."""
+        """Streams often end together, so decode only until then, and let sockets be read between."""
         while self._urgent:
             connection, _ = self._urgent.popitem(last=False)
             if connection.on_urgent is not None:

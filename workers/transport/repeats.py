@@ -5,7 +5,7 @@ A *pattern* is one event, framing included, in which single bytes stand for the 
 A read that is nothing but whole HTTP chunks of such events is taken without any parser seeing it,
 which leaves the parsers as they were: between chunks, and between events.
 
-native/repeats.c is the compiled twin of this file.
+native/repeats.c does the same in C.
 """
 
 import re
@@ -17,8 +17,8 @@ from workers.transport.connection import Reads
 
 TEXT = b"\1"  # a JSON string's content, which is kept. Two in one event must be equal.
 COUNT = b"\2"  # a whole number, which is kept
-DIGITS = b"\3"  # one that is not
-WORD = b"\4"  # a string of plain ASCII that is not
+DIGITS = b"\3"  # a whole number that is ignored
+WORD = b"\4"  # a string of plain ASCII that is ignored
 NUMBER = rb"0|[1-9][0-9]{0,17}"
 VARYING = {
     TEXT: re.compile(rb'(?:[^"\\\0-\x1f]|\\[^\0-\x1f])++(?=")'),
@@ -35,13 +35,13 @@ class Run(Struct, gc=False):
 
     next_read: int
     times_ns: "array[int]"
-    texts: bytes  # each event's, as it was written, and followed by ","
+    texts: bytes  # each event's text, still JSON-escaped, and followed by ","
     counts: "array[int]"
     overtaken: list[int]  # the events that another followed within their read
 
 
 def skim(pattern: bytes, reads: Reads, read: int) -> Run | None:
-    """Take whole reads from that one on."""
+    """Take whole reads, from number `read` on, as long as they hold only repeats."""
     first, *rest = _split_pattern(pattern)
     parts, marks = list(zip(rest[0::2], rest[1::2], strict=True)), reads.marks
     run, texts = Run(read, array("q"), b"", array("q"), []), list[bytes]()

@@ -2,7 +2,7 @@
  *
  * It appends each read to its connection's buffer, with the kernel's time of arrival, and looks at
  * the bytes only to guess whether the response may have ended. If so it lists the connection as
- * urgent, and where something waits for that end, sets off the alarm: a timer that Python's event
+ * urgent, and if another request waits for that end, sets off the alarm: a timer that Python's event
  * loop watches. Python takes the buffers when it has time.
  *
  * Chunks that wait in a socket together share one time, so a pass over the ready sockets is made
@@ -40,8 +40,8 @@ enum {
     KEPT_BYTES = 1 << 16, /* a larger buffer is freed once it is taken */
     BATCH_READS = 256,
     EVENTS = 1024,
-    DENSE_READS = 8,      /* in one period */
-    USUAL_SPREAD = 16,    /* between the sizes of a stream's encrypted events */
+    DENSE_READS = 8,      /* after this many in one period, we poll and are no longer woken */
+    USUAL_SPREAD = 16,    /* bytes by which a stream's encrypted events usually differ */
     QUIET_PASSES = 8,
 };
 enum { OPEN = 1, EAGER = 2, AWAITED = 4 }; /* a connection's state; see `listen` in connection.py */
@@ -55,9 +55,9 @@ typedef struct {
     size_t bytes, data_room, reads, marks_room;
     int64_t last_ns, last_bytes, gap_ns;
     int64_t quiet_ns;  /* when an encrypted stream counts as having fallen silent, or 0 */
-    int64_t paused_ns; /* what it has unread came after this, or 0 */
+    int64_t paused_ns; /* if reading was paused: its unread bytes came after this. Else 0 */
     int64_t open_until_ns; /* once it is closed: when it was last seen open */
-    /* A request that waits for its time. Those that do are linked in order of it. */
+    /* A request that is not due yet. Such connections form a list, in order of due time. */
     char *request;
     int64_t request_bytes, due_ns, sent_ns, sent_bytes;
     int earlier, later;
@@ -194,7 +194,7 @@ static int is_only_a_head(const char *data, size_t size) {
            memmem(data, size, "\r\n\r\n", 4) == data + size - 4 && memmem(data, size, "chunked", 7);
 }
 
-/* We hear of a socket only when something new comes, so all that it holds must be read. */
+/* epoll is edge-triggered here, so all that the socket holds must be read. */
 static void read_connection(Reader *r, int fd, int ending, int64_t after_ns) {
     Connection *c = &r->connections[fd];
     if (!c->watched) return; /* it was removed since the pass began */
@@ -211,7 +211,7 @@ static void read_connection(Reader *r, int fd, int ending, int64_t after_ns) {
             .msg_iov = &into, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = sizeof control};
         got = recvmsg(fd, &message, MSG_DONTWAIT);
         if (got < 0 && (errno == EAGAIN || errno == EINTR)) return;
-        if (got <= 0 || c->request || !make_room(c, got)) { /* only a server that hangs up speaks first */
+        if (got <= 0 || c->request || !make_room(c, got)) { /* data before our send means a close */
             c->open_until_ns = after_ns;
             end_connection(r, fd, got ? CLOSED | RESET : CLOSED);
             return;
@@ -274,7 +274,7 @@ static void *read_until_stopped(void *reader) {
         r->read_until_ns = after_ns, r->wake_ns = wake_ns;
         pthread_mutex_unlock(&r->lock);
         if (stopping) return NULL;
-        if (sound) set_alarm(r, 0); /* outside the lock, since Python may get the core at once */
+        if (sound) set_alarm(r, 0); /* outside the lock: this may switch to Python's thread, which needs it */
 
         int64_t left_ns = wake_ns - clock_ns(CLOCK_MONOTONIC);
         struct timespec left = as_timespec(left_ns < 0 ? 0 : left_ns);
@@ -303,7 +303,7 @@ Reader *reader_start(void) {
     r->kick = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     r->alarm = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
     int error = r->epoll < 0 || r->kick < 0 || r->alarm < 0 ? errno : 0;
-    sigset_t all, before; /* signals are Python's to take */
+    sigset_t all, before; /* only Python's thread may receive signals */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (!error) error = pthread_create(&r->thread, NULL, read_until_stopped, r);
@@ -368,14 +368,14 @@ static void unlock_and_wake(Reader *r, int64_t by_ns) {
     if (kick) eventfd_write(r->kick, 1);
 }
 
-/* A state of 0 also takes back a request that has not left. */
+/* A state of 0 also cancels a request that has not been sent. */
 void reader_set_state(Reader *r, int fd, int state) {
     pthread_mutex_lock(&r->lock);
     set_state(r, &r->connections[fd], state);
     unlock_and_wake(r, INT64_MAX);
 }
 
-/* To be done before it is closed. */
+/* Call this before closing the descriptor. */
 void reader_remove(Reader *r, int fd) {
     pthread_mutex_lock(&r->lock);
     Connection *c = &r->connections[fd];

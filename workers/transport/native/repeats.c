@@ -1,4 +1,4 @@
-/* Skims reads whose events all repeat one pattern. repeats.py is its twin, and has the theory. */
+/* Skims reads whose events all repeat one pattern. repeats.py does the same, and explains it. */
 #include <stdint.h>
 #include <string.h>
 
