@@ -56,13 +56,15 @@ class Form:
         self._spans = otel.Spans(key, keep_blocks=self._blocks)
         self._forms: dict[str, None] = {}  # descriptions of the forms seen so far
         self._unused: dict[str, None] = {}
-        self._named_fields_seen = False
+        self._named_fields_seen = self._has_caps = False
         self.single_prompt = False  # whether the last row was a single prompt
 
     @property
     def described(self) -> str:
         sizes = [f"blocks of {size} tokens" for size in sorted(self._weka.block_sizes)]
-        return "; ".join([first_of(list(self._forms), 4, ", and "), *sizes, *self._trace.decided])
+        caps = ["a row's token limit is a cap, not a length"] * self._has_caps
+        forms = first_of(list(self._forms), 4, ", and ")
+        return "; ".join([forms, *sizes, *self._trace.decided, *caps])
 
     @property
     def unused(self) -> list[str]:
@@ -175,8 +177,7 @@ class Form:
     def _output_tokens(self, row: Json, body: Json, cell: Any) -> int | None:
         """The output length that the row gives, or that its usage records. A cap is no length."""
         tokens = token_count("output_tokens", cell)
-        if cap_in(body):
-            self._forms["with caps on the answers"] = None
+        self._has_caps |= bool(cap_in(body))
         if tokens is None and "budget_tokens" not in (body.get("thinking") or ()):
             # The usage covers all choices. A limit below a thinking budget would be refused.
             choices = max(1, int(number(row.get("n"), strict=False) or 1))

@@ -189,7 +189,7 @@ def test_a_traces_peak_is_its_busiest_few_seconds(url, clients, tmp_path):
 )
 def test_lengths_that_the_api_will_not_keep_are_warned_of_beforehand(api, lengths, told, tmp_path):
     keys = [
-        rows_file(tmp_path, [{"prompt": "p", "max_tokens": n} for n in lengths]),
+        rows_file(tmp_path, [{"prompt": "p", "output_tokens": n} for n in lengths]),
         f"target.api={api}",
     ]
     found = list(load_warnings(build(read_settings(None, keys)), plan_of(*keys), None))
