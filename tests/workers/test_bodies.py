@@ -35,7 +35,7 @@ def forces_length(body):
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("fields", GRAMMARS)
 def test_a_grammar_in_extra_body_ends_the_answer(api, fields):
-    target = Target([], api, extra_body=fields)
+    target = Target([], api, min_tokens=True, extra_body=fields)
     assert not forces_length(request_body(QUERY, target))
     assert planned_length(QUERY, target) is None
 

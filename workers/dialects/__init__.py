@@ -160,14 +160,13 @@ def api_of(url: str) -> str | None:
 def request_body(query: Query, target: Target, row_fields: Json | None = None) -> Json:
     """The dialect's body. A dataset row's fields override it, and `target.extra_body` both."""
     dialect, fields = DIALECTS[target.api], row_fields or {}
-    if target.ignore_eos is None and planned_length(query, target, fields) is None:
-        target = replace(target, ignore_eos=False)
+    if planned_length(query, target, fields) is None:
+        target = replace(target, ignore_eos=bool(target.ignore_eos), min_tokens=False)
     if cap := cap_in(fields):  # it goes in this API's own field, unless a length takes its place
         own_name = "max_completion_tokens" in fields and "max_tokens" not in target.extra_body
         if own_name and "max_completion_tokens" in dialect.takes:
             target = replace(target, length_field="max_completion_tokens")
-        if query.output_tokens is None:
-            query, target = replace(query, output_tokens=cap), replace(target, min_tokens=False)
+        query = replace(query, output_tokens=query.output_tokens or cap)
         fields = {name: value for name, value in fields.items() if name not in CAPS}
     body = _merged(dialect.body(query, target), dialect.fields(fields) if fields else {})
     return _merged(body, target.extra_body) if target.extra_body else body
