@@ -11,6 +11,7 @@ from typing import Any
 from orchestrator.readers.rows import BadRow
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([, '\u00a0\u202f]\d{3})+")
+_GROUPED_DECIMAL = re.compile(r"([1-9]\d{0,2}([,. '\u00a0\u202f])\d{3}(?:\2\d{3})*)([.,])(\d+)")
 _EXPONENT = re.compile(r"\d\.?\d*[eE]\+?0?\d")
 _DECIMAL = re.compile(r"\+?(\d+)([.,](?!000$)0*)?")
 
@@ -56,6 +57,8 @@ def number(value: Any, unit: float = 1, *, strict: bool = True) -> float | None:
     if value is None:
         return None
     text = str(value).strip()
+    if (parts := _GROUPED_DECIMAL.fullmatch(text)) and parts[2] != parts[3]:
+        text = f"{parts[1].replace(parts[2], '')}.{parts[4]}"
     with suppress(ValueError):
         if math.isfinite(
             found := float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))

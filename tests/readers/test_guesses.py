@@ -133,3 +133,9 @@ def test_llm_load_tests_metadata_needs_no_warning(more, read):
     header = {"name": "mine", "version": "0.1.1", "license": "MIT License", **more}
     plan = read([header, {"question": "Why?", "source": "book"}])
     assert (prompts(plan), plan.datasets[0].notes) == (["Why?"], [])
+
+
+@pytest.mark.parametrize("written", ["1,030.75", "1.030,75", "1\u00a0030,75", "1'030.75"])
+def test_a_timestamp_may_have_both_thousands_and_decimals(written, read):
+    plan = read(f"timestamp_s;input_tokens\n0;5\n{written};5\n", name="a.csv")
+    assert last_due_s(plan) == 1030.75
