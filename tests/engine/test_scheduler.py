@@ -232,36 +232,41 @@ def test_many_steps_at_once_equal_one_at_a_time(monkeypatch):
         assert at_once == drive(seed, one_step_at_a_time), seed
 
 
-def tokens_in_kv(engine, each):
-    return engine._decode_steps - each.origin if each.ending else each.computed
+class Checker:
+    """Runs an engine one step at a time, and looks at it during each."""
+
+    def __init__(self):
+        self.before, self.admitted = {}, set()
+
+    def advance(self, engine, now_ns):
+        self.engine = engine
+        return one_step_at_a_time(engine, now_ns, self.check)
+
+    def known(self, each, tokens):
+        """Its tokens that this step did not compute. Of some we know only that it computed one."""
+        first_time = each not in self.admitted and not each.prefilled
+        return self.before.get(each, each.cached_tokens if first_time else tokens - 1)
+
+    def check(self, engine):
+        limits, kv, steps = engine.limits, engine.kv, engine._decode_steps
+        now = {j: steps - j.origin if j.ending else j.computed for j in engine.running}
+        budgeted = [each for each in now if not (limits.prefill_first and each.ending)]
+        assert sum(now[j] - self.known(j, now[j]) for j in budgeted) <= limits.batch_tokens
+        assert len(now) <= limits.max_batch
+        named = Counter(block for each in now for block in each.hashes[: each.named])
+        own = sum(-(-tokens // limits.block_tokens) - each.named for each, tokens in now.items())
+        assert (kv.holders, kv.free) == (named, kv.blocks - len(named) - own)
+        assert len(kv.cached) <= min(kv.free, limits.cache_tokens // limits.block_tokens)
+        assert not kv.cached.keys() & named
+        self.before = now
+        self.admitted |= now.keys()
 
 
 def test_no_limit_is_ever_passed_blocks_are_conserved_and_every_job_ends_once():
     preemptions = hits = 0
     for seed in range(150):
-        before, engines = {}, []
-
-        def check(engine, before=before, engines=engines):
-            """Called once for each step, while it is under way."""
-            engines[:], limits, kv = [engine], engine.limits, engine.kv
-            now = {each: tokens_in_kv(engine, each) for each in engine.running}
-            # Of a job that has just been admitted, we know only that it computes a token or more.
-            work = [tokens - before.get(each, tokens - 1) for each, tokens in now.items()]
-            prompts_work = [n for n, each in zip(work, now, strict=True) if not each.ending]
-            assert sum(prompts_work if limits.prefill_first else work) <= limits.batch_tokens
-            assert len(now) <= limits.max_batch
-            named = Counter(block for each in now for block in each.hashes[: each.named])
-            own = sum(
-                -(-tokens // limits.block_tokens) - each.named for each, tokens in now.items()
-            )
-            assert (kv.holders, kv.free) == (named, kv.blocks - len(named) - own)
-            assert len(kv.cached) <= min(kv.free, limits.cache_tokens // limits.block_tokens)
-            assert not kv.cached.keys() & named
-            before.clear()
-            before.update(now)
-
-        seen, jobs = drive(seed, lambda engine, at, c=check: one_step_at_a_time(engine, at, c))
-        (engine,), calls = engines, random_case(seed)[2]
+        seen, jobs = drive(seed, (checker := Checker()).advance)
+        engine, calls = checker.engine, random_case(seed)[2]
         news = Counter(number for each in seen for number in each[0])
         outputs = {number: shape[1] for _, number, shape in calls if shape}
         aborted = {number for _, number, shape in calls if not shape}
