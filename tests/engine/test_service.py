@@ -1,6 +1,7 @@
 """What stands behind a URL: the wording of answers, and the parts around the engines."""
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -11,7 +12,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from orchestrator.deployment.metrics import read_metrics
-from tests.support.programs import ENV, FIXTURES
+from tests.support.programs import ENV, FIXTURES, ROOT
 from workers.dialects import DIALECTS
 from workers.dialects.decoder import Decoder
 from workers.engine.service import Service
@@ -346,8 +347,11 @@ def test_block_names_are_the_same_in_every_process():
     assert (first, len(set(json.loads(first)))) == (second, 3)
 
 
-def test_no_flags_give_the_defaults():
-    assert settings_from([]) == Settings()
+def test_the_manual_has_every_flag_with_its_default():
+    rows = re.findall(r"^\| `(--.*?)` \| (.*?) \|", (ROOT / "docs/simulator.md").read_text(), re.M)
+    assert len(dict(rows)) == len(Settings.__struct_fields__)
+    written = settings_from([f"{flag}={default.replace(',', '')}" for flag, default in rows])
+    assert written == settings_from([]) == Settings()
 
 
 @pytest.mark.parametrize(
