@@ -9,11 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.request import getproxies, proxy_bypass
 
+from msgspec.structs import replace
 from yarl import URL
 
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Scenario, TargetKeys
-from orchestrator.scenario.secrets import mask_url, secrets_of
+from orchestrator.scenario.secrets import mask_url, secrets_of, url_labels
 from workers.dialects import DIALECTS, api_of
 from workers.model.target import Endpoint, Limits, Target
 from workers.transport.dial import basic_login, tls_context
@@ -30,6 +31,8 @@ def resolve_target(scenario: Scenario, urls: list[str], key: str | None = None) 
     parsed = [parse_url(url, "target.url") for url in urls]
     api_keys = [key or _api_key(keys, url) for url in parsed]
     endpoints = [_endpoint(url, keys, own) for url, own in zip(parsed, api_keys, strict=True)]
+    labels = url_labels([each.url for each in endpoints])
+    endpoints = [replace(each, label=label) for each, label in zip(endpoints, labels, strict=True)]
     sent = [endpoint.headers.get("Authorization", "").partition(" ")[2] for endpoint in endpoints]
     sent += [URL(endpoint.proxy).password or "" for endpoint in endpoints if endpoint.proxy]
     logins = {login for login in (*sent, *api_keys) if login and len(login) > 3}
