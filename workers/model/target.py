@@ -1,6 +1,9 @@
 """The server under test, as a client needs to know it."""
 
+import re
+from base64 import b64encode
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
@@ -49,9 +52,44 @@ class Target(Struct, frozen=True):
 
 
 MASK = "***"
+_WORD_CHARS = 8  # a shorter secret may be part of an ordinary word, so it must stand alone
+_ESCAPES = {" ": r"\+", "\n": r"\\+n", "\t": r"\\+t", "&": "&amp;", '"': "&quot;"}
+_ESCAPES |= {"<": "&lt;", ">": "&gt;"}
 
 
 def redact(text: str, secrets: Iterable[str]) -> str:
+    """Mask each secret, as it is or in base64, with any of its characters escaped."""
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, MASK)
+        for form, unescaped_part in _forms(secret):
+            # Compiling every pattern would delay a client's sends.
+            if len(form) <= len(text) and unescaped_part in text:
+                text = _pattern(form).sub(MASK, text)
     return text
+
+
+@lru_cache(4096)
+def _forms(secret: str) -> list[tuple[str, str]]:
+    """The secret and its base64 forms, each with its longest part that no escaping changes."""
+    forms, raw = [secret], secret.encode(errors="replace")
+    for offset in range(3):  # where it starts within a group of three bytes
+        encoded = b64encode(bytes(offset) + raw).decode()
+        own = encoded[(0, 2, 3)[offset] : (offset + len(raw)) * 4 // 3]  # without shared characters
+        if len(own) >= _WORD_CHARS:
+            forms += [own, own.replace("+", "-").replace("/", "_")]
+    return [(form, max(re.split("[^a-zA-Z0-9]", form), key=len)) for form in dict.fromkeys(forms)]
+
+
+@lru_cache(4096)
+def _pattern(form: str) -> re.Pattern[str]:
+    pattern = re.sub("[^a-zA-Z0-9]", lambda match: _spellings(match[0]), form)
+    if len(form) < _WORD_CHARS:  # an escape such as %20 or \n may come just before it
+        pattern = rf"(?:(?<![a-zA-Z0-9])|(?<=%..)|(?<=\\.)){pattern}(?![a-zA-Z0-9])"
+    return re.compile(pattern)
+
+
+def _spellings(character: str) -> str:
+    """A pattern for it as it is, and as URLs, JSON and HTML write it."""
+    code = ord(character)
+    in_url = "".join(f"%(?:25)?{byte:02x}" for byte in character.encode(errors="replace"))
+    ways = [in_url, rf"\\+u{code:04x}", f"&#x0*{code:x};", f"&#0*{code};", _ESCAPES.get(character)]
+    return rf"(?:(?i:{'|'.join(filter(None, ways))})|\\{{0,7}}{re.escape(character)})"
