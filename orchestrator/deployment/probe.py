@@ -65,6 +65,24 @@ def context_length(target: Target, model: str | None) -> int | None:
     return next((tokens for tokens in told if isinstance(tokens, int) and tokens > 0), None)
 
 
+@waiting("Asking whether the target needs a key")
+def with_keys_asked_for(target: Target, model: str | None) -> Target:
+    """Add a held-back key to each endpoint that answers 401 without it.
+
+    This takes a real request, since a server may list its models to anyone.
+    """
+    bare = replace(target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+    endpoints = []
+    for endpoint in target.endpoints:
+        if key := endpoint.headers_after_401:
+            model = model or next(iter(list_models(target)), None)
+            request = run_async(_send(bare, endpoint, model, f"key-probe-{monotonic_ns()}"))
+            if request.decoder.http.status == 401:
+                endpoint = replace(endpoint, headers=endpoint.headers | key, headers_after_401={})
+        endpoints.append(endpoint)
+    return replace(target, endpoints=endpoints)
+
+
 def probe(
     target: Target, models: list[str | None], listed: list[str], run_id: str, length: int | None
 ) -> Probed:
@@ -211,6 +229,11 @@ def _judge(
         advice = _ADVICE.get(status, _ADVICE[404]).format(DIALECTS[target.api].key_env)
         if location := request.decoder.http.headers.get(b"location"):
             advice = f"It redirects to {one_line(location.decode(errors='replace'))}; use that URL."
+        elif status in (401, 403) and endpoint.headers_after_401:
+            advice = (
+                "Over plain HTTP we send a key that you did not name only after a 401. To send it "
+                "at once, export MY_KEY=... and set target.api_key_env=MY_KEY."
+            )
         elif model is None and status not in (401, 403):
             advice += " No model was given, and the server lists none."
         elif listed and model not in listed:

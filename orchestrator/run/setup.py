@@ -10,7 +10,7 @@ from functools import cached_property, partial
 
 from orchestrator.console import say
 from orchestrator.deployment import engines
-from orchestrator.deployment.probe import context_length, list_models
+from orchestrator.deployment.probe import context_length, list_models, with_keys_asked_for
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset, load_datasets
 from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
@@ -35,14 +35,14 @@ class Setup:
         if scenario.serve.engine is not None:
             servers = self.resources.start_servers(scenario)
             urls = [servers.router.url] if servers.router else servers.replica_urls
-            return resolve_target(scenario, urls, engines.api_key(scenario.serve))
+            return self._resolved(urls, engines.api_key(scenario.serve))
         if not scenario.target.urls:
             raise InputError(
                 "no target. Name a server with target.url=http://localhost:8000, or have one "
                 "started with serve.engine. `tokenstorm demo` needs neither."
             )
         self.resources.stop_servers()
-        return resolve_target(scenario, scenario.target.urls)
+        return self._resolved(scenario.target.urls)
 
     @cached_property
     def replicas(self) -> Target:
@@ -50,7 +50,7 @@ class Setup:
         target, servers = self.target, self.resources.servers
         if servers is None or servers.router is None:
             return target
-        return resolve_target(self.scenario, servers.replica_urls, engines.api_key(servers.keys))
+        return self._resolved(servers.replica_urls, engines.api_key(servers.keys))
 
     @cached_property
     def listed_models(self) -> list[str]:
@@ -90,6 +90,10 @@ class Setup:
         keys = self.scenario.target
         asks = keys.check and not self._offline and not keys.max_context
         return context_length(self.replicas, self.model) if asks else keys.max_context
+
+    def _resolved(self, urls: list[str], key: str | None = None) -> Target:
+        target = resolve_target(self.scenario, urls, key)
+        return with_keys_asked_for(target, self.scenario.target.model)
 
     def _load_datasets(self) -> list[Dataset]:
         """Files are checked before a server is started, and read again if they may not fit it."""

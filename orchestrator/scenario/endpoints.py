@@ -30,7 +30,10 @@ def resolve_target(scenario: Scenario, urls: list[str], key: str | None = None) 
     keys = scenario.target
     parsed = [parse_url(url, "target.url") for url in urls]
     api_keys = [key or _api_key(keys, url) for url in parsed]
-    endpoints = [_endpoint(url, keys, own) for url, own in zip(parsed, api_keys, strict=True)]
+    named = bool(key) or keys.api_key_env != TargetKeys.api_key_env
+    endpoints = [
+        _endpoint(url, keys, own, named=named) for url, own in zip(parsed, api_keys, strict=True)
+    ]
     labels = url_labels([each.url for each in endpoints])
     endpoints = [replace(each, label=label) for each, label in zip(endpoints, labels, strict=True)]
     sent = [endpoint.headers.get("Authorization", "").partition(" ")[2] for endpoint in endpoints]
@@ -87,7 +90,8 @@ def plain_endpoint(url: URL, headers: dict[str, str] | None = None) -> Endpoint:
     return Endpoint(str(bare), mask_url(str(bare)), headers, _proxy_for(bare))
 
 
-def _endpoint(url: URL, keys: TargetKeys, key: str | None) -> Endpoint:
+def _endpoint(url: URL, keys: TargetKeys, key: str | None, *, named: bool) -> Endpoint:
+    """A key that the scenario did not name may be meant for another server, so plain HTTP waits."""
     dialect = DIALECTS[keys.api]
     headers = dict(dialect.headers)
     if key:
@@ -95,12 +99,17 @@ def _endpoint(url: URL, keys: TargetKeys, key: str | None) -> Endpoint:
         if dialect.key_header:
             headers[dialect.key_header] = key
         on_azure = _AZURE_HOST.search(url.host or "") or "/openai/deployments/" in url.path
-        if on_azure and not key.startswith("eyJ"):  # which is an Entra token, and no key
+        if on_azure and not key.startswith("eyJ"):  # an Entra token goes only in Authorization
             headers["api-key"] = key
     given = {name.lower() for name in keys.headers}
     headers = {k: v for k, v in headers.items() if k.lower() not in given} | keys.headers
     routed = url.with_path(_route(url.raw_path, keys), encoded=True, keep_query=True)
-    return plain_endpoint(routed, headers)
+    if named or url.scheme == "https":
+        return plain_endpoint(routed, headers)
+    keyless = {k: v for k, v in headers.items() if k in dialect.headers or k in keys.headers}
+    endpoint = plain_endpoint(routed, keyless)
+    held_back = {k: v for k, v in headers.items() if k not in endpoint.headers}
+    return replace(endpoint, headers_after_401=held_back)
 
 
 def _route(path: str, keys: TargetKeys) -> str:

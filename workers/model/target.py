@@ -17,6 +17,7 @@ class Endpoint(Struct, frozen=True):
     label: str  # the URL with its secrets masked, for records and messages
     headers: dict[str, str] = {}
     proxy: str | None = None
+    headers_after_401: dict[str, str] = {}  # a key that is held back until the server asks for one
 
 
 class Limits(Struct, frozen=True):

@@ -75,10 +75,10 @@ async def _fetch_all(
     connector = aiohttp.TCPConnector(ssl=tls_context(target) if secure else True, force_close=True)
     turn = asyncio.Semaphore(_AT_ONCE)
 
-    async def ask(call: HttpRequest) -> HttpResponse:
+    async def ask(call: HttpRequest, headers: dict[str, str]) -> HttpResponse:
         method = call.method or ("GET" if call.body is None else "POST")
         url = URL(call.url, encoded=True)
-        headers = {k: v for k, v in call.endpoint.headers.items() if k.lower() != "content-type"}
+        headers = {k: v for k, v in headers.items() if k.lower() != "content-type"}
         how: Json = {"headers": headers, "proxy": call.endpoint.proxy}
         async with session.request(
             method, url, json=call.body, allow_redirects=False, **how
@@ -91,7 +91,10 @@ async def _fetch_all(
     async def one(call: HttpRequest) -> HttpResponse:
         try:
             async with turn, asyncio.timeout(timeout_s):
-                return await ask(call)
+                got = await ask(call, call.endpoint.headers)
+                if got.status == 401 and (key := call.endpoint.headers_after_401):
+                    got = await ask(call, call.endpoint.headers | key)
+                return got
         except (aiohttp.ClientError, OSError, ValueError) as error:
             return HttpResponse(None, timed_out=isinstance(error, TimeoutError))
 
