@@ -109,12 +109,14 @@ class Process:
                 break
             self.log += [redact(line.decode(errors="replace"), self._secrets) for line in poll.log]
             self.gpus = poll.gpus
-            ending = None if poll.exit_status is None else _ending(poll.exit_status)
+            ending = _ending(poll.exit_status) if poll.ended else None
         if self.running:
             self.ending = self.ending or ending
 
 
-def _ending(status: int) -> str:
+def _ending(status: int | None) -> str:
+    if status is None:
+        return "was stopped by tokenstorm, because its watchdog process was killed"
     if status < 0:
         return f"was killed by signal {-status}"
     advice = " (is it installed? see serve.venv)" if status == 127 else ""

@@ -3,25 +3,30 @@
 import json
 import os
 import random
-import select
 import socket
 import sys
 import threading
 import time
+import uuid
 from collections import deque
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from pathlib import Path
+from signal import SIGKILL
 from subprocess import PIPE, Popen
 
 import ray
 from msgspec import Struct
 
 from workers.serving.gpus import Gpus, GpuSample
+from workers.serving.watchdog import signal_all
+from workers.transport.fetch import in_thread
 
 LEASE_S = 60  # a server whose driver has been silent for this long is ended
 _FIRST_PORT, _USUAL_FIRST_EPHEMERAL = 20_000, 32_768  # Ray's workers take those below
 _MOST_LINES = 20_000  # between two polls
 _MOST_LINE_BYTES = 1 << 16
+_MARK = "TOKENSTORM_SERVER_ID"  # a variable that all of one server's processes inherit
 
 
 class Place(Struct):
@@ -34,7 +39,8 @@ class Place(Struct):
 
 
 class Poll(Struct):
-    exit_status: int | None
+    ended: bool
+    exit_status: int | None  # None after the end: its watchdog died, so we killed it
     log: list[bytes]
     gpus: list[GpuSample]
 
@@ -44,7 +50,7 @@ class ServerActor:
         self._watchdog: Popen[bytes] | None = None
         self._log: deque[bytes] = deque(maxlen=_MOST_LINES)
         self._gpus: Gpus | None = None
-        self._exit_status: int | None = None
+        self._exit_status = Future[int | None]()
         self._polled_s = time.monotonic()
         threading.Thread(target=self._hold_lease, daemon=True).start()
 
@@ -71,7 +77,7 @@ class ServerActor:
         with suppress(OSError):  # a cluster's node may have no such folder
             os.chdir(folder)
         self._release()
-        self._exit_status, self._polled_s = None, time.monotonic()
+        self._polled_s, mark = time.monotonic(), uuid.uuid4().hex
         filled = [arguments[0].replace("{python}", sys.executable), *arguments[1:]]
 
         inherited = _environment(venv, env.get("HOME", str(Path.home())))
@@ -81,12 +87,13 @@ class ServerActor:
         script = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py"))]
         self._watchdog = watchdog = Popen(script, stdin=PIPE, stdout=PIPE, stderr=PIPE)
         assert watchdog.stdin is not None
-        watchdog.stdin.write(json.dumps([filled, inherited | env]).encode() + b"\n")
+        watchdog.stdin.write(json.dumps([filled, inherited | env | {_MARK: mark}]).encode() + b"\n")
         watchdog.stdin.flush()
-        watchdog.wait()  # only its first half, which leaves at once
+        watchdog.wait()  # it forks, and this parent exits at once
         self._polled_s = time.monotonic()
         self._relay = threading.Thread(target=self._relay_log, args=[watchdog], daemon=True)
         self._relay.start()
+        self._exit_status = in_thread(_await_exit, watchdog, mark)
 
     def signal(self, name: str) -> None:
         if self._watchdog is not None and self._watchdog.stdin is not None:
@@ -96,12 +103,11 @@ class ServerActor:
     def poll(self, wait_s: float = 0) -> Poll:
         """The log since the last poll, and how the server ended if it has. Renews the lease."""
         self._polled_s = time.monotonic()
-        status = self._watchdog.stdout if self._watchdog else None
-        if status and self._exit_status is None and select.select([status], [], [], wait_s)[0]:
-            self._exit_status = int(status.readline() or -9)
+        if ended := bool(wait([self._exit_status], wait_s).done):
             self._relay.join(1)
+        status = self._exit_status.result() if ended else None
         log = [self._log.popleft() for _ in range(len(self._log))]
-        return Poll(self._exit_status, log, self._gpus.sample() if self._gpus else [])
+        return Poll(ended, status, log, self._gpus.sample() if self._gpus else [])
 
     def stop(self) -> None:
         self._release()
@@ -119,6 +125,21 @@ class ServerActor:
             time.sleep(1)
             if time.monotonic() - self._polled_s > LEASE_S:
                 self._release()
+
+
+def _await_exit(watchdog: Popen[bytes], mark: str) -> int | None:
+    """The server's exit status. If the watchdog dies first, kill the server and return None."""
+    assert watchdog.stdout is not None
+    told = list(map(int, watchdog.stdout.read().split()))  # the server's pid, then its status
+    if len(told) == 2:
+        return told[1]
+    for environment in Path("/proc").glob("[0-9]*/environ"):  # this finds orphans too
+        with suppress(OSError):
+            if f"{_MARK}={mark}".encode() in environment.read_bytes():
+                told.append(int(environment.parent.name))
+    if told:
+        signal_all(told[0], told, SIGKILL)
+    return None
 
 
 def free_port(host: str) -> int:

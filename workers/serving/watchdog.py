@@ -1,11 +1,11 @@
 """Runs a server, and ends it and all its descendants when our standard input closes.
 
 However the actor dies, even by SIGKILL, the kernel closes its end of that pipe. We leave the
-actor's session and family first, so that whatever kills the actor's process group spares us.
+actor's session and process tree first, so that whatever kills the actor's process group spares us.
 
 Run as a script. In: one JSON line, [arguments, environment], and then the names of signals for the
-server and its descendants. Out: the server's log on stderr, and its exit status on stdout once
-nothing of it is left.
+server and its descendants. Out: the server's log on stderr; on stdout its process id, and then its
+exit status once nothing of it is left.
 """
 
 import ctypes
@@ -38,34 +38,36 @@ def main() -> None:
         )
     except OSError as error:
         print(f"cannot run {arguments[0]}: {error.strerror}", file=sys.stderr, flush=True)
-        print(127)
+        print(0, 127)
         return
     try:
+        print(server.pid, flush=True)
         while server.poll() is None:
             if select.select([sys.stdin], [], [], 0.1)[0]:
                 if not (names := os.read(0, 4096).split()):
                     break
                 for name in names:
-                    _signal_all(server, signal.Signals[name.decode()])
+                    signal_all(server.pid, [os.getpid()], signal.Signals[name.decode()])
     finally:
         _end(server)
     with suppress(OSError):
         print(server.returncode, flush=True)
 
 
-def _signal_all(server: "subprocess.Popen[bytes]", number: int) -> None:
-    with suppress(OSError):
-        os.killpg(server.pid, number)
-    parents, family = _parents(), [os.getpid()]
+def signal_all(group: int, roots: list[int], number: int) -> None:
+    """Signal a process group, and `roots` with their descendants, but never this process."""
+    parents, family = _parents(), list(roots)
     for member in family:
         family += [pid for pid, parent in parents.items() if parent == member]
-    for descendant in family[1:]:
+    with suppress(OSError):
+        os.killpg(group, number)
+    for member in set(family) - {os.getpid()}:
         with suppress(OSError):
-            os.kill(descendant, number)
+            os.kill(member, number)
 
 
 def _end(server: "subprocess.Popen[bytes]") -> None:
-    _signal_all(server, signal.SIGCONT)
+    signal_all(server.pid, [os.getpid()], signal.SIGCONT)
     with suppress(OSError, subprocess.TimeoutExpired):
         os.killpg(server.pid, signal.SIGTERM)
         server.wait(_GRACE_S)
