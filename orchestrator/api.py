@@ -13,7 +13,7 @@ import pandas as pd
 from orchestrator import results
 from orchestrator.console import say, waiting
 from orchestrator.deployment.probe import await_idle
-from orchestrator.errors import InputError
+from orchestrator.errors import Exit, InputError
 from orchestrator.readers.own import lent
 from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
@@ -47,10 +47,14 @@ def run(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Res
     `prompts` are texts, rows as a file would have them, `Session`s, or a DataFrame of rows.
 
     Raises `InputError` or `TargetError` if no load could be sent. A run that sent load returns,
-    whatever became of it: check `exit_code`. It uses the program's own Ray if that is running.
+    whatever became of it: check `exit_code`. After Ctrl-C or SIGTERM it saves the run, and then
+    raises `KeyboardInterrupt`. It uses the program's own Ray if that is running.
     """
     with _settings(scenario, overrides, prompts) as settings:
-        return run_once(settings)
+        result = run_once(settings)
+    if result.exit_code == Exit.INTERRUPTED:
+        raise KeyboardInterrupt(f"the run so far is saved in {result._folder}")
+    return result
 
 
 def search(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
