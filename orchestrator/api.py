@@ -20,7 +20,7 @@ from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
 from orchestrator.results import Result
 from orchestrator.run.execute import Conclude, execute
-from orchestrator.run.output import choose_folder
+from orchestrator.run.output import choose_folder, folder_at
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.read import Settings, build, merge, read_settings
@@ -80,14 +80,14 @@ def compare(
     if not 0 <= tolerance < 1 or last < 1:
         raise InputError("tolerance must be a share below 1, like 0.05, and last at least 1.")
     folders = (
-        Folder.at(each.dir if isinstance(each, Result) else str(each)) for each in (base, new)
+        folder_at(each.dir if isinstance(each, Result) else str(each)) for each in (base, new)
     )
     return results.of_comparison(compared(next(folders), next(folders), tolerance, last))
 
 
 def load(path: str | PathLike[str]) -> Result:
     """Open the folder of a run, a search or a sweep, local or by URI."""
-    return results.opened(Folder.at(str(path)))
+    return results.opened(folder_at(str(path)))
 
 
 class Connection:

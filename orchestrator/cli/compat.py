@@ -19,7 +19,7 @@ from orchestrator.reports.terminal import run_text, verdict_text
 from orchestrator.results import records_of
 from orchestrator.run.dry import dry_run_text
 from orchestrator.run.execute import execute
-from orchestrator.run.output import check_vacant, choose_folder
+from orchestrator.run.output import check_vacant, choose_folder, resolved
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.read import Settings, build, escaped, read_settings
@@ -65,6 +65,7 @@ def _bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
     show(vllm_result.result_text(result, wanted))
     show(f"{verdict_text(summary)}\nResults: {folder}")
     if flags.save_result or flags.append_result:
+        flags.result_dir = resolved(flags.result_dir or "")
         show(f"vLLM's result file: {vllm_result.save(flags, result)}")
     return summary.exit_code
 

@@ -15,6 +15,7 @@ from orchestrator.reports.page import REPORT, Page, write_page
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import SeriesReport, publish_series
 from orchestrator.reports.terminal import show_run
+from orchestrator.run.output import folder_at, resolved
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.rules import section_of
 from orchestrator.scenario.schema import Slo
@@ -25,7 +26,7 @@ from orchestrator.study.series import read_series
 
 
 def report(options: Namespace) -> Exit:
-    folder, given = Folder.at(options.dir), read_settings(None, options.settings)
+    folder, given = folder_at(options.dir), read_settings(None, options.settings)
     if others := given.keys() - {"slo"}:
         raise InputError(f"report takes only slo.* keys; another {min(others)} needs a new run.")
     if folder.has(SERIES):
@@ -62,7 +63,7 @@ def _changed_slo(folder: Folder, given: Settings) -> Slo:
 
 
 def compare(options: Namespace) -> Exit:
-    base, new = Folder.at(options.base), Folder.at(options.new)
+    base, new = folder_at(options.base), folder_at(options.new)
     comparison = compared(base, new, options.tolerance, options.last)
     files = {form: path for form in EXPORTS if (path := getattr(options, form))}
     piped = [form for form, path in files.items() if path == "-"]
@@ -72,16 +73,18 @@ def compare(options: Namespace) -> Exit:
         )
     show(EXPORTS[piped[0]](comparison) if piped else comparison_text(comparison))
     for form in files.keys() - piped:
+        file = Path(resolved(files[form]))
         try:
-            Path(files[form]).write_text(EXPORTS[form](comparison), "utf-8")
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(EXPORTS[form](comparison), "utf-8")
         except OSError as error:
-            raise InputError(f"cannot write {files[form]}: {error.strerror}.") from None
+            raise InputError(f"cannot write {file}: {error.strerror}.") from None
     _save(options.output, new / "comparison", comparison_page(comparison))
     return comparison.exit_code
 
 
 def history(options: Namespace) -> Exit:
-    folder = Folder.at(options.dir)
+    folder = folder_at(options.dir)
     if is_result(folder):
         raise InputError(f"{folder} is one result; history takes the folder that holds many.")
     if not (found := read_history(folder)):
@@ -94,7 +97,7 @@ def history(options: Namespace) -> Exit:
 
 def _save(given: str | None, default: Folder, page: Page) -> None:
     """A page that cannot be written must not change the verdict."""
-    folder = Folder.at(given) if given else default
+    folder = folder_at(given) if given else default
     if is_result(folder):
         raise InputError(f"{folder} holds a result with its own {REPORT}; choose another --output.")
     try:

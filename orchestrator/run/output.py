@@ -15,6 +15,17 @@ from orchestrator.store.manifest import MANIFEST, REQUESTS, SERIES, SUMMARY, Man
 from workers.model.record import SHARD_HEADER
 
 
+def resolved(location: str) -> str:
+    """Where a path to results leads. A Ray job's working folder is a cache, so it is not used."""
+    if in_job() and "://" not in location and not os.path.isabs(os.path.expanduser(location)):
+        return str(Path.home() / "tokenstorm" / location)
+    return location
+
+
+def folder_at(location: str) -> Folder:
+    return Folder.at(resolved(location))
+
+
 def choose_folder(given: str | None) -> Folder:
     now = datetime.now()
     location = given or "runs/{date}-{time}"
@@ -23,16 +34,14 @@ def choose_folder(given: str | None) -> Folder:
     for name, stamp in stamps.items():
         location = location.replace(f"{{{name}}}", stamp)
 
-    if in_job() and "://" not in location and not os.path.isabs(os.path.expanduser(location)):
-        if on_kubernetes():
-            raise InputError(
-                "on Kubernetes the head's disk does not last, so set output.dir to a URI like "
-                "s3://bucket/runs/{date}-{time}, or to an absolute path on a mounted volume."
-            )
-        location = str(Path.home() / "tokenstorm" / location)  # the job's own folder is a cache
+    if on_kubernetes() and resolved(location) != location:
+        raise InputError(
+            "on Kubernetes the head's disk does not last, so set output.dir to a URI like "
+            "s3://bucket/runs/{date}-{time}, or to an absolute path on a mounted volume."
+        )
     if given:
-        return Folder.at(location)
-    folders = (Folder.at(location + (f"-{n}" if n > 1 else "")) for n in count(1))
+        return folder_at(location)
+    folders = (folder_at(location + (f"-{n}" if n > 1 else "")) for n in count(1))
     return next(folder for folder in folders if not folder.entries())
 
 
