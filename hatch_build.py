@@ -1,5 +1,6 @@
 """Puts the compiled transport into the wheel, where it can be compiled."""
 
+import re
 import runpy
 import sysconfig
 from pathlib import Path
@@ -16,6 +17,16 @@ class CompileTransport(BuildHookInterface):
             self.app.display_warning(f"The transport is not compiled: {error}.")
             return
         if version != "editable":
-            platform = sysconfig.get_platform().replace("-", "_").replace(".", "_")
-            build_data |= {"pure_python": False, "tag": f"py3-none-{platform}"}
+            build_data |= {"pure_python": False, "tag": f"py3-none-{_platform(library)}"}
             build_data["force_include"][str(library)] = str(library.relative_to(self.root))
+
+
+def _platform(library: Path) -> str:
+    """The library links only to libc, so the newest glibc version that it names gives its tag.
+
+    scripts/check-install has auditwheel confirm that. With another libc the tag stays `linux`.
+    """
+    platform = re.sub(r"[-.]", "_", sysconfig.get_platform())
+    if minors := re.findall(rb"GLIBC_2\.(\d+)", library.read_bytes()):
+        return platform.replace("linux", f"manylinux_2_{max(17, *map(int, minors))}")
+    return platform
