@@ -8,6 +8,7 @@ import signal
 import socket
 import tempfile
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
@@ -17,7 +18,7 @@ from unittest import mock
 import ray
 from ray._private import node, ray_constants, utils, worker
 
-from orchestrator.console import one_line, waiting
+from orchestrator.console import one_line, say, waiting
 from orchestrator.errors import InputError
 from workers.client.tuning import cores
 
@@ -128,9 +129,21 @@ def _embed(stack: ExitStack) -> None:
         starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
         for patch in patches:
             starting.enter_context(mock.patch.object(*patch))
+        if _start(scratch):
+            say("Ray did not start; trying again.")
+            if cause := _start(scratch):
+                raise InputError(
+                    f"Ray did not start in two tries: {cause}. Free some CPU, memory and space in "
+                    f"{Path(scratch).parent}, or start Ray yourself and set cluster.address."
+                )
+
+
+def _start(scratch: str) -> str | None:
+    """Start a private Ray. If that fails, end what it began and return the cause."""
+    try:
         ray.init(
             address="local",
-            num_cpus=1,  # as many workers start at once; our actors here ask for no CPU
+            num_cpus=1,  # Ray starts an idle worker for each; our actors here ask for no CPU
             include_dashboard=False,
             object_store_memory=512 << 20,
             labels={_EMBEDDED: "true"},
@@ -138,6 +151,14 @@ def _embed(stack: ExitStack) -> None:
             _system_config={"enable_metrics_collection": False},
             **_QUIET,
         )
+    except Exception as error:  # Ray's errors here have no common class
+        # Ray keeps no reference to a node that failed halfway, so only the traceback leads to it.
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(failed := frame.f_locals.get("self"), node.Node):
+                failed.kill_all_processes(check_alive=False, wait=True)
+        ray.shutdown()
+        return one_line(str(error)).rstrip(".") or type(error).__name__
+    return None
 
 
 @contextmanager
