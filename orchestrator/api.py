@@ -1,4 +1,4 @@
-"""What the `tokenstorm` package exports, and how the layers below are joined for it and the commands."""
+"""The functions that the `tokenstorm` package exports, and those that the commands share with them."""
 
 import atexit
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -156,13 +156,13 @@ def compared(base: Folder, new: Folder, tolerance: float, last: int) -> gate.Com
 
 
 def runner_of(resources: Resources) -> Runner:
-    """Real load, for a sweep or a search."""
+    """The runner by which a sweep or a search sends real load."""
 
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
         summary = execute(resources, scenario, folder, publish, stop_rule)
         hung_up = summary.requests.ok < summary.requests.planned
         if hung_up and summary.state not in ("target_died", "interrupted") and not scenario.events:
-            sleep(1)  # the server may still be working on those
+            sleep(1)  # the server may still be working on the requests that we abandoned
             if scenario.target.check:
                 with waiting("Waiting for the server to empty its queue"):
                     setup = Setup(scenario, resources)

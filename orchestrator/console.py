@@ -15,7 +15,7 @@ _waits: list[threading.Event] = []
 
 
 def printable(text: str) -> str:
-    """`text` without the control characters by which a server's words could drive a terminal."""
+    """`text` without the control characters with which a server's text could control the terminal."""
     return _CONTROLS.sub(" ", text)
 
 
@@ -34,7 +34,7 @@ def first_of(items: Sequence[object], most: int, between: str = ", ") -> str:
 
 
 def number(value: float | None) -> str:
-    """About three significant digits, and every whole one."""
+    """About three significant digits, but all those before the decimal point."""
     if value is None:
         return "-"
     if abs(value) >= 100 or not value:
@@ -80,7 +80,7 @@ def show(result: str) -> None:
 
 
 def _print(text: str, stream: TextIO) -> None:
-    """A reader that has gone, as under `| head` or with a closed terminal, must not end a run."""
+    """A closed pipe or terminal, as after `| head`, must not end a run."""
     try:
         print(printable(text), file=stream, flush=True)
     except OSError:
@@ -92,7 +92,7 @@ def _print(text: str, stream: TextIO) -> None:
 def waiting(what: str | None) -> Iterator[None]:
     """Says what a long wait is for, and again now and then.
 
-    Of nested waits only the innermost speaks, and None is for one that has its own messages.
+    Only the innermost of nested waits prints. Pass None for a wait that prints its own messages.
     """
     done = threading.Event()
 

@@ -10,7 +10,7 @@ class Exit(IntEnum):
     MISSED = 3
     INVALID = 4
     TARGET_FAILED = 5
-    INTERRUPTED = 130  # where several hold, the highest wins
+    INTERRUPTED = 130  # if several codes apply, the highest is used
 
 
 class TokenstormError(Exception):

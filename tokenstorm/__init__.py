@@ -3,7 +3,7 @@
 from importlib.util import find_spec as _find_spec
 from pathlib import Path as _Path
 
-# Those two names are common, and Python looks in the user's own folder first.
+# A user's own orchestrator.py or workers.py would be imported in place of our packages.
 for _package in ("orchestrator", "workers"):
     _spec = _find_spec(_package)
     if _spec and _spec.origin and _Path(_spec.origin).parents[1] != _Path(__file__).parents[1]:

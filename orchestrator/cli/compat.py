@@ -54,7 +54,7 @@ def _bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
             warmup.load.requests, warmup.dataset.salt = flags.num_warmups, None
             warmup.telemetry.profile, warmup.events = False, []
             for source in (warmup.dataset, *warmup.dataset.mix.values()):
-                source.cache_bust = True  # or it would cache the run's first prompts
+                source.cache_bust = True  # so the warm-up does not cache the run's prompts
             if execute(resources, warmup, folder / "warmup", publish).state == "interrupted":
                 return Exit.INTERRUPTED
         summary = execute(resources, scenario, folder, publish)
@@ -84,7 +84,7 @@ def _await_ready(resources: Resources, scenario: Scenario, most_s: float) -> Non
 
 
 def run_llm_load_test(config: Settings, overrides: list[str], *, dry: bool) -> Exit:
-    """One run for each concurrency. Its output files go where it would put them, and ours beside."""
+    """One run for each concurrency. llm-load-test's files go to its usual folder, beside ours."""
     shared, levels = llm_load_test.translate(config)
     scenarios = [
         build(read_settings(escaped(shared), [f"load.concurrency={n}", *overrides])) for n in levels

@@ -79,6 +79,6 @@ def _run(settings: Settings, *, dry: bool) -> Exit:
 
 
 def _shown(result: Result) -> Exit:
-    """A run's summary was shown as soon as it was known."""
+    """Print a study's result. A run has already printed its summary, so only its folder follows."""
     show(f"{result.text}\n" * (result.kind != "run") + f"Results: {result._folder}")
     return Exit(result.exit_code)

@@ -75,7 +75,12 @@ def _parser() -> argparse.ArgumentParser:
     history = command("history", "results", "many results over time", "DIR [options]")
     history.add_argument("dir", metavar="DIR", help="a folder of results")
     for add in (compare.add_argument, history.add_argument):
-        add("--tolerance", type=_share, default=0.05, help="least change to count (default: 5%%)")
+        add(
+            "--tolerance",
+            type=_share,
+            default=0.05,
+            help="smallest change that counts (default: 5%%)",
+        )
         add("--last", type=_count, default=7, help="results in a baseline (default: 7)")
 
     command("schema", "schema", "print the scenario's JSON Schema, for editors", "")
@@ -103,7 +108,7 @@ def _dispatch(arguments: list[str]) -> int:
     options, rest = parser.parse_known_args(arguments)
     if rest and (any(word.startswith("-") for word in rest) or "settings" not in options):
         parser.error(_unknown([word.partition("=")[0] for word in rest if word.startswith("-")]))
-    if rest:  # argparse stops collecting them at a flag
+    if rest:  # argparse leaves out the settings that follow a flag
         options.settings += rest
     if options.version:
         print(import_module("importlib.metadata").version("tokenstorm"))

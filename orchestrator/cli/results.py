@@ -28,7 +28,7 @@ from orchestrator.study.series import read_series
 def report(options: Namespace) -> Exit:
     folder, given = folder_at(options.dir), read_settings(None, options.settings)
     if others := given.keys() - {"slo"}:
-        raise InputError(f"report takes only slo.* keys; another {min(others)} needs a new run.")
+        raise InputError(f"report takes only slo.* keys; to change {min(others)}, run again.")
     if folder.has(SERIES):
         rebuilt = _rebuild_series(folder, given)
         show(rebuilt.text)
@@ -44,7 +44,7 @@ def report(options: Namespace) -> Exit:
 def _rebuild_series(folder: Folder, given: Settings) -> SeriesReport:
     series = read_series(folder)
     if given and (series.kind == "search" or series.scenario.sweep.search):
-        raise InputError("a search chose its points by its own SLO; for another, search again.")
+        raise InputError("a search's points depend on its SLO; to use another SLO, search again.")
     for inner in (folder / point.dir for point in series.points if point.dir):
         if inner.has(SERIES):
             _rebuild_series(inner, given)

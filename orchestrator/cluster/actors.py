@@ -8,7 +8,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.cluster.connect import UNNICED, is_embedded
 
-stored: Any = ray.put  # makes an argument for many calls, which reaches each node just once
+stored: Any = ray.put  # for an argument of many calls: Ray copies it to each node only once
 
 
 class Lost(Exception):

@@ -29,12 +29,12 @@ _PRIVATE = {
 }
 UNNICED = {"RAY_worker_niceness": "0"}  # Ray would run our actors at a low priority
 # Ray puts the working folder first on its workers' import path, where a user's workers.py or
-# random.py would stand in for the real one. So it is started from the folder that holds our code.
+# random.py would be imported in place of the real one. So Ray is started from the folder that holds our code.
 _CODE = Path(__file__).parents[2]
 _CLIENT_BYTES = 150 << 20
 _LEFT_OUT = ("start_api_server", "start_monitor", "start_log_monitor")
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
-_TOKEN = secrets.token_hex(32)  # one for the process, since Ray remembers the first that it sees
+_TOKEN = secrets.token_hex(32)  # one per process, because Ray caches the first token it sees
 _EMBEDDED = "tokenstorm-embedded"  # a label on the node of a Ray that we started
 _shut_down = waiting("Stopping Ray")(ray.shutdown)
 
@@ -52,7 +52,7 @@ def is_embedded() -> bool:
 
 
 def check_room_here(address: str | None, clients: int) -> None:
-    """Refuse more clients than this machine has memory for, where they would all run on it."""
+    """If all the clients would run on this machine, refuse more than its memory can hold."""
     here = is_embedded() if ray.is_initialized() else address is None and not in_job()
     most = max(1, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // _CLIENT_BYTES)
     if here and clients > most:
@@ -64,10 +64,10 @@ def check_room_here(address: str | None, clients: int) -> None:
 
 @contextmanager
 def connected(address: str | None = None) -> Iterator[None]:
-    """Ray, for the length of the block. One that the program has already started is left as it is."""
+    """Connect to Ray until the block ends. A Ray that the program started itself is left alone."""
     with ExitStack() as stack:
         if not ray.is_initialized():
-            with _own_signals():
+            with _sigterm_restored():
                 if address is None and not in_job():
                     _embed(stack)
                 else:
@@ -78,7 +78,6 @@ def connected(address: str | None = None) -> Iterator[None]:
 
 @waiting("Joining the Ray cluster")
 def _join(address: str | None) -> None:
-
     advice = "cluster.address takes `auto` or the head's HOST:6379, on a node of the cluster."
     if address and "://" in address:
         raise InputError(f"{advice} From elsewhere, use `ray job submit`.")
@@ -94,37 +93,38 @@ def _join(address: str | None) -> None:
 
 @waiting("Starting Ray")
 def _embed(stack: ExitStack) -> None:
-
     # The dashboard's process is the one that asks cloud metadata addresses where it is running, so
     # we leave it out. The monitors and the full agent would only take CPU from the clients.
     patches = [
         (ray_constants, "ENABLE_RAY_CLUSTER", False),
-        (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # or it builds a second venv
+        (ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),  # else `uv run` builds a new venv
         (utils, "get_dashboard_dependency_error", ImportError),
         *((node.Node, name, mock.DEFAULT) for name in _LEFT_OUT),
     ]
-    unheard = (worker, "_worker_logs_enabled", False)  # the raylet's warnings are not for our users
-    if missing := [name for owner, name, _ in [*patches, unheard] if not hasattr(owner, name)]:
+    no_worker_logs = (worker, "_worker_logs_enabled", False)  # hides the raylet's warnings
+    if missing := [
+        name for owner, name, _ in [*patches, no_worker_logs] if not hasattr(owner, name)
+    ]:
         raise InputError(
-            f"Ray {ray.__version__} lacks {', '.join(missing)}, by which we keep it on this machine. "
+            f"Ray {ray.__version__} lacks {', '.join(missing)}, which we need to keep it off the network. "
             "Install the version in constraints.txt, or start Ray yourself and set cluster.address."
         )
 
-    # Socket paths within may not pass 107 bytes, which a deep TMPDIR would make them.
+    # Ray puts Unix sockets here, and a long TMPDIR would take their paths past 107 bytes.
     base = tempfile.gettempdir()
     scratch = tempfile.mkdtemp(prefix="ts", dir=base if len(base) < 24 else "/tmp")
     stack.callback(shutil.rmtree, scratch, ignore_errors=True)
     token = os.environ.get("RAY_AUTH_TOKEN", _TOKEN)
     stack.enter_context(_environment(_PRIVATE | {"RAY_AUTH_TOKEN": token}))
-    stack.enter_context(mock.patch.object(*unheard))
+    stack.enter_context(mock.patch.object(*no_worker_logs))
     stack.callback(_shut_down)
 
-    # Should the dashboard start some other way, this file in its home still keeps it from asking.
+    # If the dashboard starts all the same, this file in $HOME turns its metadata requests off.
     Path(scratch, "ray_bootstrap_config.yaml").write_text("{}")
     with ExitStack() as starting:
         starting.enter_context(_environment({"HOME": scratch, **UNNICED}))
         starting.enter_context(chdir(_CODE))
-        # Ray's processes inherit this, and so outlive a closed terminal until the records are saved.
+        # Ray's processes inherit the blocked SIGHUP, so a closed terminal loses no records.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
         starting.callback(signal.pthread_sigmask, signal.SIG_SETMASK, blocked)
         for patch in patches:
@@ -175,7 +175,7 @@ def _environment(values: dict[str, str]) -> Iterator[None]:
 
 
 @contextmanager
-def _own_signals() -> Iterator[None]:
+def _sigterm_restored() -> Iterator[None]:
     """Undo the SIGTERM handler that `ray.init` installs."""
     handler = signal.getsignal(signal.SIGTERM)
     try:

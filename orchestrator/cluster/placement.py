@@ -52,7 +52,7 @@ def own_node_id() -> str:
 
 
 class Reservation:
-    """Bundles of resources, which we hold all or none of."""
+    """A placement group: either all of its bundles of resources are reserved, or none is."""
 
     def __init__(self, bundles: list[dict[str, float]], labels: dict[str, str], how: str) -> None:
         selectors = [labels] * len(bundles) if labels else None

@@ -1,4 +1,7 @@
-"""Tells the engines to empty their prefix caches, or to profile. A router would tell only one."""
+"""Tells the engines to empty their prefix caches, or to profile.
+
+Each replica is called directly, because a router would pass the call on to only one.
+"""
 
 from time import monotonic, sleep
 
@@ -38,7 +41,7 @@ def reset_caches(replicas: Target) -> None:
 
 
 def profile(replicas: Target, route: str) -> str | None:
-    """Call /start_profile or /stop_profile on each, and say what went wrong."""
+    """Call /start_profile or /stop_profile on each replica. Returns a warning if one fails."""
     calls = [
         HttpRequest(endpoint, route_url(endpoint, route), {}) for endpoint in replicas.endpoints
     ]

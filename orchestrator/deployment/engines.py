@@ -1,4 +1,7 @@
-"""The commands that start each engine's ranks, and the routers. They hold {names} for processes.py."""
+"""The commands that start each engine's ranks, and the routers.
+
+They hold placeholders such as {host} and {port}, which processes.py fills in.
+"""
 
 import json
 import math
@@ -38,7 +41,7 @@ class Layout:
     """One replica: a process on each of its nodes, of which the first takes the requests."""
 
     role: str | None
-    gpus: int  # in all
+    gpus: int  # the total over its nodes
     ranks: list[Launch]
 
 
@@ -61,7 +64,7 @@ def layout(scenario: Scenario, role: str | None) -> Layout:
     _check_arguments(serve, profiled=scenario.telemetry.profile)
     ranks = [_launch(serve, gpus, role, rank) for rank in range(serve.nodes)]
     if serve.engine == "vllm" and scenario.target.reset_cache:
-        ranks[0].env["VLLM_SERVER_DEV_MODE"] = "1"  # which opens the route
+        ranks[0].env["VLLM_SERVER_DEV_MODE"] = "1"  # this enables /reset_prefix_cache
     return Layout(role, gpus, ranks)
 
 
@@ -148,7 +151,7 @@ def _sglang(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
 
 
 def router(serve: Serve, replicas: list[tuple[str | None, str, str]]) -> Launch:
-    """Given each replica's role, URL and side port. Left to itself a router hides errors by retrying."""
+    """`replicas` has each one's role, URL and side port. Retries are off, since they hide errors."""
     sglang = (serve.router.kind or serve.engine) == "sglang"
     words = ["python", "-m", "sglang_router.launch_router"] if sglang else ["vllm-router"]
     words += [*_ADDRESS, "--policy", serve.router.policy or "round_robin"]
@@ -184,16 +187,18 @@ def _degrees(serve: Serve) -> dict[str, int]:
 
 
 def _gpus_used(serve: Serve) -> int:
-    """By the layout in `serve.args` alone. One that names other nodes itself counts only ours."""
+    """The GPUs that the parallelism in `serve.args` needs, leaving out nodes that we do not start."""
     degrees = _degrees(serve)
     nodes = degrees.pop("nodes", 1)
     if "local data" in degrees or "--enable-dp-attention" in _flags(serve):
-        degrees.pop("data", None)  # the rest are elsewhere, or lie within the tensor group
+        degrees.pop(
+            "data", None
+        )  # those ranks are on other nodes, or share the tensor group's GPUs
     return math.ceil(math.prod(degrees.values()) / (1 if "local data" in degrees else nodes))
 
 
 def _tensor_parallelism(serve: Serve, gpus: int) -> list[str]:
-    """What fills the replica's GPUs, so that figures for each GPU count only those that work."""
+    """The flag that makes a replica use all its GPUs, so that per-GPU figures count no idle one."""
     used = _gpus_used(serve)
     given = "tensor" in _degrees(serve)
     if gpus and (gpus != used if given else gpus % used):

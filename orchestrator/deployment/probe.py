@@ -52,7 +52,7 @@ def _models(listing: Json) -> list[Json]:
 
 @waiting("Asking the target for its context length")
 def context_length(target: Target, model: str | None) -> int | None:
-    """The most tokens that a request may come to, if the server tells."""
+    """The limit on a request's input plus output tokens, if the server reports one."""
     endpoint, routes = target.endpoints[0], ("/v1/models", "/props", "/info")
     calls = [HttpRequest(endpoint, route_url(endpoint, route)) for route in routes]
     models, llamacpp, tgi = (answer.json() for answer in fetch(target, calls))
@@ -86,7 +86,7 @@ def with_keys_asked_for(target: Target, model: str | None) -> Target:
 def probe(
     target: Target, models: list[str | None], listed: list[str], run_id: str, length: int | None
 ) -> Probed:
-    """Try every URL, and every model on the first. `length` is that of the load's own answers."""
+    """Try every URL, and every model on the first. `length` is the load's mean output length."""
     probed, serials = Probed(target), count()
     tokens: int | None = _TOKENS
     pairs = [(target.endpoints[0], model) for model in models]
@@ -95,7 +95,7 @@ def probe(
             name = f"{run_id}-probe-{next(serials)}"
             request = run_async(_send(probed.target, endpoint, model, name, tokens))
             if _refused(request) and target.extra_body and tokens != length:
-                tokens = length  # a least length or a thinking budget may not allow a short one
+                tokens = length  # min_tokens or a thinking budget may forbid a short answer
             elif not _drop_rejected_default(probed, request):
                 break
         if request.decoder.http.status in (400, 422) and (keys := _explicit_fields(target)):
@@ -158,7 +158,7 @@ def _refused(request: Request) -> bool:
 
 
 def _drop_rejected_default(probed: Probed, request: Request) -> bool:
-    """Take back one field that we added unasked, if the server may have refused us for it."""
+    """Drop or rename one of our default fields, if it may be why the server refused the request."""
     target, error = probed.target, request.error or ""
     if not _refused(request):
         return False
@@ -189,7 +189,7 @@ def _drop_rejected_default(probed: Probed, request: Request) -> bool:
 
 
 def _explicit_fields(target: Target) -> dict[str, str]:
-    """The scenario key behind each field that the user added, by how an error would name it."""
+    """Maps each field that the user added, as an error would spell it, to its scenario key."""
     keys = {name: f"target.extra_body.{name}" for name in target.extra_body if len(name) > 2}
     keys |= {"ignore_eos": "target.ignore_eos"} if target.ignore_eos else {}
     keys |= dict.fromkeys(("'n'", '"n"', "n must"), "target.n") if target.n > 1 else {}

@@ -1,4 +1,4 @@
-"""One process of a deployment, as the driver holds it: a rank of a replica, or the router."""
+"""One process of a deployment, as the driver sees it: a rank of a replica, or the router."""
 
 import os
 import re
@@ -41,7 +41,7 @@ class Process:
         self.log = deque[str](maxlen=_MOST_LOG_LINES)
         self.gpus: list[GpuSample] = []
         self.ending: str | None = None  # how it ended, if we did not end it
-        self.running = False  # as far as we mean it to
+        self.running = False  # whether it should be running; `ending` says if it has died
         self._actor, self._serve, self._secrets = actor, serve, secrets
         self._finding_place = actor.call("place", self.host)
         self._watcher: threading.Thread | None = None
@@ -69,7 +69,7 @@ class Process:
         place, serve = self.place, self._serve
         own = {"host": self.host, "port": str(place.port), "side_port": str(place.side_port)}
         launch = filled(Launch(launch.arguments, launch.env | serve.env), names | own)
-        # An embedded Ray's workers have a stand-in for the home folder, where models are cached.
+        # An embedded Ray's workers have a temporary $HOME, but models are cached in the real one.
         env = ({"HOME": str(Path.home())} if is_embedded() else {}) | launch.env
         folder = "." if in_job() else os.getcwd()  # a job's folder is on each node already
         self._command, self.ending, self.running = launch.arguments, None, True
@@ -81,7 +81,7 @@ class Process:
         self._watcher.start()
 
     def signal(self, name: str) -> None:
-        """To it and all its descendants."""
+        """Send a signal to the process and all its descendants."""
         self.running &= name != "SIGKILL"
         self._actor.call("signal", name)
 
@@ -90,7 +90,7 @@ class Process:
         self._actor.call("stop")
 
     def wait(self) -> None:
-        """Until it is gone. If its actor is lost, its watchdog sees to that."""
+        """Wait for the process to end. If its actor is lost, its watchdog ends it."""
         if self._watcher is not None:
             self._watcher.join(40)
 

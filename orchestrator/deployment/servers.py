@@ -1,4 +1,4 @@
-"""The servers under test, as the driver holds them: placed, started, watched and removed."""
+"""The servers under test, as the driver sees them: it places, starts, watches and stops them."""
 
 import re
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ _PORT_TAKEN = re.compile(r"address (already )?in use|couldn.t bind|EADDRINUSE", 
 
 
 def layouts_of(scenario: Scenario) -> list[Layout]:
-    """Of each replica, and then of those that events will add, which are like the last."""
+    """The layout of each replica. Those that events add come last, and copy the last layout."""
     roles = scenario.serve.roles
     count = max(len(roles), *(number + 1 for number in replicas_of_events(scenario) if number), 0)
     by_role = {role: engines.layout(scenario, role) for role in dict.fromkeys(roles)}
@@ -61,7 +61,7 @@ class Servers:
         self._wait_s, self._secrets = scenario.cluster.wait, secrets_of(scenario)
         self._replicas: list[_Replica] = []
         self._reservations: list[Reservation] = []
-        self._changed = False  # by an event, so that the next run needs new ones
+        self._changed = False  # an event killed or added a replica, so the next run restarts all
 
     def suit(self, scenario: Scenario) -> bool:
         """Whether another run can use them as they are."""
@@ -74,7 +74,7 @@ class Servers:
 
     @property
     def replica_urls(self) -> list[str]:
-        """Of those that are there from the start."""
+        """The URLs of the initial replicas, without those that events add."""
         return [replica.ranks[0].url for replica in self._replicas[: len(self.keys.roles)]]
 
     @property
@@ -89,7 +89,7 @@ class Servers:
         return [sample for process in self._processes for sample in process.gpus]
 
     def death(self, wait_s: float = 0) -> str | None:
-        """How a process ended that we did not end, with the end of its log. A rank is its replica."""
+        """If any rank or the router has died unexpectedly: how, with the end of its log."""
         deadline = monotonic() + wait_s
         while (
             not (ended := [each for each in self._processes if each.ending])
@@ -100,7 +100,7 @@ class Servers:
 
     @waiting(None)
     def start(self) -> None:
-        """Another program may take a port between our choosing it and the engine's binding it."""
+        """Start the servers, again if another program takes a port before an engine binds it."""
         for tries_left in reversed(range(_TRIES)):
             try:
                 return self._start()
@@ -130,7 +130,7 @@ class Servers:
             worker |= {"worker_type": "decode"} if self.keys.split else {}
             status = self._ask([f"{self.router.url}/workers"], worker)[0].status
             if status not in (200, 202):
-                raise TargetError(f"the router answered {status} when told of it")
+                raise TargetError(f"the router answered {status} when asked to add the replica")
 
     def save_logs(self, folder: Folder) -> None:
         for process in self._processes:
@@ -173,7 +173,7 @@ class Servers:
             f"Starting {counted(len(first), f'{serve.engine} server')}{' and a router' * serve.routed}."
         )
         heads = [replica.ranks[0] for replica in first]
-        self._await_health(heads, serve.health_path)  # a router's own word for it cannot be trusted
+        self._await_health(heads, serve.health_path)  # a router can be ready before its replicas
         if self.router:
             pairs = zip(serve.roles, heads, strict=True)
             self.router.start(
@@ -182,7 +182,7 @@ class Servers:
             self._await_health([self.router], "/readiness")
 
     def _place(self) -> None:
-        """Replicas of one node are packed, and the ranks of any other must each have a node."""
+        """Pack single-node replicas together. Give each rank of a larger replica its own node."""
         serve, numbered = self.keys, list(enumerate(self.layouts))
         groups = [[each] for each in numbered if len(each[1].ranks) > 1]
         if groups and is_embedded():
@@ -244,7 +244,7 @@ class Servers:
         tell_at = began + 10
         while True:
             answers = self._ask([f"{process.url}/{path.lstrip('/')}" for process in starting])
-            # A server with no such route is up once it says so.
+            # A 404 also shows that the server is up; it just has no health route.
             pairs = zip(starting, answers, strict=True)
             starting = [
                 each for each, got in pairs if each.running and got.status not in (200, 404)

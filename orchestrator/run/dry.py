@@ -29,7 +29,7 @@ _SAMPLE, _MOST_REPLICAS = 500, 64
 
 
 def dry_run_text(scenario: Scenario, study: Iterable[str] = ()) -> str:
-    """Valid YAML, and then comments. A study has many loads, so its own lines stand for the load's."""
+    """The scenario as YAML, then comments. For a sweep or search, `study` replaces the load's line."""
     shape = _shape(scenario, Setup(scenario, Resources(), offline=True), one_load=not study)
     comments = "".join(f"\n# {line}" for line in [*shape, *study])
     settings = asdict(masked(scenario))

@@ -30,7 +30,7 @@ def choose_folder(given: str | None) -> Folder:
     now = datetime.now()
     location = given or "runs/{date}-{time}"
     stamps = {"date": f"{now:%Y-%m-%d}", "time": f"{now:%H%M%S}"}
-    stamps["night"] = f"{now - timedelta(hours=12):%Y-%m-%d}"  # the same from noon to noon
+    stamps["night"] = f"{now - timedelta(hours=12):%Y-%m-%d}"  # the date on which the night began
     for name, stamp in stamps.items():
         location = location.replace(f"{{{name}}}", stamp)
 
@@ -68,14 +68,14 @@ def claim(folder: Folder, manifest: Manifest) -> None:
 def rescue(
     folder: Folder, manifest: Manifest, unwritten: dict[str, list[bytes]], error: StorageError
 ) -> str:
-    """Put what the run folder would not take somewhere else, and say how to make it whole."""
+    """Save unwritten records in a temporary folder, and return a message on how to restore them."""
     told = f"{error}. The run has ended; once {folder} can be written again, "
     report = f"`tokenstorm report {folder}`"
     try:
         spare = Folder.at(tempfile.mkdtemp(prefix="tokenstorm-rescue-"))
         spare.write_json(MANIFEST, manifest)
         for name, messages in unwritten.items():
-            # A store may yet take the write that we gave up on; the same name then replaces it.
+            # An object store may still finish the failed write. The same name avoids a duplicate.
             name = f"rescued-{name}" if folder.local else name
             spare.write(f"shards/{name}", b"".join([SHARD_HEADER, *messages]))
     except (OSError, StorageError):

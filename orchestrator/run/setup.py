@@ -1,4 +1,4 @@
-"""What a scenario's names stand for: its target, model, tokenizer and datasets.
+"""Resolves a scenario's target, model, tokenizer and datasets.
 
 Each is resolved once, and only if needed. A file of plain prompts loads no tokenizer, and is checked
 before any server starts.
@@ -27,7 +27,7 @@ class Setup:
         target = scenario.target
         self._tokenizer_keys = scenario.tokenizer, target.model, target.url, scenario.serve.model
         if (known := self.tokenizer_if_loaded) and known.mode == "server" and scenario.serve.engine:
-            resources.forget("tokenizer", "datasets")  # that server may be started anew
+            resources.forget("tokenizer", "datasets")  # the tokenizing server may be restarted
 
     @cached_property
     def target(self) -> Target:

@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP, turned into a request to wind up while there are records to save."""
+"""Ctrl-C, SIGTERM and SIGHUP, deferred so that a run can stop its load and save its records."""
 
 import signal
 import threading
@@ -15,7 +15,7 @@ def ending_signals() -> list[signal.Signals]:
 
 @contextmanager
 def deferred() -> Iterator[list[int]]:
-    """Yields the list of signals received so far. Whoever insists still gets `KeyboardInterrupt`."""
+    """Yields the list of signals received so far. The third one raises `KeyboardInterrupt`."""
     received: list[int] = []
     if threading.current_thread() is not threading.main_thread():
         yield received

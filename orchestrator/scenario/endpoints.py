@@ -125,7 +125,7 @@ def _route(path: str, keys: TargetKeys) -> str:
 
 
 def _base_and_version(path: str) -> tuple[str, str]:
-    """A path without its route, and what must stand between that and a route."""
+    """The path without its version and route, and the version (like /v1) to put before a route."""
     base, version, *_ = _ROUTE.split(path, 1)
     return base, version or ("" if _WHOLE_BASE.search(base) else "/v1")
 
@@ -133,13 +133,13 @@ def _base_and_version(path: str) -> tuple[str, str]:
 def _api_key(keys: TargetKeys, url: URL) -> str | None:
     name, own = keys.api_key_env, DIALECTS[keys.api].key_env
     if name == TargetKeys.api_key_env:
-        if f".{url.host}".rstrip(".").endswith(".anthropic.com"):  # which gets no other's key
+        if f".{url.host}".rstrip(".").endswith(".anthropic.com"):  # never send it OpenAI's key
             name = "ANTHROPIC_API_KEY"
         elif os.environ.get(own, "").strip():
             name = own
     key = os.environ.get(name, "").strip()
     if not key and keys.api_key_env != TargetKeys.api_key_env:
-        # Not quoted, since people put the key itself here.
+        # The message leaves the value out, since people put the key itself here.
         raise InputError(
             "target.api_key_env names an environment variable that is not set. It takes the "
             "variable's name, not the key: export MY_KEY=..., then target.api_key_env=MY_KEY."
@@ -163,15 +163,15 @@ def _proxy_for(url: URL) -> str | None:
     proxy = proxy if "://" in proxy else f"http://{proxy}"
     if not proxy.startswith("http://"):
         raise InputError(
-            f"the proxy {mask_url(proxy)} is not a plain http:// one, which is all that we can "
-            f"use. Unset it, or add {host} to NO_PROXY."
+            f"the proxy {mask_url(proxy)} is not supported: it must be a plain http:// one. "
+            f"Unset it, or add {host} to NO_PROXY."
         )
     return proxy
 
 
 def _networks(no_proxy: str) -> Iterator[ipaddress.IPv4Network | ipaddress.IPv6Network]:
     for entry in no_proxy.replace(",", " ").split():
-        with suppress(ValueError):  # a host's name
+        with suppress(ValueError):  # a host name, not an address range
             yield ipaddress.ip_network(entry.replace("[", "").replace("]", ""), strict=False)
 
 

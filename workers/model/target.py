@@ -49,7 +49,7 @@ class Target(Struct, frozen=True):
     insecure: bool = False
     limits: Limits = Limits()
     secrets: list[str] = []  # redacted in error messages
-    credentials: list[str] = []  # those of them that are redacted in answers and labels too
+    credentials: list[str] = []  # the secrets that are also redacted in answers and labels
 
 
 MASK = "***"

@@ -1,4 +1,4 @@
-"""The Ray actor that keeps one server: it starts it, relays its log, and never outlives the run."""
+"""The Ray actor that runs one server: it starts it, relays its log, and never outlives the run."""
 
 import json
 import os
@@ -23,7 +23,7 @@ from workers.serving.watchdog import signal_all
 from workers.transport.fetch import in_thread
 
 LEASE_S = 60  # a server whose driver has been silent for this long is ended
-_FIRST_PORT, _USUAL_FIRST_EPHEMERAL = 20_000, 32_768  # Ray's workers take those below
+_FIRST_PORT, _USUAL_FIRST_EPHEMERAL = 20_000, 32_768  # Ray's workers use lower ports
 _MOST_LINES = 20_000  # between two polls
 _MOST_LINE_BYTES = 1 << 16
 _MARK = "TOKENSTORM_SERVER_ID"  # a variable that all of one server's processes inherit
@@ -32,7 +32,7 @@ _MARK = "TOKENSTORM_SERVER_ID"  # a variable that all of one server's processes 
 class Place(Struct):
     node: str
     port: int
-    head_port: int  # where its other ranks meet it
+    head_port: int  # to which the replica's other ranks connect
     side_port: int  # for KV transfer, or a router's metrics
     devices: str | None
     gpu_problem: str | None
@@ -143,7 +143,7 @@ def _await_exit(watchdog: Popen[bytes], mark: str) -> int | None:
 
 
 def free_port(host: str) -> int:
-    """Below the range from which outgoing connections take theirs, while the engine is loading."""
+    """A port outside the ephemeral range, so no outgoing connection takes it while the engine loads."""
     family = socket.getaddrinfo(host, 0)[0][0]
     ports = range(_FIRST_PORT, _USUAL_FIRST_EPHEMERAL)
     with suppress(OSError):
@@ -157,10 +157,10 @@ def free_port(host: str) -> int:
 
 
 def _environment(venv: str | None, home: str) -> dict[str, str]:
-    """The actor's own, less what is not the engine's: its thread limit, and perhaps its packages."""
+    """The actor's environment without Ray's thread limit, and without our packages if `venv` is set."""
     ours = ("OMP_NUM_THREADS", "PYTHONPATH", "VIRTUAL_ENV") if venv else ("OMP_NUM_THREADS",)
     programs = [str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath)]
-    if venv:  # ours then comes last, for a router that is installed there
+    if venv:  # our own bin folder goes last, in case the router is installed only there
         theirs = Path(home + venv[1:] if venv.startswith("~") else venv, "bin")
         programs = [str(theirs), *reversed(programs)]
     return {name: value for name, value in os.environ.items() if name not in ours} | {

@@ -1,4 +1,4 @@
-"""Samples a server's own GPUs through NVML."""
+"""Samples one server's GPUs through NVML."""
 
 from contextlib import suppress
 from typing import Any

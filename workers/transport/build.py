@@ -30,7 +30,7 @@ def build() -> Path:
     if sys.platform != "linux":
         raise BuildError("it is only for Linux")
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    partial = library.with_suffix(f".{os.getpid()}.so")  # clients may all be at it together
+    partial = library.with_suffix(f".{os.getpid()}.so")  # several clients may compile at once
     command = [
         *compiler,
         "-O2",

@@ -50,12 +50,12 @@ def fetch(target: Target, calls: Sequence[HttpRequest], timeout_s: float = 3) ->
 
 
 def run_async(coroutine: Coroutine[Any, Any, T]) -> T:
-    """On a thread of its own, since ours may have a loop already, as in Jupyter."""
+    """Run it on a new thread, since this one may already have an event loop, as in Jupyter."""
     return in_thread(lambda: asyncio.run(coroutine)).result()
 
 
 def in_thread(work: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Unlike a pool's thread, this one does not hold up the program's exit."""
+    """Run `work` on a daemon thread, which unlike a pool's does not delay the program's exit."""
     result: Future[T] = Future()
 
     def run() -> None:
