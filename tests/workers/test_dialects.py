@@ -34,6 +34,7 @@ LENGTH = {"type": "length"}
 
 # For each API: its route, where the output length goes, a stream that says "Hot tea" in three
 # tokens after a prompt of five, the same as one document, and an error inside a stream.
+# The finish is sent with the last text. A pause before it would count as a token that gave no chunk.
 APIS = {
     "completions": (
         "/v1/completions",
@@ -52,8 +53,8 @@ APIS = {
         [
             named({"type": "response.created", "response": {"status": "in_progress"}}),
             named({"type": "response.reasoning_text.delta", "delta": "Hm"}),
-            named({"type": "response.output_text.delta", "delta": "Hot tea"}),
-            named({"type": "response.incomplete", "response": RESPONSE}),
+            named({"type": "response.output_text.delta", "delta": "Hot tea"})
+            + named({"type": "response.incomplete", "response": RESPONSE}),
         ],
         RESPONSE
         | {
@@ -97,8 +98,8 @@ APIS = {
             ),
             named(
                 {"type": "content_block_delta", "delta": {"type": "text_delta", "text": "Hot tea"}}
-            ),
-            named(
+            )
+            + named(
                 {
                     "type": "message_delta",
                     "delta": {"stop_reason": "max_tokens"},
