@@ -20,7 +20,7 @@ from orchestrator.columns.percentiles import Floats, Samples, percentile
 from orchestrator.judge.intervals import SECTIONS
 from orchestrator.scenario.schema import Load
 
-_LEAST_QUEUE, _DEVIATIONS, _LEAST_DISPERSION = 5, 1.4, 0.5
+LEAST_QUEUE, _DEVIATIONS, _LEAST_DISPERSION = 5, 1.4, 0.5
 _LEAST_REFUSED, _LEAST_REFUSED_SHARE = 5, 0.03
 _FILLING = 4  # as a batch fills, end-to-end times rise for this many times a request's length
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
@@ -69,8 +69,8 @@ def queue_growth(
         before = float(np.interp(since_s, counts.at_s, counts.offered)) if since_s else 0
         gained, offered = queue[-1] - (queue[0] if since_s else 0), expected[inside][-1] - before
         chance = _DEVIATIONS * math.sqrt(_dispersion(counts, since_s, until_s) * max(0, offered))
-        swamped = gained > max(2 * _LEAST_QUEUE, caution * chance, 0.7 * offered)
-        if swamped or (gained > caution * max(caution * _LEAST_QUEUE, chance) and _rising(queue)):
+        swamped = gained > max(2 * LEAST_QUEUE, caution * chance, 0.7 * offered)
+        if swamped or (gained > caution * max(caution * LEAST_QUEUE, chance) and _rising(queue)):
             return float(gained / max(1, offered - gained))
     return None
 

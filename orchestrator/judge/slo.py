@@ -34,8 +34,12 @@ def miss_share(summary: Summary) -> float:
     return 1 - on_time / summary.demanded if summary.demanded else 0
 
 
+def allows(target: float | None, share: float) -> bool:
+    return share <= allowed_share(target) + 1e-12
+
+
 def is_within_allowance(summary: Summary, share: float) -> bool:
-    return share <= allowed_share(summary.slo.target if summary.slo else None) + 1e-12
+    return allows(summary.slo.target if summary.slo else None, share)
 
 
 def with_result(slo: SloFigures, summary: Summary) -> SloFigures:

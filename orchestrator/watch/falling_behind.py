@@ -6,19 +6,26 @@ import numpy as np
 
 from orchestrator.console import counted, number
 from orchestrator.judge import overload
+from orchestrator.judge.slo import allows
 from orchestrator.plan.plan import Plan
+from orchestrator.scenario.schema import Slo
 from workers.client.counters import Counters
 from workers.model.assignment import stage_at
 
 _MOST_MOMENTS = 400
-_CAUTION, _LASTING_S = 1.5, 2  # we look many times, and each look may err
-_CLIENT_BEHIND_NS = 10**9  # with no rest for so long, the queue in its counts may be its own
-_FIRST_WAVE = 0.85  # a batch ends over a while, and its first request alone gives too low a rate
+_CAUTION, _LASTING_S = 1.5, 2  # stricter than the verdict, since we test every round
+_CLIENT_BEHIND_NS = 10**9  # a client that is busy for so long may be the cause of the queue
+# A rate is given once an answer has come within this share of the run. A batch's answers end over a
+# while, and the first alone would give too low a rate.
+_FIRST_WAVE = 0.85
 
 
 class FallingBehind:
-    def __init__(self, plan: Plan, start_ns: int, last_due_s: float | None) -> None:
+    def __init__(
+        self, plan: Plan, start_ns: int, last_due_s: float | None, slo: Slo | None = None
+    ) -> None:
         self.overloaded = False
+        self._target = slo.attainment if slo and slo.limits else None
         self._plan, self._start_ns = plan, start_ns
         self._sending_s = min(plan.stop_s or math.inf, last_due_s or math.inf)
         self._moments = [(0.0, 0, 0, 0, 0, 0, math.nan, math.nan)]  # as the fields of Counts
@@ -26,24 +33,37 @@ class FallingBehind:
         self._told: set[tuple[float, bool]] = set()
 
     def news(self, elapsed_s: float, counters: Counters) -> str | None:
-        """A line to say when overload first shows in a stage, and again once it has a rate."""
+        """A line to say when overload first shows in a stage, once it has a rate, and when it is over."""
         if elapsed_s <= self._moments[-1][0]:
             return None
         if counters.busy_for_ns > _CLIENT_BEHIND_NS:
             self.overloaded, self._kept_up_s = False, elapsed_s
             return None
-        counts, plan = self._note(elapsed_s, counters), self._plan
+        plan, unended = self._plan, self._note(elapsed_s, counters)
         since_s, until_s = 0.0, min(elapsed_s, self._sending_s)
         if plan.load.stages:
             stage = stage_at(plan.stages, until_s)
             since_s = min(span.start_s for span in plan.stages if span.number == stage.number)
-        span = counts, since_s, until_s, _CAUTION
-        queued = until_s > since_s and not plan.closed_loop and overload.queue_growth(*span)
-        if not queued and not (until_s > since_s and overload.keeps_refusing(*span)):
+        # Each test is made only where it could be true. As in the verdict, refusals that the SLO
+        # allows are no overload.
+        may_queue = not plan.closed_loop and (unended > overload.LEAST_QUEUE or until_s < elapsed_s)
+        excused = self._target and allows(self._target, counters.missed / max(1, counters.judged))
+        may_refuse, queued, refusing = counters.refused and not excused, False, False
+        if until_s > since_s and (may_queue or may_refuse):
+            counts = overload.Counts(
+                overload.planned_dispersion(plan.load), *np.array(self._moments).T
+            )
+            span = counts, since_s, until_s, _CAUTION
+            queued = may_queue and bool(overload.queue_growth(*span))
+            refusing = bool(may_refuse) and overload.keeps_refusing(*span)
+        if not (queued or refusing):
             self._kept_up_s = elapsed_s
-        self.overloaded = elapsed_s - self._kept_up_s > _LASTING_S
+        was, self.overloaded = self.overloaded, elapsed_s - self._kept_up_s > _LASTING_S
         if not self.overloaded:
-            return None
+            if not was or not self._told:
+                return None
+            self._told.clear()
+            return "The server is no longer falling behind."
         rate, busy_until_s = None, elapsed_s if counts.waiting[-1] else until_s
         if counts.ok[counts.at_s <= _FIRST_WAVE * elapsed_s].any():
             rate = overload.sustained_per_s(counts, since_s, busy_until_s)
@@ -61,7 +81,8 @@ class FallingBehind:
             f"offered a second; {rest}. Ctrl-C ends the run and keeps its results."
         )
 
-    def _note(self, elapsed_s: float, counters: Counters) -> overload.Counts:
+    def _note(self, elapsed_s: float, counters: Counters) -> int:
+        """Returns how many requests are open, or waiting for the cap."""
         held = 0
         if self._plan.cap:
             due, self._block = self._plan.due_by(min(elapsed_s, self._sending_s), self._block)
@@ -75,5 +96,4 @@ class FallingBehind:
             for at_ns in (counters.newest_answered_ns, counters.newest_finished_ns)
         )
         self._moments.append((elapsed_s, offered, *served, answered_s, finished_s))
-        dispersion = overload.planned_dispersion(self._plan.load)
-        return overload.Counts(dispersion, *np.array(self._moments).T)
+        return offered - counters.ended

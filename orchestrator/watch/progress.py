@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from orchestrator.console import number, percent, printable, say
+from orchestrator.judge.slo import allows
 from orchestrator.watch.live import PERCENTS, Moment
 
 _PLAIN_EVERY_S = 5
@@ -95,7 +96,7 @@ class Progress:
             yield name, f"{' '.join(cells)} ms, in the last 10 s" if cells else "-", ""
         if now.attainment is not None:
             met = f"{percent(now.attainment)} of {counts.judged:,} met it, and {percent(self._target)} must"
-            yield "SLO", met, "green" if now.attainment >= self._target else "red"
+            yield "SLO", met, "green" if allows(self._target, 1 - now.attainment) else "red"
         kinds = sorted(counts.errors.items(), key=lambda kind: -kind[1])[:4]
         errors = ", ".join(
             f"{count:,} {kind.replace('_', ' ').replace('http', 'HTTP')}" for kind, count in kinds

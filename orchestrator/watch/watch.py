@@ -29,7 +29,7 @@ class Watch:
         self._liveness, self._scraper, self._servers = liveness, scraper, servers
         self._stop_rule, self._exporter, self._disturbed = stop_rule, exporter, False
         last_due_s = size.last_due_s if size and not plan.closed_loop else None
-        self._behind = FallingBehind(plan, start.start_ns, last_due_s)
+        self._behind = FallingBehind(plan, start.start_ns, last_due_s, start.scenario.slo)
         total = size.end_index if size and start.stop_ns is None else None
         slo, seconds = start.scenario.slo, plan.stop_s if total is None else None
         self._progress = Progress(seconds, total, plan.load.warmup, slo.attainment)
