@@ -1,8 +1,12 @@
 """Reads Prometheus text, and gives every engine's metrics the same names."""
 
 import math
+import re
 from collections import defaultdict
+from contextlib import suppress
+from functools import lru_cache
 from statistics import fmean
+from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -41,29 +45,40 @@ _OURS |= {name.replace("sglang:", "sglang_"): ours for name, ours in _OURS.items
 _SCALES = {"DCGM_FI_DEV_GPU_UTIL": 0.01, "DCGM_FI_DEV_FB_USED": 2**20}
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")  # of one SGLang engine, which all report its figures
 _PREFIXES = tuple(_OURS)
+_SAMPLE = re.compile(r"([\w:]+(?:\s*\{.*\})?)\s+(\S+)")  # a name with its labels, and a value
+
+
+class _Series(NamedTuple):
+    name: str  # ours
+    gpu: str | None
+    engine: frozenset[tuple[str, str]]
+    scale: float
 
 
 def read_metrics(text: str) -> list[tuple[str | None, str, float]]:
     """(GPU or None, our name, value) for each series that we know. Other lines are passed over."""
     values: dict[tuple[str | None, str], dict[object, float]] = defaultdict(dict)
     for line in text.splitlines():
-        if not line.startswith(_PREFIXES):
-            continue
-        try:
-            (family,) = text_string_to_metric_families(line)
-        except (ValueError, IndexError):
-            continue
-        for sample in family.samples:
-            name, labels = _OURS.get(sample.name), sample.labels
-            a_part = name in ("running", "waiting") and labels.get("priority")  # "" has the total
-            if name and math.isfinite(sample.value) and not a_part:
-                gpu = labels.get("UUID") or labels.get("gpu", "")
-                engines = values[gpu if name.startswith("gpu_") else None, name]
-                engine = frozenset(pair for pair in labels.items() if pair[0] not in _RANKS)
-                scaled = sample.value * _SCALES.get(sample.name, 1)
-                engines[engine] = max(scaled, engines.get(engine, scaled))
+        if line.startswith(_PREFIXES) and (split := _SAMPLE.match(line)):
+            with suppress(ValueError, IndexError):
+                if (series := _series(split[1])) and math.isfinite(value := float(split[2])):
+                    engines, scaled = values[series.gpu, series.name], value * series.scale
+                    engines[series.engine] = max(scaled, engines.get(series.engine, scaled))
     # A server's engines add up. Shares do not, nor does a GPU that DCGM lists once for each pod.
     return [
         (gpu, name, (math.fsum if gpu is None and name not in _SHARES else fmean)(each.values()))
         for (gpu, name), each in values.items()
     ]
+
+
+@lru_cache(maxsize=4096)
+def _series(name_and_labels: str) -> _Series | None:
+    """Labels are slow to parse, and the same in every scrape."""
+    (family,) = text_string_to_metric_families(f"{name_and_labels} 0")
+    (sample,) = family.samples
+    name, labels = _OURS.get(sample.name), sample.labels
+    if name is None or (name in ("running", "waiting") and labels.get("priority")):
+        return None  # the series with an empty priority has the total
+    gpu = labels.get("UUID") or labels.get("gpu", "") if name.startswith("gpu_") else None
+    engine = frozenset(pair for pair in labels.items() if pair[0] not in _RANKS)
+    return _Series(name, gpu, engine, _SCALES.get(sample.name, 1))
