@@ -16,6 +16,10 @@ _TOO_DEEP = f"it is nested past the limit of {MOST_DEPTH} levels"
 _FREE_FORM = "extra_body"  # the names inside it are the server's, not ours
 
 
+class PastLimit(yaml.MarkedYAMLError):
+    """The text may be valid YAML, but it is too deep or too large."""
+
+
 class _AllText(yaml.SafeLoader):
     """Resolves `<<` merges, and leaves every scalar as it was written."""
 
@@ -28,7 +32,7 @@ def from_yaml(text: str, text_keys: Collection[str], *, all_text: bool = False) 
         _check_size(text)
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):  # libyaml looks ahead, and may object first
-            error.problem = _TOO_DEEP
+            raise PastLimit(problem=_TOO_DEEP, problem_mark=error.problem_mark) from None
         raise
     written = yaml.load(text, _AllText)
     if isinstance(written, dict | list):
@@ -72,4 +76,4 @@ def _check_size(text: str) -> None:
             problem = f"it passes the limit of {MOST_VALUES:,} values, with its aliases written out"
         else:
             continue
-        raise yaml.MarkedYAMLError(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]
+        raise PastLimit(problem=problem, problem_mark=event.start_mark)  # type: ignore[arg-type]

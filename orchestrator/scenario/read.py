@@ -21,7 +21,7 @@ from omegaconf.errors import OmegaConfBaseException
 from orchestrator.console import one_line
 from orchestrator.errors import InputError
 from orchestrator.scenario import values
-from orchestrator.scenario.from_yaml import MOST_DEPTH, from_yaml
+from orchestrator.scenario.from_yaml import MOST_DEPTH, PastLimit, from_yaml
 from orchestrator.scenario.rules import check, with_implied
 from orchestrator.scenario.schema import Fields, Scenario
 
@@ -143,9 +143,8 @@ def parse_override(override: str) -> Settings:
             text_keys = () if "extra_body" in names else _text_keys()
             value = from_yaml(text, text_keys, all_text=names[-1] in text_keys)
         except yaml.YAMLError as error:
-            problem = getattr(error, "problem", None) or ""
-            if "the limit of" not in problem:
-                problem = "the value is not valid YAML; check its brackets"
+            invalid = "the value is not valid YAML; check its brackets"
+            problem = error.problem if isinstance(error, PastLimit) else invalid
             raise InputError(f"{path}: {problem}.") from None
         except OmegaConfBaseException as error:
             raise _unresolved(path, error) from None
