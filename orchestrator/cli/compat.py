@@ -54,7 +54,8 @@ def _bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
             warmup.load.requests, warmup.dataset.salt = flags.num_warmups, None
             warmup.telemetry.profile, warmup.events = False, []
             for source in (warmup.dataset, *warmup.dataset.mix.values()):
-                source.cache_bust = True  # so the warm-up does not cache the run's prompts
+                # So that the warm-up does not cache the run's prompts.
+                source.cache_bust = source.cache_bust is not False
             if execute(resources, warmup, folder / "warmup", publish).state == "interrupted":
                 return Exit.INTERRUPTED
         summary = execute(resources, scenario, folder, publish)

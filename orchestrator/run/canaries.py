@@ -76,7 +76,7 @@ class IdleCanaries:
             replace(assignment.target, ignore_eos=False),
         )
         query = canary_query(
-            Query(sender.model, list(step.messages(sender)), step.output_tokens), code
+            Query(sender.model, list(step.messages(sender)), step.output_tokens), code, step.cap
         )
         endpoint = target.endpoints[number % len(target.endpoints)]
         return judge_answer(

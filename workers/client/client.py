@@ -18,7 +18,7 @@ from workers.client.request import Request
 from workers.client.session_progress import Due, SessionProgress
 from workers.client.slots import Slots, share
 from workers.client.timers import Timers
-from workers.dialects import encoded_body
+from workers.dialects import encoded_body, planned_length
 from workers.dialects.query import Query
 from workers.dialects.reply import Choice, Reply
 from workers.model import canary
@@ -274,7 +274,7 @@ class Client:
         messages = [*history, *step.messages(sender)]
         query, offset_ns = Query(sender.model, messages, step.output_tokens), self.offset_ns
         if code := canary.code_of(assignment.run_id, index) if step.canary else None:
-            query = canary_query(query, code)
+            query = canary_query(query, code, step.cap)
         message, request = self._prepare(record, step, query, pool, alone=len(session.steps) == 1)
         counters.count_started()
         try:
@@ -318,7 +318,7 @@ class Client:
         self, record: Record, step: Step, query: Query, pool: Pool, *, alone: bool
     ) -> tuple[bytes, Request]:
         assignment, target = self._assignment, self._assignment.target
-        record.planned_output_tokens = query.output_tokens
+        record.planned_output_tokens = planned_length(query, target, step.body)
         record.planned_input_tokens = (
             None if step.continues is not None or step.canary else step.input_tokens
         )
@@ -342,8 +342,10 @@ class Client:
         return message, request
 
 
-def canary_query(query: Query, code: str) -> Query:
-    tokens = query.output_tokens and max(query.output_tokens, canary.LEAST_TOKENS)
+def canary_query(query: Query, code: str, cap: int | None) -> Query:
+    """Neither a length nor a row's `cap` may cut the code off."""
+    too_short = (query.output_tokens or cap or math.inf) < canary.LEAST_TOKENS
+    tokens = canary.LEAST_TOKENS if too_short else query.output_tokens
     return Query(query.model, canary.asking_for(code, query.messages), tokens)
 
 
