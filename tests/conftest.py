@@ -2,7 +2,7 @@ import os
 import shutil
 import socket
 import subprocess
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from importlib.resources import files
 from itertools import count
 
@@ -16,9 +16,11 @@ from orchestrator.run.execute import execute
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
+from orchestrator.virtual.world import VirtualWorld
 from tests.support.programs import CACHE, free_port, get, need, program, started, wait_for
 from tests.support.server import Server
 from tests.support.transports import transport  # noqa: F401
+from tests.support.virtual import run_in, without_page
 
 settings.register_profile(
     "seeded",
@@ -48,12 +50,6 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group("ray"))
 
 
-def pytest_runtest_setup(item):
-    """The rest give way, since some of the first kind need a valid measurement."""
-    if "PYTEST_XDIST_WORKER" in os.environ and not shares_ray(item):
-        os.setpriority(os.PRIO_PROCESS, 0, max(10, os.getpriority(os.PRIO_PROCESS, 0)))
-
-
 @pytest.fixture(autouse=True)
 def no_socket_where_none_is_needed(request, monkeypatch):
     """Ray cannot start without one either."""
@@ -72,10 +68,10 @@ def resources():
 
 @pytest.fixture
 def run(resources, tmp_path):
-    """Runs `key=value` settings over short defaults, and returns the `Result`."""
+    """Runs `key=value` settings over short defaults in real time, and returns the `Result`."""
     serials = count()
 
-    def run(target, *overrides):
+    def run(target, *overrides, page=False, stop_rule=None):
         urls = [target.url] if isinstance(target, Server) else target
         given = {"target": {"url": urls}} if urls else {}
         if not any(
@@ -84,7 +80,21 @@ def run(resources, tmp_path):
             given["dataset"] = {"input_tokens": 16, "output_tokens": 4}
         scenario = build(read_settings(given, ["cluster.clients=1", *overrides]))
         folder = Folder.at(scenario.output.dir or str(tmp_path / f"run-{next(serials)}"))
-        return of_run(execute(resources, scenario, folder, publish), folder)
+        conclude = publish if page else without_page
+        return of_run(execute(resources, scenario, folder, conclude, stop_rule), folder)
+
+    return run
+
+
+@pytest.fixture
+def run_virtual(tmp_path):
+    """The same in virtual time, against a `Scripted` server, or with None against the engine."""
+    serials = count()
+
+    def run(server, *overrides):
+        world = VirtualWorld(server.new_service) if server else VirtualWorld()
+        with closing(world):
+            return run_in(world, tmp_path / f"virtual-{next(serials)}", *overrides)
 
     return run
 

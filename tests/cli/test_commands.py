@@ -9,18 +9,20 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
 import yaml
 
 import tokenstorm
+from orchestrator.cli.main import main
 from orchestrator.console import waiting
 from tests.support.programs import (
     ENV,
     TOKENSTORM,
     cli,
-    fine,
+    expect_exit,
     free_port,
     living,
     need_root,
@@ -28,6 +30,25 @@ from tests.support.programs import (
     started,
     wait_for,
 )
+
+
+@pytest.fixture
+def command(monkeypatch, capfd, tmp_path):
+    """Like `cli`, but in this process, which saves seconds of imports."""
+
+    def command(*arguments):
+        capfd.readouterr()
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", ["tokenstorm", *map(str, arguments)])
+            patch.setattr("orchestrator.cli.main.ending_signals", list)  # they stay pytest's
+            patch.chdir(tmp_path)
+            try:
+                code = main()
+            except SystemExit as leaving:
+                code = leaving.code
+        return subprocess.CompletedProcess(arguments, code, *capfd.readouterr())
+
+    return command
 
 
 def test_the_demo_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
@@ -45,10 +66,14 @@ def test_the_demo_stays_on_loopback_and_leaves_nothing_behind(tmp_path):
         tracing = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *tracing]
     for name in ("workers", "random", "yaml"):  # as a user's folder may hold
         (tmp_path / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    done = cli(
-        "demo", "load.duration=2", prefix=tracing, cwd=tmp_path, env={"TEST_MARK": str(tmp_path)}
+    # One slow answer, whose figures a few milliseconds of our lag do not move.
+    keys = (
+        "load={concurrency: 1, requests: 1}",
+        "dataset.output_tokens=1",
+        "serve.args=[--prefill-ms, 2]",
     )
-    assert fine(done.returncode, tmp_path), done.stdout + done.stderr
+    options = {"prefix": tracing, "cwd": tmp_path, "env": {"TEST_MARK": str(tmp_path)}}
+    done = expect_exit(0, lambda: cli("demo", *keys, **options), tmp_path / "runs")
     assert ("SIMULATED" in done.stdout, "Starting Ray..." in done.stderr) == (True, True)
     addresses = set(
         re.findall(r'inet_(?:addr\(|pton\(AF_INET6, )"([^"]+)"', (tmp_path / "trace").read_text())
@@ -93,7 +118,16 @@ def test_what_is_never_imported(module, heavy):
             2,
             "For --url, write target.url=VALUE. For --request-rate, write load.rate=",
         ),
-        (["demo", "cluster.clients=9999"], 2, "that this machine has memory for"),
+        (
+            [
+                "run",
+                "target={url: 'localhost:1', check: false}",
+                "load.rate=15",
+                "cluster.clients=9999",
+            ],
+            2,
+            "that this machine has memory for",
+        ),
         (
             ["run", "target.url=localhost:1", "dataset.path=missing.jsonl"],
             2,
@@ -104,63 +138,68 @@ def test_what_is_never_imported(module, heavy):
         (["simulate", "--port", "99999"], 2, "from 0 to 65535"),
     ],
 )
-def test_bad_input_gets_a_message_and_no_traceback(arguments, code, message, tmp_path):
-    done = cli(*arguments, cwd=tmp_path)
-    assert (done.returncode, message in done.stderr, "Traceback" in done.stderr) == (
-        code,
-        True,
-        False,
-    ), done.stderr
+def test_bad_input_gets_a_message(arguments, code, message, command, tmp_path):
+    done = command(*arguments)
+    assert (done.returncode, message in done.stderr) == (code, True), done.stderr
     assert not list(tmp_path.iterdir())
 
 
-def test_a_dry_run_prints_a_scenario_and_sends_nothing(serve):
+def test_the_program_exits_with_the_errors_code_and_no_traceback(tmp_path):
+    done = cli("run", "target.url=localhost:1", cwd=tmp_path)
+    assert (done.returncode, "Connection refused" in done.stderr) == (5, True), done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_a_dry_run_prints_a_scenario_and_sends_nothing(serve, command):
     server = serve()
-    done = cli("run", f"target.url={server.url}", "--dry-run", "load.rate=5", "load.duration=2m")
+    done = command(
+        "run", f"target.url={server.url}", "--dry-run", "load.rate=5", "load.duration=2m"
+    )
     assert yaml.safe_load(done.stdout)["load"]["duration"] == 120
     assert ("open loop, 5 requests/s for 120 s" in done.stdout, server.connections) == (True, 0)
 
 
-def test_a_run_is_never_overwritten_and_report_rebuilds_it(serve, run, tmp_path):
-    server = serve()
-    result = run(server, "load.rate=50", "load.requests=20", f"output.dir={tmp_path}")
-    before = (tmp_path / "summary.json").read_bytes()
-    again = cli("run", f"target.url={server.url}", f"output.dir={tmp_path}")
+def test_a_run_is_never_overwritten_and_report_rebuilds_it(run_virtual, command):
+    folder = Path(run_virtual(None, "load.rate=50", "load.requests=20").dir)
+    before = (folder / "summary.json").read_bytes()
+    again = command("run", "target.url=localhost:1", f"output.dir={folder}")
     assert (again.returncode, "already holds a run" in again.stderr) == (2, True)
     for name in ("summary.json", "requests.parquet"):
-        (tmp_path / name).unlink()
-    assert cli("report", tmp_path).returncode == result.exit_code
-    assert (tmp_path / "summary.json").read_bytes() == before
-    strict = cli("report", tmp_path, "slo.ttft_ms=1")
-    assert (strict.returncode, "SLO MISSED" in strict.stdout) == (result.exit_code or 3, True)
+        (folder / name).unlink()
+    assert command("report", folder).returncode == 0
+    assert (folder / "summary.json").read_bytes() == before
+    strict = command("report", folder, "slo.ttft_ms=1")
+    assert (strict.returncode, "SLO MISSED" in strict.stdout) == (3, True)
 
 
 def test_ctrl_c_at_a_terminal_keeps_what_finished(serve, tmp_path):
     async def handler(exchange):
         if "probe" not in exchange.id and exchange.index == 1:
             return exchange.reply(500, "\x1b]0;owned\x07")
-        return await exchange.stream(1000 if exchange.id.endswith("-2") else 4, gap_s=0.05)
+        return await exchange.stream(1000 if exchange.id.endswith("-2") else 1, gap_s=0.1)
 
     server, (screen, terminal) = serve(handler), pty.openpty()
     command = [
         *TOKENSTORM,
         "run",
         f"target.url={server.url}",
-        "load.rate=20",
+        "load.rate=40",
         "load.duration=100",
         f"output.dir={tmp_path}",
     ]
     os.system(f"stty -F {os.ttyname(terminal)} cols 120 rows 40")
     with started(command, stdout=terminal, stderr=terminal, start_new_session=True) as process:
-        wait_for(lambda: len(server.load) > 40)
+        os.close(terminal)
+        live, written = rb"/s offered, .*? \d+ in flight.*?TTFT.*?p50 \d.*?1 HTTP 500", b""
+        while len(server.load) <= 40 or not re.search(live, written, re.S):
+            written += os.read(screen, 65536)
         os.killpg(process.pid, signal.SIGINT)
+        with suppress(OSError):  # which is how a terminal says that its last writer has gone
+            while True:
+                written += os.read(screen, 65536)
         assert process.wait(60) == 130
-    os.close(terminal)
-    shown = ""
-    with suppress(OSError):
-        while True:
-            shown += os.read(screen, 65536).decode()
-    assert re.search(r"/s offered, .* \d+ in flight.*TTFT.*p50 \d.*1 HTTP 500", shown, re.S)
+    os.close(screen)
+    shown = written.decode()
     assert ("interrupted" in shown, "Traceback" in shown, "\x1b]" in shown) == (True, False, False)
     counts = tokenstorm.load(tmp_path).summary["requests"]
     assert counts["ok"] >= 20
@@ -168,29 +207,14 @@ def test_ctrl_c_at_a_terminal_keeps_what_finished(serve, tmp_path):
     assert counts["unsent"] > 1000
 
 
-def test_the_python_api_and_a_saturated_simulator(resources, tmp_path):
+def test_the_python_api_against_the_simulate_command(resources, tmp_path):
     port = free_port()
-    with started(
-        [*TOKENSTORM, "simulate", "--port", port, "--max-batch", 2], stdout=subprocess.PIPE
-    ) as simulator:
+    with started([*TOKENSTORM, "simulate", "--port", port], stdout=subprocess.PIPE) as simulator:
         assert f"127.0.0.1:{port}" in simulator.stdout.readline().decode()
-        scenario = {
-            "target": {"url": f"localhost:{port}"},
-            "dataset": {"input_tokens": 10, "output_tokens": 10},
-        }
-        light, heavy = (
-            tokenstorm.run(
-                scenario,
-                f"load.rate={rate}",
-                "load.arrivals=constant",
-                "load.duration=2",
-                f"output.dir={tmp_path}/{rate}",
-            )
-            for rate in (5, 40)  # two sequences at 10 steps of 10 ms serve about 19 a second
-        )
-    assert (light.summary["simulated"], light.summary["queue_growth_ms_per_s"]) == (True, None)
-    assert heavy.summary["queue_growth_ms_per_s"] > 500
-    assert (len(light.records), str(light.records["first_token_ns"].dtype)) == (10, "Int64")
+        scenario = {"target": {"url": f"localhost:{port}"}, "dataset": {"output_tokens": 2}}
+        result = tokenstorm.run(scenario, "load.requests=3", f"output.dir={tmp_path}")
+    assert (result.summary["simulated"], result.summary["requests"]["ok"]) == (True, 3)
+    assert (len(result.records), str(result.records["first_token_ns"].dtype)) == (3, "Int64")
     with pytest.raises(tokenstorm.InputError):
         tokenstorm.run({"lode": {}})
 
@@ -220,9 +244,10 @@ def test_a_low_limit_on_open_files_is_raised_and_running_out_of_ports_is_our_fau
     assert (done.returncode, "no source port is left" in done.stdout) == (4, True)
 
 
-def test_a_job_on_kubernetes_must_say_where_results_go(tmp_path):
-    job = {"RAY_JOB_CONFIG_JSON_ENV_VAR": "{}", "KUBERNETES_SERVICE_HOST": "127.0.0.1"}
-    done = cli("run", "target.url=localhost:1", env=job, cwd=tmp_path)
+def test_a_job_on_kubernetes_must_say_where_results_go(command, monkeypatch):
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    done = command("run", "target.url=localhost:1")
     assert (done.returncode, "set output.dir" in done.stderr) == (2, True)
 
 
@@ -246,8 +271,7 @@ def test_a_closed_pipe_does_not_end_a_run_and_a_hangup_keeps_its_results(serve, 
     server, scratch = serve(), tempfile.TemporaryDirectory(dir="/tmp", prefix="t")
     keys = [
         f"target.url={server.url}",
-        "load.rate=20",
-        "load.duration=100",
+        "load={concurrency: 1, duration: 100}",  # so that a request is sent only when the last is over
         "dataset.output_tokens=2",
     ]
     command = [*TOKENSTORM, "run", *keys, f"output.dir={tmp_path}"]

@@ -21,6 +21,7 @@ LOAD = [
     "dataset.output_tokens=8",
     "slo.ttft_ms=9000",
     "load.canaries=0.1",
+    "serve.args=[--step-ms, 1]",
 ]
 LOAD += ["load.rate=20", "load.arrivals=constant"]
 

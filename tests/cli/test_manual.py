@@ -1,24 +1,25 @@
 """The manual's pages, followed as a reader would: its files are saved, and its commands typed."""
 
-import json
 import re
 import shlex
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 
-from tests.support.programs import ROOT, TOKENSTORM, cli, free_port, get, started, wait_for
+from tests.support.programs import (
+    ROOT,
+    TOKENSTORM,
+    cli,
+    expect_exit,
+    free_port,
+    get,
+    started,
+    wait_for,
+)
 
 PAGES = sorted((ROOT / "docs/manual").glob("*.md"))
 BLOCK = re.compile(r"(<!-- needs .*? -->\n)?```(\w+)\n(.*?)```", re.S)
-
-
-def held_up(folder):
-    """Whether a busy machine made some run invalid."""
-    findings = [
-        f for path in folder.rglob("summary.json") for f in json.loads(path.read_text())["findings"]
-    ]
-    return any(f["code"] in ("client_saturated", "client_starved") for f in findings)
 
 
 @pytest.mark.slow
@@ -40,8 +41,10 @@ def test_a_page(page, tmp_path):
                     stack.enter_context(started([*TOKENSTORM, *words]))
                     wait_for(lambda: get(f"http://127.0.0.1:{port}/health"))
                     continue
-                done, typed = cli(*words, cwd=tmp_path, timeout=400), typed + 1
+                attempt = partial(cli, *words, cwd=tmp_path, timeout=400)
+                named = re.search(r"output\.dir=(\S+)", line)
+                folder = tmp_path / (named[1] if named else "runs")
+                done = expect_exit(3 if "exits with 3" in line else 0, attempt, folder, tries=3)
                 print(f"$ {line}\n{done.stderr}{done.stdout}")
-                expected = 3 if "exits with 3" in line else 0
-                assert done.returncode == expected or (done.returncode == 4 and held_up(tmp_path))
+                typed += 1
     assert typed

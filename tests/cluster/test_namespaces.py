@@ -10,7 +10,7 @@ from tests.support.cluster import three_nodes
 from tests.support.programs import (
     cli,
     command_of,
-    fine,
+    expect_exit,
     wait_for,
 )
 
@@ -98,7 +98,7 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
         "load.requests=10",
         f"output.dir={cluster.local}/{name}",
     ]
-    done = cluster.do(
+    command = (
         "exec",
         "head",
         "python",
@@ -106,11 +106,9 @@ def test_replicas_get_their_own_gpus_and_the_clients_stay_away(cluster, gpus, re
         "orchestrator",
         "run",
         *engine(cluster, gpus, replicas),
-        *words,
-        check=False,
     )
-    assert fine(done.returncode, cluster.disk("head") / name), done.stdout
-    folder, devices = cluster.disk("head") / name, []
+    folder, devices = cluster.folder(name), []
+    expect_exit(0, lambda: cluster.do(*command, *words, check=False), folder)
     for replica in range(replicas):
         log = (folder / f"logs/server-{replica}.log").read_text()
         told = json.loads(log.partition("engine: ")[2].partition("\n")[0])
@@ -143,6 +141,16 @@ def shaped(cluster, name, *settings):
     return [*common.split(), *load.split(), *settings, f"output.dir={cluster.output(name)}"]
 
 
+def result_of_job(cluster, name, *settings):
+    """Of a job that must exit with 0."""
+
+    def attempt():
+        print(cluster.submit(*settings).stdout)
+        return tokenstorm.load(cluster.folder(name))
+
+    return expect_exit(0, attempt, cluster.folder(name))
+
+
 def nothing_left(cluster):
     names = "simulator", "sleep 600", "watchdog", "fake_engine", "vllm-router", "vllm::router"
     return not cluster.processes("w1", *names) + cluster.processes("w2", *names)
@@ -150,9 +158,8 @@ def nothing_left(cluster):
 
 def test_one_replica_spans_two_nodes_whose_ranks_meet(cluster):
     shape = "serve.engine=vllm", "serve.gpus=16", "serve.nodes=2", "load.requests=10"
-    job = cluster.submit(*shaped(cluster, "wide", *shape))
-    result = tokenstorm.load(folder := cluster.folder("wide"))
-    assert fine(result.exit_code, folder), job.stdout
+    result = result_of_job(cluster, "wide", *shaped(cluster, "wide", *shape))
+    folder = cluster.folder("wide")
     assert (result.summary["requests"]["ok"], result.summary["gpus"]["count"]) == (10, 16)
     (first,) = json.loads((folder / "manifest.json").read_text())["servers"]
     (second,) = first["ranks"]
@@ -177,9 +184,7 @@ def test_one_dead_rank_is_a_dead_replica(cluster):
 
 def test_prefill_and_decode_pools_behind_a_real_router(cluster):
     shape = "serve.engine=vllm", "serve.prefill.gpus=8", "serve.decode={gpus: 4, replicas: 2}"
-    job = cluster.submit(*shaped(cluster, "split", *shape, "load.requests=12"))
-    result = tokenstorm.load(cluster.folder("split"))
-    assert fine(result.exit_code, result.dir), job.stdout
+    result = result_of_job(cluster, "split", *shaped(cluster, "split", *shape, "load.requests=12"))
     server, tokens, gpus = (result.summary[key] for key in ("server", "tokens", "gpus"))
     written = [(each["role"], each["output_tokens"]) for each in server["replicas"].values()]
     assert sorted(written) == [("decode", 24), ("decode", 24), ("prefill", 12)]

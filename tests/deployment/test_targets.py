@@ -212,16 +212,13 @@ def test_proxies_come_from_the_environment_but_never_for_loopback(
     assert "proxy-authorization" not in secure.load[0].headers
 
 
-def test_several_urls_take_turns_and_have_their_own_figures(serve, run):
-    quick, slow = serve(), serve(lambda exchange: exchange.stream(first_s=0.3))
-    groups = run([quick.url, slow.url], "load.rate=20", "load.requests=10").summary["groups"]
-    assert [exchange.index // 2 for exchange in slow.load] == [0, 1, 2, 3, 4]
-    ttft = {
-        url.split("/v1")[0]: group["latency_ms"]["ttft"]["p50"]
-        for url, group in groups["url"].items()
-    }
-    assert ttft[quick.url] < 300 <= ttft[slow.url]
-    assert set(groups["peer"]) == {f"127.0.0.1:{quick.port}", f"127.0.0.1:{slow.port}"}
+def test_several_urls_take_turns_and_have_their_own_groups(serve, run):
+    servers = serve(), serve()
+    groups = run([each.url for each in servers], "load.requests=10").summary["groups"]
+    assert [exchange.index // 2 for exchange in servers[1].load] == [0, 1, 2, 3, 4]
+    answered = {url.split("/v1")[0]: group["ok"] for url, group in groups["url"].items()}
+    assert answered == {each.url: 5 for each in servers}
+    assert set(groups["peer"]) == {f"127.0.0.1:{each.port}" for each in servers}
 
 
 @pytest.mark.parametrize("place", ["key", "header", "login", "query"])
@@ -238,7 +235,7 @@ def test_secrets_reach_no_file(place, serve, run, monkeypatch, capfd):
     }
     settings = ["target.headers.X-Token=Token canary-1"] if place == "header" else []
     monkeypatch.setenv("OPENAI_API_KEY", "canary-1" if place == "key" else "")
-    result = run(urls.get(place, server.url), *settings, "load.requests=4")
+    result = run(urls.get(place, server.url), *settings, "load.requests=4", page=True)
     refuse = True
     with pytest.raises(TargetError) as refusal:
         run(urls.get(place, server.url), *settings)
@@ -258,7 +255,13 @@ def test_a_host_that_never_completes_the_handshake_runs_into_the_connect_limit(r
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"https://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TargetError, match=r"target\.timeouts\.connect"):
-            run(url, "target.timeouts.connect=0.3", "target.model=m", "tokenizer.mode=none")
+            run(
+                url,
+                "target.timeouts.connect=0.3",
+                "target.model=m",
+                "tokenizer.mode=none",
+                "target.max_context=99",
+            )
 
 
 def test_side_routes_follow_a_base_that_takes_no_v1():

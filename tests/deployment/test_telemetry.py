@@ -1,4 +1,6 @@
-import asyncio
+"""The servers' metrics, GPU readings and exported spans."""
+
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -11,7 +13,7 @@ from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from orchestrator.deployment.metrics import read_metrics
-from tests.support.folders import warned
+from tests.support.folders import codes, warned
 from tests.support.programs import FIXTURES, free_port
 from tests.support.server import DONE, token, usage
 from workers.serving.gpus import Gpus
@@ -74,14 +76,15 @@ def test_server_and_gpu_figures(serve, run):
         "telemetry.interval=0.2",
         "telemetry.price_per_gpu_hour=3.6",
     ]
-    result = run(server, *settings, "load.rate=10", "load.requests=20")
+    result = run(server, *settings, "load.rate=40", "load.requests=20")
     figures, gpus, rate = (
         result.summary["server"],
         result.summary["gpus"],
         result.summary["throughput"]["output_tokens_per_s"],
     )
     assert (figures["waiting"]["mean"], figures["prefix_cache_hit_share"]) == (3, 0.25)
-    assert warned(result.summary, "counted 100 output tokens, and we 80")
+    assert (figures["output_tokens"], figures["our_output_tokens"]) == (100, 80)
+    assert "server_counts_differ" in codes(result.summary)
     assert (gpus["count"], gpus["utilization"]["mean"]) == (2, pytest.approx(0.8))
     assert gpus["joules_per_output_token"] == pytest.approx(600 / rate)
     assert gpus["cost_per_million_output_tokens"] == pytest.approx(2000 / rate)
@@ -143,7 +146,8 @@ def collector():
 
 def test_spans_arrive_over_otlp_and_leave_out_what_is_unknown(collector, serve, run):
     async def handler(exchange):
-        await asyncio.sleep(1)  # so that a hang-up comes before any reply
+        if exchange.index % 4 == 1:  # only a hang-up or a time limit ends these
+            return await exchange.reader.read()
         if exchange.index % 4 == 0:
             return exchange.reply(500, "no")
         return exchange.reply(200, token("a", "stop") + token("b", "stop", 1) + usage(16, 2) + DONE)
@@ -160,7 +164,8 @@ def test_spans_arrive_over_otlp_and_leave_out_what_is_unknown(collector, serve, 
         *settings,
         "load.cancel={fraction: 0.3, after: 0}",
         "target.check=false",
-        "load.rate=100",
+        "target.timeouts.first_token=1",
+        "load.rate=500",
         "load.requests=100",
     )
     sent = {e.headers["traceparent"] for e in server.load if "traceparent" in e.headers}
@@ -185,7 +190,8 @@ def test_spans_arrive_over_otlp_and_leave_out_what_is_unknown(collector, serve, 
     assert (by_status["http_error"][0].status.code, by_status["cancelled"][0].status.code) == (2, 0)
 
 
-def test_telemetry_that_is_down_is_only_a_warning(serve, run):
+def test_telemetry_that_is_down_is_only_a_warning(serve, run, monkeypatch):
+    monkeypatch.setattr("orchestrator.run.spans._TIMEOUT_S", 0.1)  # or it tries again for seconds
     down = f"127.0.0.1:{free_port()}"
     summary = run(
         serve(),
@@ -206,3 +212,45 @@ def test_the_ranks_of_one_engine_count_once():
         for priority in ("", "1")
     ]
     assert metrics("\n".join(lines)) == {"running": 13}
+
+
+@pytest.mark.parametrize(
+    ("series", "rate", "length"),
+    [
+        (
+            {
+                "vllm:spec_decode_num_%s_total": {
+                    "drafts": 2,
+                    "draft_tokens": 8,
+                    "accepted_tokens": 3,
+                }
+            },
+            3 / 8,
+            2.5,
+        ),
+        ({"sglang:%s_total": {"spec_verify_calls": 2, "generation_tokens": 4}}, None, 2),
+        ({"trtllm_spec_decode_num_%s_tokens_total": {"draft": 4, "accepted": 1}}, 0.25, None),
+    ],
+)
+def test_speculation_and_the_balance_of_replicas(series, rate, length, serve, run):
+    ((pattern, each),) = series.items()
+
+    def replica(weight):
+        def page(_):
+            counts = {pattern % name: n for name, n in each.items()}
+            if "sglang" not in pattern:
+                counts["trtllm_generation_tokens_total"] = 4
+            return "\n".join(f"{k} {n * weight * len(server.load)}" for k, n in counts.items())
+
+        server = serve(routes={"/metrics": page})
+        return server.url
+
+    urls = [replica(1), replica(3)]
+    found = run(urls, "load.requests=4", f"telemetry.metrics_urls={json.dumps(urls)}").summary[
+        "server"
+    ]
+    assert found["speculation"] == {"acceptance_rate": rate, "acceptance_length": length}
+    assert ([r["output_tokens"] for r in found["replicas"].values()], found["imbalance"]) == (
+        [8, 24],
+        1.5,
+    )

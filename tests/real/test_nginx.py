@@ -1,3 +1,7 @@
+"""Real nginx between the clients and two servers."""
+
+from statistics import median
+
 import pytest
 
 from tests.support.folders import warned
@@ -52,11 +56,11 @@ def test_an_uneven_router_shows(nginx, run):
     assert {port: group["ok"] for port, group in groups.items()} == {
         s.port: len(s.load) for s in (quick, slow)
     }
-    assert (
-        groups[quick.port]["latency_ms"]["ttft"]["p50"]
-        < 300
-        <= groups[slow.port]["latency_ms"]["ttft"]["p50"]
-    )
+    for server in (quick, slow):
+        true_ms = median(1000 * (each.written[0] - each.arrived) for each in server.load)
+        assert groups[server.port]["latency_ms"]["ttft"]["p50"] > true_ms - 1
+    quick_ms, slow_ms = (groups[s.port]["latency_ms"]["ttft"]["p50"] for s in (quick, slow))
+    assert quick_ms < slow_ms
     assert not warned(summary, "buffers the stream")
 
 

@@ -90,7 +90,7 @@ def test_a_store_that_goes_away_for_a_while_loses_nothing(s3, serve, run):
     process, uri = s3
 
     def outage():
-        wait_for(lambda: len(server.load) > 20)
+        wait_for(lambda: len(server.load) > 5)
         process.suspend()
         time.sleep(6)
         process.resume()
@@ -111,7 +111,7 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(serve, run, tmp_path):
     try:
         server = serve()
         with pytest.raises(StorageError, match="No space left on device") as failure:
-            run(server, "load.rate=50", "load.duration=100", f"output.dir={disk}/run")
+            run(server, "load.rate=200", "load.duration=100", f"output.dir={disk}/run")
         shutil.copytree(disk / "run", tmp_path / "whole")
     finally:
         subprocess.run(["umount", disk], check=True)
@@ -121,4 +121,4 @@ def test_a_full_disk_ends_the_run_and_loses_nothing(serve, run, tmp_path):
     result = tokenstorm.load(tmp_path / "whole")
     assert {exchange.id for exchange in server.load} <= set(result.records["request_id"])
     assert result.records["request_id"].is_unique
-    assert (result.exit_code, len(result.records) < 2500) == (4, True)
+    assert (result.exit_code, len(result.records) < 10_000) == (4, True)

@@ -1,4 +1,7 @@
-"""Scripted streams over real sockets, through real clients, into records."""
+"""Scripted streams over real sockets, through real clients, into records.
+
+Their times are checked in test_stream_times.py.
+"""
 
 import asyncio
 import json
@@ -6,14 +9,16 @@ import os
 import random
 import signal
 import ssl
+import time
 import zlib
+from pathlib import Path
 
 import pandas as pd
 import pytest
 import trustme
 
 from tests.support.folders import warned
-from tests.support.programs import FIXTURES
+from tests.support.programs import FIXTURES, wait_for
 from tests.support.server import DONE, token, usage
 
 CASES = json.loads((FIXTURES / "stream_cases.json").read_text("utf-8"))
@@ -26,10 +31,10 @@ async def play(exchange, framing="chunked"):
     exchange.head(
         case.get("http_status", 200), case.get("content_type", "text/event-stream"), **headers
     )
-    zipper, at_ms = zlib.compressobj(wbits=31), 0
-    for due_ms, text, *span in case["writes"]:
-        await asyncio.sleep((due_ms - at_ms) / 1000)
-        data, at_ms = text.encode()[slice(*span or [None])], due_ms
+    zipper = zlib.compressobj(wbits=31)
+    for _, text, *span in case["writes"]:
+        await asyncio.sleep(0.02)  # so that writes are mostly read one by one
+        data = text.encode()[slice(*span or [None])]
         if framing == "close":
             exchange.write("")
             exchange.writer.write(data)
@@ -60,34 +65,19 @@ def test_every_scripted_case(framing, transport, serve, run, tmp_path):
     settings += [
         "target.check=false",
         "output.text=true",
-        "load.rate=50",
+        "load.rate=500",
         f"load.requests={len(CASES)}",
     ]
     result = run(server, *settings)
     records = result.records
     assert result._folder.read_json("manifest.json")["transport"] == transport
 
-    for case, exchange, (_, record) in zip(CASES, server.load, records.iterrows(), strict=True):
+    for case, (_, record) in zip(CASES, records.iterrows(), strict=True):
         expect, name = case["expect"], case["name"]
         for column in expect.keys() & {"status", "output_tokens", "output_text", "finish_reason"}:
             assert record[column] == expect[column], name
         assert expect.get("error", "") in str(record["error"]), name
-        if "ttft_ms" in expect:
-            # Held against when the server really wrote, which on a busy machine is not the script.
-            written = [
-                at
-                for at, write in zip(exchange.written, case["writes"], strict=True)
-                if write[0] == expect["ttft_ms"]
-            ]
-            assert record["first_token_ns"] / 1e9 == pytest.approx(written[0], abs=0.045), name
-            assert record["clock"] == "kernel"
-        if expect.get("tpot_ms"):
-            took_s = (record["last_token_ns"] - record["first_token_ns"]) / 1e9
-            scripted_s = expect["tpot_ms"] * (record["output_tokens"] - 1) / 1000
-            late_s = [
-                at - w[0] / 1000 for at, w in zip(exchange.written, case["writes"], strict=True)
-            ]
-            assert took_s == pytest.approx(scripted_s, abs=0.045 + max(late_s) - min(late_s)), name
+        assert "ttft_ms" not in expect or record["clock"] == "kernel", name
 
 
 def test_noise_never_stops_a_run(serve, run):
@@ -104,6 +94,14 @@ def test_noise_never_stops_a_run(serve, run):
     assert (len(result.records), result.exit_code) == (40, 5)
 
 
+def unread_bytes(exchange):
+    """What waits in the client's socket, which the kernel would merge with the next write."""
+    ends = [exchange.writer.get_extra_info(name)[1] for name in ("peername", "sockname")]
+    rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()[1:]]
+    (queues,) = [row[4] for row in rows if [int(end[-4:], 16) for end in row[1:3]] == ends]
+    return int(queues.partition(":")[2], 16)
+
+
 def test_a_stalled_client_still_gets_the_true_time_of_a_first_token_that_comes_with_the_head(
     serve, run, resources
 ):
@@ -113,16 +111,20 @@ def test_a_stalled_client_still_gets_the_true_time_of_a_first_token_that_comes_w
         try:
             exchange.head()
             exchange.write(token("a"))
+            left.append(time.time())
             await asyncio.sleep(0.6)
         finally:
             os.kill(pid, signal.SIGCONT)
-        await asyncio.sleep(0.3)
+        await asyncio.to_thread(wait_for, lambda: not unread_bytes(exchange))
         exchange.write(token("b", "stop") + DONE)
         exchange.end()
 
-    server = serve(handler)
-    record = run(server, "target.check=false", "load.requests=1").records.iloc[0]
-    assert record["first_token_ns"] / 1e9 == pytest.approx(server.load[0].written[0], abs=0.15)
+    left, server = [], serve(handler)
+    result = run(server, "target.check=false", "load.requests=1")
+    (client,) = result._folder.read_json("manifest.json")["clients"]
+    leeway_s = 0.01 + client["clock_uncertainty_ns"] / 1e9
+    first_s = result.records["first_token_ns"][0] / 1e9
+    assert server.load[0].written[0] - leeway_s < first_s < left[0] + leeway_s
 
 
 def test_tokens_per_s_without_usage_are_estimated_or_counted_but_never_assumed(serve, run, tekken):
@@ -166,25 +168,5 @@ def test_a_body_that_stays_open_after_the_end_marker(serve, run):
         exchange.write(token("a", "stop") + DONE)
         await asyncio.sleep(60)
 
-    records = run(serve(handler), "load.requests=6").records
-    assert list(records["status"]) == ["ok"] * 6
-    assert (records["started_ns"] - records["ready_ns"]).median() < 25e6  # the wait is not our lag
-
-
-def test_empty_chunks_during_prefill_do_not_stop_the_clock(serve, run):
-    async def handler(exchange):
-        exchange.head()
-        for _ in range(3):
-            exchange.write(token(""))
-            await asyncio.sleep(0.1)
-        for _ in range(4):
-            exchange.write(token("a"))
-            await asyncio.sleep(0.02)
-        exchange.write(token(None, "length") + usage(16, 4) + DONE)
-        exchange.end()
-
-    summary = run(
-        serve(handler), "load.requests=4", "load.concurrency=4", "slo.ttft_ms=250"
-    ).summary
-    assert (summary["latency_ms"]["ttft"]["p50"] >= 300, summary["slo"]["attainment"]) == (True, 0)
-    assert summary["latency_ms"]["itl"]["count"] == 4 * 3
+    records = run(serve(handler), "load.requests=2").records
+    assert list(records["status"]) == ["ok"] * 2

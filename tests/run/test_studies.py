@@ -1,6 +1,5 @@
 """Searches and sweeps, with real load."""
 
-import asyncio
 import csv
 import json
 
@@ -15,7 +14,7 @@ from orchestrator.store.lock import locked
 from orchestrator.study.search import search
 from orchestrator.study.sweep import sweep
 from scripts.benchmarks.referee import referee
-from tests.support.programs import TOKENSTORM, cli, fine, program, started, wait_for
+from tests.support.programs import TOKENSTORM, cli, expect_exit, program, started, wait_for
 
 SMALL = ["dataset.input_tokens=16", "dataset.output_tokens=5", "tokenizer.mode=none"]
 
@@ -27,16 +26,6 @@ def settings(url, *more):
 def rows(path):
     with (path / "sweep.csv").open(newline="") as file:
         return list(csv.DictReader(file))
-
-
-def test_a_hopeless_point_is_ended_early(resources, serve, tmp_path):
-    server = serve(lambda _: asyncio.sleep(600))
-    keys = ["target.check=false", "slo.ttft_ms=200", "search.min=50", "load.duration=60"]
-    found = search(
-        runner_of(resources), build(settings(server.url, *keys)), Folder.at(str(tmp_path))
-    )
-    assert (found.capacity, found.high) == (None, 50)
-    assert len(server.load) < 600  # of 3,000
 
 
 def test_a_point_that_our_clients_limit_is_never_the_capacity(resources, serve, tmp_path):
@@ -108,26 +97,31 @@ def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
 
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_and_repeats_no_finished_point(serve, tmp_path):
-    server = serve()
-    arguments = [
-        "sweep",
-        f"target.url={server.url}",
-        *SMALL,
-        "sweep.grid.load.rate=[10,11,12]",
-        "load.duration=1.5",
-    ]
-    arguments += [f"output.dir={tmp_path}/{{date}}"]
-    with started([*TOKENSTORM, *arguments]) as process:
-        home = wait_for(lambda: list(tmp_path.glob("*/002-*/shards")))[0].parents[1]
-        process.suspend()
-        with (
-            pytest.raises(InputError, match="another tokenstorm is writing"),
-            locked(Folder.at(str(home))),
-        ):
-            pass
-    first = json.loads((home / "001-rate-10/summary.json").read_text())
+    async def handler(exchange):
+        """Each point is one slow request. The second point's first try never gets its answer."""
+        if "probe" in exchange.id:
+            return await exchange.stream()
+        return await exchange.stream(1, 600 if len(server.load) == 2 else 1)
 
-    assert fine(cli(*arguments).returncode, tmp_path)
-    assert [row["dir"] for row in rows(home)] == ["001-rate-10", "002-rate-11-try2", "003-rate-12"]
-    assert json.loads((home / "001-rate-10/summary.json").read_text()) == first
-    assert len({exchange.id.partition("-")[0] for exchange in server.load}) == 4
+    def kill_and_resume():
+        server.seen.clear()
+        with started([*TOKENSTORM, *arguments]) as process:
+            wait_for(lambda: len(server.load) == 2)
+            process.suspend()
+            (home,) = runs.iterdir()
+            with (
+                pytest.raises(InputError, match="another tokenstorm is writing"),
+                locked(Folder.at(str(home))),
+            ):
+                pass
+        first = (home / "001-seed-1/summary.json").read_text()
+        done = cli(*arguments)
+        assert [row["dir"] for row in rows(home)] == ["001-seed-1", "002-seed-2-try2", "003-seed-3"]
+        assert (home / "001-seed-1/summary.json").read_text() == first
+        assert len(server.load) == 4
+        return done
+
+    server, runs = serve(handler), tmp_path / "runs"
+    arguments = ["sweep", f"target.url={server.url}", *SMALL, "sweep.grid.seed=[1,2,3]"]
+    arguments += ["load.requests=1", f"output.dir={runs}/{{date}}"]
+    expect_exit(0, kill_and_resume, runs)

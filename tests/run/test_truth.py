@@ -1,4 +1,7 @@
-"""Our figures and verdicts against the referee's own log."""
+"""Our figures and verdicts against the referee's own log.
+
+These need a quiet machine, so they run by themselves: `scripts/test -m alone --numprocesses=0`.
+"""
 
 import os
 import re
@@ -11,22 +14,24 @@ import pytest
 
 from scripts.benchmarks.referee import referee
 from scripts.benchmarks.validity import score
-from tests.support.programs import fine, program
+from tests.support.programs import expect_exit, program, wait_for
+
+pytestmark = pytest.mark.alone
 
 KEYS = ["target.check=false", "tokenizer.mode=none", "dataset.output_tokens=32", "load.duration=2"]
-TRIES = 4  # a busy machine may rightly spoil a run, but not every one
 
 
 @pytest.mark.parametrize("load", ["load.rate=40", "load.concurrency=64"])
 def test_ttft_and_token_gaps_are_within_a_millisecond_and_the_run_is_valid(load, run, tmp_path):
     program("cc")
-    for _ in range(TRIES):
+    referees = []
+
+    def attempt():
         with referee(tmp_path, ttft_ms=100, itl_ms=20) as server:
-            result = run(server.url, load, *KEYS)
-        assert fine(result.exit_code, result.dir)
-        if result.exit_code == 0:
-            break
-    assert result.exit_code == 0
+            referees.append(server)
+            return run(server.url, load, *KEYS, f"output.dir={tmp_path}/run")
+
+    result, server = expect_exit(0, attempt, tmp_path / "run"), referees[-1]
     both = result.records.merge(server.truth, on="request_id")
     assert len(both) == len(result.records) > 50
     errors_ms = (both["first_token_ns"] - both["sent_ns"]) / 1e6 - both["ttft_ms"]
@@ -41,15 +46,16 @@ def test_a_stall_of_ours_is_within_the_doubt_and_never_fails_the_server(run, res
     program("cc")
 
     def stall():
-        time.sleep(1)
+        wait_for(lambda: list(tmp_path.glob("run-1/shards/*")))
         os.kill(pid := resources.clients.members[0].pid, signal.SIGSTOP)
         time.sleep(0.8)
         os.kill(pid, signal.SIGCONT)
 
     with referee(tmp_path, ttft_ms=100, itl_ms=20) as server:
         run(server.url, *KEYS[:2], "load.requests=1")
+        slo = "slo={ttft_ms: 400, max_itl_ms: 400}"
         (thread := threading.Thread(target=stall)).start()
-        result = run(server.url, "load.rate=60", *KEYS, "slo={ttft_ms: 400, max_itl_ms: 400}")
+        result = run(server.url, "load.rate=60", *KEYS, "load.duration=3", slo)
         thread.join()
     ttft, doubt = (result.summary[part]["ttft"] for part in ("latency_ms", "doubt_ms"))
     assert ttft["max"] - doubt["max"] - 2 <= server.truth["ttft_ms"].max() < ttft["max"] - 100

@@ -30,6 +30,28 @@ def fine(exit_code, folder):
     return bool(summaries) and (exit_code == 0 or (exit_code == 4 and lagged))
 
 
+def expect_exit(code, attempt, folder, tries=4):
+    """Calls `attempt`, which runs tokenstorm in real time into `folder`, and requires that exit code.
+
+    A busy machine can delay our clients, which rightly makes a run invalid. Only then is the folder
+    removed and the attempt repeated. It returns an exit code, a process or a `Result`, and so do we.
+    """
+    for left in reversed(range(tries)):
+        done = attempt()
+        got = getattr(done, "returncode", getattr(done, "exit_code", done))
+        if got != 4 or not left or not _only_lagged(folder):
+            break
+        shutil.rmtree(folder)
+    assert got == code, getattr(done, "text", done)
+    return done
+
+
+def _only_lagged(folder):
+    summaries = [json.loads(path.read_text()) for path in Path(folder).rglob("summary.json")]
+    causes = {f["code"] for s in summaries for f in s["findings"] if f["severity"] == "invalid"}
+    return bool(causes) and causes <= {"client_saturated", "client_starved", "driver_too_slow"}
+
+
 def need(found, what):
     """Skip without something that CI installs; in CI, fail."""
     if not found:

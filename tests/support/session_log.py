@@ -1,5 +1,6 @@
-"""`python -m tests.support.session_log PORT LOG`: a replica that logs the sessions it is sent."""
+"""`python -m tests.support.session_log PORT LOG`: a replica that logs its sessions in LOG-PID."""
 
+import os
 import sys
 import time
 
@@ -8,7 +9,7 @@ from tests.support.server import Server
 
 def main(port, log):
     async def handler(exchange):
-        with open(log, "a") as file:
+        with open(f"{log}-{os.getpid()}", "a") as file:
             print("" if "probe" in exchange.id else exchange.headers["x-session-id"], file=file)
         await exchange.stream(first_s=0, gap_s=0)
 

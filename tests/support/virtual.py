@@ -25,7 +25,8 @@ def even(step_ms, **flags):
 
 def settings(*overrides):
     given = {"serve": {"engine": "simulator"}, "tokenizer": {"mode": "none"}}
-    if not any(word.startswith(("dataset.path", "dataset.mix", "dataset=")) for word in overrides):
+    own = "dataset.path", "dataset.mix", "dataset.source", "dataset="
+    if not any(word.startswith(own) for word in overrides):
         given["dataset"] = {"input_tokens": 16, "output_tokens": 4}
     return read_settings(given, overrides)
 

@@ -1,0 +1,35 @@
+"""Overload is said while the run goes. In virtual time."""
+
+import re
+
+import pytest
+
+from tests.support.virtual import even
+
+SERVER = even(125, max_batch=5), "dataset.output_tokens=2"  # 5 at a time for 0.25 s: 20 a second
+
+
+def test_overload_is_said_with_the_servers_rate(run_virtual, capfd):
+    summary = run_virtual(None, *SERVER, "load={rate: 60, duration: 10, drain: 0}").summary
+    said = re.findall(r"the server finishes about (\S+) requests/s, of", capfd.readouterr().err)
+    # The live figure comes from counts taken once a round, which may split a batch of 5.
+    assert list(map(float, said)) == [pytest.approx(20, rel=0.1)]
+    assert summary["overload"]["sustained_per_s"] == pytest.approx(20, rel=0.01)
+
+
+def test_nothing_is_said_of_a_server_that_keeps_up(run_virtual, capfd):
+    result = run_virtual(None, *SERVER, "load={rate: 12, duration: 10}")
+    assert "Overloaded" not in capfd.readouterr().err
+    assert (result.summary["overload"], result.exit_code) == (None, 0)
+
+
+def test_a_queue_grows_only_above_the_servers_rate(run_virtual):
+    light, heavy = (
+        run_virtual(
+            None, *SERVER, f"load={{rate: {rate}, arrivals: constant, duration: 5}}"
+        ).summary
+        for rate in (5, 40)
+    )
+    assert light["queue_growth_ms_per_s"] is None
+    # Each second brings two seconds of work. Batches of 5 make the waits a staircase.
+    assert heavy["queue_growth_ms_per_s"] == pytest.approx(1000, rel=0.02)
