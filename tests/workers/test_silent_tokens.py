@@ -114,6 +114,14 @@ def test_a_silent_ending_whose_pace_changed(end_ms):
     assert_figures(record, (end_ms - 100) / 199, end_ms, True)
 
 
+def test_two_words_in_one_chunk_are_not_taken_for_a_missing_token():
+    thought = event({"choices": [{"delta": {"reasoning": "Hm"}}]})
+    ending = token(None, "length") + usage(5, 3) + DONE
+    assert_figures(
+        recorded([(100, thought), (120, token("Hot tea")), (140, ending)]), 10, 120, False
+    )
+
+
 def test_a_long_queue_is_not_taken_for_silent_tokens():
     writes = [(9000 + 20 * step, token("if x: y()")) for step in range(50)]
     record = recorded([*writes, (9980, token(None, "stop") + usage(5, 150) + DONE)])

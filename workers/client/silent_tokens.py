@@ -49,7 +49,7 @@ class _Stream:
         words = len(text.split())
         by_size = max(chunks, words, len(text) / _BYTES_A_TOKEN)
         self.token_a_chunk = words <= chunks + 1 and len(text) <= _MOST_BYTES_A_TOKEN * chunks
-        self.shown: float = chunks if self.token_a_chunk else by_size
+        self.shown: float = max(chunks, words) if self.token_a_chunk else by_size
         self.most, self.tokens_a_step = _DENSE_TEXT * by_size + _FEW_TOKENS, self.shown / chunks
         if counts is not None:
             self.shown = self.most = int(counts.sum())
@@ -116,7 +116,7 @@ def account_for(record: Record, reply: Reply, sent_ns: int, finish_slack_ns: int
 
     def stream(choice: Choice, own: Ints) -> _Stream:
         finish_ns = ((choice.finished_ns or reply.counted_ns) - sent_ns) & CHUNK_TIME_MASK
-        text = choice.answer if skipped else choice.other + choice.answer
+        text = choice.answer if skipped else choice.other + b" " + choice.answer
         return _Stream(times_ns[own], finish_ns, text, None if counts is None else counts[own])
 
     streams = {index: stream(reply.choices[index], own) for index, own in chunks.items()}
