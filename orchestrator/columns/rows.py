@@ -14,7 +14,6 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.model.record import FAILURES
 
 DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
-STREAMING = ("ok", "unfinished")  # the first tokens and gaps of these count
 _MOST_LABELS = 10_000  # in one column; a response header may differ for every request
 
 Label = Literal[  # the columns that hold text

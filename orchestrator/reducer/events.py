@@ -90,7 +90,7 @@ def _usual_limits(run: Analysis, first_s: float) -> dict[str, float]:
 
 
 def _earlier(rows: Rows, metric: str, first_s: float) -> Floats:
-    return only(rows.where("status", "ok") & (rows.end_s < first_s), rows[metric])
+    return only(rows.answered & (rows.end_s < first_s), rows[metric])
 
 
 def _over_s(rows: Rows, at_s: float) -> Floats:

@@ -7,7 +7,7 @@ import numpy as np
 from orchestrator.columns.chunks import BIN_S
 from orchestrator.columns.digest import SLOWEST
 from orchestrator.columns.percentiles import Floats, Ints, percentiles
-from orchestrator.columns.rows import STREAMING, Rows, only
+from orchestrator.columns.rows import Rows, only
 from orchestrator.columns.sections import Values
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.groups import spans_s
@@ -71,10 +71,11 @@ def over_time(run: Analysis, summary: Summary) -> Json | None:
         return (rows.due_s // width_s).astype(np.int64)
 
     def latency(name: str, column: str, colour: str) -> list[Json]:
-        statuses = STREAMING if column.startswith("ttft") else ("ok",)
-        bins = run.requests.samples_by(
-            bin_of, range(len(at_s)), lambda r: only(r.where("status", *statuses), r[column])
-        )
+        def values(rows: Rows) -> Floats:
+            unfinished = rows.where("status", "unfinished") & column.startswith("ttft")
+            return only(rows.answered | unfinished, rows[column])
+
+        bins = run.requests.samples_by(bin_of, range(len(at_s)), values)
         each = map(bins.pop, range(len(at_s)))
         p50, p99 = np.transpose([percentiles(s, [50, 99]) if s else [np.nan] * 2 for s in each])
         return [

@@ -29,6 +29,7 @@ def incomplete(reason):
 
 
 FILTERS = ("content_filter", "content_filtered", "SAFETY", "guardrail_intervened", "sensitive")
+REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}
 CALL = [{"function": {"name": "ls"}}]
 
 
@@ -53,6 +54,11 @@ CALL = [{"function": {"name": "ls"}}]
         ("messages", anthropic("a", "pause_turn"), "real"),
         ("responses", incomplete("content_filter"), "filtered"),
         ("responses", incomplete("max_output_tokens"), "real"),
+        ("chat", delta(refusal="No.") + token(None, "stop"), "filtered"),
+        ("chat", delta(refusal="", content="a") + token(None, "stop"), "real"),
+        ("chat", whole(content=None, refusal="No."), "filtered"),
+        ("responses", incomplete(None).replace("output_text", "refusal"), "filtered"),
+        ("responses", json.dumps({"status": "completed", "output": [REFUSAL]}), "filtered"),
         ("tgi", '{"generated_text": "", "details": {"generated_tokens": 9}}', "empty"),
         ("embeddings", '{"data": [{}], "usage": {"prompt_tokens": 9}}', "real"),
         ("rerank", '{"results": [{}]}', "real"),

@@ -289,9 +289,9 @@ class Client:
                 following = progress.ended(due.place, record)
                 self._recorder.add(record)
                 counters.ended += not request.handed_on
-                counters.count_outcome(record, request.decoder, chunks, request.offered_ns)
-                if assignment.limits_ms is not None:
-                    counters.judge(record, assignment.limits_ms)
+                counters.count_outcome(
+                    record, request.decoder, chunks, request.offered_ns, assignment.limits_ms
+                )
             else:  # the run was halted just before its time
                 counters.count_started(-1)
         if request.status in ("ok", "cancelled") and progress.is_continued(due.place):

@@ -189,6 +189,7 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
             other = text_of([part.get("thinking") for part in content if isinstance(part, dict)])
             content = text_of(content)
         answer = delta.refusal or content
+        reply.filtered |= bool(delta.refusal)
         if delta.tool_calls or delta.function_call:
             tool = True
             calls = [call.function for call in delta.tool_calls or ()] or [delta.function_call]

@@ -119,6 +119,7 @@ def read_event(reply: Reply, data: bytes) -> None:
         return
     elif event.type in _ANSWERS:
         reply.output(0, event.delta)
+        reply.filtered |= bool(event.delta) and "refusal" in event.type
     elif event.type.startswith("response.reasoning"):
         reply.output(0, "", event.delta)
     elif "_call" in event.type:  # of a function, a custom tool, MCP, code or a shell
@@ -130,6 +131,8 @@ def read_whole(reply: Reply, data: bytes) -> None:
     for item in response.output or ():
         text = text_of(item.content) + text_of(item.arguments) + text_of(item.input)
         reply.output(0, *((text, "") if item.type == "message" else ("", text)))
+        parts = item.content if isinstance(item.content, list) else ()
+        reply.filtered |= any(isinstance(part, dict) and part.get("refusal") for part in parts)
     _end(reply, response, response.status)
 
 
