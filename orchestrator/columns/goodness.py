@@ -8,13 +8,13 @@ from collections.abc import Callable
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask
-from orchestrator.columns.rows import Rows
+from orchestrator.columns.rows import Metric, Rows
 
-FROM_DUE = ("ttft_from_due", "e2e_from_due")
-_METRICS = {"ttft_ms": "ttft_from_due", "e2e_ms": "e2e_from_due"}
+FROM_DUE: tuple[Metric, ...] = ("ttft_from_due", "e2e_from_due")
+_METRICS: dict[str, Metric] = {"ttft_ms": "ttft_from_due", "e2e_ms": "e2e_from_due"}
 _METRICS |= {"tpot_ms": "tpot", "max_itl_ms": "max_itl"}
 
-Latency = Callable[[Rows, str], Floats]
+Latency = Callable[[Rows, Metric], Floats]
 
 
 def judged(rows: Rows) -> Mask:
@@ -22,7 +22,7 @@ def judged(rows: Rows) -> Mask:
     return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary
 
 
-def _as_measured(rows: Rows, metric: str) -> Floats:
+def _as_measured(rows: Rows, metric: Metric) -> Floats:
     return rows.or_waited(metric) if metric in FROM_DUE else rows[metric]
 
 

@@ -4,10 +4,11 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
@@ -28,6 +29,19 @@ Label = Literal[  # the columns that hold text
     "session_status",
     "canary",
 ]
+Metric = Literal[
+    "ttft",
+    "first_answer",
+    "e2e",
+    "tpot",
+    "itl",
+    "max_itl",
+    "ttft_from_due",
+    "e2e_from_due",
+    "send_lag",
+    "connect",
+]
+Grouping = Literal[Label, "stage", "turn"]
 Codes = NDArray[np.int16]
 Columns = dict[str, NDArray[Any]]
 Load = Callable[[str], NDArray[Any]]
@@ -170,31 +184,36 @@ class Rows:
         self.until_s = until_s  # the rows that follow these are due at this time or later
         self.closed_loop, self._load, self._labels = closed_loop, load, labels
 
-    def __getitem__(self, name: str) -> NDArray[Any]:
+    def __getitem__(self, name: Metric | Grouping) -> NDArray[Any]:
         return np.asarray(getattr(self, name))
 
     def where(self, label: Label, *texts: str) -> Mask:
         codes = self[label]
         return np.asarray(self._labels.among(label, texts)[codes])
 
-    def or_waited(self, metric: str) -> Floats:
+    def or_waited(self, metric: Metric) -> Floats:
         """A time from due, or the time until the request ended if it had no such output."""
         return np.where(np.isnan(self[metric]), self.waited, self[metric])
 
-    def covered(self, metric: str) -> Mask:
+    def covered(self, metric: Metric) -> Mask:
         """The requests that a metric's figures cover. Quick non-answers would flatter them."""
         covered = self.measured if metric == "send_lag" else self.answered
         if metric in ("ttft", "first_answer", "ttft_from_due", "itl"):
             covered = covered | self.where("status", "unfinished")
         return covered & self.measured & ~self.is_canary
 
-    def latency(self, metric: str) -> Floats:
+    def latency(self, metric: Metric) -> Floats:
         """A metric, with NaN for the requests that its figures do not cover."""
         return only(self.covered(metric), self[metric])
 
     def _from_due(self, times_ns: Floats) -> Floats:
         took_ms = (times_ns - self.due_ns) / 1e6
         return took_ms - self.own_lag if self.closed_loop else took_ms
+
+
+def metrics_of(figures: type[Struct]) -> tuple[Metric, ...]:
+    """The metrics that a summary's struct has a field for."""
+    return cast(tuple[Metric, ...], figures.__struct_fields__)
 
 
 def only(rows: Mask, values: NDArray[Any]) -> Floats:

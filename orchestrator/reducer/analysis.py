@@ -9,6 +9,7 @@ import pandas as pd
 
 from orchestrator.columns.digest import Digest, Piece, Setting
 from orchestrator.columns.percentiles import Floats, Mask, Samples
+from orchestrator.columns.rows import Metric
 from orchestrator.columns.sections import Sections
 from orchestrator.findings import Finding
 from orchestrator.store.manifest import Manifest
@@ -27,16 +28,16 @@ class Analysis:
             self._choices.add(piece.choices)
             self.digest = self.digest.plus(piece.digest)
 
-    def rows_of(self, metric: str) -> Sections:
+    def rows_of(self, metric: Metric) -> Sections:
         return self._choices if metric == "tpot" else self.requests
 
-    def latencies(self, metric: str) -> Samples:
+    def latencies(self, metric: Metric) -> Samples:
         return self.rows_of(metric).samples(lambda r: r.latency(metric))
 
     @cached_property
     def statuses(self) -> dict[Status, int]:
         """How many requests ended each way, after the warm-up."""
-        counts = self.requests.totals_by(lambda r: r["status"], lambda r: r.measured)
+        counts = self.requests.totals_by(lambda r: r.status, lambda r: r.measured)
         codes = self.requests.labels.codes["status"]
         return {status: int(counts[codes.get(status, -1)]) for status in STATUSES}
 

@@ -7,34 +7,35 @@ bound. Gaps and TPOT could have moved either way, so for them the late-read chun
 again at their stream's own pace (see chunks.py).
 """
 
+from collections.abc import Callable
 from operator import itemgetter
 
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Histogram, Mask, Samples, distribution
-from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.rows import Grouping, Metric, Rows, only, or_zero
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import COLUMNS, Figures
 
-_OUR_DELAYS = {
-    "ttft": ("ttft_slack",),
-    "first_answer": ("first_answer_slack",),
-    "e2e": ("e2e_slack",),
-    "ttft_from_due": ("ttft_slack", "charged_lag"),
-    "e2e_from_due": ("e2e_slack", "charged_lag"),
-    "connect": ("connect_lag",),
-    "send_lag": (),  # it measures our delay, so it has no doubt
+_OUR_DELAYS: dict[Metric, Callable[[Rows], list[Floats]]] = {
+    "ttft": lambda r: [r.ttft_slack],
+    "first_answer": lambda r: [r.first_answer_slack],
+    "e2e": lambda r: [r.e2e_slack],
+    "ttft_from_due": lambda r: [r.ttft_slack, r.charged_lag],
+    "e2e_from_due": lambda r: [r.e2e_slack, r.charged_lag],
+    "connect": lambda r: [r.connect_lag],
+    "send_lag": lambda r: [],  # it measures our delay, so it has no doubt
 }
 
 
-def without_our_delay(rows: Rows, metric: str) -> Floats:
+def without_our_delay(rows: Rows, metric: Metric) -> Floats:
     if metric == "tpot":
         return rows.respaced_tpot
-    delay_ms = sum(or_zero(rows[name]) for name in _OUR_DELAYS[metric])
+    delay_ms = sum(map(or_zero, _OUR_DELAYS[metric](rows)))
     return np.asarray(np.maximum(0, rows[metric] - delay_ms))
 
 
-def figures_and_doubt(run: Analysis, metric: str) -> tuple[Figures, Figures]:
+def figures_and_doubt(run: Analysis, metric: Metric) -> tuple[Figures, Figures]:
     """A metric's figures, and the doubt of each. The doubt's `count` is of the samples that moved."""
     if metric == "itl":
         return _compared(run.digest.itl, run.digest.respaced_itl, run.digest.respaced_gaps)
@@ -45,7 +46,7 @@ def figures_and_doubt(run: Analysis, metric: str) -> tuple[Figures, Figures]:
 
 
 def figures_and_doubt_by(
-    run: Analysis, metric: str, column: str, keys: list[int]
+    run: Analysis, metric: Metric, column: Grouping, keys: list[int]
 ) -> dict[int, tuple[Figures, Figures]]:
     sections, key_of = run.rows_of(metric), itemgetter(column)
     measured = sections.samples_by(key_of, keys, lambda r: r.latency(metric))
@@ -54,11 +55,11 @@ def figures_and_doubt_by(
     return {key: _compared(measured[key], ideal[key], int(touched[key])) for key in keys}
 
 
-def _ideal(rows: Rows, metric: str) -> Floats:
+def _ideal(rows: Rows, metric: Metric) -> Floats:
     return only(~np.isnan(rows.latency(metric)), without_our_delay(rows, metric))
 
 
-def _touched(rows: Rows, metric: str) -> Mask:
+def _touched(rows: Rows, metric: Metric) -> Mask:
     return np.asarray(abs(rows.latency(metric) - without_our_delay(rows, metric)) > 0)
 
 

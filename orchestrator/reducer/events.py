@@ -16,7 +16,7 @@ import numpy as np
 
 from orchestrator.columns import goodness
 from orchestrator.columns.percentiles import Floats, Mask, percentile
-from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.rows import Metric, Rows, only, or_zero
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import EventFigures
 from workers.model.record import FAILURES
@@ -78,7 +78,7 @@ def events_of(run: Analysis) -> list[EventFigures]:
 
 def _usual_limits(run: Analysis, first_s: float) -> dict[str, float]:
     streamed = run.requests.total(lambda r: r.chunks) > 0
-    metrics = (
+    metrics: dict[str, Metric] = (
         {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot"} if streamed else {"e2e_ms": "e2e_from_due"}
     )
     limits = {}
@@ -89,7 +89,7 @@ def _usual_limits(run: Analysis, first_s: float) -> dict[str, float]:
     return limits
 
 
-def _earlier(rows: Rows, metric: str, first_s: float) -> Floats:
+def _earlier(rows: Rows, metric: Metric, first_s: float) -> Floats:
     return only(rows.answered & (rows.end_s < first_s), rows[metric])
 
 

@@ -8,15 +8,15 @@ import numpy as np
 from orchestrator.columns import goodness
 from orchestrator.columns.chunks import BIN_S
 from orchestrator.columns.percentiles import Floats, Mask
-from orchestrator.columns.rows import DELIVERING, Rows, only
+from orchestrator.columns.rows import DELIVERING, Grouping, Rows, metrics_of, only
 from orchestrator.columns.sections import Values
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import figures_and_doubt_by
 from orchestrator.reducer.sessions import CACHE_COUNTS, cache_is_known, hit_shares
 from orchestrator.store.summary import Group, Headline, Level, Streams, Throughput
 
-_GROUPINGS = {"header": "header_value"}  # and the column that each goes by
-_GROUPINGS |= {name: name for name in ("url", "peer", "dataset", "stage", "turn")}
+_GROUPINGS: dict[str, Grouping] = {"header": "header_value"}  # and the column that each goes by
+_GROUPINGS |= {"url": "url", "peer": "peer", "dataset": "dataset", "stage": "stage", "turn": "turn"}
 _MOST_GROUPS = 64
 
 
@@ -59,7 +59,7 @@ def groups_of(run: Analysis) -> dict[str, dict[str, Group]]:
     return {grouping: groups for grouping, groups in found.items() if groups}
 
 
-def _groups(run: Analysis, column: str) -> dict[str, Group]:
+def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
     def totals(of: Values) -> Counter[int]:
         return run.requests.totals_by(lambda r: r[column], of)
 
@@ -68,7 +68,7 @@ def _groups(run: Analysis, column: str) -> dict[str, Group]:
         return {}
     keys = [key for key, _ in sizes.most_common(_MOST_GROUPS)]
     keys.sort(key=texts.__getitem__ if texts else None)
-    metrics = [figures_and_doubt_by(run, m, column, keys) for m in Headline.__struct_fields__]
+    metrics = [figures_and_doubt_by(run, m, column, keys) for m in metrics_of(Headline)]
     ok, failed = totals(lambda r: r.ok), totals(lambda r: r.failed)
     judged = totals(goodness.judged)
     good = totals(

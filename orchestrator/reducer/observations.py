@@ -6,7 +6,7 @@ import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.columns.percentiles import Floats
-from orchestrator.columns.rows import Rows, only
+from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.judge.validity import DELAY_SHARE, SEND_FLOOR_MS
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import without_our_delay
@@ -40,7 +40,7 @@ def observations_of(run: Analysis) -> Observations:
     )
 
 
-def _late_sends(run: Analysis, metric: str) -> LateSends:
+def _late_sends(run: Analysis, metric: Metric) -> LateSends:
     def lag_ms(rows: Rows) -> Floats:
         return only(~np.isnan(rows.latency(metric)), rows.charged_lag)
 

@@ -24,7 +24,7 @@ def _planned_tokens(rows: Rows) -> Floats:
 CACHE_COUNTS: list[Values] = [
     lambda r: only(r.ok, r.cached_tokens),
     lambda r: only(r.ok, r.input_tokens),
-    lambda r: only(r.ok, r["ideal_cached_tokens"]),
+    lambda r: only(r.ok, r.ideal_cached_tokens),
     lambda r: only(r.ok, _planned_tokens(r)),
 ]
 
@@ -32,7 +32,7 @@ CACHE_COUNTS: list[Values] = [
 def cache_is_known(run: Analysis) -> tuple[bool, bool]:
     """Whether the server reported its cache hits, and whether the plan knows the ideal ones."""
     told = run.requests.count(lambda r: r.ok & ~np.isnan(r.cached_tokens))
-    return told > 0, run.requests.count(lambda r: r.ok & ~np.isnan(r["ideal_cached_tokens"])) > 0
+    return told > 0, run.requests.count(lambda r: r.ok & ~np.isnan(r.ideal_cached_tokens)) > 0
 
 
 def hit_shares(totals: list[float], known: tuple[bool, bool]) -> tuple[float | None, float | None]:
@@ -48,8 +48,8 @@ def sessions_of(run: Analysis) -> Sessions | None:
     failed = requests.count(lambda r: r.measured & r.where("session_status", "failed"))
     if not (known[1] or failed or requests.most(lambda r: r.turn) > 1):
         return None
-    took = requests.samples(lambda r: only(r.measured, r["session"]))
-    waited = requests.samples(lambda r: only(r.measured, r["session_wait"]))
+    took = requests.samples(lambda r: only(r.measured, r.session))
+    waited = requests.samples(lambda r: only(r.measured, r.session_wait))
     started = requests.count(lambda r: r.measured & (r.turn == 1))
     shares = hit_shares(list(map(requests.total, CACHE_COUNTS)), known)
     return Sessions(started, finished, failed, distribution(took), distribution(waited), *shares)

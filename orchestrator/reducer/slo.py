@@ -7,7 +7,7 @@ import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE, Latency, judged, worst_ratio_to_limit
 from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
-from orchestrator.columns.rows import Rows, or_zero
+from orchestrator.columns.rows import Metric, Rows, metrics_of, or_zero
 from orchestrator.columns.sections import SECTION_ROWS, Values
 from orchestrator.judge import intervals
 from orchestrator.judge.validity import SEND_FLOOR_MS
@@ -126,9 +126,9 @@ def _without_our_delay(run: Analysis) -> Latency:
     np.maximum.accumulate(peaks_ms, out=peaks_ms)
     quickest_ms = run.requests.least(lambda r: first_ms(r)[r.measured & r.answered])
 
-    def latency(rows: Rows, metric: str) -> Floats:
+    def latency(rows: Rows, metric: Metric) -> Floats:
         if metric not in FROM_DUE:
-            return rows[f"respaced_{metric}"]
+            return rows.respaced_tpot if metric == "tpot" else rows.respaced_max_itl
         (places, worked_off_ms), own_ms = moments(rows), or_zero(rows.charged_lag)
         queued_ms = first_ms(rows) - quickest_ms  # a burst cannot have added more than this
         others_ms = np.minimum(peaks_ms[places] - worked_off_ms - own_ms, queued_ms).clip(0)
@@ -155,10 +155,10 @@ def latency_intervals(run: Analysis, growing: bool) -> tuple[Headline[Intervals]
         low, high = intervals.percentile_interval(ordered, level, burst)
         return round(low, 6), round(high, 6)
 
-    def of(metric: str) -> Intervals:
+    def of(metric: Metric) -> Intervals:
         if growing or not run.manifest.steady or not run.ok:  # there is no steady state
             return Intervals()
         ordered = run.latencies(metric)
         return Intervals(*(interval(ordered, name) for name in Intervals.__struct_fields__))
 
-    return Headline(*map(of, Headline.__struct_fields__)), needed
+    return Headline(*map(of, metrics_of(Headline))), needed

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from orchestrator.columns.rows import metrics_of
+from orchestrator.columns.sections import Values
 from orchestrator.judge.keeping_up import overload_of
 from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer import slo
@@ -20,7 +22,7 @@ from orchestrator.store.upgrade import FORMAT_VERSION
 
 def summarise(run: Analysis) -> Summary:
     manifest, failed = run.manifest, run.digest.failures.total()
-    both = [figures_and_doubt(run, metric) for metric in Latencies.__struct_fields__]
+    both = [figures_and_doubt(run, metric) for metric in metrics_of(Latencies)]
     latency, doubts = (Latencies(*each) for each in zip(*both, strict=True))
     observed = observations_of(run)
     overload = overload_of(observed.trends)
@@ -55,7 +57,7 @@ def summarise(run: Analysis) -> Summary:
         empty_answers=empty,
         answers=answers,
         retries=int(run.requests.total(lambda r: r.retries[r.measured])),
-        refusals=int(run.requests.total(lambda r: r["refusals"][r.measured].clip(0))),
+        refusals=int(run.requests.total(lambda r: r.refusals[r.measured].clip(0))),
         errors=run.digest.errors(),
         latency_ms=latency,
         doubt_ms=doubts,
@@ -94,14 +96,18 @@ def _overdue(run: Analysis) -> int:
 def _tokens(run: Analysis) -> Tokens:
     """Totals over the successful requests."""
 
-    def total(kind: str) -> int | None:
-        column = f"{kind}_tokens"
-        known = any((r.ok & ~np.isnan(r[column])).any() for r in run.requests)
-        return int(run.requests.total(lambda r: r[column][r.ok])) if known else None
+    def total(column: Values) -> int | None:
+        known = any((r.ok & ~np.isnan(column(r))).any() for r in run.requests)
+        return int(run.requests.total(lambda r: column(r)[r.ok])) if known else None
 
-    by_code = run.requests.totals_by(lambda r: r["token_count_source"], lambda r: r.ok)
+    by_code = run.requests.totals_by(lambda r: r.token_count_source, lambda r: r.ok)
     names = list(run.requests.labels.codes["token_count_source"])
     sources = {names[code]: int(count) for code, count in by_code.most_common()}
     without_answer = int(run.requests.total(lambda r: r.output_tokens[r.ok & ~r.answered]))
-    totals = total("input"), total("output"), total("cached"), total("reasoning")
+    totals = (
+        total(lambda r: r.input_tokens),
+        total(lambda r: r.output_tokens),
+        total(lambda r: r.cached_tokens),
+        total(lambda r: r.reasoning_tokens),
+    )
     return Tokens(*totals, sources, without_answer)

@@ -3,13 +3,21 @@
 import pandas as pd
 
 from orchestrator.columns.digest import Setting, digest
-from orchestrator.columns.rows import Labels, Rows
+from orchestrator.columns.rows import Labels, Metric, Rows
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.store.sources import read_requests
 from orchestrator.store.upgrade import upgraded_records
 
-_LATENCIES = ("ttft", "tpot", "e2e", "max_itl", "ttft_from_due", "e2e_from_due", "send_lag")
+_LATENCIES: tuple[Metric, ...] = (
+    "ttft",
+    "tpot",
+    "e2e",
+    "max_itl",
+    "ttft_from_due",
+    "e2e_from_due",
+    "send_lag",
+)
 _FIRST = ["request_id", "status", "warmup"]
 _LAST = [
     "input_tokens",
@@ -35,5 +43,5 @@ def request_table(folder: Folder) -> pd.DataFrame:
     rows = Rows(digest(records, setting).requests.__getitem__, labels, manifest.closed_loop)
     times = {"due_s": rows.due_s} | {f"{name}_ms": rows[name] for name in _LATENCIES}
     own = records.select(["request_index", *_FIRST, *_LAST]).to_pandas().set_index("request_index")
-    table = own.join(pd.DataFrame(times, index=rows["request_index"]))
+    table = own.join(pd.DataFrame(times, index=rows.request_index))
     return table[[*_FIRST, *times, *_LAST]]  # type: ignore[no-any-return]

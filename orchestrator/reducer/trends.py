@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask, Samples
-from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.rows import Metric, Rows, only, or_zero
 from orchestrator.judge import overload
 from orchestrator.judge.overload import Counts
 from orchestrator.judge.validity import DELAY_SHARE
@@ -86,7 +86,7 @@ def _delay_growth(run: Analysis) -> float | None:
     def waiting(rows: Rows) -> Mask:
         return rows.measured & rows.where("status", "ok", "unfinished", "timeout")
 
-    def delays_ms(metric: str) -> Samples:
+    def delays_ms(metric: Metric) -> Samples:
         delays = run.requests.samples
         return delays(lambda r: (r.or_waited(metric) - or_zero(r.own_lag))[waiting(r)])
 

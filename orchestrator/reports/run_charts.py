@@ -7,7 +7,7 @@ import numpy as np
 from orchestrator.columns.chunks import BIN_S
 from orchestrator.columns.digest import SLOWEST
 from orchestrator.columns.percentiles import Floats, Ints, percentiles
-from orchestrator.columns.rows import Rows, only
+from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.columns.sections import Values
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.groups import spans_s
@@ -21,7 +21,7 @@ from workers.model.target import Json
 
 _MOST_BINS, _MOST_DOTS, _MOST_TICKS = 240, 3000, 600
 _NINES = {0.301: "p50", 1: "p90", 2: "p99", 3: "p99.9", 4: "p99.99", 5: "p99.999"}
-_TAILS = {
+_TAILS: dict[str, list[tuple[str, Metric, str]]] = {
     "ttft_ms": [("TTFT", "ttft", BLUE), ("from due", "ttft_from_due", ORANGE)],
     "tpot_ms": [("TPOT", "tpot", GREEN), ("ITL", "itl", PURPLE)],
     "e2e_ms": [("End to end", "e2e", BLUE), ("from due", "e2e_from_due", ORANGE)],
@@ -43,7 +43,7 @@ def tails(run: Analysis) -> list[Json | None]:
     return drawn
 
 
-def _tail(run: Analysis, name: str, metric: str, colour: str) -> Json:
+def _tail(run: Analysis, name: str, metric: Metric, colour: str) -> Json:
     samples = run.digest.itl if metric == "itl" else run.latencies(metric)
     if not len(samples):
         return trace(name, [], [], colour)
@@ -70,7 +70,7 @@ def over_time(run: Analysis, summary: Summary) -> Json | None:
     def bin_of(rows: Rows) -> Ints:
         return (rows.due_s // width_s).astype(np.int64)
 
-    def latency(name: str, column: str, colour: str) -> list[Json]:
+    def latency(name: str, column: Metric, colour: str) -> list[Json]:
         def values(rows: Rows) -> Floats:
             unfinished = rows.where("status", "unfinished") & column.startswith("ttft")
             return only(rows.answered | unfinished, rows[column])
