@@ -144,8 +144,8 @@ def _cause(summary: Summary) -> str:
         return (
             f"Errors: {percent(summary.failure_share)} of requests failed, most with {commonest}."
         )
-    if limit == "throughput" and summary.verdict.overloaded:
-        return ""  # the overload's own sentence says it
+    if limit in ("throughput", "offered_load") and summary.verdict.server != "kept_up":
+        return ""  # the sentence about its queue or its refusals says it
     return {
         "target_died": "The server died.",
         "wrong_answers": "Wrong answers.",
