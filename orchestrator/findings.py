@@ -31,6 +31,3 @@ class Finding(Struct, frozen=True):
 def exit_code_of(findings: Iterable[Finding]) -> Exit:
     """That of the gravest."""
     return max((_EXITS[finding.severity] for finding in findings), default=Exit.OK)
-
-
-verdict = exit_code_of  # as cli/results.py imports it

@@ -7,7 +7,7 @@ from pathlib import Path
 from orchestrator.api import compared
 from orchestrator.console import say, show
 from orchestrator.errors import Exit, InputError, StorageError
-from orchestrator.findings import verdict
+from orchestrator.findings import exit_code_of
 from orchestrator.reports.comparison import comparison_page, comparison_text
 from orchestrator.reports.exports import EXPORTS
 from orchestrator.reports.history import history_report
@@ -36,7 +36,7 @@ def report(options: Namespace) -> Exit:
     else:
         findings = publish(folder, _changed_slo(folder, given), show_run).findings
         # The run may have been interrupted, but this command was not.
-        code = verdict(finding for finding in findings if finding.severity != "interrupted")
+        code = exit_code_of(finding for finding in findings if finding.severity != "interrupted")
     show(f"Results: {folder}")
     return code
 

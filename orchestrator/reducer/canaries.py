@@ -1,10 +1,7 @@
 """Counts the canaries, under load and at idle."""
 
-from orchestrator.judge.answers import CHANCE, is_able, rose
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import Canaries
-
-__all__ = ["CHANCE", "canaries_of", "is_able", "rose"]  # run/canaries.py imports the judge's three
 
 
 def canaries_of(run: Analysis) -> Canaries | None:

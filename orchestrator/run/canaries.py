@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from orchestrator.console import waiting
-from orchestrator.reducer.canaries import CHANCE, is_able, rose
+from orchestrator.judge.answers import CHANCE, is_able, rose
 from orchestrator.run.prepare import Prepared
 from orchestrator.run.world import World
 from orchestrator.store.manifest import CanaryCounts

@@ -14,9 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from orchestrator.errors import InputError, StorageError
+from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.secrets import hidden_digests, masked_setting
 from orchestrator.store.folder import Folder
 from workers.model.record import FAILURES, SCHEMA, Record
-from workers.model.target import Json
+from workers.model.target import MASK, Json
 
 FORMAT_VERSION = 3
 T = TypeVar("T")
@@ -83,6 +85,7 @@ def _records_1(folder: Folder) -> Any:
 
 def _manifest_2(manifest: Json, _: Folder) -> None:
     _add_stop_reason(manifest)
+    manifest["scenario"] = masked_setting("", manifest["scenario"])  # we now mask more
     for client in manifest["clients"]:
         client["waited_for_plan_ns"] = client["starved_ns"]
 
@@ -122,6 +125,16 @@ def _summary_2(summary: Json, _: Folder) -> None:
             summary["tenants"] = {names[0]: slo}
 
 
+def _series_2(series: Json, _: Folder) -> None:
+    """We now mask more, and keep digests of the masked values. Those need the values in clear."""
+    if MASK not in str(scenario := series["scenario"]):
+        typed = msgspec.convert(scenario, Scenario)
+        series["hidden"] = hidden_digests(typed, salt=str(series["start_ns"]))
+    series["scenario"] = masked_setting("", scenario)
+    for point in series["points"]:
+        point["settings"] = {k: masked_setting(k, v) for k, v in point["settings"].items()}
+
+
 def _add_stop_reason(fields: Json) -> None:
     if fields["state"] == "cut_short":
         out_of_time = fields["state_detail"] == "search.budget was spent"
@@ -132,4 +145,5 @@ def _add_stop_reason(fields: Json) -> None:
 _STEPS: dict[str, tuple[Step, ...]] = {
     "manifest.json": (_manifest_1, _manifest_2),
     "summary.json": (_summary_1, _summary_2),
+    "series.json": (lambda *_: None, _series_2),
 }

@@ -15,7 +15,7 @@ from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.run.output import check_vacant
 from orchestrator.scenario.schema import Cluster, Scenario
-from orchestrator.scenario.secrets import masked
+from orchestrator.scenario.secrets import hidden_digests, masked
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
@@ -37,7 +37,7 @@ _FREE_TO_CHANGE = (
 
 @dataclass(frozen=True)
 class Runner:
-    """All that a study needs of the world, so that it can be tried on a simulated queue."""
+    """All that a study needs of the world, so that it can run in virtual time too."""
 
     run: Callable[[Scenario, Folder, StopRule | None], Summary]
     room_for_clients: Callable[[Cluster], int]
@@ -64,6 +64,7 @@ class Series(Struct, kw_only=True):
     start_ns: int
     finished: bool = False
     points: list[Point] = []
+    hidden: dict[str, str] = {}  # a digest of each masked value, so that a change in it shows
 
 
 def read_series(folder: Folder) -> Series:
@@ -80,10 +81,11 @@ def opened(
         check_vacant(folder)
     with locked(folder):
         # Until a point has been run there is nothing to protect, so a typo can still be put right.
-        if folder.has(SERIES) and _has_runs(folder):
-            earlier = read_series(folder)
+        earlier = read_series(folder) if folder.has(SERIES) and _has_runs(folder) else None
+        series.start_ns = earlier.start_ns if earlier else start_ns
+        series.hidden = hidden_digests(scenario, salt=str(series.start_ns))
+        if earlier:
             _check_unchanged(folder, earlier, series)
-            series.start_ns = earlier.start_ns
             if kind == "search":  # its points depend on each other, and more time allows more
                 series.points = earlier.points
                 same_budget = earlier.scenario.search.budget == scenario.search.budget
@@ -95,7 +97,10 @@ def opened(
 
 def _check_unchanged(folder: Folder, earlier: Series, series: Series) -> None:
     before, after = (asdict(each.scenario) | {"command": each.kind} for each in (earlier, series))
-    changes = differences(before, after)
+    hidden = (key for key, old in earlier.hidden.items() if series.hidden.get(key, old) != old)
+    changes = {key: f"{key} has another masked value" for key in hidden} | differences(
+        before, after
+    )
     if changed := [text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)]:
         raise InputError(
             f"{folder} holds a {earlier.kind} of another scenario: {'; '.join(changed)}. "

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from orchestrator.reducer.canaries import rose
+from orchestrator.judge.answers import rose
 from orchestrator.store.manifest import CanaryCounts
 from tests.support.folders import codes
 from tests.support.virtual import even

@@ -7,6 +7,7 @@ import pytest
 
 import tokenstorm
 from orchestrator.cli.main import _dispatch
+from orchestrator.errors import InputError
 from orchestrator.reports.series import publish_series
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
@@ -15,7 +16,7 @@ from orchestrator.study.sweep import sweep
 from tests.store.test_upgrade import within
 from tests.study.test_series import rows
 from tests.support.programs import FIXTURES
-from tests.support.virtual import runner
+from tests.support.virtual import runner, settings
 
 
 def each(pattern):
@@ -23,7 +24,8 @@ def each(pattern):
 
 
 def settings_of(path, *overrides):
-    return read_settings(json.loads((path / "series.json").read_text())["scenario"], overrides)
+    written = json.loads((FIXTURES / path.name / "series.json").read_text())["scenario"]
+    return read_settings(written, overrides)
 
 
 @each("s*-format-*")
@@ -50,7 +52,7 @@ def test_it_opens_rebuilds_and_compares(name, tmp_path):
 
 @each("sweep-format-*")
 def test_a_sweep_resumes_with_the_point_that_it_lacks(name, tmp_path):
-    old = shutil.copytree(FIXTURES / name, tmp_path / "old")
+    old = shutil.copytree(FIXTURES / name, tmp_path / name)
     first, second = rows(old)
     shutil.rmtree(old / second["dir"])
     sweep(runner(), settings_of(old), folder := Folder.at(str(old)))
@@ -62,7 +64,7 @@ def test_a_sweep_resumes_with_the_point_that_it_lacks(name, tmp_path):
 
 @each("search-format-*")
 def test_a_finished_search_keeps_its_answer_and_an_unfinished_one_goes_on(name, tmp_path):
-    old = shutil.copytree(FIXTURES / name, tmp_path / "old")
+    old = shutil.copytree(FIXTURES / name, tmp_path / name)
     folder, points = Folder.at(str(old)), [row["dir"] for row in rows(old)]
     found = search(runner(), build(settings_of(old, "search.demand=100")), folder)
     assert (found.capacity, found.points, found.demand.replicas) == (40, len(points), 3)
@@ -77,3 +79,25 @@ def test_a_finished_search_keeps_its_answer_and_an_unfinished_one_goes_on(name, 
     found = search(runner(), build(settings_of(old)), folder)
     assert (found.capacity, found.exit_code, found.points > 1) == (40, 0, True)
     assert (old / points[0] / "summary.json").read_bytes() == before
+
+
+def test_what_an_old_sweep_left_in_clear_is_not_shown_again_and_may_not_change(tmp_path, capsys):
+    old = shutil.copytree(FIXTURES / "sweep-format-2", tmp_path / "sweep-format-2")
+    assert '"PLACE": "here"' in (old / "series.json").read_text()
+    assert _dispatch(["report", str(old)]) == 0
+    pages = [path.read_text() for path in old.rglob("report.html")]
+    assert [("PLACE" in page, "PLACE: here" in page) for page in pages] == [(True, False)] * 3
+    with pytest.raises(InputError, match=r"serve\.env\.PLACE has another masked value"):
+        sweep(runner(), settings_of(old, "serve.env.PLACE=there"), Folder.at(str(old)))
+
+
+def test_a_resumed_sweep_may_have_a_new_credential_but_no_other_masked_value(tmp_path):
+    def resume(priority, key):
+        headers = f"target.headers={{X-Priority: {priority}, X-Api-Key: {key}}}"
+        keys = settings(headers, "sweep.grid.load.rate=[10]", "load.requests=3")
+        sweep(runner(), keys, Folder.at(str(tmp_path)))
+
+    resume("low", "first-key")
+    resume("low", "second-key")
+    with pytest.raises(InputError, match=r"headers\.X-Priority has another masked value"):
+        resume("high", "second-key")
