@@ -232,7 +232,7 @@ def _judge(
         elif status in (401, 403) and endpoint.headers_after_401:
             advice = (
                 "Over plain HTTP we send a key that you did not name only after a 401. To send it "
-                "at once, export MY_KEY=... and set target.api_key_env=MY_KEY."
+                f"at once, set target.api_key_env={DIALECTS[target.api].key_env}."
             )
         elif model is None and status not in (401, 403):
             advice += " No model was given, and the server lists none."

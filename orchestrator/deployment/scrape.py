@@ -5,6 +5,7 @@ from collections import Counter
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from msgspec.structs import replace
 
 from orchestrator.clock import Clock, SideTask, StopTask
 from orchestrator.deployment.metrics import read_metrics
@@ -12,6 +13,7 @@ from orchestrator.deployment.replicas import Replicas
 from orchestrator.errors import StorageError
 from orchestrator.scenario.endpoints import parse_url, plain_endpoint, route_url
 from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.secrets import url_labels
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import TELEMETRY
 from workers.model.target import Endpoint, Target
@@ -31,8 +33,10 @@ def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[HttpReq
         url = parse_url(text, "telemetry.metrics_urls")
         url = url if url.path != "/" else url.with_path("/metrics", keep_query=True)
         # The target's key goes to the target alone.
-        same = [e.headers for e in endpoints if e.url.startswith(f"{url.origin()}/")]
-        endpoint = plain_endpoint(url, same[0] if same else None)
+        endpoint = plain_endpoint(url)
+        if same := [e for e in endpoints if e.url.startswith(f"{url.origin()}/")]:
+            held_back = same[0].headers_after_401
+            endpoint = replace(plain_endpoint(url, same[0].headers), headers_after_401=held_back)
         calls.append(HttpRequest(endpoint, endpoint.url))
     return calls
 
@@ -51,7 +55,7 @@ class Scraper:
         self.latest: dict[str, list[float]] = {}  # each metric's values in the last round
         self._interval_s = scenario.telemetry.interval
         self._calls = metrics_calls(scenario, target.endpoints)
-        self._labels = [plain_endpoint(parse_url(call.url, "")).label for call in self._calls]
+        self._labels = url_labels([call.url for call in self._calls])
         self._rows: list[tuple[int, str, str, float]] = []
         self._rounds, self._failures = 0, Counter[str]()
         self._spool = tempfile.SpooledTemporaryFile(1 << 24)  # noqa: SIM115 (closed in finish)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import Scenario, TargetKeys
+from orchestrator.scenario.schema import USUAL_KEY_ENV, Scenario, TargetKeys
 from orchestrator.scenario.secrets import mask_url, secrets_of, url_labels
 from workers.dialects import DIALECTS, api_of
 from workers.model.target import Endpoint, Limits, Target
@@ -30,7 +30,7 @@ def resolve_target(scenario: Scenario, urls: list[str], key: str | None = None) 
     keys = scenario.target
     parsed = [parse_url(url, "target.url") for url in urls]
     api_keys = [key or _api_key(keys, url) for url in parsed]
-    named = bool(key) or keys.api_key_env != TargetKeys.api_key_env
+    named = bool(key or keys.api_key_env)
     endpoints = [
         _endpoint(url, keys, own, named=named) for url, own in zip(parsed, api_keys, strict=True)
     ]
@@ -131,14 +131,14 @@ def _base_and_version(path: str) -> tuple[str, str]:
 
 
 def _api_key(keys: TargetKeys, url: URL) -> str | None:
-    name, own = keys.api_key_env, DIALECTS[keys.api].key_env
-    if name == TargetKeys.api_key_env:
+    name, own = keys.api_key_env or USUAL_KEY_ENV, DIALECTS[keys.api].key_env
+    if name == USUAL_KEY_ENV:
         if f".{url.host}".rstrip(".").endswith(".anthropic.com"):  # never send it OpenAI's key
             name = "ANTHROPIC_API_KEY"
         elif os.environ.get(own, "").strip():
             name = own
     key = os.environ.get(name, "").strip()
-    if not key and keys.api_key_env != TargetKeys.api_key_env:
+    if not key and keys.api_key_env not in (None, USUAL_KEY_ENV):
         # The message leaves the value out, since people put the key itself here.
         raise InputError(
             "target.api_key_env names an environment variable that is not set. It takes the "

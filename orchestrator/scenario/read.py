@@ -27,7 +27,8 @@ from orchestrator.scenario.schema import Fields, Scenario
 
 Settings = dict[str, Any]
 # Values here are never quoted in an error.
-_PRIVATE = ("target.url", "target.headers", "target.extra_body", "serve", "telemetry", "output.dir")
+_PRIVATE: tuple[str, ...] = ("target.url", "target.headers", "target.extra_body", "output.dir")
+_PRIVATE += ("serve", "telemetry", "events", "sweep.grid", "sweep.variants")
 _URLS = (values.text_or_texts, values.texts)
 _LENGTH_FORMS = ({"min", "max"}, {"mean", "std"})
 _PASTED = {  # what an editor or a web page leaves in YAML

@@ -8,6 +8,7 @@ from orchestrator.scenario import values as v
 from workers.dialects import DIALECTS
 
 ENGINES = ("vllm", "sglang", "llamacpp", "simulator", "command")
+USUAL_KEY_ENV = "OPENAI_API_KEY"
 MOST_REQUESTS = 10**9
 TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
 LIMIT_NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "max_itl_ms": "longest ITL"}
@@ -55,7 +56,7 @@ class TargetKeys:
     url: Any = key(None, v.text_or_texts)
     api: str = key("chat", v.one_of(*DIALECTS))
     model: str | None = key(None, v.text)
-    api_key_env: str = key("OPENAI_API_KEY", v.text)
+    api_key_env: str | None = key(None, v.text)
     headers: dict[str, str] = key({}, v.headers)
     extra_body: dict[str, Any] = key({}, v.mapping)
     stream: bool = key(True, v.boolean)

@@ -25,7 +25,7 @@ import msgspec
 
 from orchestrator.scenario import harmless
 from orchestrator.scenario.harmless import CREDENTIAL_NAME, SECRET_NAME, looks_like_key
-from orchestrator.scenario.schema import Scenario, TargetKeys
+from orchestrator.scenario.schema import USUAL_KEY_ENV, Scenario
 from workers.model.target import MASK
 
 _FREE_FORM = re.compile(
@@ -70,7 +70,9 @@ def mask_url(url: str) -> str:
 
 def secrets_of(scenario: Scenario, *, only_credentials: bool = False) -> list[str]:
     """The secrets that the scenario holds or names, for redacting what servers say."""
-    masker = _Masker(certain={os.environ.get(scenario.target.api_key_env, "").strip()})
+    masker = _Masker(
+        certain={os.environ.get(scenario.target.api_key_env or USUAL_KEY_ENV, "").strip()}
+    )
     masker.value(asdict(scenario), "")
     secrets = masker.certain if only_credentials else masker.certain | masker.possible
     secrets |= {unquote(secret) for secret in secrets}
@@ -148,7 +150,7 @@ class _Masker:
 
     def _text(self, text: str, path: str, name: str) -> str:
         if path == "target.api_key_env":  # people put the key itself here
-            return text if text in (TargetKeys.api_key_env, *os.environ) else MASK
+            return text if text in (USUAL_KEY_ENV, *os.environ) else MASK
         free_form = _FREE_FORM.match(path)
         in_headers = ".headers." in f".{path}"
         # All that lies within something like `credentials: {...}` is secret.

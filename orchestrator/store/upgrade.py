@@ -25,6 +25,8 @@ T = TypeVar("T")
 Step = Callable[[Json, Folder], None]  # changes a file's fields to those of the next format
 
 _REQUIRED_COLUMNS = set(Record.__struct_fields__[: -len(Record.__struct_defaults__)])
+# Defaults that were recorded whether or not the key was set: by format 1, and by formats 1 and 2.
+_RECORDED_UNSET = {"block_tokens": 512, "api_key_env": "OPENAI_API_KEY"}
 _SLO_REASONS_2 = {
     "the run is too short to tell": "too_short",
     "the queue was still growing": "queue_grew",
@@ -57,8 +59,9 @@ def upgraded_records(table: pa.Table) -> pa.Table:
 
 
 def is_same_setting(name: str, old: Any, new: Any) -> bool:
-    """Format 1 recorded `block_tokens` as 512 whether or not it was set."""
-    return bool(old == new or (name == "block_tokens" and {old, new} == {512, None}))
+    return bool(
+        old == new or (name in _RECORDED_UNSET and {old, new} == {_RECORDED_UNSET[name], None})
+    )
 
 
 def _manifest_1(manifest: Json, folder: Folder) -> None:

@@ -58,6 +58,7 @@ def test_a_side_route_gets_the_key_after_its_own_401(serve):
     [
         ("https://h", [], True),
         ("http://h", ["target.api_key_env=MY_KEY"], True),
+        ("http://h", ["target.api_key_env=OPENAI_API_KEY"], True),
         ("http://h", ["target.api=messages"], False),
         ("http://h/openai/deployments/d", [], False),
     ],
@@ -73,6 +74,6 @@ def test_a_403_is_told_how_to_send_the_key(serve):
         return probe(target, ["m"], [], "r", None)
 
     server = serve(refusing_with(403))
-    with pytest.raises(TargetError, match=r"set target\.api_key_env=MY_KEY"):
+    with pytest.raises(TargetError, match=r"set target\.api_key_env=OPENAI_API_KEY"):
         probed()
     assert probed("target.api_key_env=MY_KEY").answered

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from orchestrator.scenario.schema import Scenario, TargetKeys
+from orchestrator.scenario.schema import Scenario
 from workers.model.target import MASK
 
 _SECRET_NAME = re.compile(
@@ -42,7 +42,7 @@ def _mask(value: Any, path: str) -> Any:
     in_headers = ".headers." in f".{path}" and not _PLAIN_HEADERS.fullmatch(name)
     if in_headers or _SECRET_NAME.search(name):
         return MASK
-    if name == "api_key_env" and value not in (TargetKeys.api_key_env, *os.environ):
+    if name == "api_key_env" and value not in ("OPENAI_API_KEY", *os.environ):
         return MASK  # people put the key itself here
     is_url = name in _URL_KEYS or re.match(r"\w+://\S+$", value)
     return _mask_url(value) if is_url else value
