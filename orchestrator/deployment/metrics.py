@@ -43,7 +43,7 @@ _SERIES = {
 _OURS = {theirs: ours for ours, names in _SERIES.items() for theirs in names.split()}
 _OURS |= {name.replace("sglang:", "sglang_"): ours for name, ours in _OURS.items()}
 _SCALES = {"DCGM_FI_DEV_GPU_UTIL": 0.01, "DCGM_FI_DEV_FB_USED": 2**20}
-_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")  # of one SGLang engine, which all report its figures
+_RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")  # each rank of an SGLang engine reports the same
 _PREFIXES = tuple(_OURS)
 _SAMPLE = re.compile(r"([\w:]+(?:\s*\{.*\})?)\s+(\S+)")  # a name with its labels, and a value
 

@@ -114,7 +114,7 @@ def room_for_clients(keys: Cluster, serving_node_ids: set[str]) -> int:
 
 
 def _selector(keys: Cluster, serving_node_ids: set[str], count: int = 0) -> dict[str, str]:
-    """The user's labels, and off the serving nodes and the driver's as far as the cluster allows."""
+    """The user's labels, and one that avoids the servers' and the driver's nodes if there is room."""
     own = own_node_id()
     for avoided, cpus in ((serving_node_ids | {own}, count), (serving_node_ids, 1)):
         labels = {NODE_ID: f"!in({','.join(sorted(avoided))})"} | keys.labels

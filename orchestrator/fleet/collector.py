@@ -33,7 +33,7 @@ from workers.transport.fetch import in_thread
 
 ROUND_S, LOST_S, PREPARE_S = 0.75, 10, 120
 _FIRST_PLANNING_S = 3
-_LEAST_PLANNING_S = 0.003  # for each client, so that on a huge node the round stretches instead
+_LEAST_PLANNING_S = 0.003  # for each client, even if that makes the round longer
 _REACH_S = 5
 
 
@@ -56,7 +56,7 @@ class Round:
     """What a collector tells the driver. Clients go by their numbers."""
 
     counters: dict[int, Counters] = field(default_factory=dict)  # of those that answered
-    lost: dict[int, str] = field(default_factory=dict)  # and how
+    lost: dict[int, str] = field(default_factory=dict)  # how each was lost
     batches: list[Batch] = field(default_factory=list)  # only if it cannot reach the run folder
     problem: str | None = None  # why its records cannot be written
 
@@ -65,7 +65,7 @@ class Round:
 class _Member:
     actor: Callee
     feed: Feed
-    taken: int = 0  # sessions
+    taken: int = 0  # the sessions that its client has begun
     pending: Future[Any] | None = None
     asked_s: float = 0
 

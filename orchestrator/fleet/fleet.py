@@ -32,7 +32,7 @@ from workers.model.assignment import Assignment
 
 _LOST_EARLY = "a client or its node was lost before the start; try again."
 _CLOCK_EVERY_S = 10
-_CLOCK_SHARE = 0.25  # of a round's length, kept for clocks however long the round has been
+_CLOCK_SHARE = 0.25  # a round that overruns is lengthened by this share, to read clocks
 
 
 @dataclass
@@ -55,7 +55,7 @@ class ClientEnd:
 @dataclass(frozen=True)
 class Collected:
     written: Written
-    all_nodes: bool  # told what they had written
+    all_nodes: bool  # whether every node reported what it had written
     clients: list[ClientEnd]
     halted_ns: int | None  # when the run was ended early
 

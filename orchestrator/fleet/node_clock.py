@@ -32,7 +32,7 @@ class NodeClock:
             self._note(min(trips, key=lambda trip: trip.uncertainty_ns))
 
     def _note(self, reading: ClockReading) -> None:
-        """Keep to the offset in use until a reading proves it wrong."""
+        """The offset changes only when a reading differs from it by more than the uncertainty."""
         drift_ns = abs(reading.offset_ns - self.offset_ns)
         if not self.readings:
             self.offset_ns, self.uncertainty_ns = reading.offset_ns, reading.uncertainty_ns

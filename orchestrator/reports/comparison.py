@@ -48,10 +48,10 @@ def conclusion(comparison: Comparison) -> str:
     blur = max((math.sqrt(high / low) for low, high in filter(None, central)), default=1)
     if blur > _BLURRED:
         text += f" These results are noisy: a change of up to {_change(blur)} could go unseen."
-    if doubtful := [
+    if in_doubt := [
         name_of(d).removesuffix(", ms") for d in differences if d.unjudged == "our_delay"
     ]:
-        text += f" Not judged, because of our own delay: {first_of(doubtful, 4, '; ')}."
+        text += f" Not judged, because of our own delay: {first_of(in_doubt, 4, '; ')}."
     return text
 
 

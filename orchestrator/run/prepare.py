@@ -137,7 +137,7 @@ def wanted_clients(scenario: Scenario, plan: Plan) -> int:
     if plan.closed_loop:
         return math.ceil(plan.peak * scenario.target.n / _STREAMS)
     tokens = max(dataset.sessions.mean_output_tokens or 512 for dataset in plan.datasets)
-    rate = plan.peak * (1 if plan.trace_s is None else plan.mean_steps)  # a trace's is of sessions
+    rate = plan.peak * (1 if plan.trace_s is None else plan.mean_steps)  # a trace counts sessions
     chunks_per_s = rate * tokens * scenario.target.n
     tls = any(url.lower().startswith("https:") for url in scenario.target.urls)
     each_per_s = (
@@ -172,7 +172,8 @@ def _assignments(
         keep_text=scenario.output.text,
         trace_share=trace_share if telemetry.otlp_endpoint else 0,
     )
-    # An open loop's plan is its count, unless turns of the warm-up's conversations join it.
+    # A client needs a quota where the plan cannot tell which requests are measured: in a closed
+    # loop, or where conversations of the warm-up may go on past its end.
     joined = load.warmup and size and sum(size.requests_by_client) == plan.requests
     counts = plan.closed_loop or joined
     quotas = size.requests_by_client if size and counts else [None] * common.clients

@@ -35,7 +35,7 @@ class Resources(ExitStack):
         self._kept: dict[str, tuple[str, Any]] = {}
 
     def keep(self, name: str, keys: object, make: Callable[[], T]) -> T:
-        """A thing that is made once, and again whenever the keys behind it change."""
+        """Caches what `make` returns, until `keys` change."""
         if not self.has(name, keys):
             self._kept[name] = repr(keys), make()
         kept: T = self._kept[name][1]
@@ -100,7 +100,7 @@ class Resources(ExitStack):
         )
 
     def stored(self, inputs: Inputs) -> Any:
-        """The inputs in Ray's object store. They are kept beside it, so that their ids stay theirs."""
+        """The inputs in Ray's object store. We hold on to them, so that no new object gets their `id`."""
         return self.keep("stored", list(map(id, inputs)), lambda: (stored(inputs), inputs))[0]
 
     @property

@@ -59,7 +59,7 @@ class Folder:
 
     @property
     def parent(self) -> "Folder":
-        """Only to be read and written: it is still shown as this one."""
+        """For reading and writing only: it prints as this folder's location."""
         return Folder(self.location, self.filesystem, self.path.rpartition("/")[0])
 
     def file(self, name: str) -> str:
@@ -115,7 +115,7 @@ class Folder:
 
     def create(self, name: str, data: bytes) -> bool:
         """Write a file unless it exists. Of two that try at once, only one succeeds."""
-        if not self.local:  # stores offer no exclusive write here, so see whose write stands
+        if not self.local:  # stores offer no exclusive write here, so read it back
             if self.has(name):
                 return False
             self.write(name, data)

@@ -1,7 +1,7 @@
 """A run's records as its folder has them: in shards, and merged in requests.parquet.
 
 A folder gets copied, synced, cut off and tidied up. So a record is known by its request index, and
-taken from the first place where it is sound; what was merged before stands in for a lost shard.
+taken from the first place where it is undamaged. requests.parquet replaces a lost shard.
 """
 
 from collections import defaultdict, deque

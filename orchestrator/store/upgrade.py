@@ -88,7 +88,7 @@ def _records_1(folder: Folder) -> Any:
 
 def _manifest_2(manifest: Json, _: Folder) -> None:
     _add_stop_reason(manifest)
-    manifest["scenario"] = masked_setting("", manifest["scenario"])  # we now mask more
+    manifest["scenario"] = masked_setting("", manifest["scenario"])  # format 3 masks more
     for client in manifest["clients"]:
         client["waited_for_plan_ns"] = client["starved_ns"]
 
@@ -129,7 +129,7 @@ def _summary_2(summary: Json, _: Folder) -> None:
 
 
 def _series_2(series: Json, _: Folder) -> None:
-    """We now mask more, and keep digests of the masked values. Those need the values in clear."""
+    """Format 3 masks more, and keeps digests of the masked values. Those need the values in clear."""
     if MASK not in str(scenario := series["scenario"]):
         typed = msgspec.convert(scenario, Scenario)
         series["hidden"] = hidden_digests(typed, salt=str(series["start_ns"]))

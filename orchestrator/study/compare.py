@@ -100,12 +100,12 @@ def compare(baselines: list[Outcome], new: Outcome, tolerance: float, last: int 
                     pairs.append(_Pair(point, name, old, _measures(after, name)))
     looks = max(2, sum(pair.after[0].noise is not None for pair in pairs))
     result.differences = [_difference(pair, tolerance, looks, last) for pair in pairs]
-    doubtful = [
+    in_doubt = [
         d for d in result.differences if d.unjudged == "our_delay" and d.measure.endswith(CHIEF)
     ]
-    if doubtful and not result.exit_code:
+    if in_doubt and not result.exit_code:
         result.undecided = True
-        for d in doubtful:
+        for d in in_doubt:
             text = f"{d.title} is not judged: our own delay could have moved it"
             _problem(result, d.point, Exit.INVALID, text)
     result.changes = list(dict.fromkeys(result.changes))

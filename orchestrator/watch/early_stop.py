@@ -13,7 +13,7 @@ from workers.client.counters import Counters
 StopRule = Callable[[float, Counters], Ending | None]
 
 _FEWEST_MISSES = 10
-_MARGIN = 0.15  # of the whole point's requests, over those that may miss
+_MARGIN = 0.15  # it stops once the misses exceed the allowance by this share of the whole point
 _SOONEST_S = 1.5
 
 
@@ -40,7 +40,7 @@ class EarlyStop:
         self._started.append(started)
 
         def overdue(still: int, limit_s: float) -> float:
-            """If more are still waiting than began within the limit, the rest are past it."""
+            """At least this many of those `still` open began over `limit_s` ago."""
             before = float(np.interp(elapsed_s - limit_s, self._times_s, self._started))
             return still - (started - before)
 

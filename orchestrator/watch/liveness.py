@@ -20,7 +20,9 @@ from workers.transport.fetch import Fetch, HttpRequest, HttpResponse
 _ASK_AFTER_S = 2
 _REFUSED_S = 8
 _SILENT_S = 60
-_SILENT_WITH_FAILURES_S = 15  # requests are timing out, so the user's own limits are spent
+_SILENT_WITH_FAILURES_S = (
+    15  # requests are timing out, so we have waited as long as the user allows
+)
 _BEFORE_S = 5
 
 

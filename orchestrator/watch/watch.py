@@ -58,7 +58,7 @@ class Watch:
         return self._stop_rule(elapsed_s, counters) if self._stop_rule else None
 
     def confirmed(self, ending: Ending, counters: Counters) -> Ending:
-        """A run can be over before a death is certain."""
+        """A run may end before the server's death is certain, so ask it once more."""
         if ending.state != "complete" or self._disturbed:
             return ending
         if not (death := self._liveness.death_at_end(counters)):

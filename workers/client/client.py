@@ -30,8 +30,8 @@ from workers.transport.pool import Pool
 LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
 _FIRST_BACKOFF_NS, _MAX_BACKOFF_NS = 20_000_000, 500_000_000
 _LATE_SENDS_S = 1  # how long after the stop a request that was ready before it may still leave
-# Begun all at once, overdue requests would make each turn of the event loop longer than the last,
-# until the client could not answer its collector and was taken for lost.
+# Overdue requests start a few at a time. Otherwise each turn of the event loop would be longer than
+# the last, until the client could not answer its collector and was reported lost.
 _OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
 _PAST_NS = 1000  # so that a rounded time is on the far side of a change in the concurrency
 _decode_block = msgspec.msgpack.Decoder(list[Session]).decode
@@ -169,7 +169,7 @@ class Client:
             await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
 
             begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
-            if session.skipped and begins_ns >= self._stop_ns:  # it rests through the whole run
+            if session.skipped and begins_ns >= self._stop_ns:  # its pause outlasts the run
                 continue
             progress = SessionProgress(session, measured=not self._in_warmup(begins_ns))
             if progress.measured and not self._count_as_planned(progress):
@@ -186,7 +186,7 @@ class Client:
         return warmup_s > 0 and due_ns < self._start_ns + int(warmup_s * 1e9)
 
     def _count_as_planned(self, progress: SessionProgress) -> int:
-        """Count the steps that have not begun as measured, as far as the quota allows."""
+        """Add the session's remaining steps to the plan's count, and drop any beyond the quota."""
         steps, quota = progress.session.steps, self._assignment.quota
         if quota is not None:
             del steps[progress.begun + quota - self._counters.planned :]
@@ -251,7 +251,7 @@ class Client:
         return max(await asyncio.gather(*branches), key=lambda request: request.end_ns)
 
     def _is_sent(self, progress: SessionProgress, due: Due) -> bool:
-        """Whether a later step falls within the run. The first after the warm-up joins the count."""
+        """Whether a later step is due within the run. A session is counted once it leaves the warm-up."""
         if due.due_ns >= self._stop_ns:
             return False
         if not progress.measured and not self._in_warmup(due.due_ns):
@@ -292,7 +292,7 @@ class Client:
                 counters.count_outcome(
                     record, request.decoder, chunks, request.offered_ns, assignment.limits_ms
                 )
-            else:  # the run was halted just before its time
+            else:  # the run was halted before the request left
                 counters.count_started(-1)
         if request.status in ("ok", "cancelled") and progress.is_continued(due.place):
             answer = step.answer or {"role": "assistant", "content": _said(request.decoder.reply)}
@@ -306,7 +306,7 @@ class Client:
         return request, following
 
     def _pause_ns(self, request: Request) -> int:
-        """How long a closed loop's slot rests: to think, or so as not to spin on errors."""
+        """How long a closed loop's slot stays empty: the think time, or a backoff after an error."""
         if not self._assignment.closed_loop:
             return 0
         longer_ns = min(_MAX_BACKOFF_NS, 2 * self._backoff_ns or _FIRST_BACKOFF_NS)

@@ -100,12 +100,14 @@ class PollingTicker(Ticker):
         return self._scheduler.total_ns() + process_time_ns()
 
     def _end_idle_wait(self) -> None:
-        """Work out the earliest time at which we may have been needed."""
+        """Work out how long before now a read may have been waiting for us."""
         wait, self._idle_wait, now_ns = self._idle_wait, None, monotonic_ns()
         if wait is not None:
             held_up_ns = 0 if wait.idle else self._held_up_ns() - wait.held_up_ns
             self._ticked_ns = self._busy_from_ns = min(wait.until_ns, now_ns - held_up_ns)
-            on_time = wait.idle or now_ns - wait.until_ns < LATE_NS  # or else we were paused
+            on_time = (
+                wait.idle or now_ns - wait.until_ns < LATE_NS
+            )  # if not, the process was paused
             self.reader.woken(self._ticked_ns if on_time else 0)
 
 

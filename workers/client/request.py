@@ -306,9 +306,8 @@ class Request:
             self._check_later(now_ns, deadline_ns)
         elif self.decoder.reply.done:
             self._close(clean=False)
-            self._end(
-                *self.decoder.outcome or (status, error), deadline_ns
-            )  # not now: we may be late
+            # It ends at the deadline and not now, since we may be late.
+            self._end(*self.decoder.outcome or (status, error), deadline_ns)
         else:
             self._end(status, error, now_ns)
 

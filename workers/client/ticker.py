@@ -21,11 +21,11 @@ from workers.transport.compiled import CompiledReader
 from workers.transport.receiver import Receiver
 
 PERIOD_NS = 1_000_000
-LATE_NS = 3_000_000  # a gap between ticks that the period and one slice do not explain
+LATE_NS = 3_000_000  # a longer gap between ticks means that we were delayed
 NEVER_NS = 2**62
 _TURNS_TO_SEND = 2  # of the event loop: one for the pacer, and one for the request that it starts
 _SLICE_NS = 500_000
-_PATIENCE_NS = 1_000_000  # how long a run of sends may keep reads waiting
+_PATIENCE_NS = 1_000_000  # how long sends in a row may keep reads waiting
 _LULL_PATIENCE_NS = 20_000_000
 _CALLS_BEHIND_NS = 250_000_000
 _STALL_NS = 50_000_000
@@ -67,7 +67,7 @@ class Ticker(Timers):
     def stop(self) -> None:
         self._handle.cancel()
         self._calls.clear()
-        for _ in range(2):  # the first may only finish what was begun
+        for _ in range(2):  # the first call may only finish an earlier pass over the sockets
             self.reader.catch_up(NEVER_NS)
         self._rest_until(monotonic_ns())
 
@@ -144,7 +144,7 @@ class Ticker(Timers):
         self._busy_from_ns, self._rested_cpu_ns = wake_ns, cpu_ns
 
     def _reading_cpu_ns(self, busy_ns: int) -> int:
-        """What another thread of ours spent meanwhile."""
+        """The CPU time that the reading thread used in a busy period of this length."""
         return 0
 
     def _next_sleeper_ns(self) -> int:
@@ -165,7 +165,7 @@ class AlarmTicker(Ticker):
     """The compiled transport reads and sends by itself, so this one rests until its alarm goes off.
 
     Python that has just woken runs several times slower, until the CPU's caches have filled. So all
-    that can wait is done together, on a slow beat.
+    that can wait is done together, every 25 ms.
     """
 
     reader: CompiledReader

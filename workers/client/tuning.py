@@ -53,7 +53,7 @@ def cores() -> int:
 
 
 async def collect_garbage(running: asyncio.Task[None]) -> None:
-    """Little and often, where Python would stop the loop for tens of milliseconds now and then.
+    """Collect young objects often, since Python's own full collections stop the loop for tens of ms.
 
     The client makes no reference cycles that last, so older objects are left alone unless they
     pile up after all.

@@ -39,13 +39,9 @@ class Step(Struct, array_like=True, omit_defaults=True):
     parts: list[Part]
     input_tokens: int | None = None  # of its own parts, without any history
     output_tokens: int | None = None  # the length that its answer should have
-    body: Json | None = (
-        None  # further request fields from the dataset's row, such as tools or a cap
-    )
+    body: Json | None = None  # more request fields from its row, such as tools or a cap
     cancel: bool = False
-    after: tuple[
-        int, ...
-    ] = ()  # it is due after its pause, once these have all ended and none failed
+    after: tuple[int, ...] = ()  # it is due a pause after these have ended, if none failed
     pause_s: float = 0
     continues: int | None = None  # the step in `after` whose history and answer precede its parts
     shared: float | None = None  # the share of its prompt that is a prefix of an earlier one

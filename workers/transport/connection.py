@@ -16,9 +16,7 @@ from time import monotonic_ns
 
 from msgspec import Struct
 
-_SMALL_RECORD = (
-    479  # the most that Python's small-object allocator serves; a token's event is smaller
-)
+_SMALL_RECORD = 479  # Python allocates up to this size quickly, and a token's event is smaller
 _TLS_RECORD = 1 << 14
 _TCP_INFO = struct.Struct("B147xII")  # of Linux's tcp_info: state, min_rtt and data_segs_in
 _TCP_CLOSE = 7  # the state after a reset

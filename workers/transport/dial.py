@@ -168,7 +168,7 @@ def tls_context(target: Target) -> ssl.SSLContext:
         context.load_default_certs()
     if target.identity_pem:
         with _as_path(target.identity_pem) as certificate, _as_path(target.identity_pem) as key:
-            context.load_cert_chain(certificate, key, password="")  # or it would ask for one
+            context.load_cert_chain(certificate, key, password="")  # never prompt for one
     return context
 
 
