@@ -170,9 +170,8 @@ def _ramp(flags: Namespace) -> list[Settings]:
         (end - start, float((1 / rates[start:end]).sum())) for start, end in pairwise(bounds)
     ]
     stages = [{"rate": requests / seconds, "duration": seconds} for requests, seconds in spans_s]
-    stages[-1]["duration"] += (10 + 6 * math.sqrt(count)) / stages[-1][
-        "rate"
-    ]  # slack, so that all are sent
+    spare = 10 + 6 * math.sqrt(count)  # requests' worth of time, so that all are sent
+    stages[-1]["duration"] += spare / stages[-1]["rate"]
     return stages
 
 

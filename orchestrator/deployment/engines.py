@@ -191,9 +191,8 @@ def _gpus_used(serve: Serve) -> int:
     degrees = _degrees(serve)
     nodes = degrees.pop("nodes", 1)
     if "local data" in degrees or "--enable-dp-attention" in _flags(serve):
-        degrees.pop(
-            "data", None
-        )  # those ranks are on other nodes, or share the tensor group's GPUs
+        # Those ranks are on other nodes, or share the tensor group's GPUs.
+        degrees.pop("data", None)
     return math.ceil(math.prod(degrees.values()) / (1 if "local data" in degrees else nodes))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
 from typing import Any
@@ -77,7 +77,10 @@ class Fleet:
         stored_inputs: Callable[[], Any],
     ) -> None:
         """Brief the collectors, and learn each node's clock."""
-        brief = partial(self._brief, scenario, size, assignments, stored_inputs)
+        clients = [
+            (m.actor, own) for m, own in zip(self._clients.members, assignments, strict=True)
+        ]
+        brief = partial(self._brief, Briefing(scenario, size, clients), stored_inputs)
         try:
             brief()
         except TokenstormError:
@@ -144,20 +147,12 @@ class Fleet:
         ends = [ClientEnd(own, self._lost.get(n), clocks[n]) for n, own in enumerate(self.counters)]
         return Collected(written, not any(node.lost for node in self._nodes), ends, self._halted_ns)
 
-    def _brief(
-        self,
-        scenario: Scenario,
-        size: Size | None,
-        assignments: list[Assignment],
-        stored_inputs: Callable[[], Any],
-    ) -> None:
+    def _brief(self, whole: Briefing, stored_inputs: Callable[[], Any]) -> None:
         members, calls, self._nodes = self._clients.members, [], []
         for node_id, collector in self._clients.collectors.items():
             numbers = [n for n, client in enumerate(members) if client.node_id == node_id]
             self._nodes.append(_Node(collector, numbers, NodeClock(self._clock.now_ns)))
-            briefing = Briefing(
-                scenario, size, [(members[n].actor, assignments[n]) for n in numbers]
-            )
+            briefing = replace(whole, clients=[whole.clients[n] for n in numbers])
             inputs = stored_inputs() if isinstance(collector, Actor) else self._inputs
             calls.append(collector.call("prepare", inputs, briefing))
         _await(calls)

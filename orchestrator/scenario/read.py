@@ -232,10 +232,7 @@ def _split(path: str) -> tuple[list[str], values.Parser | None]:
     while depth < len(names) and (found := _fields(shape).get(names[depth])):
         depth += 2 if found.metadata.get("container") is dict else 1
         shape, parser = found.metadata.get("section"), found.metadata.get("parser")
-        if parser in (
-            values.text_mapping,
-            values.headers,
-        ):  # a header's or label's name may hold dots
+        if parser in (values.text_mapping, values.headers):  # such names may hold dots
             whole = depth == len(names)
             return (names, None) if whole else ([*names[:depth], ".".join(names[depth:])], parser)
         if parser is not None:

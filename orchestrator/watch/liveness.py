@@ -20,9 +20,7 @@ from workers.transport.fetch import Fetch, HttpRequest, HttpResponse
 _ASK_AFTER_S = 2
 _REFUSED_S = 8
 _SILENT_S = 60
-_SILENT_WITH_FAILURES_S = (
-    15  # requests are timing out, so we have waited as long as the user allows
-)
+_SILENT_WITH_FAILURES_S = 15  # less, since requests are already timing out
 _BEFORE_S = 5
 
 

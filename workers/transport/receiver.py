@@ -25,9 +25,7 @@ from workers.transport.clock import STAMP_SPACE, TIMESPEC, PacketClock
 from workers.transport.connection import Connection, Reads, SocketConnection, Tls
 from workers.transport.dial import Dialler
 
-_SMALL_READ = (
-    479  # the most that Python's small-object allocator serves; a token's event is smaller
-)
+_SMALL_READ = 479  # Python allocates up to this size quickly, and a token's event is smaller
 _LARGE_READ = 1 << 16
 _LONG_READS_EXPECTED = 3  # a head and an ending may be long; more means that the events are long
 _MOST_READS_OF_ONE = 32
