@@ -234,6 +234,7 @@ def test_secrets_reach_no_file(place, serve, run, monkeypatch, capfd):
         "query": f"{server.url}?key=canary-1",
     }
     settings = ["target.headers.X-Token=Token canary-1"] if place == "header" else []
+    settings += ["target.api_key_env=OPENAI_API_KEY"] if place == "key" else []
     monkeypatch.setenv("OPENAI_API_KEY", "canary-1" if place == "key" else "")
     result = run(urls.get(place, server.url), *settings, "load.requests=4", page=True)
     refuse = True
@@ -251,7 +252,8 @@ def test_secrets_reach_no_file(place, serve, run, monkeypatch, capfd):
     assert not [text for text in texts if "canary-1" in text or "bWU6Y2FuYXJ5LTE=" in text]
 
 
-def test_a_host_that_never_completes_the_handshake_runs_into_the_connect_limit(run):
+def test_a_host_that_never_completes_the_handshake_runs_into_the_connect_limit(run, monkeypatch):
+    monkeypatch.setattr("orchestrator.run.setup.list_models", lambda _: [])  # it has its own limit
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"https://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TargetError, match=r"target\.timeouts\.connect"):
@@ -280,9 +282,9 @@ def test_side_routes_follow_a_base_that_takes_no_v1():
             "",
             {"Authorization": "Bearer theirs", "api-key": "theirs"},
         ),
-        ("http://h", "chat", "ours", {"Authorization": "Bearer theirs"}),
-        ("http://h", "messages", "ours", {"Authorization": "Bearer ours", "x-api-key": "ours"}),
-        ("http://h", "messages", "", {"Authorization": "Bearer theirs", "x-api-key": "theirs"}),
+        ("https://h", "chat", "ours", {"Authorization": "Bearer theirs"}),
+        ("https://h", "messages", "ours", {"Authorization": "Bearer ours", "x-api-key": "ours"}),
+        ("https://h", "messages", "", {"Authorization": "Bearer theirs", "x-api-key": "theirs"}),
         ("https://api.anthropic.com", "messages", "", {}),
         ("https://api.anthropic.com", "chat", "ours", {"Authorization": "Bearer ours"}),
     ],

@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from tests.support.folders import judged, record
 from tests.support.programs import wait_for
 from tests.support.server import token
 
@@ -29,6 +30,10 @@ def test_a_request_that_is_read_and_dropped_on_a_kept_connection_is_a_failure(se
     result = run(server := serve(handler), "load.requests=4")
     assert list(result.records["status"]) == ["ok", "truncated"] * 2
     assert (len(server.load), result.summary["retries"]) == (4, 0)
+
+
+def test_the_summary_counts_retries():
+    assert judged([record([50], retries=count) for count in (0, 1, 1)]).retries == 2
 
 
 def test_a_new_connection_that_is_closed_is_a_failure_and_no_retry(serve, run):
