@@ -14,7 +14,7 @@ from pyarrow import fs
 import tokenstorm
 from orchestrator.errors import InputError, StorageError
 from orchestrator.store.folder import Folder
-from tests.support.programs import ENV, cli, free_port, need_root, program, started, wait_for
+from tests.support.programs import cli, free_port, need_root, program, started, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -53,10 +53,8 @@ def s3(tmp_path_factory):
             return False
         return True
 
-    # By default it makes seven volumes at the first write, and waits 15 s before the second.
-    env = ENV | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
     command = [program("weed"), "server", *options.split(), *ports]
-    with started(command, home / "log", cwd=home, env=env) as process:
+    with started(command, home / "log", cwd=home) as process:
         wait_for(ready)
         yield process, uri
 
