@@ -2,7 +2,7 @@
 
 The model says when each step ends, counting from the step before and not from when we woke, so a
 late wake-up delays some tokens and never adds up. One timer serves all streams: at the end of a
-step, it writes each stream's new tokens straight to its socket.
+step, it wakes each of them to write its new tokens.
 """
 
 import asyncio
@@ -10,13 +10,11 @@ import select
 import selectors
 import signal
 from argparse import ArgumentParser
-from collections import deque
 from collections.abc import Sequence
-from http import HTTPStatus
+from contextlib import suppress
 from time import monotonic_ns
-from typing import NamedTuple, cast
 
-import httptools
+from aiohttp import web
 
 from workers.engine.response import Response
 from workers.engine.service import Service
@@ -25,139 +23,66 @@ from workers.engine.settings import Settings, add_flags, number_within
 _MOST_REQUEST_BYTES = 1 << 28
 
 
-class _Request(NamedTuple):
-    method: bytes
-    path: str
-    headers: dict[str, str]
-    body: bytes
-    chunked: bool  # whether the client understands a chunked answer
-    keep_alive: bool
-
-
 class _Server:
     def __init__(self, settings: Settings) -> None:
-        self.service = Service(settings)
-        self.streams: dict[_Connection, None] = {}  # those that have had their first token
+        self._service = Service(settings)
+        self._streams: dict[asyncio.Event, None] = {}  # of those that have had their first token
         self._timer: asyncio.TimerHandle | None = None
-        self._wake_ns: int | None = None
 
-    def set_timer(self) -> None:
+    async def answer(self, request: web.Request) -> web.StreamResponse:
+        headers = {name.lower(): value for name, value in request.headers.items()}
+        body, news = await request.read(), asyncio.Event()
+
+        def on_news(_: Response) -> None:
+            self._streams[news] = None
+            news.set()
+
+        response = self._service.submit(request.path, headers, body, monotonic_ns(), on_news)
+        self._set_timer()
+        sent = web.StreamResponse(status=response.status or 503, headers=response.headers)
+        try:
+            with suppress(ConnectionError):
+                await _send(request, response, sent, news)
+        finally:
+            self._service.abort(response, monotonic_ns())
+            self._streams.pop(news, None)
+            self._set_timer()
+        return sent
+
+    def _set_timer(self) -> None:
         """Call after any change. A timer that is set sooner stays: its tokens may be unsent."""
-        at_ns = self.service.next_step_ns
-        if at_ns is not None and (self._wake_ns is None or at_ns < self._wake_ns):
-            if self._timer is not None:
-                self._timer.cancel()
-            self._wake_ns = at_ns
+        at_ns, timer = self._service.next_step_ns, self._timer
+        if at_ns is not None and (timer is None or at_ns / 1e9 < timer.when()):
+            if timer is not None:
+                timer.cancel()
             self._timer = asyncio.get_running_loop().call_at(at_ns / 1e9, self._wake)
 
     def _wake(self) -> None:
-        self._timer = self._wake_ns = None
-        self.service.advance(monotonic_ns())
-        for connection in list(self.streams):
-            connection.send()
-        self.set_timer()
+        self._timer = None
+        self._service.advance(monotonic_ns())
+        for news in self._streams:
+            news.set()
+        self._set_timer()
 
 
-class _Connection(asyncio.Protocol):
-    """Answers its requests one at a time. httptools calls the methods that begin with `on_`."""
-
-    def __init__(self, server: _Server) -> None:
-        self._server, self._parser = server, httptools.HttpRequestParser(self)
-        self._requests = deque[_Request]()  # the first is being answered
-        self._response: Response | None = None
-        self._head_sent, self._received = False, 0
-        self.on_message_begin()
-
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport = cast(asyncio.Transport, transport)
-
-    def connection_lost(self, error: Exception | None) -> None:
-        self._requests.clear()
-        self._server.streams.pop(self, None)
-        response, self._response = self._response, None
-        if response is not None:
-            self._server.service.abort(response, monotonic_ns())
-            self._server.set_timer()
-
-    def data_received(self, data: bytes) -> None:
-        self._received += len(data)
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade:
-            pass  # we go on in HTTP/1.1
-        except httptools.HttpParserError:
-            return self._refuse(400)
-        return self._refuse(413) if self._received > _MOST_REQUEST_BYTES else self._answer_next()
-
-    def on_message_begin(self) -> None:
-        self._path, self._headers, self._body = b"", dict[str, str](), list[bytes]()
-
-    def on_url(self, part: bytes) -> None:
-        self._path += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._headers[name.decode("latin-1").lower()] = value.decode("latin-1")
-
-    def on_headers_complete(self) -> None:
-        if self._headers.get("expect", "").lower() == "100-continue" and not self._requests:
-            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def on_body(self, part: bytes) -> None:
-        self._body.append(part)
-
-    def on_message_complete(self) -> None:
-        parser, self._received = self._parser, 0
-        path, body = httptools.parse_url(self._path).path or b"/", b"".join(self._body)
-        chunked = parser.get_http_version() != "1.0"
-        asked = parser.get_method(), path.decode("latin-1"), self._headers, body
-        self._requests.append(_Request(*asked, chunked, chunked and parser.should_keep_alive()))
-
-    def _refuse(self, status: int) -> None:
-        if self._response is None:
-            self._transport.write(_head(status, {"Content-Length": "0", "Connection": "close"}))
-        self._transport.close()
-
-    def _answer_next(self) -> None:
-        if self._requests and self._response is None and not self._transport.is_closing():
-            _, path, headers, body, _, _ = self._requests[0]
-            service, self._head_sent = self._server.service, False
-            self._response = service.submit(path, headers, body, monotonic_ns(), self._on_news)
-            self.send()
-            self._server.set_timer()
-
-    def _on_news(self, response: Response) -> None:
-        if response is self._response:
-            self._server.streams[self] = None
-            self.send()
-
-    def send(self) -> None:
-        """Write what the response has that is new."""
-        if (response := self._response) is None or self._transport.is_closing():
-            return
-        request, (events, _, ended, dropped) = self._requests[0], response.take()
-        data, chunked = b"".join(events), response.streamed and request.chunked
-        if chunked:
-            data = (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + b"0\r\n\r\n" * ended
-        if not self._head_sent and (ended or response.streamed):
-            headers = response.headers | ({} if request.keep_alive else {"Connection": "close"})
-            headers |= {"Transfer-Encoding": "chunked"} if chunked else {}
-            headers |= {} if response.streamed else {"Content-Length": str(len(data))}
-            data = _head(response.status, headers) + (b"" if request.method == b"HEAD" else data)
-            self._head_sent = True
-        self._transport.write(data)
-        if ended or dropped:
-            self._response = None
-            self._requests.popleft()
-            self._server.streams.pop(self, None)
-            if dropped or not request.keep_alive:
-                self._transport.close()
-            elif self._requests:
-                asyncio.get_running_loop().call_soon(self._answer_next)
-
-
-def _head(status: int, headers: dict[str, str]) -> bytes:
-    lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
-    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{lines}\r\n".encode()
+async def _send(
+    request: web.Request, response: Response, sent: web.StreamResponse, news: asyncio.Event
+) -> None:
+    if response.streamed:
+        await sent.prepare(request)
+    while await news.wait():
+        news.clear()
+        events, _, ended, dropped = response.take()
+        if ended:
+            if not sent.prepared:
+                sent.content_length = sum(map(len, events))
+                await sent.prepare(request)
+            return await sent.write_eof(b"".join(events))
+        if events:
+            await sent.write(b"".join(events))
+        if dropped:
+            return request.transport.close() if request.transport else None
+    return None
 
 
 class _PreciseSelector(selectors.DefaultSelector):
@@ -170,14 +95,17 @@ class _PreciseSelector(selectors.DefaultSelector):
 
 
 async def _listen(host: str, port: int, settings: Settings) -> None:
-    loop, server, stopped = asyncio.get_running_loop(), _Server(settings), asyncio.Event()
+    stopped, app = asyncio.Event(), web.Application(client_max_size=_MOST_REQUEST_BYTES)
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, stopped.set)
-    listener = await loop.create_server(lambda: _Connection(server), host, port, backlog=4096)
-    shown, port = f"[{host}]" if ":" in host else host, listener.sockets[0].getsockname()[1]
-    print(f"Simulating an LLM server at http://{shown}:{port}", flush=True)
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    app.router.add_route("*", "/{path:.*}", _Server(settings).answer)
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
+    await runner.setup()
+    await web.TCPSite(runner, host, port, backlog=4096).start()
+    shown = f"[{host}]" if ":" in host else host
+    print(f"Simulating an LLM server at http://{shown}:{runner.addresses[0][1]}", flush=True)
     await stopped.wait()
-    listener.close()
+    await runner.cleanup()
 
 
 def serve(host: str, port: int, settings: Settings) -> None:
