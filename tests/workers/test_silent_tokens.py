@@ -198,3 +198,40 @@ def test_the_wait_for_a_silent_ending_is_a_gap():
 def test_a_finish_event_that_we_read_late_is_in_doubt():
     rows = rows_of([played(chat, range(20), unread_ms=15)])[0]
     assert rows.e2e_slack[0] == 15
+
+
+CODE = ["x[i]", "=y+", "1;\n", "a(b", "):\n"] * 3
+
+
+def of_texts(texts, tokens, first_ms=100, wait_ms=0):
+    writes = [(first_ms + 20 * step, token(text)) for step, text in enumerate(texts)]
+    ending = token(None, "length") + usage(5, tokens) + DONE
+    return recorded([*writes, (writes[-1][0] + wait_ms, ending)])
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        [" information", " development", " environment", " government"] * 5,
+        [" " * 16, "return", " response", "(self", ")\n"] * 4,
+        [f" w{n}" for n in range(20)],
+        ["今天", "天气", "很", "好"] * 5,
+    ],
+)
+def test_a_silent_ending_is_seen_whatever_the_size_of_the_tokens(texts):
+    assert_figures(of_texts(texts, 40, wait_ms=400), 20, at_ms(39), True)
+
+
+@pytest.mark.parametrize(("first_ms", "wait_ms"), [(3000, 0), (100, 600)])
+@pytest.mark.parametrize("texts", [CODE, ["1,2"] * 15, ['{"a":', "[1,", "2]}"] * 5])
+def test_dense_chunks_have_no_token_missing(texts, first_ms, wait_ms):
+    assert_figures(of_texts(texts, 45, first_ms, wait_ms), 280 / 44, first_ms + 280, False)
+
+
+def test_characters_that_take_several_tokens_are_not_charged_to_a_slow_prefill():
+    assert_figures(of_texts("你好世界今天天气很好", 27, first_ms=3000), 180 / 26, 3180, False)
+
+
+def test_a_pause_that_explains_the_missing_tokens_leaves_a_late_finish_out():
+    record = played(llamacpp, [*range(10), *range(30, 40)], steps=40, late_ms=500)
+    assert_figures(record, 20, at_ms(39), False)

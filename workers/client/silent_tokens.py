@@ -10,6 +10,7 @@ A finish event that follows such tokens becomes the answer's last chunk. One tha
 with no token missing, changes nothing, and neither does the time of the usage.
 """
 
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -21,7 +22,11 @@ from workers.model.pace import Ints, chunks_by_choice, paced_tokens
 from workers.model.record import CHUNK_TIME_MASK, Record
 
 _BYTES_A_TOKEN = 4
-_MOST_BYTES_A_TOKEN = 8  # on average; longer chunks hold several tokens
+# Tokenizers first cut a text about like this, and no token spans two of the pieces.
+_PIECES = re.compile(
+    r"[^\w\n]?[a-zA-Z]\w{0,23}|[0-9]{1,3}|[^\0-\x7f]{1,2}|[!-/:-@\[-`{-~]{1,8}", re.ASCII
+)
+_NO_LETTERS = re.compile(rb"[^a-zA-Z ]")  # each such byte can be a token of its own
 _DENSE_TEXT = 1.45  # code or numbers may hold this many times the tokens that their size suggests
 _FEW_TOKENS = 2  # an end-of-text token or a stop string explains this many
 _LONG_GAP = 3  # times the stream's usual gap
@@ -46,11 +51,13 @@ class _Stream:
         self.usual_gap_ns = float(median_ns) if median_ns >= _BURST_NS else self.mean_gap_ns
 
         # `shown` is our best count of the tokens in the chunks, and `most` is a generous one.
-        words = len(text.split())
-        by_size = max(chunks, words, len(text) / _BYTES_A_TOKEN)
-        self.token_a_chunk = words <= chunks + 1 and len(text) <= _MOST_BYTES_A_TOKEN * chunks
-        self.shown: float = max(chunks, words) if self.token_a_chunk else by_size
-        self.most, self.tokens_a_step = _DENSE_TEXT * by_size + _FEW_TOKENS, self.shown / chunks
+        pieces = len(_PIECES.findall(text.decode()))
+        by_size = max(chunks, pieces, len(text) / _BYTES_A_TOKEN)
+        self.token_a_chunk = pieces <= 1.1 * chunks + 1
+        self.shown: float = max(chunks, len(text.split())) if self.token_a_chunk else by_size
+        finest = len(text.split()) + len(_NO_LETTERS.findall(text))
+        self.most = max(_DENSE_TEXT * by_size, finest) + _FEW_TOKENS
+        self.tokens_a_step = self.shown / chunks
         if counts is not None:
             self.shown = self.most = int(counts.sum())
             self.tokens_a_step = float(np.median(counts[1:])) if chunks > 1 else 1
@@ -88,12 +95,12 @@ class _Stream:
         if self.wait_ns < max(_LEAST_WAIT_NS, self.usual_gap_ns / 2):
             return False
         ratio = self.wait_ns / (missing / self.tokens_a_step * self.mean_gap_ns)
-        if 1 / 2 <= ratio <= _LONG_GAP:  # it waited about as long as those tokens take
-            return True
         between = self.room_between.sum()
-        if any(abs(room / missing - 1) < 0.1 for room in (between, between + self.room_first)):
+        rooms = [between] if 1 / 2 <= ratio <= _LONG_GAP else [between, between + self.room_first]
+        if any(abs(room / missing - 1) < 0.1 for room in rooms):
             return False  # earlier pauses match the missing tokens, so the finish is merely late
-        return ratio < 1 or (certain and missing > _FEW_TOKENS)
+        # Either it waited about as long as those tokens take, or they are too many to ignore.
+        return ratio <= _LONG_GAP or (certain and missing > _FEW_TOKENS)
 
 
 def account_for(record: Record, reply: Reply, sent_ns: int, finish_slack_ns: int) -> None:

@@ -1,5 +1,6 @@
 """OpenAI's chat, completions and embeddings APIs, with the variations of compatible servers."""
 
+import re
 from typing import Any
 
 import msgspec
@@ -101,6 +102,11 @@ class _Delta(Struct, gc=False):
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    # Other output. We need only know that it came.
+    reasoning_text: Any = None
+    reasoning_details: Any = None
+    thinking: Any = None
+    audio: Any = None
     tool_calls: list[_ToolCall] | None = None
     function_call: _Function | None = None
 
@@ -129,6 +135,7 @@ class _Embeddings(_Event, gc=False):
     data: list[msgspec.Raw] | None = None
 
 
+_NO_VECTOR = re.compile(rb'"embedding": ?(null|""|\[\s*(\]|null))')
 _decode = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_embeddings = msgspec.json.Decoder(_Embeddings, strict=False).decode
 
@@ -169,7 +176,9 @@ def read_whole(reply: Reply, data: bytes) -> None:
 
 def read_embeddings(reply: Reply, data: bytes) -> None:
     event = _decode_embeddings(data)
-    if event.data:
+    if any(map(_NO_VECTOR.search, event.data or ())):
+        reply.fail("an embedding is empty, or is not made of numbers")
+    elif event.data:
         usage = event.usage or _Usage()
         reply.input_tokens = _given(usage.prompt_tokens, usage.input_tokens, usage.total_tokens)
         reply.total(0)
@@ -190,7 +199,10 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
             content = text_of(content)
         answer = delta.refusal or content
         reply.filtered |= bool(delta.refusal)
-        if delta.tool_calls or delta.function_call:
+        if not (answer or other):
+            more = delta.reasoning_text or delta.thinking or delta.reasoning_details or delta.audio
+            other = more and (more if isinstance(more, str) else " ")
+        if delta.tool_calls or delta.function_call not in (None, _Function(), _Function("", "")):
             tool = True
             calls = [call.function for call in delta.tool_calls or ()] or [delta.function_call]
             other = "".join((f.name or "") + text_of(f.arguments) for f in calls if f is not None)

@@ -114,6 +114,8 @@ def read_event(reply: Reply, data: bytes) -> None:
         reply.fail(data)
     elif event.type in _ENDINGS:
         response = event.response or _Response()
+        if not reply.chunk_ns:  # some servers send an item only whole
+            _read_output(reply, response)
         _end(reply, response, response.status or event.type.removeprefix("response."))
     elif not isinstance(event.delta, str):
         return
@@ -127,13 +129,17 @@ def read_event(reply: Reply, data: bytes) -> None:
 
 
 def read_whole(reply: Reply, data: bytes) -> None:
-    response = _decode_response(data)
+    _read_output(reply, response := _decode_response(data))
+    _end(reply, response, response.status)
+
+
+def _read_output(reply: Reply, response: _Response) -> None:
     for item in response.output or ():
         text = text_of(item.content) + text_of(item.arguments) + text_of(item.input)
-        reply.output(0, *((text, "") if item.type == "message" else ("", text)))
+        tool = (item.type or "").endswith("_call")
+        reply.output(0, *((text, "") if item.type == "message" else ("", text)), tool=tool)
         parts = item.content if isinstance(item.content, list) else ()
         reply.filtered |= any(isinstance(part, dict) and part.get("refusal") for part in parts)
-    _end(reply, response, response.status)
 
 
 def _end(reply: Reply, response: _Response, status: str | None) -> None:
