@@ -28,6 +28,10 @@ def incomplete(reason):
     return said + event({"type": "response.incomplete", "response": response})
 
 
+def completed(item):
+    return event({"type": "response.completed", "response": {"output": [item]}})
+
+
 FILTERS = ("content_filter", "content_filtered", "SAFETY", "guardrail_intervened", "sensitive")
 REFUSAL = {"type": "message", "content": [{"type": "refusal", "refusal": "No."}]}
 CALL = [{"function": {"name": "ls"}}]
@@ -45,6 +49,13 @@ CALL = [{"function": {"name": "ls"}}]
         ("chat", token(None, "stop") + token("b", "stop", index=1), "real"),
         ("chat", delta(reasoning="hm") + token(None, "length"), "real"),
         ("chat", delta(tool_calls=CALL) + token(None, "tool_calls"), "real"),
+        ("chat", delta(thinking="hm") + token(None, "length"), "real"),
+        ("chat", delta(reasoning_details=[{"text": "hm"}]) + token(None, "length"), "real"),
+        ("chat", delta(audio={"data": "AA=="}) + token(None, "stop"), "real"),
+        ("chat", delta(function_call={"name": None}) + token(None, "stop"), "empty"),
+        ("responses", completed({"type": "function_call", "arguments": "{}"}), "real"),
+        ("responses", completed({"type": "computer_call"}), "real"),
+        ("responses", completed({"type": "message", "content": []}), "empty"),
         ("chat", whole(content=""), "empty"),
         ("chat", whole(content=None), "empty"),
         ("chat", whole(content="a"), "real"),
@@ -67,3 +78,12 @@ CALL = [{"function": {"name": "ls"}}]
 def test_each_apis_spelling(api, body, answer):
     one = recorded([(5, body)], api=api)
     assert (one.status, one.answer) == ("ok", answer)
+
+
+@pytest.mark.parametrize(
+    ("vector", "status"),
+    [([0.5], "ok"), ("AAAA", "ok"), *((no, "stream_error") for no in (None, [], [None], ""))],
+)
+def test_an_embedding_must_have_numbers(vector, status):
+    body = json.dumps({"data": [{"embedding": vector}]})
+    assert recorded([(1, body)], api="embeddings").status == status
