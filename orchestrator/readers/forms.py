@@ -20,14 +20,14 @@ from orchestrator.readers.field_names import (
     likely_prompts,
     plain,
 )
-from orchestrator.readers.request_fields import logged_output_tokens, split_request
+from orchestrator.readers.request_fields import logged_output_tokens, split_request, whole_request
 from orchestrator.readers.rows import BadRow
 from orchestrator.readers.traces import dag, otel, weka
 from orchestrator.readers.traces.lengths import Trace, delay_s
 from orchestrator.scenario.schema import Source
 from workers.dialects import Dialect
 from workers.dialects.query import text_of
-from workers.model.session import Step, cap_in
+from workers.model.session import Part, Step, cap_in
 from workers.model.target import Json
 
 _WRITTEN_OUT = ("text", "chat", "chosen", "conversation", "dialogue")  # may hold a whole chat
@@ -57,6 +57,7 @@ class Form:
         self._forms: dict[str, None] = {}  # descriptions of the forms seen so far
         self._unused: dict[str, None] = {}
         self._named_fields_seen = self._has_caps = False
+        self._as_written = False  # whether a last assistant message is the start of the answer
         self.single_prompt = False  # whether the last row was a single prompt
 
     @property
@@ -93,7 +94,9 @@ class Form:
         return self._dag.entries()
 
     def _row(self, row: Json) -> Entry | RecordedCall | None:
+        whole = whole_request(row) is not None
         row, body = split_request(row, self._columns.reserved, generates=self._dialect.generates)
+        self._as_written = whole or bool(body.get("continue_final_message"))
         if not self._named_fields_seen and (missing := self._columns.missing(row)):
             raise BadRow(
                 f'no field "{missing[1]}" ({self._key}.fields.{missing[0]}). Found {_listed(row)}.'
@@ -129,7 +132,12 @@ class Form:
             return None
         if outputs == 0 and not (self._source.output_tokens or cap_in(body)):
             raise BadRow("the output length is 0; it must be at least 1.")
-        if "tools" in values and (tools := self._tools(found["tools"], values["tools"])):
+        in_body = "functions" in body  # the older spelling, which a whole request keeps
+        if (
+            "tools" in values
+            and not in_body
+            and (tools := self._tools(found["tools"], values["tools"]))
+        ):
             body["tools"] = tools
         for step in entry.steps:
             step.body = body or None
@@ -256,12 +264,17 @@ class Form:
         return Entry([Step([prompt])])
 
     def _chat(self, given: list[Any], system: Any) -> Entry:
-        messages = _opening(system) + chats.messages_of(given, keep_blocks=self._blocks)
+        blocks = self._blocks and isinstance(system, list)  # which may have cache_control
+        messages = [{"role": "system", "content": system}] if blocks else _opening(system)
+        messages += chats.messages_of(given, keep_blocks=self._blocks)
         most, answered = self._source.turns, bool(messages) and messages[-1]["role"] == "assistant"
         flat = [each for item in given for each in (item if isinstance(item, list) else [item])]
         as_requests = all(
             isinstance(each, dict) and each.keys() & {"role", "type"} for each in flat
         )
+        if most is None and answered and self._as_written:
+            self._forms["requests that end with the start of the answer"] = None
+            return Entry([Step(list[Part](messages))])
         if most is None and as_requests and not (answered and chats.uses_tools(messages)):
             self._forms["messages, a request a row"] = None
             return chats.one_request(messages)

@@ -17,9 +17,10 @@ _SET_BY_US = {"model", "stream", "streamoptions", "n", "messages", "prompt", "in
 _NAMES_BY_TYPE: dict[Any, str] = {
     float: "temperature top_p min_p presence_penalty frequency_penalty repetition_penalty",
     int: "top_k seed top_logprobs min_tokens",
-    bool: "parallel_tool_calls ignore_eos",
+    bool: "parallel_tool_calls ignore_eos continue_final_message add_generation_prompt",
     bool | int: "logprobs",
-    str: "reasoning_effort grammar ebnf guided_regex guided_grammar",
+    str: "reasoning_effort grammar ebnf guided_regex guided_grammar cache_salt service_tier "
+    "prompt_cache_key",
     list: "stop_sequences stop_token_ids guided_choice",
     str | list: "stop",
     str | dict: "tool_choice response_format json_schema guided_json structural_tag",
@@ -31,6 +32,7 @@ _FIELDS = {plain(n): (n, kind) for kind, names in _NAMES_BY_TYPE.items() for n i
 _KEYS_OF = {"text": {"format", "verbosity"}, "reasoning": {"effort", "summary"}}
 _KEYS_OF |= {"thinking": {"type"}, "output_format": {"type"}}
 _CAPS = {plain(name): name for name in CAPS}
+_HOLD_CAPS = ("model_parameters", "parameters", "sampling_params", "generationConfig")
 # Where logs keep the response's usage, and what they call its count of output tokens.
 _USAGE_PARENTS = {"usage", "usagemetadata", "usageobject", "metainfo", "metadata", "message"}
 _USAGE_PARENTS |= {"response", "responsebody", "body", "result", "output", "completion"}
@@ -56,7 +58,7 @@ def split_request(row: Json, named: set[str], *, generates: bool = True) -> tupl
     elif not generates:  # embeddings and reranking have none of the fields that we know
         fields = {}
     else:
-        logged = _object(row.get("model_parameters")) | row
+        logged = _object(row.get("model_parameters") or row.get("generationConfig")) | row
         fields = _known_fields({k: v for k, v in logged.items() if plain(k) not in named})
         if "messages" in row and row.get("regex"):  # beside a prompt, it is more likely the answer
             fields["regex"] = row["regex"]
@@ -92,7 +94,7 @@ def _known_fields(row: Json) -> Json:
 
 
 def _caps(row: Json, named: set[str]) -> Json:
-    nested = (_object(row.get(n)) for n in ("model_parameters", "parameters", "sampling_params"))
+    nested = (_object(row.get(name)) for name in _HOLD_CAPS)
     cells = cells_of({k: v for fields in (*nested, row) for k, v in fields.items()})
     given = {name: cells[c] for c, name in _CAPS.items() if c in cells and c not in named}
     unset = ("-1", "0", "inf", "None", "null")

@@ -193,3 +193,42 @@ def test_extra_body_overrides_a_rows_cap_under_either_name(read):
 def test_embeddings_get_no_sampling_fields(read):
     plan = read([{"text": "Why?", "seed": 1, "max_tokens": 9}], "target.api=embeddings")
     assert sent(plan, "embeddings") == [({}, None)]
+
+
+@pytest.mark.parametrize(
+    "layout", [lambda body: {"body": body}, lambda body: body | {"continue_final_message": True}]
+)
+def test_a_request_that_begins_the_answer_is_sent_as_it_is(layout, read):
+    messages = [*ASKED, {"role": "assistant", "content": "{"}]
+    plan = read([layout({"messages": messages, "max_tokens": 200})])
+    ((fields, length),) = sent(plan)
+    assert (fields["max_tokens"], "ignore_eos" in fields, length) == (200, False, None)
+    assert list(fed(plan)[0].steps[0].messages()) == messages
+
+
+@pytest.mark.parametrize(
+    ("row", "fields"),
+    [
+        (
+            {"prompt": "Why?", "n_predict": 6, "cache_salt": "s"},
+            {"max_tokens": 6, "cache_salt": "s"},
+        ),
+        (
+            {"messages": ASKED, "generationConfig": {"maxOutputTokens": 6, "topP": 0.5}},
+            {"max_tokens": 6, "top_p": 0.5},
+        ),
+        ({"body": {"messages": ASKED, "functions": [SCHEMA]}}, {"functions": [SCHEMA]}),
+        (
+            {"body": {"messages": ASKED, "min_tokens": 40}, "usage": {"completion_tokens": 30}},
+            {"min_tokens": 40, "max_tokens": 40, "ignore_eos": True},
+        ),
+    ],
+)
+def test_other_spellings_are_kept_too(row, fields, read):
+    assert sent(read([row]))[0][0] == fields
+
+
+def test_anthropics_system_blocks_keep_their_cache_control(read):
+    system = [{"type": "text", "text": "A"}, {"type": "text", "text": "B", "cache_control": {}}]
+    plan = read([{"params": {"system": system, "messages": ASKED}}], "target.api=messages")
+    assert sent(plan, "messages")[0][0]["system"] == system

@@ -20,10 +20,13 @@ DEFAULT_MAX_TOKENS = 4096  # this API requires a limit
 
 
 def body(query: Query, target: Target) -> Json:
-    system = [text_of(m.get("content")) for m in query.messages if m.get("role") in _SYSTEM]
+    given = [m.get("content") for m in query.messages if m.get("role") in _SYSTEM]
+    system: str | list[Any] = "\n\n".join(map(text_of, given))
+    if any(isinstance(content, list) for content in given):
+        system = [part for content in given for part in content_parts(content)]
     return {
         "model": query.model,
-        "system": "\n\n".join(system) or None,
+        "system": system or None,
         "messages": _messages([m for m in query.messages if m.get("role") not in _SYSTEM]),
         "max_tokens": query.output_tokens or DEFAULT_MAX_TOKENS,
         "ignore_eos": query.ignore_eos(target),

@@ -26,7 +26,7 @@ class Role(Struct, array_like=True, frozen=True, tag=3):
 Part = Passage | Blocks | Role | str | Json | Medium
 GENERATED = (Passage, Blocks)
 # What the APIs call the most tokens that an answer may have, in order of precedence.
-CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
 
 
 def cap_in(fields: Json | None) -> int | None:
@@ -59,7 +59,8 @@ class Step(Struct, array_like=True, omit_defaults=True):
         return cap_in(self.body)
 
     def set_recorded_length(self, tokens: int | None) -> None:
-        self.output_tokens = tokens and min(tokens, self.cap or tokens)
+        least = (self.body or {}).get("min_tokens") or 0
+        self.output_tokens = tokens and max(least, min(tokens, self.cap or tokens))
 
     def messages(self, sender: Sender | None = None) -> Iterator[Json]:
         """Its parts as chat messages. Without the sender, what is generated is left out."""
