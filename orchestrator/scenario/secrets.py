@@ -14,6 +14,7 @@ import json
 import os
 import re
 import shlex
+from base64 import b64decode
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -136,7 +137,8 @@ class _Masker:
         if isinstance(value, str):
             return self._text(value, path, name)
         is_pin = type(value) is int and _FREE_FORM.match(path) and SECRET_NAME.search(name)
-        return self._hide(name, str(value)) if is_pin else value
+        is_token_id = re.search("(?i)(eos|bos|pad|stop|end)[-_]?token", name)
+        return self._hide(name, str(value)) if is_pin and not is_token_id else value
 
     def url(self, url: str, *, web: bool = False) -> str:
         """Without its login and query values, or a part of an HTTP path that looks like a key."""
@@ -177,10 +179,12 @@ class _Masker:
             return bool(setting or any_text or self.swept or self.in_schema)
         if harmless.KEY_PREFIX.search(text) or any(_named_secrets(text)):
             return False
-        if known or any_text or self.in_schema:
+        if known or self.in_schema:
             return True
-        if looks_like_key(text) or re.search(r":[^\s:]+@", text):
+        if re.search(r":[^\s:]+@", text):  # a login
             return False
+        if any_text or looks_like_key(text):
+            return bool(any_text)
         return self.swept or bool(setting and harmless.ONE_WORD.fullmatch(text))
 
     def _login_and_query(self, url: str) -> str:
@@ -269,6 +273,9 @@ class _Masker:
     def _note_parts(self, text: str) -> None:
         """A server may echo one key of a list, or the password in a connection string."""
         self.certain.update(_named_secrets(text), re.findall(r"://[^/:@\s]*:([^\s@]+)@", text))
+        if basic := re.fullmatch(r"(?i)basic (\S+)", text):
+            with suppress(ValueError):
+                self.certain.add(b64decode(basic[1]).decode().partition(":")[2])
         parts = re.split(r"""[\s"',;:&@]+|=(?=[^=])""", text)
         self.possible.update(
             part for part in parts if _COULD_BE_A_KEY.fullmatch(part) and re.search(r"\d", part)

@@ -263,3 +263,15 @@ def test_text_under_any_unknown_name_is_masked(name, secret):
     built.sweep = Scenario().sweep
     assert secret not in str(masked(built))
     assert secret not in redact(f"got {secret}.", secrets_of(built))
+
+
+def test_a_login_is_secret_wherever_it_is_and_a_token_id_is_not():
+    given = {
+        "target": {
+            "headers": {"Authorization": "Basic Ym9iOmh1bnRlcjIy"},
+            "extra_body": {"eos_token": 2, "model": "bob:swordfish@host/m"},
+        }
+    }
+    scenario = build(read_settings(given, []))
+    assert masked(scenario).target.extra_body == {"eos_token": 2, "model": "***"}
+    assert "hunter22" in secrets_of(scenario)

@@ -42,3 +42,9 @@ def test_a_key_in_base64_is_redacted_at_any_alignment(before, key):
 
 def test_a_short_secret_is_redacted_only_where_it_stands_alone():
     assert redact("latest tests: pw=test, pw%3Dtest", ["test"]) == "latest tests: pw=***, pw%3D***"
+
+
+def test_a_long_key_that_is_cut_off_or_in_another_case_is_redacted():
+    key = "sk-Ab3dEf6hIj9kLm2nOp5qRs8t"
+    for echo in (key[:-4], key[:16], key.lower()):
+        assert redact(f"bad key {echo}...", [key]) == "bad key ***..."

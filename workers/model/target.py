@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -54,17 +54,21 @@ class Target(Struct, frozen=True):
 
 MASK = "***"
 _WORD_CHARS = 8  # a shorter secret may be part of an ordinary word, so it must stand alone
+_START_CHARS = 16  # of a long secret, by which we know an echo that is cut off or in another case
 _ESCAPES = {" ": r"\+", "\n": r"\\+n", "\t": r"\\+t", "&": "&amp;", '"': "&quot;"}
 _ESCAPES |= {"<": "&lt;", ">": "&gt;"}
 
 
-def redact(text: str, secrets: Iterable[str]) -> str:
+def redact(text: str, secrets: Sequence[str]) -> str:
     """Mask each secret, as it is or in base64, with any of its characters escaped."""
     for secret in sorted(secrets, key=len, reverse=True):
         for form, unescaped_part in _forms(secret):
             # Compiling every pattern would delay a client's sends.
             if len(form) <= len(text) and unescaped_part in text:
                 text = _pattern(form).sub(MASK, text)
+    for start in (secret[:_START_CHARS] for secret in secrets if len(secret) > _START_CHARS + 4):
+        if len(start) <= len(text) and " " not in start and start.lower() in text.lower():
+            text = re.sub(rf"(?i){re.escape(start)}[\w+/=-]*", MASK, text)
     return text
 
 
