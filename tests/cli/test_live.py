@@ -79,9 +79,7 @@ def test_prometheus_scrapes_it_and_answers_every_query_of_the_grafana_dashboard(
         assert values("rate(tokenstorm_requests_sent_total[6s])") == [pytest.approx(20, rel=0.3)]
         panels = json.loads((ROOT / "conf/grafana.json").read_text())["panels"]
         queries = [target["expr"] for panel in panels for target in panel["targets"]]
-        # The simulator makes no errors, and does not say how full its cache is.
-        assert [q for q in queries if not values(q)] == [
-            q for q in queries if "errors" in q or "kv_" in q
-        ]
+        # The simulator makes no errors.
+        assert [q for q in queries if not values(q)] == [q for q in queries if "errors" in q]
         driver.terminate()
         driver.wait(60)

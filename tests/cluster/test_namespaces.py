@@ -86,6 +86,7 @@ def engine(cluster, gpus, replicas):
             f"serve.gpus={gpus} serve.replicas={replicas} load.rate=10 dataset.output_tokens=4"
         ).split(),
         "tokenizer.mode=none",
+        "dataset.input_tokens=10000",  # 300 ms of prefill, beside which a little lag is harmless
     ]
 
 
