@@ -9,7 +9,7 @@ from orchestrator.cli.compat import bench_serve, run_llm_load_test
 from orchestrator.compat import llm_load_test, vllm_flags, vllm_scenario
 from orchestrator.errors import InputError
 from orchestrator.scenario.read import build, read_settings
-from tests.support.programs import ROOT, cli, fine
+from tests.support.programs import ROOT, cli, expect_exit
 
 
 def translated(line):
@@ -18,7 +18,7 @@ def translated(line):
 
 
 def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
-    server = serve(lambda exchange: exchange.stream(3, first_s=0.1))
+    server = serve(lambda exchange: exchange.stream(3, first_s=0.6, gap_s=0.1))
     (tmp_path / "sonnet.txt").write_text((ROOT / "orchestrator/prompts/prose.txt").read_text())
     line = (
         "--backend openai-chat --model nemo --base-url "
@@ -28,8 +28,9 @@ def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
         "--sonnet-output-len=200 --sonnet-prefix-len=3764 "
         f"--tokenizer {tekken} --tokenizer-mode mistral"
     )
-    done = cli("bench-serve", *line.split(), cwd=tmp_path)
-    assert fine(done.returncode, tmp_path), done.stdout + done.stderr
+    done = expect_exit(
+        0, lambda: cli("bench-serve", *line.split(), cwd=tmp_path), tmp_path / "runs"
+    )
     assert "Successful requests:                     16\n" in done.stdout
     assert "Median TTFT (ms):" in done.stdout
     assert {
@@ -41,21 +42,23 @@ def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
 def test_the_result_file_has_vllms_keys_and_definitions(resources, serve, tmp_path):
     async def handler(exchange):
         failing = "probe" not in exchange.id and exchange.index == 1
-        return exchange.reply(500, "no") if failing else await exchange.stream()
+        return (
+            exchange.reply(500, "no") if failing else await exchange.stream(first_s=0.3, gap_s=0.1)
+        )
 
     line = (
         f"--port {serve(handler).port} --model m --num-prompts 5 "
         "--max-concurrency 2 --random-input-len 8 --random-output-len 3 "
-        f"--save-result --save-detailed --result-dir {tmp_path} "
+        f"--save-result --save-detailed --result-dir {tmp_path}/out "
         "--metric-percentiles 50,99.9 --goodput e2el:60000 "
         "--percentile-metrics ttft,tpot,itl,e2el --num-warmups "
-        f"1 --metadata tp=8 output.dir={tmp_path}/run"
+        f"1 --metadata tp=8 output.dir={tmp_path}/out/run"
     )
-    assert fine(bench_serve(*vllm_flags.parse(line.split())), tmp_path)
-    (path,) = tmp_path.glob("openai-infqps-concurrency2-m-*.json")
+    expect_exit(0, lambda: bench_serve(*vllm_flags.parse(line.split())), tmp_path / "out")
+    (path,) = tmp_path.glob("out/openai-infqps-concurrency2-m-*.json")
     result, ours = (
         json.loads(path.read_text()),
-        json.loads((tmp_path / "run/summary.json").read_text()),
+        json.loads((tmp_path / "out/run/summary.json").read_text()),
     )
     totals = [
         result[key]
@@ -155,7 +158,7 @@ def test_the_printed_scenario_is_one():
 
 
 def test_an_llm_load_test_config(resources, serve, tmp_path):
-    server = serve(lambda exchange: exchange.stream(first_s=0.1))
+    server = serve(lambda exchange: exchange.stream(first_s=0.4, gap_s=0.1))
     rows = [{"name": "n", "version": "1"}] + [
         {
             "index": n,
@@ -193,7 +196,7 @@ def test_an_llm_load_test_config(resources, serve, tmp_path):
         "extra_metadata": {"replicas": 1},
     }
     assert llm_load_test.is_config(config)
-    assert fine(run_llm_load_test(config, [], dry=False), tmp_path)
+    expect_exit(0, lambda: run_llm_load_test(config, [], dry=False), tmp_path / "out")
     assert {(e.prompt, e.headers["authorization"]) for e in server.load} == {
         (f"q {n}", "Bearer canary-1") for n in (3, 4, 5)
     }

@@ -3,10 +3,12 @@
 With TOKENSTORM_TEST_VLLM, vLLM's own client runs each too, and must have sent the like.
 """
 
+import asyncio
 import json
 import os
 import shlex
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -18,7 +20,7 @@ from orchestrator.deployment.engines import layout
 from orchestrator.deployment.processes import filled
 from orchestrator.scenario.read import build, read_settings
 from tests.prompts.test_media import png
-from tests.support.programs import ROOT, fine
+from tests.support.programs import ROOT, expect_exit
 from tests.support.server import DONE, Server, event, usage
 
 VENV = os.environ.get("TOKENSTORM_TEST_VLLM")
@@ -53,6 +55,7 @@ RECIPES = [
 
 
 async def answer(exchange):
+    await asyncio.sleep(0.4)  # so that a few milliseconds of our lag leave the run valid
     if "documents" in exchange.body:
         return exchange.reply(200, {"results": [{"index": 0, "relevance_score": 1}], "usage": {}})
     if "input" in exchange.body:
@@ -168,9 +171,14 @@ def digest(exchanges, tokenizer):
 def test_a_recipe(recipe, resources, theirs, folder, smol, tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     words = words_of(recipe, server := recording(), smol)
-    exit_code = bench_serve(*vllm_flags.parse([*words, f"output.dir={tmp_path}"]))
-    server.close()
-    assert (fine(exit_code, tmp_path), len(server.load)) == (True, 2 if "rerank" in recipe else 4)
+
+    def attempt():
+        server.seen.clear()
+        return bench_serve(*vllm_flags.parse([*words, f"output.dir={tmp_path}"]))
+
+    with closing(server):
+        expect_exit(0, attempt, tmp_path)
+    assert len(server.load) == (2 if "rerank" in recipe else 4)
     if theirs is not None:
         assert len(server.load) == len(theirs[recipe])
         tokenizer = Tokenizer.from_file(str(smol / "tokenizer.json"))

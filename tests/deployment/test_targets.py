@@ -235,6 +235,7 @@ def test_secrets_reach_no_file(place, serve, run, monkeypatch, capfd):
     }
     settings = ["target.headers.X-Token=Token canary-1"] if place == "header" else []
     settings += ["target.api_key_env=OPENAI_API_KEY"] if place == "key" else []
+    settings += ["target.api_key_env=OPENAI_API_KEY"]
     monkeypatch.setenv("OPENAI_API_KEY", "canary-1" if place == "key" else "")
     result = run(urls.get(place, server.url), *settings, "load.requests=4", page=True)
     refuse = True
@@ -292,7 +293,8 @@ def test_side_routes_follow_a_base_that_takes_no_v1():
 def test_each_host_gets_its_own_key(url, api, anthropic, sent, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "theirs")
     monkeypatch.setenv("ANTHROPIC_API_KEY", anthropic)
-    headers = endpoint(url, f"target.api={api}").headers
+    found = endpoint(url, f"target.api={api}")
+    headers = found.headers | found.headers_after_401
     assert {name: value for name, value in headers.items() if name != "anthropic-version"} == sent
 
 

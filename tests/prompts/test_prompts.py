@@ -13,6 +13,7 @@ from tests.support.folders import warned
 from tests.support.plans import plan_of, prompts
 from tests.support.programs import ENV, free_port
 from tests.support.server import DONE, token, usage
+from tests.support.virtual_server import Scripted
 
 
 @pytest.fixture(scope="module")
@@ -30,8 +31,8 @@ def shared(first, second):
     )
 
 
-def test_the_long_prefix_sonnet_load_with_tekken(serve, run, tekken, nemo):
-    server = serve(lambda exchange: exchange.stream(2))
+def test_the_long_prefix_sonnet_load_with_tekken(run_virtual, tekken, nemo):
+    server = Scripted(lambda request: request.stream(2))
     settings = [
         f"tokenizer.name={tekken}",
         "tokenizer.mode=mistral",
@@ -44,7 +45,7 @@ def test_the_long_prefix_sonnet_load_with_tekken(serve, run, tekken, nemo):
         "load.rate=16",
         "load.requests=256",
     ]
-    assert run(server, *settings).summary["requests"]["ok"] == 256
+    assert run_virtual(server, *settings).summary["requests"]["ok"] == 256
     tokens = [nemo(exchange.prompt) for exchange in server.load]
     assert {len(each) for each in tokens} == {3864}
     assert {shared(tokens[0], each) for each in tokens[1:]} == {3764}

@@ -15,6 +15,7 @@ from orchestrator.plan.size import size_of
 from orchestrator.readers import rows as reading
 from tests.support.plans import fed, plan_of, prompts
 from tests.support.programs import public_data
+from tests.support.virtual_server import Scripted
 
 ROWS = [
     {"prompt": 'Café, "noir"; 2\nlines', "output_tokens": 1200},
@@ -346,15 +347,15 @@ def test_traces_keep_their_times_and_lengths(name, content, read):
     assert [len(text.split()) for text in prompts(plan)] == [30, 10]
 
 
-def test_an_earlier_run_can_be_replayed(serve, run):
-    first = run(
-        serve(),
+def test_an_earlier_run_can_be_replayed(run_virtual):
+    first = run_virtual(
+        Scripted(),
         "load.rate=50",
         "load.requests=10",
         "dataset.input_tokens={min: 5, max: 50}",
         "dataset.output_tokens={min: 1, max: 5}",
     )
-    again = run(serve(), f"dataset.path={first.dir}").records
+    again = run_virtual(Scripted(), f"dataset.path={first.dir}").records
     for column in ("input_tokens", "output_tokens"):
         assert list(again[column]) == list(first.records[column])
     assert np.diff(again["due_ns"]) == pytest.approx(np.diff(first.records["due_ns"]), abs=1000)
@@ -369,10 +370,12 @@ def test_an_earlier_run_can_be_replayed(serve, run):
         ("sonnet.txt", 518),
     ],
 )
-def test_public_files_need_only_their_path(name, rows, serve, run):
+def test_public_files_need_only_their_path(name, rows, run_virtual):
     path = f"dataset.path={public_data(name)}"
     assert len(fed(plan_of(path))) == rows
-    summary = run(serve(lambda exchange: exchange.stream(2)), path, "load.duration=0.5").summary
+    summary = run_virtual(
+        Scripted(lambda request: request.stream(2)), path, "load.duration=0.5"
+    ).summary
     assert summary["requests"]["ok"] == summary["requests"]["planned"] > 0
 
 

@@ -15,7 +15,7 @@ from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.study.search import search
 from tests.support.folders import warned
-from tests.support.programs import ROOT, cli, fine, get, program, public_data
+from tests.support.programs import ROOT, cli, expect_exit, get, program, public_data
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Target
 from workers.transport.fetch import run_async
@@ -50,10 +50,8 @@ def test_two_clients_on_real_text_count_what_the_server_counts(llama, run):
 def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     path = public_data("llm_load_test_500.jsonl")
     settings = ["load.concurrency=2", "load.requests=2", "dataset.filter.max_total_tokens=200"]
-    done = cli(
-        "run", f"target.url={llama}", f"dataset.path={path}", *settings, f"output.dir={tmp_path}"
-    )
-    assert fine(done.returncode, tmp_path), done.stdout + done.stderr
+    settings += [f"target.url={llama}", f"dataset.path={path}", f"output.dir={tmp_path}"]
+    expect_exit(0, lambda: cli("run", *settings), tmp_path)
     records = tokenstorm.load(tmp_path).records
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 

@@ -22,14 +22,6 @@ CACHE = Path(os.environ.get("TOKENSTORM_TEST_CACHE", ROOT / ".cache"))
 ENV = os.environ | {"PYTHONPATH": str(ROOT), "AWS_EC2_METADATA_DISABLED": "true"}
 
 
-def fine(exit_code, folder):
-    """Exit 0; or exit 4 only because a busy machine held our clients up, in every run in `folder`."""
-    summaries = [json.loads(path.read_text()) for path in Path(folder).rglob("summary.json")]
-    grave = {f["code"] for s in summaries for f in s["findings"] if f["severity"] != "warning"}
-    lagged = bool(grave) and grave <= {"client_saturated", "client_starved"}
-    return bool(summaries) and (exit_code == 0 or (exit_code == 4 and lagged))
-
-
 def expect_exit(code, attempt, folder, tries=4):
     """Calls `attempt`, which runs tokenstorm in real time into `folder`, and requires that exit code.
 
