@@ -158,7 +158,9 @@ def test_tls_sessions_are_resumed(serve, tls, transport):
     assert resumed == [False, True, True, True]
 
 
-def test_an_encrypted_ending_of_the_usual_size_is_noticed_by_the_silence(serve, tls):
+def test_an_encrypted_ending_of_the_usual_size_is_noticed_by_the_silence(serve, tls, monkeypatch):
+    """If it were not, each would wait for the next check of its timeouts, which is a minute away."""
+
     async def handler(exchange):
         exchange.head()
         for _ in range(60):
@@ -168,9 +170,11 @@ def test_an_encrypted_ending_of_the_usual_size_is_noticed_by_the_silence(serve, 
         exchange.writer.write(b"%x\r\n%b\r\n0\r\n\r\n" % (len(last), last))
 
     need_compiled()
+    for name in ("least_pause_ns", "most_pause_ns"):
+        monkeypatch.setattr(ticker.AlarmTicker, name, 60 * 10**9)
     _, records = send(serve(handler, tls=tls), 6, "compiled", in_turn=True, insecure=True)
     assert [record["status"] for record in records] == ["ok"] * 6
-    assert np.median([record["started_ns"] - record["ready_ns"] for record in records]) < 100e6
+    assert np.median([record["started_ns"] - record["ready_ns"] for record in records]) < 30e9
 
 
 def test_a_pass_that_runs_out_of_time_is_finished_by_the_next_call():
@@ -197,7 +201,7 @@ def test_a_pass_that_runs_out_of_time_is_finished_by_the_next_call():
         theirs.close()
 
 
-def test_a_client_with_little_to_read_dozes(serve, transport, monkeypatch):
+def test_a_client_with_little_to_read_sleeps(serve, transport, monkeypatch):
     server = serve(lambda exchange: exchange.stream(5, first_s=0.2, gap_s=0.2))
     ticks, tick = [], ticker.Ticker._tick
     monkeypatch.setattr(ticker.Ticker, "_tick", lambda self: ticks.append(tick(self)))
@@ -222,8 +226,12 @@ def test_a_request_that_is_made_ready_early_leaves_on_time_or_not_at_all(serve, 
         )
         client.supply([msgspec.msgpack.encode(plan), None])
         began, began_ns = time.time(), time.monotonic_ns()
-        asyncio.get_running_loop().call_later(0.597, client.halt)
-        await client.run(began_ns)
+        running = asyncio.create_task(client.run(began_ns))
+        while len(server.seen) < 3:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep((97e6 - (time.monotonic_ns() - began_ns)) % 1e8 / 1e9)
+        client.halt()  # 3 ms before the next is due, if the machine allows
+        await running
         await asyncio.sleep(0.2)
         return began, decode(batch.message for batch in client.report()[1])
 
