@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from functools import lru_cache
 from importlib.resources import files
 from itertools import islice
 
@@ -44,8 +45,13 @@ def single_token_words(tokenizer: Tokenizer) -> list[str]:
 
 
 def random_corpus(words: list[str]) -> Corpus:
+    return _random_corpus(tuple(words))
+
+
+@lru_cache(maxsize=2)
+def _random_corpus(words: tuple[str, ...]) -> Corpus:
     drawn = np.random.default_rng(0).integers(len(words), size=_RANDOM_UNITS)
-    return _corpus(words, [words[i] for i in drawn.tolist()], [1] * _RANDOM_UNITS)
+    return _corpus(list(words), [words[i] for i in drawn.tolist()], [1] * _RANDOM_UNITS)
 
 
 def text_corpus(words: list[str], tokenizer: Tokenizer, text: str | None) -> Corpus:
