@@ -41,6 +41,7 @@ def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats
 def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     if (telemetry := run.telemetry) is None:
         return None, []
+    telemetry = _with_added_replicas_from_0(run, telemetry)
     # With prefill and decode apart, both count each prompt, and prefill counts a token of output.
     roles = {source: _role(run, source) for source in telemetry["source"].unique()}
     reading, writing = (
@@ -82,6 +83,18 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
         for kind, (theirs, ours) in pairs.items()
         if comparable and theirs is not None and abs(theirs - ours) > _AGREEMENT * max(theirs, ours)
     ]
+
+
+def _with_added_replicas_from_0(run: Analysis, telemetry: pd.DataFrame) -> pd.DataFrame:
+    """A replica that an event added may have served requests before its first scrape."""
+    added_ns = [event.at_ns for event in run.manifest.events if event.action == "add"]
+    if not added_ns:
+        return telemetry
+    firsts = telemetry.groupby(["source", "metric"], as_index=False)["time_ns"].min()
+    new = firsts[firsts.groupby("source")["time_ns"].transform("min") >= min(added_ns)]
+    return pd.concat(
+        [telemetry, new.assign(time_ns=new["time_ns"] - 1, value=0.0)], ignore_index=True
+    )
 
 
 def _role(run: Analysis, source: str) -> str | None:

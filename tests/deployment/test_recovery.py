@@ -89,6 +89,6 @@ def test_a_replica_that_is_added_gets_its_share_from_the_router(run_virtual):
     result = run_virtual(None, *STEADY, *keys)
     old, new = (each["output_tokens"] for each in result.summary["server"]["replicas"].values())
     # The old one has all of the first 80 requests and half of the other 160.
-    assert (result.summary["tokens"]["output"], old, new > 0) == (240, 160, True)
+    assert (result.summary["tokens"]["output"], old, new) == (240, 160, 80)
     assert (result.summary["events"][0]["error"], result.summary["failure_share"]) == (None, 0)
     assert result.exit_code == 0

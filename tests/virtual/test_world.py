@@ -85,7 +85,7 @@ def test_events_strike_replicas_behind_a_router_at_their_times(tmp_path):
     assert kill["failed"] == result.summary["requests"]["truncated"] == 5  # 10 a second, for 0.5 s
     assert (add["failed"], add["missed"], add["error"]) == (0, 0, None)
     added = list(result.summary["server"]["replicas"].values())[-1]
-    assert added["output_tokens"] == pytest.approx(100 * 50, rel=0.15)
+    assert added["output_tokens"] == 100 * 50
 
 
 def test_a_server_that_dies_ends_the_run(tmp_path):
