@@ -43,8 +43,8 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def result_text(row: PointResult) -> str:
     if row.summary is not None:
         return _verdict_text(row.summary)
-    if row.capacity is not None:
-        return f"limited by {row.capacity.limited_by}"
+    if (found := row.capacity) is not None:
+        return "WRONG ANSWERS" if found.wrong_answers_at else f"limited by {found.limited_by}"
     return "failed" if row.point.error else "not run"
 
 

@@ -110,7 +110,7 @@ def _answers(series: Series, rows: list[PointResult], found: Capacity | None) ->
     trust = Conclusion("Can the measurement be trusted?", tone, told)
     advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
     if found:
-        tone = "good" if found.capacity and not found.exit_code else "bad"
+        tone = "good" if found.load == "met" else "bad"
         told = found.answer if series.finished else f"So far: {found.answer}\n{advice}"
         return [
             Conclusion("How much can it take?", tone if series.finished else "unsure", told),
@@ -131,6 +131,12 @@ def _shortfall(row: PointResult) -> str:
 
 
 def _none_met(rows: list[PointResult]) -> Conclusion:
+    if any(row.capacity and row.load == "unknown" for row in rows):
+        text = (
+            "No search found a capacity: the loads that were met had too few requests to pass. "
+            "Raise search.budget, or lower slo.attainment."
+        )
+        return Conclusion(_MOST, "unsure", text)
     text = "No point was valid, kept up, gave good answers and met any SLO that was set."
     rates = [row.cells["sustained_per_s"] or 0 for row in rows if row.verdict.overloaded]
     if rate := max(rates, default=0):

@@ -13,8 +13,8 @@ from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
-from orchestrator.store.verdict import Limit
-from orchestrator.study.evidence import Evidence, weigh
+from orchestrator.store.verdict import Limit, LoadResult
+from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers, weigh
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
 from orchestrator.study.trials import Trial
@@ -58,6 +58,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     high: float | int | None
     limited_by: str
     cause: Limit | None = None  # the `limited_by` of the verdict at `high`, which can say more
+    wrong_answers_at: float | int | None = None  # the lowest load at which they were seen
     limits: dict[str, float]
     attainment: float | None
     refused_share: float | None = None  # of the requests at `capacity`
@@ -70,6 +71,15 @@ class Capacity(Struct, frozen=True, kw_only=True):
     points: int
     exit_code: Exit
     answer: str = ""
+
+    @property
+    def load(self) -> LoadResult:
+        """It met a load if it found a capacity, and no answers were wrong."""
+        if self.exit_code:
+            return "unknown"
+        if self.wrong_answers_at or self.low is None:
+            return "missed"
+        return "met" if self.capacity else "unknown"
 
     @property
     def unit(self) -> str:
@@ -105,6 +115,7 @@ def conclude(
         high=high,
         limited_by=limited_by,
         cause=above.verdict.limited_by if above else None,
+        wrong_answers_at=lowest_with_wrong_answers(trials),
         refused_share=best.refused_share if best else None,
         limits=scenario.slo.limits,
         attainment=scenario.slo.attainment if scenario.slo.limits else None,
@@ -185,6 +196,11 @@ def in_words(found: Capacity) -> str:
         ending = f"At {load(high)}, {_MISSES[found.cause or cause]}."
     if cause == "target_died":
         ending = "The server died, which ended the search."
+    if found.wrong_answers_at:
+        ending += (
+            f"\nWRONG ANSWERS at {load(found.wrong_answers_at)}. Lower loads may have had too few "
+            "canaries to show them, so fix the server before you rely on this search."
+        )
     if low is None:
         return f"No load was met{goal}. {ending}"
     if capacity is None:

@@ -30,8 +30,15 @@ def seeks_plateau(scenario: Scenario) -> bool:
     return scenario.search.over == "concurrency" and not scenario.slo.limits
 
 
+def lowest_with_wrong_answers(trials: list[Trial]) -> float | None:
+    return min((trial.load for trial in trials if trial.wrong_answers), default=None)
+
+
 def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
-    trials = sorted((t for t in trials if not t.unusable), key=lambda t: (t.load, t.requests))
+    # A short point has too few canaries to show wrong answers, so its pass does not outweigh them.
+    ceiling = lowest_with_wrong_answers(trials) or math.inf
+    trials = [t for t in trials if not t.unusable and (t.load < ceiling or t.limit)]
+    trials.sort(key=lambda t: (t.load, t.requests))
     met = [trial for trial in trials if trial.limit is None]
     missed = [trial for trial in trials if trial.limit is not None]
     if seeks_plateau(scenario):
@@ -41,7 +48,10 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
         passed = [trial for trial in met if trial.passed]
         return Evidence(trials, _last(passed), _last(met), _first(missed), fit=found)
 
-    low, sure, estimate, high = map(found.quantile, (SURE / 2, SURE, 0.5, 1 - SURE / 2))
+    most = ceiling - (scenario.search.over == "concurrency")
+    low, sure, estimate, high = (
+        min(most, found.quantile(chance)) for chance in (SURE / 2, SURE, 0.5, 1 - SURE / 2)
+    )
     likely, needed = found.quantile(_LIKELY), requests_to_show(scenario.slo.attainment)
 
     def may_be_capacity(own: Trial) -> bool:

@@ -20,7 +20,7 @@ from orchestrator.study.series import Point, Series
 from workers.model.target import Json
 
 _OF_A_SEARCH = ["capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu"]
-_OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens"]
+_OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens", "wrong_answers_at"]
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
 
 
@@ -54,16 +54,15 @@ class PointResult:
 
     @property
     def load(self) -> LoadResult:
-        """A search has met a load if it found a capacity."""
         if self.capacity and self.exit_code == Exit.OK:
-            return "met" if self.capacity.capacity else "missed"
+            return self.capacity.load
         return "unknown" if self.exit_code == Exit.INTERRUPTED else self.verdict.load
 
     @property
     def usable(self) -> bool:
         """Whether it gave figures. Doubt in a latency that decides nothing leaves them usable."""
         if self.summary is None:
-            return self.load != "unknown"
+            return self.capacity is not None and self.exit_code == Exit.OK
         return self.verdict.can_use("slo") and self.exit_code != Exit.INTERRUPTED
 
     @cached_property

@@ -130,7 +130,7 @@ class _Search:
             error.exit_code = Exit(point.exit_code or Exit.INVALID)
             raise error
         elif point.exit_code == Exit.TARGET_FAILED:
-            trial = Trial(step.load, 0, "target_died", clearly_failed=True)
+            trial = Trial(step.load, 0, "target_died", unusable=True)  # it never got this load
         else:
             trial = Trial(step.load, 0, "invalid", unusable=True)
         self._note(point, trial, summary)

@@ -25,6 +25,7 @@ class Trial:
     unusable: bool = False  # it says nothing about the server
     transient: bool = False  # what made it unusable may pass, so it is worth more tries
     clearly_failed: bool = False  # so badly that its count of misses says little
+    wrong_answers: bool = False  # which no luck explains, so no higher load can be the capacity
     passed: bool = False  # its own run passed the SLO, if there is one
     requests: float = 0
     misses: float = 0
@@ -54,7 +55,8 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     if cause == "target_died" and scenario.serve.engine:  # we restart it, and the search goes on
         return Trial(load, seconds, "errors", clearly_failed=True)
     if cause in ("target_died", "wrong_answers"):
-        return Trial(load, seconds, limit, clearly_failed=True)
+        wrong = verdict.answers == "wrong"
+        return Trial(load, seconds, limit, clearly_failed=True, wrong_answers=wrong)
 
     requests, miss_share = summary.demanded, slo.miss_share(summary)
     long_s = (summary.latency_ms.e2e.p90 or 0) / 1000

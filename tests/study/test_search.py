@@ -119,6 +119,16 @@ def test_an_unusable_point_is_no_upper_bound():
     assert walk(point, "slo.ttft_ms=1")[0].estimate == pytest.approx(46, rel=0.04)
 
 
+@pytest.mark.parametrize("over", ["rate", "concurrency"])
+def test_no_load_is_met_from_one_with_wrong_answers_up(over):
+    passes = [Trial(load, 30, passed=True, requests=3000) for load in (4, 8, 12, 16)]
+    wrong = Trial(8, 30, "errors", clearly_failed=True, wrong_answers=True)
+    too_much = Trial(20, 30, "ttft_ms", requests=3000, misses=600)
+    seen = weigh(scenario_of("slo.ttft_ms=1", f"search.over={over}"), [*passes, wrong, too_much])
+    assert (seen.passed.load, seen.met.load, seen.missed) == (4, 4, wrong)
+    assert 4 <= seen.estimate <= seen.interval[1] <= 8
+
+
 def test_our_own_limit_leaves_only_a_lower_bound():
     def point(load, seconds):
         return cliff(99)(load, seconds) if load < 30 else Trial(load, seconds, "clients", True)
