@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 
 from orchestrator.errors import Exit
 from orchestrator.judge.intervals import SECTIONS, t_value
-from orchestrator.store.verdict import SloResult, SloVerdict
+from orchestrator.store.verdict import Verdict
 from orchestrator.study.outcomes import Measure, Outcome, Sample
 from orchestrator.study.series import differences
 
@@ -118,17 +118,29 @@ def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None
     def overloaded(repeats: list[Sample]) -> bool:
         return all(sample.verdict and sample.verdict.overloaded for sample in repeats)
 
-    def slo_is(result: SloResult, repeats: list[Sample]) -> bool:
-        verdicts = [s.verdict for s in repeats if s.setup.get("slo") == after[0].setup.get("slo")]
-        return bool(verdicts) and all(v and v.slo == SloVerdict(result) for v in verdicts)
-
     if overloaded(after) and not all(map(overloaded, before[-_FLAGGED:])):
         queued = any(sample.verdict and sample.verdict.server == "queue_grew" for sample in after)
         how = "its queue grows" if queued else "it keeps refusing requests"
         return f"The server no longer keeps up: {how}"
-    if slo_is("fail", after) and any(slo_is("pass", each) for each in before[-_FLAGGED:]):
-        return "The SLO was met before, and is now missed"
+    for tenant, slo in after[0].slos.items():
+        alike = [each for each in before[-_FLAGGED:] if each[0].slos.get(tenant) == slo]
+        if all(_slo_was(sample, tenant) == "failed" for sample in after) and any(
+            all(_slo_was(sample, tenant) == "met" for sample in each) for each in alike
+        ):
+            whose = "The SLO" if tenant is None else f"The SLO of {tenant}"
+            return f"{whose} was met before, and is now missed"
     return None
+
+
+def _slo_was(sample: Sample, tenant: str | None) -> Literal["met", "failed"] | None:
+    """A run too short to pass has still met its SLO, if it met its load."""
+    verdict = sample.verdict or Verdict()
+    slo = verdict.slo if tenant is None else verdict.tenants.get(tenant)
+    if slo is None:
+        return None
+    if slo.result == "fail":
+        return "failed"
+    return "met" if slo.result == "pass" or verdict.load == "met" else None
 
 
 def _problem(result: Comparison, point: str, code: Exit, text: str) -> bool:
@@ -179,8 +191,8 @@ def _comparable(result: Comparison, point: str, before: list[Sample], after: lis
     for kind in before[0].lengths.keys() & after[0].lengths.keys():
         old, new = (fmean(each.lengths.get(kind, 0) for each in side) for side in (before, after))
         chance = 1 / math.sqrt(min(before[0].requests, after[0].requests))  # noise, if lengths vary
-        dataset = after[0].setup["dataset"]
-        fixed = isinstance(dataset[f"{kind}_tokens"], int) and not dataset["path"]
+        dataset, canaries = after[0].setup["dataset"], after[0].setup["load"]["canaries"]
+        fixed = isinstance(dataset[f"{kind}_tokens"], int) and not (dataset["path"] or canaries)
         if abs(new - old) > (_LENGTH_TOLERANCE + (0 if fixed else chance)) * old:
             lengths = f"{old:,.1f} tokens, then {new:,.1f}"
             return problem(Exit.INVALID, f"The achieved {kind} length differs: {lengths}")

@@ -43,6 +43,8 @@ class Sample:
     lengths: dict[str, float] = field(default_factory=dict)  # mean tokens, as achieved
     requests: int = 0
     verdict: Verdict | None = None  # a run's
+    # Its limits and target as they were judged, which `report` can change. A tenant's is by its name.
+    slos: dict[str | None, tuple[dict[str, float], float]] = field(default_factory=dict)
     problem: str | None = None  # why it cannot be compared
     exit_code: Exit = Exit.INVALID  # of the gate, for that problem
 
@@ -147,7 +149,9 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         "input": (tokens.input or 0) / summary.requests.ok,
         "output": ((tokens.output or 0) - tokens.output_without_answer) / answered,
     }
-    return Sample(measures, setup, lengths, answered, verdict)
+    judged = [(None, slo), *summary.tenants.items()]
+    slos = {tenant: (own.limits, own.target) for tenant, own in judged if own}
+    return Sample(measures, setup, lengths, answered, verdict, slos)
 
 
 def _problem(summary: Summary) -> tuple[Exit, str] | None:
@@ -199,6 +203,9 @@ def _search_sample(folder: Folder) -> Sample:
         died = any(point.exit_code == Exit.TARGET_FAILED for point in series.points[-1:])
         code = _exit_code(failed=died)
         return Sample(setup=setup, problem="the search did not finish", exit_code=code)
+    if found.wrong_answers_at and found.exit_code != Exit.TARGET_FAILED:
+        problem = f"WRONG ANSWERS at {found.wrong_answers_at:,g} {found.unit}"
+        return Sample(setup=setup, problem=problem, exit_code=Exit.MISSED)
     if found.exit_code or found.capacity is None:
         no_load_met = not found.exit_code and found.low is None
         failed = no_load_met or found.exit_code == Exit.TARGET_FAILED

@@ -147,6 +147,23 @@ def test_the_gate(overrides, changes, code, result):
     assert compare([result("base")], result("new", *overrides, **changes), 0.05).exit_code == code
 
 
+def test_an_slo_that_was_met_in_a_run_too_short_to_pass_may_not_fail(result):
+    """The latencies move by less than the tolerance."""
+    base = result("base", "slo.ttft_ms=104", ttft_ms=97, count=40)
+    new = result("new", "slo.ttft_ms=104", ttft_ms=103, count=40)
+    assert [each.points[""][0].verdict.slo.result for each in (base, new)] == [
+        "inconclusive",
+        "fail",
+    ]
+    assert compare([base], new, 0.1).problems == [(3, "The SLO was met before, and is now missed.")]
+
+
+def test_a_stricter_slo_given_to_report_is_no_regression(result, tmp_path):
+    base, _ = (result(name, "slo={ttft_ms: 200, attainment: 0.9}") for name in ("base", "new"))
+    assert _dispatch(["report", str(tmp_path / "new"), "slo.ttft_ms=50"]) == 3
+    assert compare([base], read_outcome(Folder.at(str(tmp_path / "new"))), 0.05).exit_code == 0
+
+
 def test_the_measures_that_are_free_of_doubt_are_judged(result):
     base = result("base", count=1000)
     slower = compare([base], result("slower", lag_ms=50, gap_ms=13), 0.05)

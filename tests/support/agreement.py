@@ -129,6 +129,7 @@ def _search(summary, scenario):
     assert (found.low, found.high) == bounds[verdict.load]
     promised = verdict.load == "met" and verdict.slo in (None, SloVerdict("pass"))
     assert found.capacity == (10 if promised else None)
+    assert found.wrong_answers_at == (10 if verdict.limited_by == "wrong_answers" else None)
     assert found.cause == (verdict.limited_by if verdict.load == "missed" else None)
 
 
@@ -137,6 +138,7 @@ def _gate(folder, summary):
     verdict, new = summary.verdict, read_outcome(folder)
     (sample,) = new.points[""]
     fine = Verdict(exit_code=0, slo=verdict.slo and SloVerdict("pass"), load="met")
+    fine = msgspec.structs.replace(fine, tenants=dict.fromkeys(verdict.tenants, SloVerdict("pass")))
     twin = replace(sample, verdict=fine, problem=None, exit_code=4)
     code = compare([replace(new, points={"": [twin]})], new, 0.05).exit_code
     medians = [f"latency_ms.{name}.p50" for name in ("ttft_from_due", "tpot", "e2e_from_due")]
@@ -148,7 +150,7 @@ def _gate(folder, summary):
         assert code == 3
     elif verdict.usable == "none" or verdict.exit_code == 130 or summary.answered < 5:
         assert code == 4
-    elif verdict.overloaded or verdict.slo == SloVerdict("fail"):
+    elif verdict.overloaded or SloVerdict("fail") in (verdict.slo, *verdict.tenants.values()):
         assert code == 3
     else:
         assert code == (0 if all(map(verdict.can_use, medians)) else 4)

@@ -7,12 +7,16 @@ from types import SimpleNamespace
 import pytest
 
 from orchestrator.judge.slo import allowed_share
+from orchestrator.reports.series import series_report
 from orchestrator.scenario.read import build
 from orchestrator.store.folder import Folder
+from orchestrator.study.compare import compare
+from orchestrator.study.outcomes import read_outcome
+from orchestrator.study.sweep import sweep
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import EarlyStop
 from tests.support.agreement import check_agreement
-from tests.support.virtual import engine, settings, without_page
+from tests.support.virtual import engine, runner, settings, without_page
 
 SEEDS = range(16)
 
@@ -86,3 +90,24 @@ def test_nothing_disagrees_about_one_run(seed, tmp_path):
         )
         if VirtualWorld().run(scenario, folder, without_page, rule).state == "cut_short":
             assert verdict.load == check_agreement(folder).load == "missed"
+
+
+def test_a_layout_with_wrong_answers_wins_no_sweep_of_searches_and_passes_no_gate(tmp_path):
+    sound, garbling = (
+        engine(step_ms=ms, max_batch=4, corrupt=share).partition("=")[2]
+        for ms, share in ((40, 0), (20, 0.5))
+    )
+    keys = settings(
+        "load={rate: 2, canaries: 0.3}",
+        "slo={ttft_ms: 800, attainment: 0.8}",
+        "search={budget: 100, max: 16}",
+        f"sweep.variants={{sound: {{serve.args: {sound}}}, garbling: {{serve.args: {garbling}}}}}",
+        "sweep.search=true",
+    )
+    folder = Folder.at(str(tmp_path))
+    sweep(runner(), keys, folder)
+    report = series_report(folder)
+    assert [(row.load, row.best) for row in report.rows] == [("met", True), ("missed", False)]
+    assert "WRONG ANSWERS" in report.text
+    first, second = (read_outcome(folder / row.point.dir) for row in report.rows)
+    assert (compare([first], second, 0.05).exit_code, second.usable) == (3, False)
