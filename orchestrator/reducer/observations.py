@@ -59,6 +59,10 @@ def _slot_time(run: Analysis) -> SlotTime:
     idle_ms = total(lambda r: r.own_lag[r.measured & (r.closed_loop | (r.cap_wait > 0))])
     at_start_ms = total(lambda r: r.own_lag[r.measured & (r.due_s == 0)])
     all_ms = held_ms + 1000 * run.scenario.load.think_time * run.measured
+    streams = run.scenario.load.concurrency
+    if run.manifest.closed_loop and streams and run.requests.count(lambda r: r.failed):
+        # A slot also spends time in the pause after a failure, which no record has.
+        all_ms = max(all_ms, 1000 * streams * (run.window_s[1] - run.window_s[0]))
     return SlotTime(*(round(each, 3) for each in (all_ms, idle_ms, at_start_ms)))
 
 

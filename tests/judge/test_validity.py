@@ -117,6 +117,14 @@ def test_merged_reads_matter_only_if_they_could_move_a_figure():
     assert reason.startswith("Merged reads")
 
 
+def test_the_pause_after_a_failure_is_part_of_a_slots_time():
+    """Every other request fails at once and its slot pauses for a second. We lag by 10 ms."""
+    failed = [record([], 1050 * n, 10, end_ms=1, status="http_error") for n in range(100)]
+    answered = [record([20, 25], 1050 * n + 1010, 10) for n in range(100)]
+    slots = judged(failed + answered, "load.concurrency=1", closed_loop=True).observed.slots
+    assert slots.idle_ms / slots.total_ms == pytest.approx(20 / 1050, rel=0.01)
+
+
 @pytest.mark.parametrize(("lag_ms", "code"), [(11, 0), (40, 0), (100, 4)])
 def test_in_a_closed_loop_our_lag_is_think_time_until_it_idles_the_slots(lag_ms, code):
     waves = [wave * (1360 + lag_ms) for wave in range(30) for _ in range(16)]
