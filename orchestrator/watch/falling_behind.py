@@ -33,7 +33,7 @@ class FallingBehind:
         self._told: set[tuple[float, bool]] = set()
 
     def news(self, elapsed_s: float, counters: Counters) -> str | None:
-        """A line to say when overload first shows in a stage, once it has a rate, and when it is over."""
+        """A line to say when overload first shows in a stage, and again once it has a rate."""
         if elapsed_s <= self._moments[-1][0]:
             return None
         if counters.busy_for_ns > _CLIENT_BEHIND_NS:
@@ -58,12 +58,9 @@ class FallingBehind:
             refusing = bool(may_refuse) and overload.keeps_refusing(*span)
         if not (queued or refusing):
             self._kept_up_s = elapsed_s
-        was, self.overloaded = self.overloaded, elapsed_s - self._kept_up_s > _LASTING_S
+        self.overloaded = elapsed_s - self._kept_up_s > _LASTING_S
         if not self.overloaded:
-            if not was or not self._told:
-                return None
-            self._told.clear()
-            return "The server is no longer falling behind."
+            return None
         rate, busy_until_s = None, elapsed_s if counts.waiting[-1] else until_s
         if counts.ok[counts.at_s <= _FIRST_WAVE * elapsed_s].any():
             rate = overload.sustained_per_s(counts, since_s, busy_until_s)
