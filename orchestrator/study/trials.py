@@ -52,9 +52,9 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     if verdict.load == "unknown":
         transient = cause in ("client_starved", "no_requests")
         return Trial(load, seconds, limit, unusable=True, transient=transient)
-    if cause == "target_died" and scenario.serve.engine:  # we restart it, and the search goes on
-        return Trial(load, seconds, "errors", clearly_failed=True)
     if cause in ("target_died", "wrong_answers"):
+        if scenario.serve.engine:  # we restart a server that died, and the search goes on
+            limit = "errors"
         wrong = verdict.answers == "wrong"
         return Trial(load, seconds, limit, clearly_failed=True, wrong_answers=wrong)
 

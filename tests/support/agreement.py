@@ -129,7 +129,7 @@ def _search(summary, scenario):
     assert (found.low, found.high) == bounds[verdict.load]
     promised = verdict.load == "met" and verdict.slo in (None, SloVerdict("pass"))
     assert found.capacity == (10 if promised else None)
-    assert found.wrong_answers_at == (10 if verdict.limited_by == "wrong_answers" else None)
+    assert found.wrong_answers_at == (10 if verdict.answers == "wrong" else None)
     assert found.cause == (verdict.limited_by if verdict.load == "missed" else None)
 
 
