@@ -50,7 +50,8 @@ def ideal_hits(exchanges, block):
         # The provider's hits, less what was warm before each session began.
         ("tracelab_rounds.jsonl", 19, 514_012, 11_335, 1, 473_556 - 27_217 - 6912),
         ("tracelab_sessions.csv", 303, 1_150_397, 58_678, 1, 939_365),
-        ("otel_multi_agent_research.json", 12, None, 15_000, None, None),
+        # Its recorded answers, at four characters a token. Its caps add up to 15,000.
+        ("otel_multi_agent_research.json", 12, None, 1352, None, None),
         ("dag_fork.jsonl", 5, None, 50, None, None),
     ],
 )
