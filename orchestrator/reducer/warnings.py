@@ -202,8 +202,8 @@ def _outputs(run: Analysis) -> Iterator[Finding]:
             "silent_endings",
             f"The last tokens of {counted(silent, 'answer')} came in no chunk, so TPOT and end-to-end "
             "time run to the finish event, and ITL leaves those tokens out.",
-            "The server may drop special tokens, as it does after an answer's natural end; try "
-            "target.ignore_eos=false.",
+            "The server may drop special tokens, as it does after an answer's natural end. If "
+            "ignore_eos was sent, try target.ignore_eos=false.",
             figures=("latency_ms.tpot", "latency_ms.itl", "latency_ms.e2e"),
         )
 
