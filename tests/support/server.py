@@ -28,8 +28,20 @@ def usage(prompt, output, **more):
 DONE = "data: [DONE]\n\n"
 
 
+class Received:
+    """What a script reads from a request's `id` and `body`, in real time or virtual."""
+
+    @property
+    def index(self):
+        return int(self.id.rpartition("-")[2])
+
+    @property
+    def prompt(self):
+        return self.body.get("prompt") or self.body["messages"][-1]["content"]
+
+
 @dataclass
-class Exchange:
+class Exchange(Received):
     """One request, and the means to answer it."""
 
     method: str
@@ -45,14 +57,6 @@ class Exchange:
     @property
     def id(self):
         return self.headers.get("x-request-id", "")
-
-    @property
-    def index(self):
-        return int(self.id.rpartition("-")[2])
-
-    @property
-    def prompt(self):
-        return self.body.get("prompt") or self.body["messages"][-1]["content"]
 
     def head(self, status=200, content_type="text/event-stream", **headers):
         headers = {"Content-Type": content_type, "Transfer-Encoding": "chunked"} | headers

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 
-from tests.support.server import DONE, token, usage
+from tests.support.server import DONE, Received, token, usage
 from workers.engine.response import Response, Taken
 from workers.engine.scheduler import NEVER
 
@@ -29,7 +29,7 @@ class Answer:
 
 
 @dataclass
-class Request:
+class Request(Received):
     headers: dict
     body: dict
     replica: int
@@ -39,14 +39,6 @@ class Request:
     @property
     def id(self):
         return self.headers["x-request-id"]
-
-    @property
-    def index(self):
-        return int(self.id.rpartition("-")[2])
-
-    @property
-    def prompt(self):
-        return self.body.get("prompt") or self.body["messages"][-1]["content"]
 
     def stream(self, tokens=None, first_ms=20, gap_ms=5):
         """A good answer, by default of the length that was asked for."""
