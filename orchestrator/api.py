@@ -35,6 +35,7 @@ from orchestrator.study.outcomes import is_result, read_history, read_outcome
 from orchestrator.study.series import Runner
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
+from workers.model.assignment import USUAL_DRAIN_S
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None
@@ -166,7 +167,7 @@ def runner_of(resources: Resources) -> Runner:
             if scenario.target.check:
                 with waiting("Waiting for the server to empty its queue"):
                     setup = Setup(scenario, resources)
-                    await_idle(setup.target, setup.model, scenario.load.drain)
+                    await_idle(setup.target, setup.model, scenario.load.drain or USUAL_DRAIN_S)
         return summary
 
     return Runner(run_point, resources.room_for_clients, show_point, publish_series)

@@ -94,14 +94,21 @@ class Piece(NamedTuple):
     requests: Columns
     choices: Columns  # a row for each TPOT, of which a request may have several
     digest: Digest
+    records: int
 
 
 def digest(table: pa.Table, setting: Setting) -> Piece:
+    records = len(table)
+    if pc.any(
+        early := pc.and_(table["warmup"], pc.less(table["due_ns"], setting.start_ns))
+    ).as_py():
+        table = table.filter(pc.invert(early))  # they only filled the server's cache
     table = table.set_column(table.schema.get_field_index("answer"), "answer", _answers(table))
     columns: Columns = {name: table[name].fill_null(-1).to_numpy() for name in _NUMBERS}
     columns |= {name: setting.labels.coded(name, table[name]) for name in _LABELS}
     columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
     columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
+    columns |= {name: _floats(table[name]) for name in ("requests_left", "tokens_left")}
     columns["warmup"] = table["warmup"].to_numpy()
     columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6
     columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in ("session", "session_wait")}
@@ -131,7 +138,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     changed = 0 if respaced is seen else int((seen.gaps_ns != respaced.gaps_ns).sum())
     slowest, failures = _slowest(table, rows), _failures(table, rows)
     rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
-    return Piece(_by_due_time(columns), _by_due_time(choices), rest)
+    return Piece(_by_due_time(columns), _by_due_time(choices), rest, records)
 
 
 def _answers(table: pa.Table) -> pa.ChunkedArray:

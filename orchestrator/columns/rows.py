@@ -112,6 +112,8 @@ class Rows:
     planned_input_tokens = _Stored[Floats]()
     planned_output_tokens = _Stored[Floats]()
     ideal_cached_tokens = _Stored[Floats]()
+    requests_left = _Stored[Floats]()
+    tokens_left = _Stored[Floats]()
     due_ns = _Stored[Floats]()
     ready_ns = _Stored[Floats]()
     started_ns = _Stored[Floats]()

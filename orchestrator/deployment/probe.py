@@ -15,6 +15,7 @@ from workers.client.request import Request
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS, encoded_body
 from workers.dialects.query import Query
+from workers.model.start import Pace
 from workers.model.target import Endpoint, Json, Target, redact
 from workers.transport.fetch import HttpRequest, fetch, run_async
 from workers.transport.pool import Pool
@@ -35,6 +36,7 @@ class Probed:
     target: Target  # without the default fields that the server rejected
     answered: bool = True
     gives_usage: bool = True
+    pace: Pace | None = None
     warnings: list[str] = field(default_factory=list)
 
 
@@ -107,6 +109,17 @@ def probe(
                 raise InputError(f"{_told(target, request, endpoint)}. Remove or change {blamed}.")
         _judge(probed, request, endpoint, model, listed)
     return probed
+
+
+def pace_of(request: Request) -> Pace | None:
+    """An answer that is not streamed shows only its whole time."""
+    reply, sent_ns = request.decoder.reply, request.sent_ns
+    if sent_ns is None or not (reply.chunk_ns or request.status == "ok"):
+        return None
+    if len(times_ns := reply.chunk_ns) < 2:
+        return Pace((request.end_ns - sent_ns) / 1e9, 0)
+    gaps = max(len(times_ns), reply.output_tokens()[0] or 0) - 1
+    return Pace((times_ns[0] - sent_ns) / 1e9, (times_ns[-1] - times_ns[0]) / gaps / 1e9)
 
 
 def await_idle(target: Target, model: str | None, most_s: float) -> None:
@@ -208,6 +221,7 @@ def _judge(
 ) -> None:
     """Raise if the set-up is wrong. A server that is merely failing or busy is there to be measured."""
     target, status = probed.target, request.decoder.http.status
+    probed.pace = probed.pace or pace_of(request)
     if request.status == "ok":
         probed.gives_usage &= request.decoder.reply.output_tokens()[0] is not None
         return

@@ -81,7 +81,7 @@ class Collector:
     def prepare(self, inputs: Inputs, briefing: Briefing) -> None:
         """Give each client its assignment and its first sessions."""
         self._counter = inputs.counter
-        plan = Plan(briefing.scenario, inputs.datasets)
+        plan = Plan(briefing.scenario, inputs.datasets, briefing.clients[0][1].start)
         self._writer: ShardWriter | None = None
         self._members = {
             own.client: _Member(actor, Feed(plan, briefing.size, own.client, own.clients))
@@ -100,6 +100,10 @@ class Collector:
         with suppress(TimeoutError, StorageError):  # a store that is out of reach is slow to say so
             if in_thread(can_write_shards, folder, run_id, name).result(_REACH_S):
                 self._writer = ShardWriter(folder, name, partial(with_counts, self._counter))
+
+    def prime(self, offset_ns: int) -> None:
+        for pending in [m.actor.call("prime", offset_ns) for m in self._members.values()]:
+            answer(pending, LOST_S)
 
     def start(self, start_ns: int, offset_ns: int) -> None:
         for pending in [m.actor.call("start", start_ns, offset_ns) for m in self._members.values()]:

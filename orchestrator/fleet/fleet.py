@@ -68,6 +68,7 @@ class Fleet:
         self._lost: dict[int, str] = {}
         self._problem: str | None = None
         self._halted_ns: int | None = None
+        self._start_ns: int | None = None
 
     def prepare(
         self,
@@ -101,6 +102,21 @@ class Fleet:
         """The driver writes the records of any node that cannot reach the folder."""
         self._writer = ShardWriter(folder, "driver", partial(with_counts, self._inputs.counter))
         _await(node.collector.call("open", folder, run_id) for node in self._nodes)
+
+    def prime(self, most_s: float, interrupted: Callable[[], bool]) -> bool:
+        """Have the contexts of the sessions that are under way sent. Returns whether all were."""
+        now_ns = self._clock.now_ns
+        until_ns = now_ns() + most_s * 1e9
+        self.counters = [Counters(priming=True) for _ in self.counters]
+        _await(node.collector.call("prime", node.clock.offset_ns) for node in self._nodes)
+        while now_ns() < until_ns and not (interrupted() or self._problem):
+            self._exchange(halt=False)
+            if self._lost:
+                raise TokenstormError(_LOST_EARLY)
+            if not any(own.priming for own in self.counters):
+                return True
+            self._clock.sleep_until(now_ns() + int(ROUND_S / 4 * 1e9), interrupted)
+        return False
 
     def run(
         self,
@@ -158,7 +174,7 @@ class Fleet:
         _await(calls)
 
     def _elapsed_s(self) -> float:
-        return (self._clock.now_ns() - self._start_ns) / 1e9
+        return 0 if self._start_ns is None else (self._clock.now_ns() - self._start_ns) / 1e9
 
     def _sending(self, node: _Node) -> list[int]:
         return [n for n in node.clients if not self.counters[n].done and n not in self._lost]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from orchestrator.console import percent
 from orchestrator.findings import Finding
 from orchestrator.judge import intervals
+from orchestrator.judge.steady import is_overdrawn, is_unsteady
 from orchestrator.store.summary import SLO_REASONS, Interval, SloFigures, Summary
 from orchestrator.store.verdict import SloVerdict
 
@@ -82,6 +83,10 @@ def _result(
         return SloVerdict("inconclusive", "queue_grew")
     if summary.state != "complete":
         return SloVerdict("inconclusive", "unfinished_run")
+    if is_overdrawn(summary):
+        return SloVerdict("inconclusive", "rate_limit")
+    if is_unsteady(summary):
+        return SloVerdict("inconclusive", "not_steady")
     if interval[0] >= target or target == 1:
         return SloVerdict("pass")
     return SloVerdict("inconclusive", "too_short")

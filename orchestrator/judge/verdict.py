@@ -14,6 +14,7 @@ from orchestrator.findings import Finding, exit_code_of
 from orchestrator.judge.answers import canary_findings
 from orchestrator.judge.keeping_up import overload_findings, overload_of, server_result
 from orchestrator.judge.slo import is_within_allowance, miss_share, slo_findings, with_result
+from orchestrator.judge.steady import is_overdrawn, is_unsteady, steady_findings
 from orchestrator.judge.validity import validity_findings
 from orchestrator.store.summary import Summary, Validity
 from orchestrator.store.verdict import (
@@ -33,6 +34,7 @@ _CHECKED = {*_OUR_DELAY, "client_errors", "client_lost", "incomplete", "driver_t
 _CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_missed"}
 _CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo"}
 _CHECKED |= {"target_died", "nothing_succeeded", "interrupted"}
+_CHECKED |= {"rate_limit_falling", "rate_not_reached", "still_filling"}
 
 
 def judge(summary: Summary) -> Verdict:
@@ -72,6 +74,7 @@ def _checked(summary: Summary) -> Summary:
         *(finding for finding in summary.findings if finding.code not in _CHECKED),
         *canary_findings(summary.canaries, seen.idle_canaries),
         *overload_findings(summary, seen.length_s),
+        *steady_findings(summary),
         *validity_findings(summary, seen),
         *slo_findings(summary),
         *_ending_findings(summary),
@@ -161,6 +164,10 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
     too_many = not is_within_allowance(summary, miss_share(summary))
     if too_many or gave_up or verdict.overloaded or not summary.answered:
         return "missed", _why_missed(summary, verdict, too_many_misses=too_many)
+    if is_overdrawn(summary):
+        return "missed", "rate_limit"
+    if is_unsteady(summary):
+        return "unknown", "not_steady"
     at_cap = summary.streams.open.max >= (summary.streams.asked or float("inf"))
     return "met", "concurrency" if at_cap else "offered_load"
 

@@ -26,6 +26,7 @@ class Feed:
         # A closed loop's warm-up takes an unknown number of requests, so the client enforces the count.
         open_ended = size is None or (plan.closed_loop and plan.load.warmup > 0)
         self._end_index = size.end_index if size and not open_ended else None
+        self._joined = iter(range(client, plan.start.sessions + plan.start.reserve, clients))
         self._slots = plan.peak / clients if plan.closed_loop else 0
         self._unread: deque[tuple[int, int]] = deque()  # by block: (sessions so far, bytes)
         self._given = self._unread_bytes = self._last_due_ns = 0
@@ -66,7 +67,16 @@ class Feed:
         return msgspec.msgpack.encode(encoded)
 
     def _next(self) -> Session | None:
-        session = self._plan.session(next(self._numbers))
+        plan = self._plan
+        if (place := next(self._joined, None)) is not None:
+            return plan.joined(place)
+        session = plan.session(next(self._numbers))
+        if plan.start.cooldown_s and plan.stop_s:
+            return (
+                session
+                if (session.due_ns or 0) < (plan.stop_s + plan.start.cooldown_s) * 1e9
+                else None
+            )
         if self._end_index is not None:
             del session.steps[max(0, self._end_index - session.first_index) :]
         return session if session.steps else None

@@ -10,9 +10,10 @@ so with a file each round over the clients starts at a random client too.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import count
+from random import Random
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,10 +23,11 @@ from orchestrator.errors import InputError
 from orchestrator.plan import schedule
 from orchestrator.plan.datasets import Dataset
 from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator
-from orchestrator.prompts.graphs import resumed
+from orchestrator.prompts.graphs import resumed, timeline_s
 from orchestrator.scenario.schema import MOST_REQUESTS, Scenario
 from workers.model.canary import LEAST_TOKENS
-from workers.model.session import Session
+from workers.model.session import Session, Step
+from workers.model.start import JOINED, Start
 
 Ints = NDArray[np.int64]
 DEFAULT_DURATION_S = 30.0
@@ -33,6 +35,8 @@ _PEAK_S = 3
 _LONGEST_GAP_S = 3600
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _FRAMES_KEPT = 128  # the clients of a closed loop drift apart, and each needs its own
+_MOST_TRIES, _MOST_STEPS = 64, 10**5  # for a session that is under way
+_AS_WRITTEN = Start()
 NEVER_NS = 2**62
 
 
@@ -52,12 +56,14 @@ class Frame:
     position: Ints
     first_index: Ints
     steps: Ints
-    skipped: Ints  # how many first steps are left out, if the session starts part-way
 
 
 class Plan:
-    def __init__(self, scenario: Scenario, datasets: list[Dataset]) -> None:
-        load = self.load = scenario.load
+    def __init__(
+        self, scenario: Scenario, datasets: list[Dataset], start: Start = _AS_WRITTEN
+    ) -> None:
+        load = self.load = replace(scenario.load, warmup=scenario.load.warmup + start.warmup_s)
+        self.start = start
         self.datasets = datasets
         self._seed, self._salt = scenario.seed, scenario.dataset.salt
         paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
@@ -76,7 +82,9 @@ class Plan:
         self.closed_loop = not paced and self.trace_s is None
         self.cap = None if self.closed_loop else load.concurrency
         level = load.rate or load.concurrency or 1
-        self.stages = [] if self.trace_s is not None else schedule.stages_of(load, level)
+        self.stages = (
+            [] if self.trace_s is not None else schedule.stages_of(load, level, start.ramp_s)
+        )
 
         self.duration_s = load.length_s
         self.requests = load.requests
@@ -92,16 +100,6 @@ class Plan:
             limit = f"the limit of {MOST_REQUESTS:,} requests"
             raise InputError(f"the plan is past {limit}; lower load.rate or load.duration.")
 
-        # A closed loop starts its first sessions part-way. Otherwise all would be at their first,
-        # shortest step at the same time.
-        endless = self.duration_s is not None and self.requests is None
-        steady = endless or all(dataset.sessions.rows is None for dataset in datasets)
-        self._joined = (
-            int(self.stages[0].first) if self.closed_loop and steady and self.peak > 1 else 0
-        )
-        self._pause_draw = by_position(
-            self._seed, "pause", lambda rng: rng.integers(1000, size=BLOCK)
-        )
         self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
         self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
         self._totals = [_Totals(0.0, 0, (0,) * len(datasets))]
@@ -175,31 +173,59 @@ class Plan:
 
     def session(self, number: int) -> Session:
         frame, at = self.frame(number // BLOCK), number % BLOCK
-        which, first_index = int(frame.dataset[at]), int(frame.first_index[at])
-        dataset = self.datasets[which]
+        steps = self._steps(which := int(frame.dataset[at]), int(frame.position[at]))
+        due_ns = None if self.closed_loop else int(frame.due_ns[at])
+        first_index = int(frame.first_index[at])
+        return self._finished(Session(number, first_index, due_ns, steps, which, length=len(steps)))
+
+    def joined(self, place: int) -> Session:
+        """One of the sessions that are under way at the start. It may have no step left.
+
+        A session is as likely to be under way as it is long, and is at any age within its length.
+        """
+        number, dice, start = JOINED + place, Random(f"{self._seed}/joined/{place}"), self.start
+        rest_s, weights = self.load.think_time * self.closed_loop, self._weights.tolist()
+        for position in range(JOINED + place * _MOST_TRIES, JOINED + (place + 1) * _MOST_TRIES):
+            (which,) = dice.choices(range(len(weights)), weights)
+            spans = timeline_s(steps := self._steps(which, position), start.unit_s)
+            if (
+                length_s := max(end_s for _, end_s in spans) + rest_s
+            ) > dice.random() * start.longest_s:
+                break
+        age_s = length_s * ((place + 0.5) * _GOLDEN % 1)  # evenly spread over any number of them
+        left, primers = resumed(steps, spans, age_s, number)
+        if self.closed_loop and not left:  # its slot begins another session when this one ends
+            steps = left = self._steps(which, position)
+            steps[0].pause_s += length_s - age_s
+        first_index, due_ns = JOINED + place * _MOST_STEPS, None if self.closed_loop else 0
+        shape = len(steps) - len(left), len(steps), primers
+        return self._finished(Session(number, first_index, due_ns, left, which, 0, *shape))
+
+    def _steps(self, which: int, position: int) -> list[Step]:
+        dataset, load = self.datasets[which], self.load
         salt = self._salt if dataset.source.cache_bust else None
-        position, skipped, load = int(frame.position[at]), int(frame.skipped[at]), self.load
         steps = dataset.sessions.session(position, salt)
-        length = len(steps)
         steps[0].parts += dataset.attachments.at(position)
-        for step in steps if length > 1 or steps[0].pause_s else ():
+        for step in steps if len(steps) > 1 or steps[0].pause_s else ():
             recorded_s = min(
                 step.pause_s / (load.speedup or 1),
                 math.inf if load.max_pause is None else load.max_pause,
             )
             step.pause_s = recorded_s if step.pause_s or not step.after else load.think_time
-        if skipped:
-            steps = resumed(steps, skipped, number, self._pause_draw(number) / 1000)
-        for index, step in (
-            enumerate(steps, first_index) if load.cancel.fraction or load.canaries else ()
-        ):
+        return steps
+
+    def _finished(self, session: Session) -> Session:
+        """With its canaries, its cancellations and its URL."""
+        marked = self.load.cancel.fraction or self.load.canaries
+        for index, step in enumerate(session.steps, session.first_index) if marked else ():
             step.canary = bool(self._canary(index))
             if step.canary and step.cap and step.cap < LEAST_TOKENS:  # too short for the code
                 step.output_tokens = step.output_tokens or LEAST_TOKENS
             step.cancel = bool(self._cancelled(index)) and not step.canary
-        due_ns = None if self.closed_loop else int(frame.due_ns[at])
-        url = (number + self._first_url(number // self._urls)) % self._urls if self._urls > 1 else 0
-        return Session(number, first_index, due_ns, steps, which, url, skipped, length)
+        if self._urls > 1:
+            number = session.number
+            session.endpoint = (number + self._first_url(number // self._urls)) % self._urls
+        return session
 
     def reuse_notes(self, positions: list[int]) -> list[str]:
         notes = [d.reuse_note(used) for d, used in zip(self.datasets, positions, strict=True)]
@@ -223,12 +249,6 @@ class Plan:
             steps[chosen] = self.datasets[which].sessions.step_counts(position[chosen])
             positions.append(start + len(chosen))
 
-        numbers = block * BLOCK + np.arange(BLOCK)
-        joins = np.array([each.sessions.has_pauses for each in self.datasets])[dataset]
-        progress = (numbers + 0.5) * _GOLDEN % 1  # evenly spread over any number of slots
-        skipped = (progress * steps * (joins & (numbers < self._joined))).astype(np.int64)
-        steps -= skipped
-
         arrival, due_s = before.arrival, np.zeros(BLOCK)
         if self.trace_s is not None:
             times_s = self.trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
@@ -243,6 +263,4 @@ class Plan:
             requests = before.requests + int(steps.sum())
             self._totals.append(_Totals(arrival, requests, tuple(positions)))
         due_ns = np.minimum(due_s * 1e9, NEVER_NS).round().astype(np.int64)
-        return Frame(
-            due_ns, dataset, position, before.requests + steps.cumsum() - steps, steps, skipped
-        )
+        return Frame(due_ns, dataset, position, before.requests + steps.cumsum() - steps, steps)

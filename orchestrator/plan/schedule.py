@@ -16,10 +16,10 @@ from workers.model.assignment import Stage
 Floats = NDArray[np.float64]
 
 
-def stages_of(load: Load, level: float) -> list[Stage]:
+def stages_of(load: Load, level: float, ramp_s: float = 0) -> list[Stage]:
     """The load as linear segments, the warm-up first. Without `load.stages`, it is `level`."""
     if not load.stages:
-        return [Stage(0, math.inf, level, level)]
+        return [Stage(0, ramp_s, 1, level)] * (ramp_s > 0) + [Stage(ramp_s, math.inf, level, level)]
     spans, at_s, before = [], load.warmup, 0.0
     for number, stage in enumerate(load.stages, 1):
         level, duration_s = stage.rate or stage.concurrency or 0, stage.duration or 0

@@ -55,7 +55,7 @@ def size_of(plan: Plan, clients: int) -> Size | None:
             end_index = int(frame.first_index[sent - 1] + steps[-1])
         if sent < BLOCK:
             break
-    if not sessions:
+    if not sessions and not plan.start.sessions:
         raise InputError("no request falls due after the warm-up; raise load.rate or the duration.")
     by_stage = Counter[int]()
     for span, requests in zip(plan.stages, by_span, strict=False):
@@ -67,7 +67,7 @@ def size_of(plan: Plan, clients: int) -> Size | None:
 
 def offered_per_s(plan: Plan, size: Size | None) -> float | None:
     """An open loop's planned rate. Random arrivals make it differ from `load.rate`."""
-    if size is None or plan.closed_loop or plan.has_pauses:  # sessions pace themselves
+    if size is None or plan.closed_loop or plan.mean_steps > 1:  # sessions pace themselves
         return None
     requests = sum(size.requests_by_client)
     if plan.duration_s is not None and is_timed(plan, size):
@@ -106,7 +106,7 @@ def describe(plan: Plan, size: Size | None) -> str:
     timed = plan.duration_s is not None and is_timed(plan, size)
     requests = sum(size.requests_by_client) if size else 0
     shape += f" for {plan.duration_s:g} s" if timed else f" for {counted(requests, 'request')}"
-    return shape + (f" after {load.warmup:g} s of warm-up" if load.warmup else "")
+    return shape + (f" after {load.warmup:.3g} s of warm-up" if load.warmup else "")
 
 
 def knows_its_rows(plan: Plan, size: Size | None) -> bool:

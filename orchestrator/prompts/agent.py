@@ -53,7 +53,7 @@ class Agents(Generated):
                 keys.tool_time * 1e6 * rng.lognormal(-(_PAUSE_SPREAD**2) / 2, _PAUSE_SPREAD, BLOCK)
             ),
         )
-        self.mean_steps = float(self.step_counts(np.arange(256)).mean())
+        self.mean_steps = float(self.step_counts(np.arange(BLOCK)).mean())
 
     def step_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.array([sum(self._counts(position)) for position in positions.tolist()], np.int64)

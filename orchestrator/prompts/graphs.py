@@ -1,12 +1,20 @@
 """Cuts a session's graph: to some of its steps, or to what is left of it part-way through."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from workers.model.corpus import Passage
 from workers.model.session import Part, Role, Step
 
 _ANSWERS = 3  # a family of passages
-_USUAL_ANSWER_TOKENS = 128
+_PRIMER_TOKENS = 16  # the least that every API accepts
+
+Timeline = list[tuple[float, float]]  # when each step is due, and when it ends
+
+
+class Resumed(NamedTuple):
+    steps: list[Step]  # that are left
+    primers: list[Step]  # what the server would have cached; `pause_s` is how long ago, negated
 
 
 def only(steps: list[Step], kept: Sequence[int]) -> list[Step]:
@@ -18,32 +26,53 @@ def only(steps: list[Step], kept: Sequence[int]) -> list[Step]:
     return found
 
 
-def resumed(steps: list[Step], skipped: int, number: int, pause_share: float) -> list[Step]:
-    """The steps after the first `skipped`, whose prompts and stand-in answers become history.
-
-    The steps that are due next keep only `pause_share` of their pause.
-    """
-    opening = steps[0]
-    common = (opening.shared or 0) * (opening.input_tokens or 0)
-    for step in steps[skipped:]:
-        while step.continues is not None and step.continues < skipped:
-            before = steps[step.continues]
-            answer = before.output_tokens or _USUAL_ANSWER_TOKENS
-            step.parts = [
-                *before.parts,
-                *_answer(before, answer, number << 16 | step.continues),
-                *step.parts,
-            ]
-            step.continues = before.continues
-            if step.input_tokens and before.input_tokens:
-                step.input_tokens += before.input_tokens + answer
-        if all(each < skipped for each in step.after):  # the server has seen none of this session
-            step.shared = min(1, common / step.input_tokens) if step.input_tokens else 0
-            step.pause_s, step.from_start = step.pause_s * pause_share, False
-    return only(steps, range(skipped, len(steps)))
+def timeline_s(steps: list[Step], unit_s: float) -> Timeline:
+    """If each step took `unit_s` for a unit of its work."""
+    spans: Timeline = []
+    for step in steps:
+        due_s, end_s = map(max, zip((0, 0), *(spans[each] for each in step.after), strict=True))
+        due_s = max(end_s, (due_s if step.from_start else end_s) + step.pause_s)
+        spans.append((due_s, due_s + unit_s * step.work))
+    return spans
 
 
-def _answer(step: Step, tokens: int, serial: int) -> list[Part]:
+def resumed(steps: list[Step], spans: Timeline, age_s: float, number: int) -> Resumed:
+    """A session at that age. The steps that have begun, with stand-in answers, become history."""
+    left = [place for place, (due_s, _) in enumerate(spans) if due_s > age_s]
+    begun, primers = set(range(len(steps))) - set(left), dict[int, Step]()
+    for place in left:
+        step = steps[place]
+        for earlier in begun.intersection(step.after):
+            parts = _history(steps, earlier, number)[0]
+            if step.continues != earlier:  # its answer is not sent back
+                parts = parts[: -len(_answer(steps[earlier], 0))]
+            pause_s, body = spans[earlier][1] - age_s, steps[earlier].body
+            parts += ["Go on."] * (step.continues == earlier)
+            primers[earlier] = Step(parts, None, _PRIMER_TOKENS, body, pause_s=pause_s)
+        if step.continues in begun:
+            parts, tokens = _history(steps, step.continues, number)
+            step.parts, step.continues = parts + step.parts, None
+            step.input_tokens = step.input_tokens and tokens and step.input_tokens + tokens
+            step.shared = tokens / step.input_tokens if tokens and step.input_tokens else None
+        if begun.issuperset(step.after):
+            step.pause_s, step.from_start = spans[place][0] - age_s, False
+    return Resumed(only(steps, left), list(primers.values()))
+
+
+def _history(steps: list[Step], place: int | None, number: int) -> tuple[list[Part], int | None]:
+    """All that was said up to that step's answer, and its tokens if they are known."""
+    parts, sizes = list[Part](), []
+    while place is not None:
+        step = steps[place]
+        parts[:0] = *step.parts, *_answer(step, number << 16 | place)
+        sizes.append(step.input_tokens + step.expected_tokens if step.input_tokens else 0)
+        place = step.continues
+    return parts, sum(sizes) if all(sizes) else None
+
+
+def _answer(step: Step, serial: int) -> list[Part]:
     if step.generated:
-        return [Role("assistant"), Passage(_ANSWERS, serial, tokens), Role("user")]
-    return [step.answer or {"role": "assistant", "content": " ".join(["and"] * tokens)}]
+        return [Role("assistant"), Passage(_ANSWERS, serial, step.expected_tokens), Role("user")]
+    return [
+        step.answer or {"role": "assistant", "content": " ".join(["and"] * step.expected_tokens)}
+    ]

@@ -23,7 +23,9 @@ class Analysis:
         self.findings: list[Finding] = []  # about the folder's files
         self.requests = Sections(setting.labels, setting.closed_loop)  # the warm-up's included
         self._choices, self.digest = Sections(setting.labels, setting.closed_loop), Digest()
+        self.records = 0  # counting those before the start, which have no row
         for piece in pieces:
+            self.records += piece.records
             self.requests.add(piece.requests)
             self._choices.add(piece.choices)
             self.digest = self.digest.plus(piece.digest)
@@ -78,7 +80,7 @@ class Analysis:
         manifest = self.manifest
         rows = self.requests.totals_by(lambda r: r.client, lambda r: r.measured)
         lost = unsent = 0
-        damaged = manifest.state == "running" or len(self.requests) < (manifest.records or 0)
+        damaged = manifest.state == "running" or self.records < (manifest.records or 0)
         for entry in manifest.clients:
             absent = max(0, (entry.planned or 0) - int(rows[entry.client]))
             if entry.lost or damaged:

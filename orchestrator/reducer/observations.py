@@ -10,6 +10,7 @@ from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.judge.validity import DELAY_SHARE, SEND_FLOOR_MS
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import without_our_delay
+from orchestrator.reducer.steadiness import steadiness_of
 from orchestrator.reducer.trends import trends_of
 from orchestrator.store.manifest import ClientEntry
 from orchestrator.store.summary import (
@@ -27,7 +28,7 @@ def observations_of(run: Analysis) -> Observations:
     lost = Counter((entry.node, entry.lost) for entry in clients if entry.lost)
     return Observations(
         length_s=run.end_s,
-        records=len(run.requests),
+        records=run.records,
         records_written=manifest.records,
         trends=trends_of(run),
         late_sends={metric: _late_sends(run, metric) for metric in FROM_DUE},
@@ -37,6 +38,7 @@ def observations_of(run: Analysis) -> Observations:
         lost_clients=[LostClients(node, cause, count) for (node, cause), count in lost.items()],
         waited_for_plan_s=max((entry.waited_for_plan_ns for entry in clients), default=0) / 1e9,
         idle_canaries=manifest.idle_canaries,
+        steadiness=steadiness_of(run),
     )
 
 

@@ -13,6 +13,7 @@ from orchestrator.reducer.doubt import figures_and_doubt
 from orchestrator.reducer.events import events_of
 from orchestrator.reducer.groups import groups_of, streams_of, throughput_of
 from orchestrator.reducer.observations import observations_of
+from orchestrator.reducer.rate_limit import rate_limit_of
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
 from orchestrator.reducer.warnings import warnings
@@ -65,6 +66,8 @@ def summarise(run: Analysis) -> Summary:
         intervals_ms=intervals,
         requests_needed=needed,
         queue_growth_ms_per_s=next(filter(None, growths), None),
+        rate_limit=rate_limit_of(run),
+        warmup_s=run.window_s[0],
         window_s=round(run.window_s[1] - run.window_s[0], 6),
         throughput=throughput,
         tokens=_tokens(run),

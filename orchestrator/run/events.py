@@ -98,7 +98,7 @@ class Events:
 
     def _profile(self) -> SideTask:
         facts = self._facts
-        yield self._at_ns(facts.scenario.load.warmup)
+        yield self._at_ns(facts.plan.load.warmup)
         problem = profile(facts.replicas, "/start_profile")
         try:
             if not problem:

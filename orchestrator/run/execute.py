@@ -17,7 +17,7 @@ from orchestrator.run.enrol import with_clients
 from orchestrator.run.events import Events, check_urls
 from orchestrator.run.gather import gather
 from orchestrator.run.output import check_vacant, claim, rescue
-from orchestrator.run.prepare import Prepared, first_requests, prepare
+from orchestrator.run.prepare import Prepared, first_requests, prepare, steadied
 from orchestrator.run.resources import Resources
 from orchestrator.run.spans import check_tracing, export_spans
 from orchestrator.run.world import Facts, World
@@ -62,7 +62,7 @@ def carry_out(
     world: World, facts: Facts, folder: Folder, conclude: Conclude, stop_rule: StopRule | None
 ) -> Summary:
     """Ctrl-C ends the load, but waits for `conclude` to reduce it."""
-    scenario, prepared = facts.scenario, prepare(facts)
+    scenario, prepared = facts.scenario, prepare(facts := steadied(facts))
     for line in first_requests(facts.plan, prepared.assignments[0].senders):
         say(line)
     clients = world.start_clients(scenario.cluster, len(prepared.assignments))
@@ -105,7 +105,7 @@ class _Load:
         self, manifest: Manifest, stop_rule: StopRule | None, interrupted: Callable[[], bool]
     ) -> Manifest:
         world, facts, folder, fleet = self._world, self._facts, self._folder, self._fleet
-        start = self._begin(manifest)
+        start = self._begin(manifest, interrupted)
         liveness = Liveness(facts.target, start.start_ns, world.clock, world.fetch)
         exporter = world.exporter(facts.scenario.telemetry.listen)
         sources = liveness, self._scraper, world.servers
@@ -124,19 +124,32 @@ class _Load:
             folder.write_json(MANIFEST, manifest := manifests.noting(manifest, events.profiled()))
         return manifest
 
-    def _begin(self, manifest: Manifest) -> Manifest:
+    def _begin(self, manifest: Manifest, interrupted: Callable[[], bool]) -> Manifest:
         folder, clients = self._folder, len(manifest.clients)
         claim(folder, manifest)
         for finding in manifest.findings:
             say(f"warning: {finding}")
         say(f"Sending {manifest.load}, from {counted(clients, 'client')}.\nResults go to {folder}")
         self._fleet.open(folder, manifest.run_id)
+        if manifest.start.sessions:
+            manifest = self._primed(manifest, interrupted)
         with waiting("Reading the servers' metrics"):
             self._scraper.start()
         lead_s = _LEAD_S + _LEAD_PER_CLIENT_S * clients + (0 if folder.local else _LEAD_FOR_STORE_S)
         start_ns = self._world.clock.now_ns() + int(lead_s * 1e9)
         folder.write_json(MANIFEST, start := manifests.started(manifest, self._prepared, start_ns))
         return start
+
+    def _primed(self, manifest: Manifest, interrupted: Callable[[], bool]) -> Manifest:
+        sessions, most_s = counted(manifest.start.sessions, "session"), manifest.start.priming_s
+        with waiting(f"Sending the contexts of the {sessions} that would be under way"):
+            if self._fleet.prime(most_s, interrupted) or interrupted():
+                return manifest
+        message = (
+            f"The server did not read the contexts of the {sessions} under way in {most_s:.0f} s, "
+            "so some of them met a cold cache."
+        )
+        return manifests.noting(manifest, [Finding("contexts_unsent", message)])
 
     @waiting("Saving the records")
     def _save(self, start: Manifest, ending: Ending, events: Events) -> Manifest:

@@ -44,6 +44,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         models=models,
         tokenizer=tokenizer,
         room_for_clients=scenario.cluster.clients or resources.room_for_clients(scenario.cluster),
+        pace=probed.pace,
         versions=_versions(setup.replicas, ask_server=scenario.target.check),
         findings=[Finding("probe", text) for text in probed.warnings],
     )

@@ -1,5 +1,6 @@
 """From the facts to the clients' assignments and the manifest. It asks nobody and reads no clock."""
 
+import dataclasses
 import math
 import re
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from orchestrator.findings import Finding
 from orchestrator.fleet.collector import Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
+from orchestrator.plan.steady import start_for
 from orchestrator.run.world import Facts
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
@@ -53,6 +55,14 @@ def salted(scenario: Scenario, run_id: str) -> Scenario:
     return scenario
 
 
+def steadied(facts: Facts) -> Facts:
+    """With a plan that starts as if it had been running."""
+    start = start_for(facts.plan, facts.pace, has_events=bool(facts.scenario.events))
+    plan = Plan(facts.scenario, facts.plan.datasets, start)
+    size = size_of(plan, 1) if start.warmup_s else facts.size
+    return dataclasses.replace(facts, plan=plan, size=size)
+
+
 def prepare(facts: Facts) -> Prepared:
     scenario, plan, tokenizer = facts.scenario, facts.plan, facts.tokenizer
     clients = scenario.cluster.clients or min(
@@ -89,6 +99,7 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         closed_loop=plan.closed_loop,
         stages=plan.stages if scenario.load.stages else [],
         steady=bool(plan.stages) and not scenario.load.stages,
+        start=plan.start,
         offered_per_s=offered_per_s(plan, size),
         requests_by_stage=size.requests_by_stage if size else {},
         planned_conversations=None if plan.closed_loop or not size else size.sessions,
@@ -160,7 +171,8 @@ def _assignments(
         stages=plan.stages,
         closed_loop=plan.closed_loop,
         cap=plan.cap,
-        warmup_s=load.warmup,
+        warmup_s=plan.load.warmup,
+        start=plan.start,
         stop_s=plan.stop_s,
         drain_s=load.drain,
         think_s=load.think_time,

@@ -16,6 +16,7 @@ from orchestrator.store.manifest import ServerEntry
 from orchestrator.watch.exporter import Exporter
 from workers.client.request import Request
 from workers.dialects.query import Query
+from workers.model.start import Pace
 from workers.model.target import Endpoint, Json, Target
 from workers.transport.fetch import Fetch
 
@@ -34,6 +35,7 @@ class Facts:
     models: list[str | None]  # of each dataset
     tokenizer: Tokenizer | None
     room_for_clients: int
+    pace: Pace | None = None  # of the probe
     versions: dict[str, str] = field(default_factory=dict)
     servers: list[ServerEntry] = field(default_factory=list)
     router: ServerEntry | None = None

@@ -11,6 +11,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from workers.model.assignment import Stage
+from workers.model.start import Start
 
 MANIFEST, SUMMARY = "manifest.json", "summary.json"
 REQUESTS, TELEMETRY = "requests.parquet", "telemetry.parquet"
@@ -39,6 +40,7 @@ class ClientEntry(Struct, frozen=True):
     pid: int
     planned: int | None = None  # its requests after the warm-up
     abandoned: int = 0  # those of them that were not sent, since a turn before had failed
+    released: int = 0  # its sessions that were under way at the start
     lost: str | None = None  # why, if it did not report to the end
     clock_offset_ns: int = 0  # its wall clock minus the driver's, at the start
     clock_uncertainty_ns: int = 0  # how far its records may lie from the driver's clock
@@ -109,6 +111,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     closed_loop: bool = False
     stages: list[Stage] = []  # the load asked for, if it changed; none for a steady one
     steady: bool = True
+    start: Start = Start()
     offered_per_s: float | None = None
     requests_by_stage: dict[int, int] = {}  # as an open loop planned them
     planned_conversations: int | None = None
@@ -130,7 +133,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     def window_s(self) -> tuple[float, float]:
         """Seconds from the start to the warm-up's end, and to the end of sending if it is timed."""
         until_ns = min(self.stop_ns, self.halted_ns or math.inf) if self.stop_ns else math.inf
-        return self.scenario.load.warmup, (until_ns - self.start_ns) / 1e9
+        return self.scenario.load.warmup + self.start.warmup_s, (until_ns - self.start_ns) / 1e9
 
 
 def read_manifest(folder: Folder) -> Manifest:

@@ -19,6 +19,8 @@ COLUMNS = ("mean", *PERCENTILES)
 SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "too_short": "the run is too short to tell",
     "queue_grew": "the queue was still growing",
+    "rate_limit": "the run lived on a rate limit's burst allowance",
+    "not_steady": "the load had not built up",
     "in_one_piece": "most answers came in one piece, with no time between tokens to judge",
     "our_delay": "our own delay decides it",
     "unfinished_run": "the run did not finish",
@@ -128,6 +130,16 @@ class Overload(Struct, frozen=True):
     @property
     def queued(self) -> bool:
         return self.shown_by != "refusals"
+
+
+class RateLimit(Struct, frozen=True):
+    """What a server lets through once any burst allowance is spent."""
+
+    shown_by: Literal["refusals", "requests", "tokens"]  # the last two: by that limit's header
+    requests_per_s: float
+    tokens_per_s: float  # of their prompts and answers
+    requests: int  # that it was measured on
+    demand: float  # the load, as a multiple of it
 
 
 class Throughput(Struct, frozen=True):
@@ -320,6 +332,14 @@ class LostClients(Struct, frozen=True):
     count: int
 
 
+class Steadiness(Struct, frozen=True):
+    asked_per_s: float | None
+    answer_s: float  # the mean, from the due time
+    longest_s: float
+    filled_share: float  # of the requests that the load keeps open, over the window
+    sessions_share: float  # of the sessions that would be under way, at that pace
+
+
 class Observations(Struct, frozen=True, kw_only=True):
     """What the judge's checks read, beyond the figures."""
 
@@ -334,6 +354,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     lost_clients: list[LostClients]
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
+    steadiness: Steadiness | None = None
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -364,6 +385,8 @@ class Summary(Struct, frozen=True, kw_only=True):
     requests_needed: dict[str, int]
     queue_growth_ms_per_s: float | None
     overload: Overload | None = None
+    rate_limit: RateLimit | None = None
+    warmup_s: float = 0
     window_s: float
     throughput: Throughput
     tokens: Tokens

@@ -18,7 +18,14 @@ Ending = Literal[
 ]
 SloResult = Literal["pass", "fail", "inconclusive"]
 SloReason = Literal[
-    "too_short", "queue_grew", "in_one_piece", "our_delay", "unfinished_run", "no_requests"
+    "too_short",
+    "queue_grew",
+    "rate_limit",
+    "not_steady",
+    "in_one_piece",
+    "our_delay",
+    "unfinished_run",
+    "no_requests",
 ]
 AnswersResult = Literal["right", "wrong", "unjudged", "unchecked"]
 ServerResult = Literal["kept_up", "queue_grew", "refused", "refused_within_slo"]
@@ -31,6 +38,7 @@ Limit = Literal[
     "e2e_ms",
     "max_itl_ms",
     "throughput",
+    "rate_limit",
     "errors",
     "empty_answers",
     "filtered_answers",
@@ -43,6 +51,7 @@ Limit = Literal[
     "invalid",
     "ended_early",
     "no_requests",
+    "not_steady",
     # What kept a load that was met from being higher.
     "concurrency",
     "offered_load",

@@ -113,7 +113,7 @@ class _Search:
         points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
         say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
-        scenario.load.drain = min(scenario.load.drain, most_s)
+        scenario.load.drain = scenario.load.drain
         stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._longest_wait_s(), most_s)
         began_ns = self._runner.now_ns()
         summary = run_point(self._runner, scenario, self._folder, point, stop_rule)

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any
 
-from orchestrator.deployment.probe import send_one
+from orchestrator.deployment.probe import pace_of, send_one
 from orchestrator.deployment.servers import layouts_of
 from orchestrator.fleet.clients import Clients, RemoteClient
 from orchestrator.fleet.collector import Collector, Inputs
@@ -37,7 +37,7 @@ from workers.model.target import Endpoint, Json, Target
 from workers.transport.fetch import Fetch
 
 _START_NS = 946_684_800 * 10**9  # the year 2000, so that nobody takes a record's times for real
-_NODE = "virtual"
+_NODE, _PROBE_TOKENS = "virtual", 16
 
 
 class VirtualWorld:
@@ -104,15 +104,24 @@ class VirtualWorld:
         plan, serve = Plan(scenario, setup.datasets), scenario.serve
         urls = list(map(replica_url, range(len(layouts_of(scenario)))))
         replicas = resolve_target(scenario, urls[: serve.replicas])
+        target = resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas
+        models: list[str | None] = [each.model or setup.model or MODEL for each in plan.datasets]
+        pace = None
+        if scenario.target.check and plan.duration_s and scenario.load.start == "steady":
+            query = Query(models[0], [{"role": "user", "content": "Count."}], _PROBE_TOKENS)
+            pace = pace_of(
+                self.send_one(target, target.endpoints[0], query, f"{run_id}-probe", None)
+            )
         return Facts(
             run_id=run_id,
             scenario=scenario,
             plan=plan,
             size=size_of(plan, 1),
-            target=resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas,
+            target=target,
             replicas=replicas,
             scraped=resolve_target(scenario, urls),
-            models=[dataset.model or setup.model or MODEL for dataset in plan.datasets],
+            models=models,
+            pace=pace,
             tokenizer=setup.tokenizer_if_loaded,
             room_for_clients=1,  # which is never late, whatever its load
         )

@@ -83,7 +83,7 @@ class FallingBehind:
         held = 0
         if self._plan.cap:
             due, self._block = self._plan.due_by(min(elapsed_s, self._sending_s), self._block)
-            held = max(0, due - counters.taken)
+            held = max(0, due - counters.taken + counters.joined)
         offered = counters.started + held
         if len(self._moments) > _MOST_MOMENTS:
             del self._moments[1::2]

@@ -13,11 +13,13 @@ from contextlib import suppress
 import msgspec
 
 from workers.client.counters import Counters
+from workers.client.joining import Joining
 from workers.client.recorder import Batch, Recorder
 from workers.client.request import Request
 from workers.client.session_progress import Due, SessionProgress
 from workers.client.slots import Slots, share
 from workers.client.timers import Timers
+from workers.client.window import Window
 from workers.dialects import encoded_body, planned_length
 from workers.dialects.query import Query
 from workers.dialects.reply import Choice, Reply
@@ -25,6 +27,7 @@ from workers.model import canary
 from workers.model.assignment import Assignment, level_at, next_change_s, stage_at
 from workers.model.record import FAILURES, Record, trace_ids
 from workers.model.session import Session, Step
+from workers.model.start import JOINED
 from workers.transport.pool import Pool
 
 LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
@@ -34,6 +37,8 @@ _LATE_SENDS_S = 1  # how long after the stop a request that was ready before it 
 # the last, until the client could not answer its collector and was reported lost.
 _OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
 _PAST_NS = 1000  # so that a rounded time is on the far side of a change in the concurrency
+_PRIMERS_AT_ONCE, _RELEASES = 32, 3
+_POLL_NS = 100_000_000
 _decode_block = msgspec.msgpack.Decoder(list[Session]).decode
 
 
@@ -56,8 +61,8 @@ class Client:
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots: Slots | None = None
         self._backoff_ns = 0
-        self._start_ns = self._leased_ns = 0
-        self._stop_ns = 2**63
+        self._leased_ns = 0
+        self._window, self._joining = Window(assignment, 0), Joining(assignment.start, [])
         self._halted = asyncio.Event()
         self._bug: BaseException | None = None
 
@@ -82,11 +87,17 @@ class Client:
             everything=self._halted.is_set() or counters.done
         )
 
+    def prime(self) -> None:
+        """Take the sessions that are under way, and send their contexts until the run starts."""
+        self._counters.priming = True
+        self._spawn(asyncio.create_task(self._prime()))
+
     async def run(self, start_ns: int) -> None:
         """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""
-        self._start_ns, self._leased_ns = start_ns, self._timers.now_ns()
-        if self._assignment.stop_s is not None:
-            self._stop_ns = start_ns + int(self._assignment.stop_s * 1e9)
+        if self._assignment.start.sessions:
+            await self._cancel_tasks()
+            self._counters.forget_requests()
+        self._window, self._leased_ns = Window(self._assignment, start_ns), self._timers.now_ns()
         self._cpu_readings.append((self._leased_ns, self._timers.cpu_ns()))
         self._spawn(asyncio.create_task(self._send_and_drain()))
         self._check_lease()
@@ -104,12 +115,15 @@ class Client:
             return
         self._closed = True
         self._timers.stop()
-        # In batches, since a driver that waits for the records must still be answered.
+        await self._cancel_tasks()
+        self._transport.close()
+
+    async def _cancel_tasks(self) -> None:
+        """In batches, since a driver that waits for the records must still be answered."""
         while tasks := list(self._tasks)[:500]:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-        self._transport.close()
 
     def _check_lease(self) -> None:
         if (ends_ns := self._leased_ns + LEASE_S * 10**9) > self._timers.now_ns():
@@ -137,21 +151,70 @@ class Client:
             self._bug = task.exception()
             self.halt()
 
+    async def _prime(self) -> None:
+        assignment, counters, start = self._assignment, self._counters, self._assignment.start
+        own, sessions = (
+            share(start.sessions + start.reserve, assignment.client, assignment.clients),
+            [],
+        )
+        while counters.joined < own and (session := await self._next_session()):
+            counters.taken = counters.joined = counters.joined + 1
+            sessions.append(session)
+            self._joining = Joining(start, sessions)
+        primers = iter(self._joining.primers())
+
+        async def send() -> None:
+            for primer in primers:
+                if self._timers.now_ns() > self._leased_ns + LEASE_S * 10**9:
+                    return
+                now_ns = self._now_ns()
+                await self._run_step(
+                    SessionProgress(primer, measured=False), Due(0, now_ns), now_ns
+                )
+
+        most = (
+            own
+            if assignment.cap is None
+            else share(assignment.cap, assignment.client, assignment.clients)
+        )
+        await asyncio.gather(*(send() for _ in range(min(_PRIMERS_AT_ONCE, most))))
+        counters.priming = False
+
+    async def _release_reserve(self) -> None:
+        window = self._window
+        for part in range(1, _RELEASES + 1):
+            at_ns = window.start_ns + (window.since_ns - window.start_ns) * part // _RELEASES
+            await self._timers.until(at_ns - self.offset_ns)
+            for session in self._released():
+                self._begin(session, at_ns, at_ns)
+
+    def _released(self) -> list[Session]:
+        self._counters.released += len(sessions := self._joining.release())
+        return [session for session in sessions if session.steps]
+
     async def _send_and_drain(self) -> None:
-        await self._timers.until(self._start_ns - self.offset_ns)
-        timed = self._assignment.stop_s is not None
-        left_s = (self._stop_ns - self._now_ns()) / 1e9
+        window, timed = self._window, self._assignment.stop_s is not None
+        self._sessions.extendleft(reversed(self._released()))
+        await self._timers.until(window.start_ns - self.offset_ns)
+        if self._assignment.start.reserve:
+            self._spawn(asyncio.create_task(self._release_reserve()))
+        left_s = (min(window.last_ns, window.drained_ns) - self._now_ns()) / 1e9
+        if self._assignment.drain_s is None:
+            left_s = (window.last_ns - self._now_ns()) / 1e9
         with suppress(TimeoutError):
             async with asyncio.timeout(left_s + _LATE_SENDS_S if timed else None):
                 await self._pace()
-        if running := self._tasks - {asyncio.current_task()}:
-            left_s = (self._stop_ns - self._now_ns()) / 1e9
-            drain_s = max(0, left_s + self._assignment.drain_s) if timed else None
-            await asyncio.wait(running, timeout=drain_s)
+        if window.last_ns > window.stop_ns:  # nobody waits for the requests of a cool-down
+            await self._timers.until(window.stop_ns + _POLL_NS - self.offset_ns)
+        elif running := self._tasks - {asyncio.current_task()}:
+            left_s = max(0, window.drained_ns - self._now_ns()) / 1e9
+            await asyncio.wait(running, timeout=left_s if timed else None)
+        while window.is_worth_waiting(self._now_ns()):
+            await self._timers.until(self._timers.now_ns() + _POLL_NS)
         self.halt()
 
     async def _pace(self) -> None:
-        assignment, counters = self._assignment, self._counters
+        assignment, counters, window = self._assignment, self._counters, self._window
         slots = self._slots = self._new_slots()
         while assignment.quota is None or counters.planned < assignment.quota:
             freed_ns = await slots.take() if slots else None
@@ -160,30 +223,45 @@ class Client:
             if session.due_ns is None:
                 assert slots is not None
                 free_since_ns = (freed_ns or slots.added_ns) + self.offset_ns
-                due_ns = ready_ns = max(self._start_ns, free_since_ns)
+                due_ns = ready_ns = await self._when_unqueued(max(window.start_ns, free_since_ns))
             else:
-                due_ns = self._start_ns + session.due_ns
+                due_ns = window.start_ns + session.due_ns
                 ready_ns = max(due_ns, freed_ns + self.offset_ns) if freed_ns else due_ns
-            if ready_ns >= self._stop_ns:
+            if ready_ns >= (window.stop_ns if due_ns < window.stop_ns else window.last_ns):
                 return
             await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
-
-            begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
-            if session.skipped and begins_ns >= self._stop_ns:  # its pause outlasts the run
-                continue
-            progress = SessionProgress(session, measured=not self._in_warmup(begins_ns))
-            if progress.measured and not self._count_as_planned(progress):
+            held = session.number < JOINED and window.holds_back(due_ns, counters)
+            if due_ns >= window.stop_ns and (held or not window.open):
                 return
-            counters.taken += 1
-            self._spawn(asyncio.create_task(self._run_session(progress, due_ns, ready_ns)))
+            counters.taken += session.number < JOINED
+            if held and session.due_ns is not None:
+                if slots:
+                    slots.give_back(ready_ns - self.offset_ns)
+            elif not self._begin(session, due_ns, ready_ns):
+                return
             if session.due_ns is None and freed_ns is None:
                 await asyncio.sleep(0)  # a closed loop opens its slots one at a time
             elif counters.taken % _OVERDUE_AT_ONCE == 0 and self._now_ns() - ready_ns > _OVERDUE_NS:
                 await asyncio.sleep(0)
 
-    def _in_warmup(self, due_ns: int) -> bool:
-        warmup_s = self._assignment.warmup_s
-        return warmup_s > 0 and due_ns < self._start_ns + int(warmup_s * 1e9)
+    async def _when_unqueued(self, due_ns: int) -> int:
+        """When a closed loop's free slot may be used."""
+        window = self._window
+        while due_ns < window.since_ns and window.holds_back(due_ns, self._counters):
+            due_ns = min(window.since_ns, self._now_ns() + _POLL_NS)
+            await self._timers.until(due_ns - self.offset_ns)
+        return due_ns
+
+    def _begin(self, session: Session, due_ns: int, ready_ns: int) -> bool:
+        """Returns False if the quota has no room for it."""
+        progress, window = SessionProgress(session, measured=False), self._window
+        if session.number < JOINED:  # the others are counted when a step of theirs is measured
+            begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
+            progress.measured = not window.in_warmup(begins_ns) and due_ns < window.stop_ns
+        if progress.measured and not self._count_as_planned(progress):
+            return False
+        self._spawn(asyncio.create_task(self._run_session(progress, due_ns, ready_ns)))
+        return True
 
     def _count_as_planned(self, progress: SessionProgress) -> int:
         """Add the session's remaining steps to the plan's count, and drop any beyond the quota."""
@@ -201,10 +279,10 @@ class Client:
         def size() -> tuple[int, int | None]:
             total, changes_ns = assignment.cap, None
             if total is None:
-                elapsed_s = (self._now_ns() - self._start_ns) / 1e9
+                elapsed_s = (self._now_ns() - self._window.start_ns) / 1e9
                 total = round(level_at(assignment.stages, elapsed_s))
                 if (at_s := next_change_s(assignment.stages, elapsed_s)) < math.inf:
-                    changes_ns = self._start_ns - self.offset_ns + int(at_s * 1e9) + _PAST_NS
+                    changes_ns = self._window.start_ns - self.offset_ns + int(at_s * 1e9) + _PAST_NS
             return share(total, assignment.client, assignment.clients), changes_ns
 
         return Slots(self._timers, size)
@@ -221,19 +299,27 @@ class Client:
             else:
                 self._sessions += _decode_block(block)
         session = self._sessions.popleft()
-        if waited_from_ns is not None:
-            needed_ns = max(waited_from_ns, self._start_ns + (session.due_ns or 0))
+        if waited_from_ns is not None and self._window.start_ns:
+            needed_ns = max(waited_from_ns, self._window.start_ns + (session.due_ns or 0))
             self._counters.waited_for_plan_ns += max(0, self._now_ns() - needed_ns)
         return session
 
     async def _run_session(self, progress: SessionProgress, due_ns: int, ready_ns: int) -> None:
-        last = await self._run_steps(progress, progress.first_steps(due_ns), ready_ns)
+        first = progress.first_steps(due_ns)
+        joined = progress.session.number >= JOINED
+        if joined and not (first := [each for each in first if self._is_sent(progress, each)]):
+            return  # its pause outlasts the run, and it keeps its slot
+        last = await self._run_steps(progress, first, ready_ns)
         if progress.failed:
             self._counters.abandoned += len(progress.session.steps) - progress.begun
         if self._slots is not None:
             freed_ns = last.end_ns + self._pause_ns(last)
+            if (
+                progress.cut_off and self._assignment.closed_loop
+            ):  # it would hold its slot to the end
+                freed_ns = max(freed_ns, self._window.last_ns - self.offset_ns)
             if not last.handed_on:
-                await self._timers.until(min(freed_ns, self._stop_ns - self.offset_ns))
+                await self._timers.until(min(freed_ns, self._window.last_ns - self.offset_ns))
                 self._slots.give_back(freed_ns)
 
     def _hand_on(self, end_ns: int) -> None:
@@ -252,9 +338,10 @@ class Client:
 
     def _is_sent(self, progress: SessionProgress, due: Due) -> bool:
         """Whether a later step is due within the run. A session is counted once it leaves the warm-up."""
-        if due.due_ns >= self._stop_ns:
-            return False
-        if not progress.measured and not self._in_warmup(due.due_ns):
+        if due.due_ns >= self._window.stop_ns:
+            progress.cut_off |= due.due_ns >= self._window.last_ns
+            return due.due_ns < self._window.last_ns
+        if not progress.measured and not self._window.in_warmup(due.due_ns):
             progress.measured = True
             self._counters.carried += self._count_as_planned(progress)
         return due.place < len(progress.session.steps)
@@ -268,7 +355,10 @@ class Client:
         history, known_tokens = progress.begin(step)
         name, ready_ns = f"{assignment.run_id}-{index}", max(ready_ns, due.due_ns)
         await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
-        record = Record(name, index, assignment.client, not progress.measured, due.due_ns, ready_ns)
+        window = self._window
+        opens = due.place == 0 and session.number < JOINED  # and was counted with its session
+        measured = progress.measured and (opens or due.due_ns < window.stop_ns)
+        record = Record(name, index, assignment.client, not measured, due.due_ns, ready_ns)
         record.conversation, record.turn = session.number, session.skipped + due.place + 1
         record.dataset, record.url = sender.name, pool.label
         messages = [*history, *step.messages(sender)]
@@ -277,9 +367,12 @@ class Client:
             query = canary_query(query, code, step.cap)
         message, request = self._prepare(record, step, query, pool, alone=len(session.steps) == 1)
         counters.count_started()
+        if measured:
+            window.open[request] = due.due_ns
         try:
             await request.run(pool, message, assignment.retries, ready_ns - offset_ns)
         finally:
+            window.closed(request)
             if request.started_ns:
                 chunks = len(request.decoder.reply.chunk_ns)
                 self._recorder.complete(record, request, query, offset_ns)
@@ -294,6 +387,8 @@ class Client:
                 )
             else:  # the run was halted before the request left
                 counters.count_started(-1)
+        if request.status == "ok" and window.start_ns and not measured:
+            self._joining.note(step, (record.end_ns - record.due_ns) / 1e9)
         if request.status in ("ok", "cancelled") and progress.is_continued(due.place):
             answer = step.answer or {"role": "assistant", "content": _said(request.decoder.reply)}
             if assignment.canaries and not step.answer:  # or a later answer could repeat a code
@@ -323,7 +418,7 @@ class Client:
             None if step.continues is not None or step.canary else step.input_tokens
         )
         if assignment.stages:
-            due_s = (record.due_ns - self._start_ns) / 1e9
+            due_s = (record.due_ns - self._window.start_ns) / 1e9
             record.stage = stage_at(assignment.stages, due_s).number
         headers = f"X-Request-Id: {record.request_id}\r\n"
         for name in target.session_headers:

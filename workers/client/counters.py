@@ -26,11 +26,13 @@ _LATEST = ("heard_ns", "newest_answered_ns", "newest_finished_ns")
 _WORST = ("longest_gap_ns", "busy_for_ns", "cpu_share")
 _MERGERS: dict[str, Callable[[Any], Any]] = dict.fromkeys(("ttfts", "tpots", "errors"), _added)
 _MERGERS |= dict.fromkeys(_LATEST + _WORST, max)
-_MERGERS |= dict.fromkeys(("last_unanswered", "simulated", "lease_expired", "done"), any)
+_MERGERS |= dict.fromkeys(("last_unanswered", "simulated", "lease_expired", "priming", "done"), any)
 
 
 class Counters(Struct):
     taken: int = 0  # sessions begun
+    joined: int = 0  # those of them that were under way at the start, or in reserve
+    released: int = 0  # those of these that took part
     planned: int = 0  # requests after the warm-up, in the sessions begun so far
     carried: int = 0  # planned requests whose session began in the warm-up
     abandoned: int = 0  # planned requests that went unsent, because an earlier step failed
@@ -68,6 +70,7 @@ class Counters(Struct):
     last_unanswered: bool = False  # the latest request lost its connection, or could not connect
     simulated: bool = False
     lease_expired: bool = False
+    priming: bool = False  # it is sending the contexts of the sessions that are under way
     done: bool = False
 
     @staticmethod
@@ -81,6 +84,11 @@ class Counters(Struct):
         return structs.replace(
             self, errors={**self.errors}, ttfts={**self.ttfts}, tpots={**self.tpots}
         )
+
+    def forget_requests(self) -> None:
+        """Those before the start are no part of the run."""
+        for name, value in structs.asdict(Counters(taken=self.taken, joined=self.joined)).items():
+            setattr(self, name, value)
 
     def count_started(self, requests: int = 1) -> None:
         self.started += requests

@@ -23,6 +23,11 @@ class ClientHost:
         self._client = Client(assignment, self._new_timers(assignment))
         self._client.supply(blocks)
 
+    async def prime(self, offset_ns: int) -> None:
+        assert self._client is not None
+        self._client.offset_ns = offset_ns
+        self._client.prime()
+
     async def start(self, start_ns: int, offset_ns: int) -> None:
         assert self._client is not None
         self._client.offset_ns = offset_ns

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import deque
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,15 @@ from workers.model.target import redact
 CHARS_PER_TOKEN = 4
 _BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
 _MAX_TEXT_CHARS = 500
+# The headers that say what is left of a rate limit: OpenAI's, Anthropic's, and those of gateways.
+_REQUESTS_LEFT = (
+    b"x-ratelimit-remaining-requests",
+    b"anthropic-ratelimit-requests-remaining",
+    b"x-ratelimit-remaining",
+    b"ratelimit-remaining",
+)
+_TOKENS_LEFT = (b"x-ratelimit-remaining-tokens", b"anthropic-ratelimit-tokens-remaining")
+_MOST_DIGITS = 18
 
 
 # For each row whose server gave no usage, the texts for the driver's tokenizer to count: the prompt
@@ -58,6 +68,8 @@ class Recorder:
         record.error = _tidy(error, target.secrets)
         if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
+        record.requests_left = _count_in(decoder.http.headers, _REQUESTS_LEFT)
+        record.tokens_left = _count_in(decoder.http.headers, _TOKENS_LEFT)
         if record.status == "ok":
             record.answer = reply.answer if DIALECTS[target.api].generates else "real"
         if reply.choices:
@@ -122,6 +134,11 @@ class Recorder:
                 self._uncounted[len(self._records)] = prompt, texts
         if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
             record.input_tokens = record.planned_input_tokens or estimate_tokens(query.text)
+
+
+def _count_in(headers: Mapping[bytes, bytes], names: tuple[bytes, ...]) -> int | None:
+    value = next(filter(None, map(headers.get, names)), b"")
+    return int(value) if value.isdigit() and len(value) <= _MOST_DIGITS else None
 
 
 def _tidy(text: str | None, secrets: list[str]) -> str | None:

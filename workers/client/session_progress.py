@@ -17,6 +17,7 @@ class SessionProgress:
         self.session = session
         self.measured = measured  # it is past the warm-up
         self.begun = 0
+        self.cut_off = False  # whether a step fell due after the end of the run
         self.failed = False  # whether a measured step has failed
         self._spans_ns: dict[int, tuple[int, int]] = {}  # of each step that ended well: due, end
         # The messages and token count of each step that a later step has yet to continue.

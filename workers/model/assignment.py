@@ -8,7 +8,10 @@ from msgspec import Struct
 
 from workers.model.corpus import Corpus
 from workers.model.media import Stock
+from workers.model.start import Start
 from workers.model.target import Target
+
+USUAL_DRAIN_S = 60
 
 
 class Sender(Struct, frozen=True):
@@ -66,7 +69,8 @@ class Assignment(Struct, frozen=True):
     quota: int | None = None  # this client's measured requests, in a counted run
     warmup_s: float = 0
     stop_s: float | None = None  # when sending ends, from the start of the run
-    drain_s: float = 60
+    drain_s: float | None = None
+    start: Start = Start()
     think_s: float = 0  # how long a closed loop's slot rests between sessions
     limits_ms: dict[str, float] | None = None  # of the SLO
     retries: int = 0

@@ -27,6 +27,7 @@ Part = Passage | Blocks | Role | str | Json | Medium
 GENERATED = (Passage, Blocks)
 # What the APIs call the most tokens that an answer may have, in order of precedence.
 CAPS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "n_predict")
+_USUAL_ANSWER_TOKENS, _PROMPT_WORK = 128, 8
 
 
 def cap_in(fields: Json | None) -> int | None:
@@ -57,6 +58,16 @@ class Step(Struct, array_like=True, omit_defaults=True):
     def cap(self) -> int | None:
         """Its row's limit on the answer. That is no length: the answer may well end sooner."""
         return cap_in(self.body)
+
+    @property
+    def expected_tokens(self) -> int:
+        """Of its answer."""
+        return self.output_tokens or min(_USUAL_ANSWER_TOKENS, self.cap or _USUAL_ANSWER_TOKENS)
+
+    @property
+    def work(self) -> int:
+        """Roughly in proportion to the time that it takes."""
+        return self.expected_tokens + _PROMPT_WORK
 
     def set_recorded_length(self, tokens: int | None) -> None:
         least = (self.body or {}).get("min_tokens") or 0
@@ -102,6 +113,7 @@ class Session(Struct, array_like=True):
     endpoint: int = 0
     skipped: int = 0  # how many first steps are left out, if it starts part-way
     length: int = 0  # how many steps it has, counting any that are skipped or cut off
+    primers: list[Step] = []  # sent before the run, to fill the cache as the skipped steps would
 
 
 def chained(steps: list[Step]) -> list[Step]:

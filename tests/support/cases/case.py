@@ -1,0 +1,77 @@
+"""One case, and how it is stored and served."""
+
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from orchestrator.scenario.read import build, read_settings
+from tests.support.virtual import engine
+from workers.engine.service import Service
+from workers.engine.settings import Settings
+
+STORED = Path(__file__).parents[2] / "fixtures" / "cases.jsonl"
+
+
+class Case(Struct, frozen=True, kw_only=True):
+    seed: int
+    traffic: str
+    bound: str  # what its engines run out of
+    extra: str  # what stands around them
+    over: str
+    dataset: dict
+    load: dict
+    flags: dict  # of the simulator
+    collapse_at: int = 0  # with more waiting than this, a replica slows down
+    shows_quota: bool = True
+    slo: dict = {}
+    # From long runs at the limit of the SLO:
+    truth: float = 0  # the highest rate or concurrency that meets it
+    error: float = 0  # the standard error of that, as a share of it
+    requests_per_s: float = 0
+    answer_s: float = 0  # the mean
+    medians_ms: dict = {}  # at 70% of the truth
+    requests_per_s_at_70: float = 0
+
+    def scenario(self, *overrides):
+        given = {"dataset": self.dataset, "load": self.load, "slo": self.slo}
+        given |= {"serve": {"engine": "simulator"}, "tokenizer": {"mode": "none"}}
+        replicas = self.flags["replicas"]
+        flags = {name: value for name, value in self.flags.items() if name != "replicas"}
+        routed = [f"serve.replicas={replicas}", f"serve.router.policy={flags.pop('routing')}"]
+        keys = engine(**flags), *(routed if replicas > 1 else ()), f"search.over={self.over}"
+        return build(read_settings(given, (*keys, *overrides)))
+
+    def load_at(self, share):
+        load = share * self.truth
+        return load if self.over == "rate" else max(1, round(load))
+
+    def new_service(self, settings: Settings):
+        return _Service(settings, self)
+
+    def collapse(self, replica, settings):
+        """Called at each arrival. A replica is at a third of its speed with three times the queue."""
+        if self.collapse_at:
+            factor = min(3, max(1, len(replica.engine.waiting) / self.collapse_at))
+            replica.engine.set_costs(settings.costs(factor))
+
+
+class _Service(Service):
+    def __init__(self, settings, case):
+        super().__init__(settings)
+        self._case = case
+
+    def _route(self, session, hashes):
+        self._case.collapse(replica := super()._route(session, hashes), self.settings)
+        return replica
+
+    def submit(self, *arguments):
+        response = super().submit(*arguments)
+        if not self._case.shows_quota:
+            response.headers = {k: v for k, v in response.headers.items() if "ratelimit" not in k}
+        return response
+
+
+def stored_cases():
+    cases = msgspec.json.Decoder(Case).decode_lines(STORED.read_bytes())
+    return {case.seed: case for case in cases}
