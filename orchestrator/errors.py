@@ -31,5 +31,9 @@ class TargetError(TokenstormError):
     exit_code = Exit.TARGET_FAILED
 
 
+class KeyRefusedError(TargetError):
+    """The server refused our key before any load was sent, which says nothing of its capacity."""
+
+
 class StorageError(TokenstormError):
     """The run folder cannot be read or written."""

@@ -13,10 +13,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from orchestrator.columns.chunks import Chunks, added
-from orchestrator.columns.percentiles import Floats, Histogram, Ints
+from orchestrator.columns.percentiles import Floats, Histogram, Ints, Mask
 from orchestrator.columns.rows import DELIVERING, Columns, Label, Labels, Rows, or_zero
 from orchestrator.store.summary import ErrorKind
 from workers.model.record import FILTERED_FINISH
+from workers.model.refusals import refuses_key
 
 SLOWEST = 10
 _MOST_MESSAGES = 100  # of each kind of failure
@@ -103,6 +104,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
     columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
     columns["warmup"] = table["warmup"].to_numpy()
+    columns["key_refused"] = _key_refused(table, columns["http_status"] >= 400)
     columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6
     columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in ("session", "session_wait")}
     columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()
@@ -143,6 +145,13 @@ def _answers(table: pa.Table) -> pa.ChunkedArray:
     empty = pc.or_kleene(table["last_token_ns"].is_null(), no_tokens)
     inferred = pc.case_when(pc.make_struct(filtered, empty), "filtered", "empty", "real")
     return pc.if_else(pc.equal(table["status"], "ok"), pc.coalesce(table["answer"], inferred), None)
+
+
+def _key_refused(table: pa.Table, has_error: Mask) -> Mask:
+    errors = table.select(["http_status", "error"]).filter(has_error).to_pydict()
+    refused = has_error.copy()
+    refused[has_error] = list(map(refuses_key, *errors.values()))
+    return refused
 
 
 class _Paces(NamedTuple):

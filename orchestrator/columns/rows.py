@@ -98,6 +98,7 @@ class Rows:
     closed_loop: bool
 
     warmup = _Stored[Mask]()
+    key_refused = _Stored[Mask]()
     request_index = _Stored[Ints]()
     client = _Stored[Ints]()
     stage = _Stored[Ints]()

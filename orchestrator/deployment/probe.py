@@ -8,13 +8,14 @@ from time import monotonic, monotonic_ns
 from msgspec.structs import replace
 
 from orchestrator.console import one_line, waiting
-from orchestrator.errors import InputError, TargetError
+from orchestrator.errors import InputError, KeyRefusedError, TargetError
 from orchestrator.scenario.endpoints import route_url
 from workers.client.polling import ticker_for
 from workers.client.request import Request
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS, encoded_body
 from workers.dialects.query import Query
+from workers.model.refusals import refuses_key
 from workers.model.target import Endpoint, Json, Target, redact
 from workers.transport.fetch import HttpRequest, fetch, run_async
 from workers.transport.pool import Pool
@@ -238,6 +239,7 @@ def _judge(
             advice += " No model was given, and the server lists none."
         elif listed and model not in listed:
             advice = f"Set target.model to one that it lists: {one_line(', '.join(listed))}."
-        raise TargetError(redact(f"{told}. {advice}", target.secrets))
+        error = KeyRefusedError if refuses_key(status, request.error) else TargetError
+        raise error(redact(f"{told}. {advice}", target.secrets))
     probed.answered = False
     probed.warnings.append(f"The probe request failed ({told}); the load is sent all the same.")

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from orchestrator.console import percent
 from orchestrator.findings import Finding
 from orchestrator.judge import intervals
+from orchestrator.judge.refusals import is_key_refused
 from orchestrator.store.summary import SLO_REASONS, Interval, SloFigures, Summary
 from orchestrator.store.verdict import SloVerdict
 
@@ -70,6 +71,8 @@ def _result(
     slo: SloFigures, summary: Summary, share: float | None, interval: Interval | None, count: int
 ) -> SloVerdict:
     target, growing = slo.target, summary.overload is not None and summary.overload.queued
+    if is_key_refused(summary):
+        return SloVerdict("inconclusive", "key_refused")
     if share is None or interval is None:
         return SloVerdict("inconclusive", "no_requests")
     if summary.state in ("interrupted", "incomplete", "aborted"):

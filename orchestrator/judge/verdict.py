@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from orchestrator.findings import Finding, exit_code_of
 from orchestrator.judge.answers import canary_findings
 from orchestrator.judge.keeping_up import overload_findings, overload_of, server_result
+from orchestrator.judge.refusals import are_mostly_rejections, refusal_findings
 from orchestrator.judge.slo import is_within_allowance, miss_share, slo_findings, with_result
 from orchestrator.judge.validity import validity_findings
 from orchestrator.store.summary import Summary, Validity
@@ -32,7 +33,7 @@ _OUR_DELAY = ("client_saturated", "client_starved", "figures_in_doubt")
 _CHECKED = {*_OUR_DELAY, "client_errors", "client_lost", "incomplete", "driver_too_slow"}
 _CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_missed"}
 _CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo"}
-_CHECKED |= {"target_died", "nothing_succeeded", "interrupted"}
+_CHECKED |= {"target_died", "nothing_succeeded", "interrupted", "key_refused", "rejected_requests"}
 
 
 def judge(summary: Summary) -> Verdict:
@@ -74,6 +75,7 @@ def _checked(summary: Summary) -> Summary:
         *overload_findings(summary, seen.length_s),
         *validity_findings(summary, seen),
         *slo_findings(summary),
+        *refusal_findings(summary),
         *_ending_findings(summary),
     ]
     reasons = [finding for finding in findings if finding.severity == "invalid"]
@@ -117,7 +119,8 @@ def _fault_of_ours(summary: Summary, *paths: str) -> bool:
 
 def _usable(summary: Summary) -> Literal["all", "some", "none"]:
     """If the server got another load than was asked for, no figure describes the load asked for."""
-    if _fault_of_ours(summary, "throughput") or summary.found("target_died", "nothing_succeeded"):
+    failed = any(finding.severity == "failed" for finding in summary.findings)
+    if failed or _fault_of_ours(summary, "throughput"):
         return "none"
     return "some" if summary.found(*_OUR_DELAY) else "all"
 
@@ -143,6 +146,8 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
 
     A load is met as measured, without a confidence interval: a search pools its points for that.
     """
+    if summary.found("key_refused"):
+        return "unknown", "key_refused"
     if verdict.ending == "target_died":
         return "missed", "target_died"
     if verdict.answers == "wrong":  # no delay of ours can cause that
@@ -168,7 +173,9 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
 def _why_missed(summary: Summary, verdict: Verdict, *, too_many_misses: bool) -> Limit:
     """Requests with no answer come first, then latency limits, and then a queue on its own."""
     unanswered: dict[Limit, int] = {
-        "errors": summary.requests.failed,
+        "rejected_requests"
+        if are_mostly_rejections(summary)
+        else "errors": summary.requests.failed,
         "empty_answers": summary.answers.empty or 0,
         "filtered_answers": summary.answers.filtered or 0,
     }

@@ -1,11 +1,13 @@
 """Measures what the judge's checks need beyond the figures: mostly how well our own clients did."""
 
+import math
 from collections import Counter
+from collections.abc import Callable
 
 import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE
-from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.judge.validity import DELAY_SHARE, SEND_FLOOR_MS
 from orchestrator.reducer.analysis import Analysis
@@ -13,6 +15,7 @@ from orchestrator.reducer.doubt import without_our_delay
 from orchestrator.reducer.trends import trends_of
 from orchestrator.store.manifest import ClientEntry
 from orchestrator.store.summary import (
+    KeyRefusals,
     LateSends,
     LostClients,
     Observations,
@@ -37,6 +40,40 @@ def observations_of(run: Analysis) -> Observations:
         lost_clients=[LostClients(node, cause, count) for (node, cause), count in lost.items()],
         waited_for_plan_s=max((entry.waited_for_plan_ns for entry in clients), default=0) / 1e9,
         idle_canaries=manifest.idle_canaries,
+        key_refusals=_key_refusals(run),
+    )
+
+
+def _key_refusals(run: Analysis) -> KeyRefusals | None:
+    """The longest series of them that lasted to the end. Each URL may have a key of its own."""
+    urls = {url for rows in run.requests for url in np.unique(rows.url[rows.key_refused])}
+    found = [_key_refusals_at(run, url) for url in sorted(urls)]
+    return max(filter(None, found), key=lambda each: each.count, default=None)
+
+
+def _key_refusals_at(run: Analysis, url: int) -> KeyRefusals | None:
+    """It goes by when requests were sent: a stream that has begun outlives its key."""
+
+    def taken(rows: Rows) -> Mask:
+        return np.asarray(rows.where("status", "ok") | (rows.chunks > 0))
+
+    def count(which: Callable[[Rows], Mask]) -> int:
+        return run.requests.count(lambda r: (r.url == url) & which(r))
+
+    taken_s = run.requests.most(lambda r: r.sent_s[(r.url == url) & taken(r)], -math.inf)
+
+    def refused(rows: Rows) -> Mask:
+        return np.asarray((rows.url == url) & rows.key_refused & (rows.sent_s > taken_s))
+
+    if not (since := count(refused)):
+        return None
+    since_s = run.requests.least(lambda r: r.sent_s[refused(r)])
+    return KeyRefusals(
+        since_s=round(since_s, 3),
+        count=since,
+        sent=count(lambda r: r.sent_s >= since_s),
+        refused_before=count(lambda r: r.key_refused) - since,
+        sent_before=count(lambda r: r.sent_s < since_s),
     )
 
 

@@ -61,6 +61,8 @@ def _verdict_text(summary: Summary) -> str:
     verdict, requests, answers = summary.verdict, summary.requests, summary.answers
     if verdict.ending in _FINAL_ENDINGS:
         return _FINAL_ENDINGS[verdict.ending]
+    if verdict.limited_by == "key_refused":
+        return "key refused"
     wrong = ["WRONG ANSWERS"] if verdict.answers == "wrong" else []
     if not verdict.valid and not verdict.can_use("slo"):
         return ", ".join([*wrong, "INVALID"])

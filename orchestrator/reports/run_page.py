@@ -149,6 +149,8 @@ def _cause(summary: Summary) -> str:
     return {
         "target_died": "The server died.",
         "wrong_answers": "Wrong answers.",
+        "rejected_requests": "The requests themselves: the server rejects them at any load.",
+        "key_refused": "Unknown: the server refused our key.",
         "empty_answers": f"Empty answers: {answers.empty or 0:,} had no output.",
         "filtered_answers": f"A content filter: it ended {answers.filtered or 0:,} of the answers.",
         "throughput": "Throughput: too many requests had not finished when the run ended.",

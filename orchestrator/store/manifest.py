@@ -16,7 +16,9 @@ MANIFEST, SUMMARY = "manifest.json", "summary.json"
 REQUESTS, TELEMETRY = "requests.parquet", "telemetry.parquet"
 SERIES = "series.json"  # marks the folder of a sweep or a search
 # A folder that still says "running" with no driver behind it is one whose driver was killed.
-State = Literal["running", "complete", "interrupted", "cut_short", "target_died", "aborted"]
+State = Literal[
+    "running", "complete", "interrupted", "cut_short", "target_died", "key_refused", "aborted"
+]
 StopReason = Literal["clearly_failed", "out_of_time"]  # why a search cut a run short
 
 

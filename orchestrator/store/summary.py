@@ -23,6 +23,7 @@ SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "our_delay": "our own delay decides it",
     "unfinished_run": "the run did not finish",
     "no_requests": "no request was judged",
+    "key_refused": "the server refused our key",
 }
 METRIC_NAMES = {
     "ttft": "TTFT",
@@ -320,6 +321,16 @@ class LostClients(Struct, frozen=True):
     count: int
 
 
+class KeyRefusals(Struct, frozen=True):
+    """Since the last request that the server took, it refused the key for `count` of those `sent`."""
+
+    since_s: float
+    count: int
+    sent: int
+    refused_before: int
+    sent_before: int
+
+
 class Observations(Struct, frozen=True, kw_only=True):
     """What the judge's checks read, beyond the figures."""
 
@@ -334,6 +345,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     lost_clients: list[LostClients]
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
+    key_refusals: KeyRefusals | None = None
 
 
 class Summary(Struct, frozen=True, kw_only=True):
@@ -341,7 +353,15 @@ class Summary(Struct, frozen=True, kw_only=True):
 
     format_version: int
     run_id: str
-    state: Literal["complete", "interrupted", "cut_short", "target_died", "aborted", "incomplete"]
+    state: Literal[
+        "complete",
+        "interrupted",
+        "cut_short",
+        "target_died",
+        "key_refused",
+        "aborted",
+        "incomplete",
+    ]
     state_detail: str | None
     stop_reason: StopReason | None = None
     simulated: bool

@@ -13,12 +13,19 @@ Ending = Literal[
     "out_of_time",  # a search stopped it, since search.budget was spent
     "interrupted",
     "target_died",
+    "key_refused",
     "aborted",
     "incomplete",
 ]
 SloResult = Literal["pass", "fail", "inconclusive"]
 SloReason = Literal[
-    "too_short", "queue_grew", "in_one_piece", "our_delay", "unfinished_run", "no_requests"
+    "too_short",
+    "queue_grew",
+    "in_one_piece",
+    "our_delay",
+    "unfinished_run",
+    "no_requests",
+    "key_refused",
 ]
 AnswersResult = Literal["right", "wrong", "unjudged", "unchecked"]
 ServerResult = Literal["kept_up", "queue_grew", "refused", "refused_within_slo"]
@@ -32,6 +39,7 @@ Limit = Literal[
     "max_itl_ms",
     "throughput",
     "errors",
+    "rejected_requests",
     "empty_answers",
     "filtered_answers",
     "wrong_answers",
@@ -41,6 +49,7 @@ Limit = Literal[
     "client_starved",
     "client_errors",
     "invalid",
+    "key_refused",
     "ended_early",
     "no_requests",
     # What kept a load that was met from being higher.

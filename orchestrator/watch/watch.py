@@ -11,6 +11,7 @@ from orchestrator.watch.falling_behind import FallingBehind
 from orchestrator.watch.live import Live
 from orchestrator.watch.liveness import Liveness
 from orchestrator.watch.progress import Progress
+from orchestrator.watch.refused_key import RefusedKey
 from workers.client.counters import Counters
 
 
@@ -33,7 +34,7 @@ class Watch:
         total = size.end_index if size and start.stop_ns is None else None
         slo, seconds = start.scenario.slo, plan.stop_s if total is None else None
         self._progress = Progress(seconds, total, plan.load.warmup, slo.attainment)
-        self._live = Live(has_slo=bool(slo.limits))
+        self._live, self._key = Live(has_slo=bool(slo.limits)), RefusedKey(start.start_ns)
 
     def event_began(self, news: str) -> None:
         """From now on a silent server does not end the run: its silence is being measured."""
@@ -55,6 +56,8 @@ class Watch:
             death = f"The target died {when}. {self._liveness.lately()} The {exited}"
         if death:
             return Ending("target_died", death)
+        if self._key.has_lasted(elapsed_s, counters):
+            return Ending("key_refused", "The server refused our key.")
         return self._stop_rule(elapsed_s, counters) if self._stop_rule else None
 
     def confirmed(self, ending: Ending, counters: Counters) -> Ending:

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from orchestrator.deployment.probe import probe
-from orchestrator.errors import InputError, TargetError
+from orchestrator.errors import InputError, KeyRefusedError, TargetError
 from orchestrator.scenario.endpoints import resolve_target, route_url
 from orchestrator.scenario.read import build, read_settings
 from tests.support.folders import codes, warned
@@ -80,7 +80,7 @@ def test_a_server_with_only_the_chat_route_behind_a_key(serve, run, monkeypatch)
         return await exchange.stream()
 
     server = serve(handler)
-    with pytest.raises(TargetError, match=r"401: bad key.*OPENAI_API_KEY"):
+    with pytest.raises(KeyRefusedError, match=r"401: bad key.*OPENAI_API_KEY"):
         run(server, "target.model=m", "load.requests=1")
     assert not server.load
     monkeypatch.setenv("MY_KEY", "sesame\n")

@@ -10,6 +10,7 @@ from msgspec import Struct, structs
 from workers.dialects.decoder import Decoder
 from workers.model import goodness, pace
 from workers.model.record import FAILURES, TOO_BUSY, Record
+from workers.model.refusals import refuses_key
 from workers.model.target import SIMULATOR
 
 BUCKETS_AN_OCTAVE = 16  # bucket n holds the times up to 2 ** (n / 16) ms
@@ -41,6 +42,7 @@ class Counters(Struct):
     failed: int = 0
     errors: dict[str, int] = {}  # failed requests, by kind
     refused: int = 0  # timed out, or got one of the statuses TOO_BUSY
+    key_refusals: int = 0
     our_errors: int = 0
     cancelled: int = 0
     judged: int = 0  # requests that count toward the SLO
@@ -118,6 +120,7 @@ class Counters(Struct):
             self.errors[kind] = self.errors.get(kind, 0) + 1
             self.failed += 1
             self.refused += status == "timeout" or record.http_status in TOO_BUSY
+            self.key_refusals += refuses_key(record.http_status, record.error)
             self.our_errors += status == "client_error"
         self.cancelled += status == "cancelled"
         if record.canary in ("right", "wrong", "crossed") and not record.warmup:
