@@ -24,8 +24,8 @@ _NO_REFILL, _USUAL_WINDOW_S = 0.1, 60
 
 def rate_limit_of(run: Analysis) -> RateLimit | None:
     by_headers = [_by_headers(run, "requests"), _by_headers(run, "tokens")]
-    found = [each for each in by_headers if each] or [_by_refusals(run)]
-    return min(found, key=lambda each: each.requests_per_s if each else 0)
+    found = min(filter(None, by_headers), key=lambda each: each.requests_per_s, default=None)
+    return found or _by_refusals(run)
 
 
 def _refused(rows: Rows) -> Mask:

@@ -13,6 +13,7 @@ Ending = Literal[
     "out_of_time",  # a search stopped it, since search.budget was spent
     "interrupted",
     "target_died",
+    "key_refused",
     "aborted",
     "incomplete",
 ]
@@ -26,6 +27,7 @@ SloReason = Literal[
     "our_delay",
     "unfinished_run",
     "no_requests",
+    "key_refused",
 ]
 AnswersResult = Literal["right", "wrong", "unjudged", "unchecked"]
 ServerResult = Literal["kept_up", "queue_grew", "refused", "refused_within_slo"]
@@ -40,6 +42,7 @@ Limit = Literal[
     "throughput",
     "rate_limit",
     "errors",
+    "rejected_requests",
     "empty_answers",
     "filtered_answers",
     "wrong_answers",
@@ -49,6 +52,7 @@ Limit = Literal[
     "client_starved",
     "client_errors",
     "invalid",
+    "key_refused",
     "ended_early",
     "no_requests",
     "not_steady",
