@@ -8,7 +8,6 @@ serve:
 dataset:
   path: openorca_large_subset_011.jsonl # from openshift-psap/llm-load-test, under datasets/
   filter: {max_input_tokens: 1024, max_output_tokens: 1024}
-  cache_bust: true # the run is longer than the file
 load:
   concurrency: 128
   warmup: 30s

@@ -11,7 +11,8 @@ from msgspec.structs import replace
 
 from orchestrator.compat import llm_load_test, vllm_result, vllm_scenario
 from orchestrator.console import say, show
-from orchestrator.deployment.probe import list_models, probe
+from orchestrator.deployment.models import list_models
+from orchestrator.deployment.probe import probe
 from orchestrator.errors import Exit, InputError, TargetError
 from orchestrator.reports.publish import publish
 from orchestrator.reports.sentences import SIMULATED
@@ -75,7 +76,7 @@ def _await_ready(resources: Resources, scenario: Scenario, most_s: float) -> Non
     deadline = monotonic() + most_s
     while monotonic() < deadline:
         target = Setup(scenario, resources).target
-        listed = list_models(target)
+        listed = list(list_models(target)[0])
         model = scenario.target.model or next(iter(listed), None)
         with suppress(TargetError):
             if probe(replace(target, extra_body={}), [model], listed, "ready", None).answered:

@@ -45,7 +45,8 @@ class Layout:
     ranks: list[Launch]
 
 
-def layout(scenario: Scenario, role: str | None) -> Layout:
+def layout(scenario: Scenario, role: str | None, *, has_gpus: bool = False) -> Layout:
+    """`has_gpus` says whether the cluster has any."""
     serve, key = scenario.serve, f"serve.{role}" if role else "serve"
     if role:
         pool = getattr(serve, role)
@@ -54,7 +55,9 @@ def layout(scenario: Scenario, role: str | None) -> Layout:
             serve, gpus=gpus, nodes=pool.nodes or serve.nodes, args=serve.args + pool.args
         )
     gpus = serve.gpus
-    if gpus is None:
+    if gpus is None and serve.engine == "llamacpp":
+        gpus = _llamacpp_gpus(serve) if has_gpus or serve.accelerator else 0
+    elif gpus is None:
         gpus = _gpus_used(serve) if serve.engine in _GPU_ENGINES else 0
     if gpus % serve.nodes:
         raise InputError(
@@ -194,6 +197,16 @@ def _gpus_used(serve: Serve) -> int:
         # Those ranks are on other nodes, or share the tensor group's GPUs.
         degrees.pop("data", None)
     return math.ceil(math.prod(degrees.values()) / (1 if "local data" in degrees else nodes))
+
+
+def _llamacpp_gpus(serve: Serve) -> int:
+    """One, unless `serve.args` keeps the model on the CPU or spreads it over several."""
+    flags = _flags(serve)
+    layers = [flags.get(flag) for flag in ("-ngl", "--gpu-layers", "--n-gpu-layers")]
+    lists = [flags.get(flag, "") for flag in ("-dev", "--device", "-ts", "--tensor-split")]
+    if "0" in layers or "none" in lists:
+        return 0
+    return max(len(re.split("[,/]", each)) for each in lists)
 
 
 def _tensor_parallelism(serve: Serve, gpus: int) -> list[str]:

@@ -1,4 +1,4 @@
-"""Before any load: find the model, and send one request to see that the target takes ours."""
+"""Before any load: send one request to see that the target takes ours."""
 
 import math
 from dataclasses import dataclass, field
@@ -8,15 +8,15 @@ from time import monotonic, monotonic_ns
 from msgspec.structs import replace
 
 from orchestrator.console import one_line, waiting
+from orchestrator.deployment.models import list_models
 from orchestrator.errors import InputError, TargetError
-from orchestrator.scenario.endpoints import route_url
 from workers.client.polling import ticker_for
 from workers.client.request import Request
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS, encoded_body
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Json, Target, redact
-from workers.transport.fetch import HttpRequest, fetch, run_async
+from workers.transport.fetch import run_async
 from workers.transport.pool import Pool
 
 _LIMIT_S = 20
@@ -38,33 +38,6 @@ class Probed:
     warnings: list[str] = field(default_factory=list)
 
 
-@waiting("Asking the target for its models")
-def list_models(target: Target) -> list[str]:
-    endpoint = target.endpoints[0]
-    (answer,) = fetch(target, [HttpRequest(endpoint, route_url(endpoint, "/v1/models"))])
-    return [name for each in _models(answer.json()) if isinstance(name := each.get("id"), str)]
-
-
-def _models(listing: Json) -> list[Json]:
-    listed = listing.get("data")
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
-
-
-@waiting("Asking the target for its context length")
-def context_length(target: Target, model: str | None) -> int | None:
-    """The limit on a request's input plus output tokens, if the server reports one."""
-    endpoint, routes = target.endpoints[0], ("/v1/models", "/props", "/info")
-    calls = [HttpRequest(endpoint, route_url(endpoint, route)) for route in routes]
-    models, llamacpp, tgi = (answer.json() for answer in fetch(target, calls))
-    settings = llamacpp.get("default_generation_settings")
-    told = [each.get("max_model_len") for each in _models(models) if each.get("id") == model]
-    told += (
-        settings.get("n_ctx") if isinstance(settings, dict) else None,
-        tgi.get("max_total_tokens"),
-    )
-    return next((tokens for tokens in told if isinstance(tokens, int) and tokens > 0), None)
-
-
 @waiting("Asking whether the target needs a key")
 def with_keys_asked_for(target: Target, model: str | None) -> Target:
     """Add a held-back key to each endpoint that answers 401 without it.
@@ -75,7 +48,7 @@ def with_keys_asked_for(target: Target, model: str | None) -> Target:
     endpoints = []
     for endpoint in target.endpoints:
         if key := endpoint.headers_after_401:
-            model = model or next(iter(list_models(target)), None)
+            model = model or next(iter(list_models(target)[0]), None)
             request = run_async(_send(bare, endpoint, model, f"key-probe-{monotonic_ns()}"))
             if request.decoder.http.status == 401:
                 endpoint = replace(endpoint, headers=endpoint.headers | key, headers_after_401={})

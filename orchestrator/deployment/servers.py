@@ -7,7 +7,7 @@ from time import monotonic, sleep
 from msgspec.structs import replace
 
 from orchestrator.cluster.connect import is_embedded
-from orchestrator.cluster.placement import Reservation
+from orchestrator.cluster.placement import Reservation, nodes
 from orchestrator.console import counted, one_line, say, waiting
 from orchestrator.deployment import engines
 from orchestrator.deployment.engines import Layout
@@ -27,11 +27,13 @@ _TRIES = 3
 _PORT_TAKEN = re.compile(r"address (already )?in use|couldn.t bind|EADDRINUSE", re.I)
 
 
-def layouts_of(scenario: Scenario) -> list[Layout]:
+def layouts_of(scenario: Scenario, *, has_gpus: bool = False) -> list[Layout]:
     """The layout of each replica. Those that events add come last, and copy the last layout."""
     roles = scenario.serve.roles
     count = max(len(roles), *(number + 1 for number in replicas_of_events(scenario) if number), 0)
-    by_role = {role: engines.layout(scenario, role) for role in dict.fromkeys(roles)}
+    by_role = {
+        role: engines.layout(scenario, role, has_gpus=has_gpus) for role in dict.fromkeys(roles)
+    }
     return [by_role[role] for role in roles + roles[-1:] * (count - len(roles))]
 
 
@@ -55,7 +57,8 @@ class _Replica:
 
 class Servers:
     def __init__(self, scenario: Scenario) -> None:
-        self.keys, self.layouts = scenario.serve, layouts_of(scenario)
+        self._has_gpus = any(node.resources.get("GPU") for node in nodes())
+        self.keys, self.layouts = scenario.serve, layouts_of(scenario, has_gpus=self._has_gpus)
         self.warnings: list[str] = []
         self.router: Process | None = None
         self._wait_s, self._secrets = scenario.cluster.wait, secrets_of(scenario)
@@ -65,7 +68,8 @@ class Servers:
 
     def suit(self, scenario: Scenario) -> bool:
         """Whether another run can use them as they are."""
-        same = self.keys == scenario.serve and self.layouts == layouts_of(scenario)
+        layouts = layouts_of(scenario, has_gpus=self._has_gpus)
+        same = self.keys == scenario.serve and self.layouts == layouts
         return same and bool(self._replicas) and not self._changed and self.death() is None
 
     @property
@@ -164,7 +168,7 @@ class Servers:
         }
         self.warnings += [f"No GPU readings from {node}: {why}." for node, why in problems.items()]
         on_gpu_nodes = any(process.node.resources.get("GPU") for process in self._processes)
-        if on_gpu_nodes and serve.gpus is None and not self.gpus and serve.engine != "simulator":
+        if on_gpu_nodes and serve.gpus is None and not self.gpus and serve.engine == "command":
             self.warnings.append(
                 "The server runs on a node with GPUs, but none is reserved, sampled or counted. "
                 "Set serve.gpus to the number that a replica uses, or to 0."
@@ -201,10 +205,10 @@ class Servers:
             remedy = (
                 "Change serve.gpus, serve.nodes, serve.replicas or serve.accelerator, add nodes"
             )
-            nodes = iter(enumerate(room.wait(self._wait_s, self._needed(), remedy)))
+            places = iter(enumerate(room.wait(self._wait_s, self._needed(), remedy)))
             for number, layout in group:
                 placed[number] = replica = _Replica(layout, [])
-                for rank, (bundle, node) in zip(range(len(layout.ranks)), nodes, strict=False):
+                for rank, (bundle, node) in zip(range(len(layout.ranks)), places, strict=False):
                     how: Json = {"num_cpus": 0, "max_concurrency": 4}
                     actor = room.start(
                         ServerActor, bundle, num_gpus=bundles[bundle].get("GPU", 0), **how
@@ -226,10 +230,10 @@ class Servers:
     def _needed(self) -> str:
         told, kind = [], f"{self.keys.accelerator} GPU" if self.keys.accelerator else "GPU"
         for layout in {layout.role: layout for layout in self.layouts}.values():
-            count, nodes = self.layouts.count(layout), len(layout.ranks)
-            where = f"each of {nodes} nodes" if nodes > 1 else "one node each"
+            count, ranks = self.layouts.count(layout), len(layout.ranks)
+            where = f"each of {ranks} nodes" if ranks > 1 else "one node each"
             replicas = counted(count, f"{layout.role} replica" if layout.role else "replica")
-            told.append(f"{replicas} of {counted(layout.gpus // nodes, kind)} on {where}")
+            told.append(f"{replicas} of {counted(layout.gpus // ranks, kind)} on {where}")
         return " and ".join(told)
 
     def _ask(self, urls: list[str], body: Json | None = None) -> list[HttpResponse]:

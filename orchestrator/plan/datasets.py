@@ -21,6 +21,7 @@ from orchestrator.scenario.secrets import mask_url
 from workers.dialects import DIALECTS
 from workers.model.assignment import Sender
 from workers.model.corpus import Corpus
+from workers.model.session import Step
 
 _MOST_TEXT_CHARS = 2_000_000
 
@@ -32,7 +33,6 @@ class Dataset:
     sessions: Generated | Recorded
     attachments: Attachments
     weight: float = 1
-    model: str | None = None
     corpus: Corpus | None = None
     exact: bool = False  # its prompts are generated, and have just the length planned
     notes: list[str] = field(default_factory=list)
@@ -46,6 +46,11 @@ class Dataset:
         return (
             "trace" if timed or self.corpus else "sessions" if self.sessions.has_pauses else "file"
         )
+
+    def session(self, position: int, salt: str | None) -> list[Step]:
+        if isinstance(self.sessions, Recorded) and not self.source.cache_bust:
+            return self.sessions.session(position, None, run=salt or "")
+        return self.sessions.session(position, salt)
 
     def sender(self, model: str | None, salt: str) -> Sender:
         salt = f"{salt}/{self.name}"
@@ -65,23 +70,20 @@ class Dataset:
         title = f"The dataset {self.name}" if self.name else "The dataset"
         times = f"{sessions / rows:.1f} times over"
         note = f"{title} has {counted(rows, 'row')}, so it is reused ({times})."
-        risk = " Repeats may hit the server's prefix cache; dataset.cache_bust=true prevents that."
-        return (
-            note
-            if self.source.cache_bust or self.corpus or self.sessions.has_pauses
-            else note + risk
-        )
+        if self.source.cache_bust is False:
+            return f"{note} With cache_bust=false, repeats may hit the server's prefix cache."
+        return f"{note} Each repeat is made new, so that it misses the server's prefix cache."
 
 
 @waiting("Reading the dataset")
 def load_datasets(
-    scenario: Scenario, tokenizer: Callable[[], Tokenizer], context: int | None
+    scenario: Scenario, tokenizer: Callable[[], Tokenizer], contexts: list[int | None]
 ) -> list[Dataset]:
     """The tokenizer is loaded only if a dataset calls for it."""
     words = cache(lambda: single_token_words(tokenizer()))
     dialect, seed = DIALECTS[scenario.target.api], scenario.seed
     datasets = []
-    for name, source in scenario.dataset.sources.items():
+    for (name, source), context in zip(scenario.dataset.sources.items(), contexts, strict=True):
         notes: list[str] = []
         corpus = None
         sessions: Generated | Recorded
@@ -108,7 +110,7 @@ def load_datasets(
         dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
         dataset.plain_text = "documents" not in dialect.takes
         if isinstance(source, Tenant):
-            dataset.weight, dataset.model = source.weight, source.model
+            dataset.weight = source.weight
         if corpus is not None:
             dataset.exact = is_exact(corpus, tokenizer())
             if tokenizer().exact and not dataset.exact:

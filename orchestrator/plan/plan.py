@@ -177,9 +177,8 @@ class Plan:
         frame, at = self.frame(number // BLOCK), number % BLOCK
         which, first_index = int(frame.dataset[at]), int(frame.first_index[at])
         dataset = self.datasets[which]
-        salt = self._salt if dataset.source.cache_bust else None
         position, skipped, load = int(frame.position[at]), int(frame.skipped[at]), self.load
-        steps = dataset.sessions.session(position, salt)
+        steps = dataset.session(position, self._salt)
         length = len(steps)
         steps[0].parts += dataset.attachments.at(position)
         for step in steps if length > 1 or steps[0].pause_s else ():

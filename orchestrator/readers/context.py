@@ -5,7 +5,8 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from orchestrator.console import counted
+from orchestrator.console import counted, percent
+from orchestrator.errors import InputError
 from orchestrator.prompts.generated import MESSAGE_TOKENS, TEMPLATE_TOKENS
 from orchestrator.prompts.graphs import only
 from orchestrator.readers.entry import Entry
@@ -13,17 +14,21 @@ from workers.dialects.query import text_of
 from workers.model.corpus import Blocks, Passage
 from workers.model.session import Part, Step
 
+_FEW_SHARE = 0.01
+_FEW, _FEW_AT_MOST = 3, 0.05  # in a small file: so many requests, up to this share
+
 
 class Fitting:
-    def __init__(self, limit: int | None, policy: str, count: Callable[[str], int]) -> None:
+    def __init__(self, limit: int | None, policy: str | None, count: Callable[[str], int]) -> None:
         self.longest = 0  # an upper bound on any request's tokens, with its answer
         self._limit, self._policy, self._count = limit, policy, count
         self._changed = Counter[str]()
+        self._requests = 0
 
     def fitted(self, entry: Entry, usual_output: int) -> Entry | None:
         """The entry after `dataset.too_long` is applied. Steps that wait for a dropped one go too."""
         sizes = self._sizes(entry, usual_output, lambda text: len(text.encode(errors="replace")))
-        self.longest = max(self.longest, *sizes)
+        self.longest, self._requests = max(self.longest, *sizes), self._requests + len(sizes)
         if self._limit is None or max(sizes) <= self._limit:
             return entry
         gone = set[int]()
@@ -41,6 +46,18 @@ class Fitting:
         kept = [place for place in range(len(entry.steps)) if place not in gone]
         entry.steps, entry.replies = only(entry.steps, kept), [entry.replies[p] for p in kept]
         return entry if kept else None
+
+    def check(self, shown: str, key: str) -> None:
+        """Without the longest prompts the load is lighter, so only a few are left out unasked."""
+        gone = self._changed["left out"]
+        few = max(_FEW_SHARE * self._requests, min(_FEW, _FEW_AT_MOST * self._requests))
+        if self._policy is None and gone > few:
+            raise InputError(
+                f"{shown}: the model's context of {self._limit:,} tokens is too short for {gone:,} "
+                f"of {counted(self._requests, 'request')} ({percent(gone / self._requests)}). Serve "
+                f"a longer context, or choose: {key}.too_long=skip leaves them out, "
+                f"{key}.too_long=truncate cuts them, and {key}.too_long=send sends them as they are."
+            )
 
     def notes(self, key: str) -> list[str]:
         fates = {

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
 from itertools import chain, islice, takewhile
-from string import ascii_letters, digits
 
 import msgspec
 
@@ -21,6 +20,7 @@ from orchestrator.readers.context import Fitting
 from orchestrator.readers.entry import Entry, Found, RecordedCall
 from orchestrator.readers.field_names import cells_of, plain
 from orchestrator.readers.forms import Form
+from orchestrator.readers.opening import Opening
 from orchestrator.readers.origins import media_folder, rows_of, shown_name
 from orchestrator.readers.rows import BadRow, FileRow
 from orchestrator.scenario.schema import Filter, Scenario, Source
@@ -41,13 +41,13 @@ class Reading:
         self, scenario: Scenario, name: str, tokenizer: Callable[[], Tokenizer], context: int | None
     ) -> None:
         self.source: Source = scenario.dataset.sources[name]
-        self.notes, self.rows, self.form, self.common_start = list[str](), 0, "", ""
+        self.notes, self.rows, self.form, self.opening = list[str](), 0, "", Opening()
         self._key, self._tokenizer = f"dataset.mix.{name}" if name else "dataset", tokenizer
         self._target, self._dialect = Target([], scenario.target.api), DIALECTS[scenario.target.api]
         self._most = None if scenario.load.warmup else scenario.load.requests
         limit = context if self._dialect.talks else None
         self._fitting = Fitting(limit, self.source.too_long, self._count)
-        self._left_out, self._seen_text = Counter[str](), False
+        self._left_out = Counter[str]()
 
     @property
     def longest(self) -> int:
@@ -69,6 +69,7 @@ class Reading:
                 elif fitted := self._fitting.fitted(entry, output):
                     self._inspect(fitted)
                     yield fitted, msgspec.msgpack.encode(fitted)
+        self._fitting.check(shown, self._key)
         self.form = form.described or "sessions"
         self.notes += [
             f"{shown}: left out {counted(n, 'row')} {why}." for why, n in self._left_out.items()
@@ -166,13 +167,7 @@ class Reading:
             if entry.recorded_session and step.continues is None:
                 step.shared = _shared(texts := [str(m) for m in step.messages()], earlier)
                 earlier = [*earlier[-8:], texts]
-        if not entry.steps[0].generated:
-            asked = _texts(entry.steps[0])[-1]
-            if not (self._seen_text and asked.startswith(self.common_start)):
-                both = [asked, self.common_start if self._seen_text else asked]
-                common = os.path.commonprefix(both)  # noqa: RUF071
-                # It must not end within a word, in scripts that have words.
-                self.common_start, self._seen_text = common.rstrip(ascii_letters + digits), True
+        self.opening.add(entry.steps)
 
     def _passes(self, entry: Entry, bounds: Filter) -> bool:
         first, reply = entry.steps[0], entry.replies[0]

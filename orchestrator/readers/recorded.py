@@ -24,12 +24,12 @@ from orchestrator.prompts.generated import family
 from orchestrator.prompts.media import Repeats
 from orchestrator.prompts.tokenizer import NONE, Tokenizer
 from orchestrator.readers.entry import Entry
+from orchestrator.readers.opening import insert, opens_with_text
 from orchestrator.readers.origins import shown_name
 from orchestrator.readers.reading import Reading
 from workers.model.corpus import Blocks, Passage
 from workers.model.session import Step
 
-_SHORTEST_PREFIX_CHARS = 64  # less than this fills no block of a prefix cache
 _LLM_LOAD_TEST_SEED = 1337
 _decode = msgspec.msgpack.Decoder(Entry).decode
 
@@ -86,11 +86,7 @@ class Recorded:
             ) from None
         if not step_counts:
             raise InputError(" ".join([f"{shown} has no usable rows.", *self.notes]))
-        self.form, self.longest, self._common_start = (
-            reading.form,
-            reading.longest,
-            reading.common_start,
-        )
+        self.form, self.longest, self.opening = reading.form, reading.longest, reading.opening
 
         # Answers are counted while the load runs, when the server must not be asked.
         local = tokenizer() if has_replies and tokenizer().mode != "server" else NONE
@@ -133,9 +129,14 @@ class Recorded:
     def step_counts(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
         return np.asarray(self._step_counts[positions % self.rows], np.int64)
 
-    def session(self, position: int, salt: str | None) -> list[Step]:
-        """The session at a position, with the file repeated for ever. A salt goes before its prompt."""
-        entry, repeat = self._entry(position), position // self.rows
+    def session(self, position: int, salt: str | None, run: str = "") -> list[Step]:
+        """The session at a position, with the file repeated for ever.
+
+        A salt goes before its prompt. A row that is used again is marked with the `run` and the
+        pass, so that no cache has it, unless repeats are asked for.
+        """
+        entry = self._entry(position)
+        repeat = 0 if self._source.cache_bust is False else position // self.rows
         for number, (step, reply) in enumerate(zip(entry.steps, entry.replies, strict=True)):
             if self._output:
                 step.output_tokens = self._output(position + number * self.rows)
@@ -148,8 +149,11 @@ class Recorded:
                     else p
                     for p in step.parts
                 ]
-            elif step.continues is None and not step.generated:
-                self._bust(step, salt, repeat)
+            elif opens_with_text(step):
+                if repeat:  # the mark follows what all rows share, which may stay cached
+                    insert(step, *self.opening.end_in(step), f"({repeat}{run and '-'}{run}) ")
+                if salt:
+                    insert(step, 0, 0, f"{salt} ")
         for kind, repeats in self._repeats.items():
             if (original := repeats.original(position)) != position:
                 _take_media(entry.steps[0], self._entry(original).steps[0], kind)
@@ -159,15 +163,6 @@ class Recorded:
         row = self._order[position % self.rows]
         return _decode(self._spool[self._offsets[row] : self._offsets[row + 1]])
 
-    def _bust(self, step: Step, salt: str | None, repeat: int) -> None:
-        if self.has_pauses and repeat and self._source.cache_bust is not False:
-            _insert(step, 0, 0, f"({repeat}) ")  # so that a reused session misses the cache
-        elif salt and repeat:  # the mark follows the shared prefix, which may stay cached
-            shared = len(self._common_start)
-            _insert(step, -1, shared if shared >= _SHORTEST_PREFIX_CHARS else 0, f"({repeat}) ")
-        if salt:
-            _insert(step, 0, 0, f"{salt} ")
-
 
 def _take_media(step: Step, other: Step, kind: str) -> None:
     ours, theirs = step.parts[-1], other.parts[-1]
@@ -175,13 +170,3 @@ def _take_media(step: Step, other: Step, kind: str) -> None:
         taken = [part for part in theirs["content"] if isinstance(part, dict) and kind in part]
         if taken and any(kind in part for part in ours["content"]):
             ours["content"] = [part for part in ours["content"] if kind not in part] + taken
-
-
-def _insert(step: Step, place: int, at: int, mark: str) -> None:
-    if isinstance(part := step.parts[place], str):
-        step.parts[place] = part[:at] + mark + part[at:]
-    elif isinstance(part, dict):
-        if isinstance(content := part.get("content") or "", str):
-            part["content"] = content[:at] + mark + content[at:]
-        else:
-            part["content"] = [{"type": "text", "text": mark}, *content]

@@ -17,6 +17,7 @@ from workers.dialects import DIALECTS
 _BURST_US = 100
 _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
 _SHORTEST_CACHED, _WHOLLY_CACHED = 64, 0.9
+_KEPT_SHARE = 0.8
 _SHORT_WINDOW, _LONG_WINDOW, _EDGE_SHARE = (
     5,
     20,
@@ -37,9 +38,10 @@ def warnings(
         yield from _delivery(run)
         yield from () if overloaded else _short_window(run)
         yield from _queued_streams(run, latency, streams)
+        yield from (truncated := list(_truncated(run)))
         for dataset in run.manifest.datasets:
             yield from _cached_rows(run, dataset)
-            yield from _prompts(run, dataset)
+            yield from () if truncated else _prompts(run, dataset)
     if steps := sum(entry.clock_steps for entry in run.manifest.clients):
         told = f"A client's wall clock stepped {counted(steps, 'time')}"
         yield Finding("clock_stepped", f"{told}; the records are corrected for it.")
@@ -252,6 +254,38 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
             "cached, so their TTFT leaves out the prefill.",
             "If it remembers them from an earlier run, set dataset.cache_bust=true.",
             figures=("latency_ms.ttft", "tokens"),
+        )
+
+
+def _truncated(run: Analysis) -> Iterator[Finding]:
+    """A server may cut a prompt to its context, answer 200, and count only what it kept."""
+    least = run.manifest.least_prompt_tokens
+    if not least or run.manifest.simulated:  # the simulator counts words
+        return
+    indices, tokens = np.array(sorted(least.items())).T
+
+    def sent(rows: Rows) -> Floats:
+        return np.asarray(np.interp(rows.request_index, indices, tokens))
+
+    def checked(rows: Rows) -> Mask:
+        by_server = rows.where("status", "ok") & rows.where("token_count_source", "server")
+        return np.asarray(
+            by_server & np.isin(rows.request_index, indices) & (rows.input_tokens > 0)
+        )
+
+    def cut(rows: Rows) -> Mask:
+        return np.asarray(checked(rows) & (rows.input_tokens < _KEPT_SHARE * sent(rows)))
+
+    if count := run.requests.count(cut):
+        yield Finding(
+            "prompts_truncated",
+            f"The server counted far fewer tokens than were sent, in {count:,} of the "
+            f"{counted(run.requests.count(checked), 'long prompt')} that we checked: "
+            f"{run.requests.total(lambda r: r.input_tokens[cut(r)]) / count:,.0f} on average, of "
+            f"{run.requests.total(lambda r: sent(r)[cut(r)]) / count:,.0f} or more. It may be "
+            "truncating them, which makes the load lighter than planned.",
+            "Give the server a longer context (in Ollama: OLLAMA_CONTEXT_LENGTH).",
+            figures=("tokens", "latency_ms.ttft", "throughput"),
         )
 
 

@@ -88,10 +88,12 @@ def _commands(scenario: Scenario) -> Iterator[str]:
             " ".join([*env, *map(_quoted, masked_setting("command", launch.arguments))]), 2000
         )
 
-    serve = scenario.serve
+    serve, with_gpus = scenario.serve, layouts_of(scenario, has_gpus=True)
     for number, layout in enumerate(layouts_of(scenario)[:_MOST_REPLICAS]):
         nodes = len(layout.ranks)
         about = [*filter(None, [layout.role]), counted(layout.gpus // nodes, "GPU")]
+        if layout != with_gpus[number]:
+            about[-1] = f"{counted(with_gpus[number].gpus, 'GPU')} if the cluster has any"
         about += ["added by an event"] * (number >= len(serve.roles))
         for rank, launch in enumerate(layout.ranks):
             names = {"rank": str(rank), "nodes": str(nodes), "role": layout.role or "both"}

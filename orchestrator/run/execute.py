@@ -12,6 +12,7 @@ from orchestrator.errors import StorageError, TargetError
 from orchestrator.findings import Finding
 from orchestrator.fleet.fleet import Fleet
 from orchestrator.run import manifests, signals
+from orchestrator.run.cached import salted_if_cached
 from orchestrator.run.canaries import IdleCanaries
 from orchestrator.run.enrol import with_clients
 from orchestrator.run.events import Events, check_urls
@@ -62,6 +63,7 @@ def carry_out(
     world: World, facts: Facts, folder: Folder, conclude: Conclude, stop_rule: StopRule | None
 ) -> Summary:
     """Ctrl-C ends the load, but waits for `conclude` to reduce it."""
+    facts = salted_if_cached(world, facts)
     scenario, prepared = facts.scenario, prepare(facts)
     for line in first_requests(facts.plan, prepared.assignments[0].senders):
         say(line)

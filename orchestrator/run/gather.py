@@ -28,7 +28,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)
     with waiting("Trying the target with one request"):
-        probed, models = _meet_target(setup, plan, run_id)
+        probed = _meet_target(setup, plan, run_id)
 
     keys, tokenizer = scenario.tokenizer, setup.tokenizer_if_loaded
     if not probed.gives_usage or keys.name or keys.mode != "auto":
@@ -41,7 +41,8 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         target=probed.target,
         replicas=setup.replicas,
         scraped=setup.replicas,
-        models=models,
+        models=setup.models,
+        weights=setup.weights,
         tokenizer=tokenizer,
         room_for_clients=scenario.cluster.clients or resources.room_for_clients(scenario.cluster),
         versions=_versions(setup.replicas, ask_server=scenario.target.check),
@@ -60,23 +61,19 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     )
 
 
-def _meet_target(setup: Setup, plan: Plan, run_id: str) -> tuple[Probed, list[str | None]]:
+def _meet_target(setup: Setup, plan: Plan, run_id: str) -> Probed:
     scenario, target = setup.scenario, setup.target
-    models = [dataset.model or setup.model for dataset in plan.datasets]
     if not scenario.target.check:
-        return Probed(target), models
-    listed, distinct = setup.listed_models, list(dict.fromkeys(models))
+        return Probed(target)
+    listed, distinct = list(setup.listings[0]), list(dict.fromkeys(setup.models))
     probed = probe(target, distinct, listed, run_id, example_length(plan))
-    if len(listed) > 1 and not scenario.target.model and not all(d.model for d in plan.datasets):
-        told = f"The server lists {len(listed)} models, and {listed[0]} is used"
-        probed.warnings.append(f"{told}; choose with target.model.")
     probed.warnings += [
         f"The server does not list the model {model}, yet it answers; it may be serving another: "
         f"{one_line(', '.join(listed))}."
         for model in distinct
         if listed and model not in listed
     ]
-    return probed, models
+    return probed
 
 
 def _versions(target: Target, *, ask_server: bool) -> dict[str, str]:

@@ -5,12 +5,15 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import chain, repeat
 
 from msgspec.structs import replace
 
 from orchestrator.console import counted, one_line
 from orchestrator.findings import Finding
 from orchestrator.fleet.collector import Inputs
+from orchestrator.plan.datasets import Dataset
+from orchestrator.plan.least_tokens import least_prompt_tokens
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.run.world import Facts
@@ -94,16 +97,27 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         planned_conversations=None if plan.closed_loop or not size else size.sessions,
         request=masked_setting("request", example),
         tokenizer=str(tokenizer) if tokenizer else None,
-        datasets=[
-            DatasetEntry(
-                d.name, d.kind, model, d.sessions.rows, d.exact, d.shared_tokens, d.sessions.form
-            )
-            for d, model in zip(plan.datasets, facts.models, strict=True)
-        ],
+        datasets=list(map(_entry, plan.datasets, facts.models, chain(facts.weights, repeat(None)))),
+        least_prompt_tokens={} if DIALECTS[facts.target.api].uploads else least_prompt_tokens(plan),
         servers=facts.servers,
         router=facts.router,
         gpus=scenario.telemetry.gpus or facts.gpus or None,
         findings=[*warnings, *facts.findings, *load_warnings(scenario, plan, size)],
+    )
+
+
+def _entry(dataset: Dataset, model: str | None, weights: str | None) -> DatasetEntry:
+    sessions = dataset.sessions
+    return DatasetEntry(
+        name=dataset.name,
+        kind=dataset.kind,
+        model=model,
+        rows=sessions.rows,
+        exact_lengths=dataset.exact,
+        shared_tokens=dataset.shared_tokens,
+        form=sessions.form,
+        weights=weights,
+        salted=bool(sessions.rows and dataset.source.cache_bust),
     )
 
 

@@ -6,11 +6,18 @@ before any server starts.
 
 import math
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
-from orchestrator.console import say
+from orchestrator.console import first_of, say
 from orchestrator.deployment import engines
-from orchestrator.deployment.probe import context_length, list_models, with_keys_asked_for
+from orchestrator.deployment.models import (
+    Listing,
+    context_length,
+    default_model,
+    list_models,
+    weights_of,
+)
+from orchestrator.deployment.probe import with_keys_asked_for
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset, load_datasets
 from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
@@ -53,15 +60,36 @@ class Setup:
         return self._resolved(servers.replica_urls, engines.api_key(servers.keys))
 
     @cached_property
-    def listed_models(self) -> list[str]:
-        target = self.replicas
-        return self.resources.keep("models", target.endpoints, lambda: list_models(target))
+    def listings(self) -> list[Listing]:
+        keys = self.scenario.target
+        asks = not self._offline and (keys.check or not keys.model)
+        return list_models(self.replicas) if asks else [{}]
 
     @cached_property
+    def models(self) -> list[str | None]:
+        """Of each dataset."""
+        scenario = self.scenario
+        if all(named := scenario.named_models) or self._offline:
+            return named
+        return [name or default_model(self.listings[0], scenario.serve.model) for name in named]
+
+    @property
     def model(self) -> str | None:
-        if self.scenario.target.model or self._offline:
-            return self.scenario.target.model
-        return next(iter(self.listed_models), self.scenario.serve.model)
+        return self.scenario.target.model or self.models[0]
+
+    @cached_property
+    def weights(self) -> list[str | None]:
+        """What answers to each of `models`. Between the points of a study, that may not change."""
+        now, scenario = [weights_of(self.listings, model) for model in self.models], self.scenario
+        if all(now) and not scenario.serve.engine:
+            keys = self.replicas.endpoints, scenario.named_models
+            if (before := self.resources.keep("models", keys, lambda: now)) != now:
+                raise InputError(
+                    f"the server's model was {first_of(before, 3)} at an earlier point, and is "
+                    f"{first_of(now, 3)}. Serve the earlier one and run this again, or choose "
+                    "another output.dir."
+                )
+        return now
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -86,10 +114,12 @@ class Setup:
         )
 
     @cached_property
-    def _context(self) -> int | None:
+    def _contexts(self) -> list[int | None]:
+        """Of each dataset's model."""
         keys = self.scenario.target
-        asks = keys.check and not self._offline and not keys.max_context
-        return context_length(self.replicas, self.model) if asks else keys.max_context
+        if not keys.check or self._offline or keys.max_context:
+            return [keys.max_context] * len(self.scenario.dataset.sources)
+        return list(map(cache(partial(context_length, self.replicas)), self.models))
 
     def _resolved(self, urls: list[str], key: str | None = None) -> Target:
         target = resolve_target(self.scenario, urls, key)
@@ -99,10 +129,11 @@ class Setup:
         """Files are checked before a server is started, and read again if they may not fit it."""
         load = partial(load_datasets, self.scenario, lambda: self.tokenizer)
         if self.scenario.target.urls or self._offline:
-            return load(self._context)
-        datasets = load(self.scenario.target.max_context)
-        fit = all(each.sessions.longest <= (self._context or math.inf) for each in datasets)
-        return datasets if fit else load(self._context)
+            return load(self._contexts)
+        datasets = load([self.scenario.target.max_context] * len(self.scenario.dataset.sources))
+        pairs = zip(datasets, self._contexts, strict=True)
+        fit = all(each.sessions.longest <= (context or math.inf) for each, context in pairs)
+        return datasets if fit else load(self._contexts)
 
     def _load_tokenizer(self) -> Tokenizer:
         def from_server() -> Tokenizer | None:

@@ -34,6 +34,7 @@ class Facts:
     models: list[str | None]  # of each dataset
     tokenizer: Tokenizer | None
     room_for_clients: int
+    weights: list[str | None] = field(default_factory=list)  # behind those models, if known
     versions: dict[str, str] = field(default_factory=dict)
     servers: list[ServerEntry] = field(default_factory=list)
     router: ServerEntry | None = None

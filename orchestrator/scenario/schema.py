@@ -168,7 +168,7 @@ class Source:
     block_tokens: int | None = key(None, v.count)
     time_unit: str | None = key(None, v.one_of(*TIME_UNITS))
     turn_lengths: str | None = key(None, v.one_of("whole", "new"))
-    too_long: str = key("skip", v.one_of("skip", "truncate", "send"))
+    too_long: str | None = key(None, v.one_of("skip", "truncate", "send"))
     documents: int = key(10, v.count_up_to(10_000))
     agent: Agent = section(Agent)
     images: Images = section(Images)
@@ -378,3 +378,9 @@ class Scenario:
     search: Search = section(Search)
     output: Output = section(Output)
     seed: int = key(0, v.number(0, 2**63, whole=True))
+
+    @property
+    def named_models(self) -> list[str | None]:
+        """Of each dataset."""
+        own = [tenant.model for tenant in self.dataset.mix.values()] or [None]
+        return [model or self.target.model for model in own]

@@ -90,6 +90,8 @@ class DatasetEntry(Struct, frozen=True):
     exact_lengths: bool
     shared_tokens: int | None  # of each prompt, by plan; None where we cannot know
     form: str | None = None  # how its rows were read, in words
+    weights: str | None = None  # what the server listed behind the model's name
+    salted: bool = False  # the salt stood before each of a file's prompts
 
 
 class Manifest(Struct, frozen=True, kw_only=True):
@@ -118,6 +120,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     request: dict[str, Any] = {}  # the fields really sent, besides the prompt and its length
     tokenizer: str | None = None
     datasets: list[DatasetEntry] = []
+    least_prompt_tokens: dict[int, int] = {}  # of the first long prompts, by request index
     clients: list[ClientEntry] = []
     servers: list[ServerEntry] = []
     router: ServerEntry | None = None

@@ -25,8 +25,8 @@ T = TypeVar("T")
 Step = Callable[[Json, Folder], None]  # changes a file's fields to those of the next format
 
 _REQUIRED_COLUMNS = set(Record.__struct_fields__[: -len(Record.__struct_defaults__)])
-# Defaults that were recorded whether or not the key was set: by format 1, and by formats 1 and 2.
-_RECORDED_UNSET = {"block_tokens": 512, "api_key_env": "OPENAI_API_KEY"}
+# Defaults that were recorded whether or not the key was set: the first by format 1 only.
+_RECORDED_UNSET = {"block_tokens": 512, "api_key_env": "OPENAI_API_KEY", "too_long": "skip"}
 _SLO_REASONS_2 = {
     "the run is too short to tell": "too_short",
     "the queue was still growing": "queue_grew",

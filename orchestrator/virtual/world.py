@@ -112,7 +112,7 @@ class VirtualWorld:
             target=resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas,
             replicas=replicas,
             scraped=resolve_target(scenario, urls),
-            models=[dataset.model or setup.model or MODEL for dataset in plan.datasets],
+            models=[model or MODEL for model in setup.models],
             tokenizer=setup.tokenizer_if_loaded,
             room_for_clients=1,  # which is never late, whatever its load
         )

@@ -9,7 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from orchestrator.cluster.placement import Node
 from orchestrator.deployment.engines import layout
+from orchestrator.deployment.servers import Servers
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.read import build, read_settings
 from tests.support.programs import ROOT, TOKENSTORM, command_of, living, started, wait_for
@@ -185,3 +187,22 @@ def test_no_server_outlives_a_sigkill(victim, tmp_path):
         for leftover in living(under):  # Ray's own agents would take a minute to notice
             with suppress(psutil.NoSuchProcess):
                 leftover.kill()
+
+
+@pytest.mark.parametrize(
+    ("setting", "on_gpu_node", "on_cpu_node"),
+    [
+        ("serve.args=[]", 1, 0),
+        ("serve.gpus=0", 0, 0),
+        ("serve.accelerator=H100", 1, 1),  # an autoscaler may have yet to add the node
+        ("serve.args=[-ngl, 0]", 0, 0),
+        ("serve.args=[--device, none]", 0, 0),
+        ("serve.args=[--tensor-split, '3,1']", 2, 0),
+    ],
+)
+def test_llamacpp_gets_a_gpu_where_there_is_one(setting, on_gpu_node, on_cpu_node, monkeypatch):
+    scenario = build(read_settings(None, ["serve={engine: llamacpp, model: m.gguf}", setting]))
+    for gpus, wanted in ((8, on_gpu_node), (0, on_cpu_node)):
+        cluster = [Node("id", "node", "127.0.0.1", {"GPU": gpus}, {})]
+        monkeypatch.setattr("orchestrator.deployment.servers.nodes", cluster.copy)
+        assert Servers(scenario).gpus == wanted

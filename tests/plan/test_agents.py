@@ -142,6 +142,13 @@ def test_a_recycled_session_misses_the_cache(run_virtual, tmp_path):
     assert (len(load), ideal_hits(load, 4)) == (3, 0)
 
 
+def test_a_trace_is_repeated_as_it_is_if_that_is_asked_for(run_virtual, tmp_path):
+    rows = [{"block_size": 4, "requests": [call(0, [1, 2, 3])]}]
+    keys = "load={concurrency: 1, requests: 3}", "dataset.cache_bust=false"
+    load, _ = replayed(run_virtual, tmp_path, rows, *keys)
+    assert [words(each) for each in load] == [words(load[0])] * 3
+
+
 @pytest.mark.parametrize(
     ("policy", "lengths"), [("skip", [8]), ("truncate", [8, 42, 8]), ("send", [8, 400, 8])]
 )

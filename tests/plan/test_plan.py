@@ -148,6 +148,7 @@ def test_no_client_url_or_row_is_tied_to_another(load, clients, urls, rows, tmp_
         f"target.url=[{','.join(f'host{n}' for n in range(urls))}]",
         load,
         "load.requests=2400",
+        "dataset.cache_bust=false",
     )
     shards = [fed(plan, client, clients) for client in range(clients)]
     assert [len(shard) for shard in shards] == size_of(plan, clients).requests_by_client

@@ -300,11 +300,13 @@ def test_every_client_gets_the_same_mix_of_a_sorted_file(shuffle, read):
     assert means == pytest.approx([1000] * 4, rel=0.08)
 
 
-def test_cache_bust_keeps_what_rows_share_and_makes_repeats_new(read):
+def test_repeats_are_made_new_after_what_rows_share(read):
     start = "You are a very patient assistant, and these instructions are long. "
     rows = [{"prompt": start + question} for question in ("Why?", "How?")]
     plan = read(rows, "load.requests=4")
-    assert prompts(plan) == [row["prompt"] for row in rows] * 2
+    written = [row["prompt"] for row in rows]
+    assert prompts(plan) == [*written, f"{start}(1-s) Why?", f"{start}(1-s) How?"]
+    assert prompts(read(rows, "load.requests=4", "dataset.cache_bust=false")) == written * 2
     assert "reused (2.0 times over)" in plan.reuse_notes(size_of(plan, 1).positions)[0]
     busted = prompts(read(rows, "load.requests=4", "dataset.cache_bust=true"))
     assert (len(set(busted)), {text.startswith(f"s {start}") for text in busted}) == (4, {True})
