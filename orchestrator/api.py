@@ -169,7 +169,13 @@ def runner_of(resources: Resources) -> Runner:
                     await_idle(setup.target, setup.model, scenario.load.drain)
         return summary
 
-    return Runner(run_point, resources.room_for_clients, show_point, publish_series)
+    def served(scenario: Scenario) -> list[tuple[str | None, str | None]]:
+        if scenario.serve.engine:  # starting it could take minutes, and its files are compared
+            return []
+        setup = Setup(scenario, resources)
+        return list(zip(setup.models, setup.weights, strict=True))
+
+    return Runner(run_point, resources.room_for_clients, show_point, publish_series, served=served)
 
 
 def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
@@ -201,7 +207,7 @@ def _resources() -> Iterator[Resources]:
             yield own
         return
     shared = _connections[-1]._resources
-    shared.forget("datasets", "models")  # a file or a server may have changed between two calls
+    shared.forget("datasets", "digests", "models")  # a file or a server may have changed since
     yield shared
 
 

@@ -155,6 +155,7 @@ def of_study(report: SeriesReport, folder: Folder) -> Result:
 
     points = [
         {"name": row.point.name, "settings": row.point.settings, **row.cells, "best": row.best}
+        | {"findings": [finding.code for finding in row.findings]}
         for row in report.rows
     ]
     fields = found or {"answer": report.page.answers[0].text, "points": points}

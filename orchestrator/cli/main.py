@@ -60,9 +60,11 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("settings", nargs="*", metavar="key=value", help="see docs/scenario.md")
         sub.add_argument("--dry-run", action="store_true", help="show what would be sent, and stop")
 
-    sub = command("report", "results", "rebuild a result", "DIR [slo.key=value ...]")
+    sub = command("report", "results", "rebuild a result", "DIR [key=value ...]")
     sub.add_argument("dir", metavar="DIR", help="a result's folder or URI")
-    sub.add_argument("settings", nargs="*", metavar="slo.key=value", help="another SLO to judge by")
+    sub.add_argument(
+        "settings", nargs="*", metavar="key=value", help="slo.*, telemetry.gpus or its price"
+    )
 
     compare = command("compare", "results", "two results, as a gate", "BASE NEW [options]")
     add = compare.add_argument

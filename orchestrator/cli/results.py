@@ -5,7 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from orchestrator.api import compared
-from orchestrator.console import say, show
+from orchestrator.console import first_of, say, show
 from orchestrator.errors import Exit, InputError, StorageError
 from orchestrator.findings import exit_code_of
 from orchestrator.reports.comparison import comparison_page, comparison_text
@@ -19,16 +19,17 @@ from orchestrator.run.output import folder_at, resolved
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.rules import section_of
 from orchestrator.scenario.schema import Slo
+from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
+from orchestrator.study.hardware import HARDWARE_KEYS, give, hardware_in
 from orchestrator.study.outcomes import is_result, read_history
-from orchestrator.study.series import read_series
+from orchestrator.study.series import pass_hardware_down, read_series
 
 
 def report(options: Namespace) -> Exit:
     folder, given = folder_at(options.dir), read_settings(None, options.settings)
-    if others := given.keys() - {"slo"}:
-        raise InputError(f"report takes only slo.* keys; to change {min(others)}, run again.")
+    given = _give_hardware(folder, given)
     if folder.has(SERIES):
         rebuilt = _rebuild_series(folder, given)
         show(rebuilt.text)
@@ -41,10 +42,25 @@ def report(options: Namespace) -> Exit:
     return code
 
 
-def _rebuild_series(folder: Folder, given: Settings) -> SeriesReport:
-    series = read_series(folder)
-    if given and (series.kind == "search" or series.scenario.sweep.search):
+def _give_hardware(folder: Folder, given: Settings) -> Settings:
+    """Note any GPU count and price in the folder, once all keys are checked. Returns the SLO's."""
+    series = read_series(folder) if folder.has(SERIES) else None
+    scenario = series.scenario if series else read_manifest(folder).scenario
+    variants = [f"sweep.variants.{name}." for name in scenario.sweep.variants if series]
+    taken = [start + key for start in ("", *variants) for key in HARDWARE_KEYS]
+    slo = {"slo": given.pop("slo")} if "slo" in given else {}
+    if others := dict(leaves(given)).keys() - taken:
+        raise InputError(
+            f"report takes only slo.*, {first_of(taken, 4)}; to change {min(others)}, run again."
+        )
+    if slo and series and (series.kind == "search" or scenario.sweep.search):
         raise InputError("a search's points depend on its SLO; to use another SLO, search again.")
+    give(folder, hardware_in(given))
+    return slo
+
+
+def _rebuild_series(folder: Folder, given: Settings) -> SeriesReport:
+    pass_hardware_down(folder, series := read_series(folder))
     for inner in (folder / point.dir for point in series.points if point.dir):
         if inner.has(SERIES):
             _rebuild_series(inner, given)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from hashlib import blake2b
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from orchestrator.prompts.agent import Agents
 from orchestrator.prompts.corpora import is_exact, random_corpus, single_token_words, text_corpus
 from orchestrator.prompts.generated import Generated
 from orchestrator.prompts.media import Attachments
-from orchestrator.prompts.tokenizer import Tokenizer
+from orchestrator.prompts.tokenizer import NONE, Tokenizer
 from orchestrator.readers.reading import Reading
 from orchestrator.readers.recorded import Recorded
 from orchestrator.readers.rows import read_text
@@ -36,6 +37,7 @@ class Dataset:
     corpus: Corpus | None = None
     exact: bool = False  # its prompts are generated, and have just the length planned
     notes: list[str] = field(default_factory=list)
+    digest: str | None = None  # of what was read from a file
     plain_text: bool = True  # a request is one prompt, whose tokens the server counts once
 
     @property
@@ -85,7 +87,7 @@ def load_datasets(
     datasets = []
     for (name, source), context in zip(scenario.dataset.sources.items(), contexts, strict=True):
         notes: list[str] = []
-        corpus = None
+        corpus = digest = None
         sessions: Generated | Recorded
         if source.kind == "agent":
             sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
@@ -98,17 +100,18 @@ def load_datasets(
                 )
             if source.kind == "sonnet":
                 text = source.path and _read_prose(source, notes)
-                corpus = text_corpus(words(), tokenizer(), text)
+                corpus, digest = text_corpus(words(), tokenizer(), text), text and _digest_of(text)
             elif not dialect.uploads:
                 corpus = random_corpus(words())
         else:
-            sessions = Recorded(Reading(scenario, name, tokenizer, context), seed, name, tokenizer)
+            reading = Reading(scenario, name, tokenizer, context)
+            sessions, digest = Recorded(reading, seed, name, tokenizer), reading.digest
             notes += sessions.notes
             corpus = random_corpus(words()) if sessions.needs_corpus else None
 
         attachments = Attachments(source, seed, name, uploads=dialect.uploads)
         dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
-        dataset.plain_text = "documents" not in dialect.takes
+        dataset.digest, dataset.plain_text = digest, "documents" not in dialect.takes
         if isinstance(source, Tenant):
             dataset.weight = source.weight
         if corpus is not None:
@@ -119,6 +122,18 @@ def load_datasets(
                 )
         datasets.append(dataset)
     return datasets
+
+
+@waiting("Reading the dataset")
+def content_digest(scenario: Scenario, name: str) -> str:
+    """The `digest` that a dataset from a file would have, found without any server."""
+    if (source := scenario.dataset.sources[name]).generated:
+        return _digest_of(_read_prose(source, []))
+    return Reading(scenario, name, lambda: NONE, None).digest_only()
+
+
+def _digest_of(text: str) -> str:
+    return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _read_prose(source: Source, notes: list[str]) -> str:

@@ -2,11 +2,12 @@
 
 import os
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
-from itertools import chain, islice, takewhile
+from hashlib import blake2b
+from itertools import chain, islice, starmap, takewhile
 
 import msgspec
 
@@ -47,7 +48,7 @@ class Reading:
         self._most = None if scenario.load.warmup else scenario.load.requests
         limit = context if self._dialect.talks else None
         self._fitting = Fitting(limit, self.source.too_long, self._count)
-        self._left_out = Counter[str]()
+        self._left_out, self._digest = Counter[str](), blake2b(digest_size=8)
 
     @property
     def longest(self) -> int:
@@ -55,14 +56,10 @@ class Reading:
 
     def entries(self) -> Iterator[tuple[Entry, bytes]]:
         source, shown = self.source, shown_name(self.source)
-        rows = rows_of(source, self._most, self.notes)
-        sample = _sample(rows)
-        form = Form(
-            source, self._key, self._dialect, [row for _, row in sample], media_folder(source)
-        )
+        form, sessions = self._opened()
         output = round(mean_length(source.output_tokens)) if source.output_tokens else 0
         bounded = any(astuple(source.filter)[:-1])
-        for place, entry in self._sessions(form, chain(sample, rows)):
+        for place, entry in sessions:
             with self._blaming(place):
                 if bounded and not self._passes(entry, source.filter):
                     self._left_out[f"outside {self._key}.filter"] += 1
@@ -80,6 +77,29 @@ class Reading:
                 f"{shown}: we did not use {first_of(unused, 6)}, which may change the load. "
                 f"{self._key}.fields names the columns to read."
             )
+
+    def digest_only(self) -> str:
+        """The `digest`, in place of a pass over `entries`. It needs no tokenizer and no context."""
+        deque(self._opened()[1], maxlen=0)
+        return self.digest
+
+    @property
+    def digest(self) -> str:
+        """Of the sessions as they were read, with their media, before any is cut or left out."""
+        return self._digest.hexdigest()
+
+    def _opened(self) -> tuple[Form, Iterator[tuple[str, Entry]]]:
+        source = self.source
+        sample = _sample(rows := rows_of(source, self._most, self.notes))
+        form = Form(
+            source, self._key, self._dialect, [row for _, row in sample], media_folder(source)
+        )
+        return form, starmap(self._digested, self._sessions(form, chain(sample, rows)))
+
+    def _digested(self, place: str, entry: Entry) -> tuple[str, Entry]:
+        with self._blaming(place):
+            self._digest.update(msgspec.msgpack.encode(entry))
+        return place, entry
 
     def _sessions(self, form: Form, rows: Iterator[FileRow]) -> Iterator[tuple[str, Entry]]:
         """Calls wait in a temporary file, since their session's other rows may be anywhere."""

@@ -23,7 +23,7 @@ from orchestrator.scenario.schema import Slo
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
 from orchestrator.store.sources import THREADS, Sources, ahead
-from orchestrator.store.summary import Summary, read_summary
+from orchestrator.store.summary import GpuFigures, Summary, read_summary
 from orchestrator.store.verdict import Verdict
 from workers.model.record import SCHEMA
 
@@ -45,9 +45,17 @@ def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summar
     _add_telemetry(run, folder)
     summary = summarise(run)
     if earlier and run.telemetry is None:  # the telemetry is gone, so keep the figures made from it
-        summary = replace(summary, server=earlier.server, gpus=earlier.gpus or summary.gpus)
+        summary = replace(summary, server=earlier.server, gpus=_kept_gpus(earlier, summary))
     folder.write_json(SUMMARY, summary)
     return run, summary
+
+
+def _kept_gpus(earlier: Summary, summary: Summary) -> GpuFigures | None:
+    """The earlier readings, unless the GPU count has been given anew. The price may have been too."""
+    if earlier.gpus and summary.gpus and earlier.gpus.count == summary.gpus.count:
+        cost = summary.gpus.cost_per_million_output_tokens
+        return replace(earlier.gpus, cost_per_million_output_tokens=cost)
+    return summary.gpus or earlier.gpus
 
 
 def analysis_of(folder: Folder) -> Analysis:

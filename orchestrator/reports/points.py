@@ -2,11 +2,12 @@
 
 import csv
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from orchestrator.console import number, one_line, percent, say, shown
+from orchestrator.console import counted, first_of, number, one_line, percent, say, shown
 from orchestrator.errors import Exit
+from orchestrator.findings import Finding
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
@@ -19,6 +20,11 @@ _FINAL_ENDINGS = {
     "out_of_time": "out of time",
 }  # nothing else is said
 _EARLY_ENDINGS = {"clearly_failed": "stopped early", "interrupted": "interrupted"}
+# Warnings that a point's result gives in words, and those that leave its figures' meaning as it is.
+_IN_THE_RESULT = {"overloaded", "refusals_within_slo", "tenant_missed_slo", "unfinished"}
+_IN_THE_RESULT |= {"ended_early", "answers_empty", "answers_filtered"}
+_INCIDENTAL = {"dataset_reused", "shared_machine", "python_transport", "no_kernel_times"}
+_INCIDENTAL |= {"clock_stepped", "figures_in_doubt", "telemetry"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "capacity": ("capacity", number),
     "estimate": ("estimate", number),
@@ -44,7 +50,8 @@ def result_text(row: PointResult) -> str:
     if row.summary is not None:
         return _verdict_text(row.summary)
     if (found := row.capacity) is not None:
-        return "WRONG ANSWERS" if found.wrong_answers_at else f"limited by {found.limited_by}"
+        text = "WRONG ANSWERS" if found.wrong_answers_at else f"limited by {found.limited_by}"
+        return _qualified(text, row.findings)
     return "failed" if row.point.error else "not run"
 
 
@@ -79,7 +86,31 @@ def _verdict_text(summary: Summary) -> str:
         *(f"{percent(count / ended)} {name}" for name, count in counts.items() if count),
         not verdict.valid and "some latencies in doubt",
     ]
-    return ", ".join(str(note) for note in notes if note) or "ok"
+    return _qualified(", ".join(str(note) for note in notes if note), summary.findings)
+
+
+def _qualified(result: str, findings: Iterable[Finding]) -> str:
+    if not (codes := list(caveats(findings))):
+        return result or "ok"
+    return f"{result}{'; ' * bool(result)}warned of {first_of(codes, 2)}"
+
+
+def caveats(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """The warnings that change what a point's figures mean, by their codes."""
+    return {
+        finding.code: finding
+        for finding in findings
+        if finding.severity == "warning" and finding.code not in _IN_THE_RESULT | _INCIDENTAL
+    }
+
+
+def caveat_lines(rows: list[PointResult]) -> Iterator[str]:
+    """Each warning once, in the words of the best point that has it, or else of the first."""
+    for code in dict.fromkeys(code for row in rows for code in caveats(row.findings)):
+        having = [row for row in rows if code in caveats(row.findings)]
+        first, *others = sorted(having, key=lambda row: not row.best)
+        also = f" (and {counted(len(others), 'more point')})" if others else ""
+        yield f"{code} at {first.label}{also}: {one_line(str(caveats(first.findings)[code]), 500)}"
 
 
 def show_point(summary: Summary) -> None:
@@ -129,6 +160,7 @@ def _record(row: PointResult) -> Json:
     point = row.point
     about = {"point": point.name, **point.settings, "repeat": point.repeat}
     ending = {"dir": point.dir, "error": point.error and one_line(point.error, 400)}
+    ending["findings"] = " ".join(dict.fromkeys(finding.code for finding in row.findings))
     return about | {"exit_code": row.exit_code} | row.cells | {"best": row.best} | ending
 
 

@@ -9,7 +9,15 @@ from msgspec.structs import replace
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
-from orchestrator.reports.points import points_csv, points_table, problem_text, result_text
+from orchestrator.reports.points import (
+    caveat_lines,
+    caveats,
+    points_csv,
+    points_table,
+    problem_text,
+    result_text,
+)
+from orchestrator.reports.publish import publish
 from orchestrator.reports.run_page import scenario_sections, subtitle
 from orchestrator.reports.sentences import SIMULATED
 from orchestrator.reports.series_charts import (
@@ -20,10 +28,17 @@ from orchestrator.reports.series_charts import (
 )
 from orchestrator.reports.tables import aligned
 from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import SERIES
 from orchestrator.store.summary import SLO_REASONS
 from orchestrator.study.capacity import Capacity, read_capacity
-from orchestrator.study.points import PointResult, exit_code_of_series, read_point, read_points
-from orchestrator.study.series import Series, read_series
+from orchestrator.study.points import (
+    PointResult,
+    exit_code_of_series,
+    read_point,
+    read_points,
+    reprice_search,
+)
+from orchestrator.study.series import Series, pass_hardware_down, read_series
 
 _MOST = "Which point is best?"
 _UNITS = (
@@ -41,7 +56,10 @@ class SeriesReport(NamedTuple):
 
 
 def publish_series(folder: Folder) -> SeriesReport:
-    """Write sweep.csv and report.html."""
+    """Write sweep.csv and report.html, with any GPU count or price that has been given since."""
+    for inner in pass_hardware_down(folder, series := read_series(folder)):
+        (publish_series if inner.has(SERIES) else publish)(inner)
+    reprice_search(folder, series)
     report = series_report(folder)
     folder.write("sweep.csv", points_csv(report.rows))
     write_page(folder, report.page)
@@ -60,6 +78,7 @@ def series_report(folder: Folder) -> SeriesReport:
     problems = [
         f"{row.label}: {one_line(problem_text(row), 400)}" for row in rows if not row.usable
     ]
+    problems += caveat_lines([row for row in rows if row.usable and series.kind == "sweep"])
 
     runs, slo = list(_runs(folder, rows)), series.scenario.slo
     near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
@@ -106,7 +125,9 @@ def _answers(series: Series, rows: list[PointResult], found: Capacity | None) ->
     told = f"{len(usable)} of {counted(len(rows), 'point')} gave a usable measurement."
     if in_doubt := sum(row.exit_code == Exit.INVALID for row in usable):
         told += f" In {in_doubt} of those, our own delay moved latencies that decide nothing here."
-    tone = "good" if len(usable) == len(rows) else "unsure"
+    if warned := sum(bool(caveats(row.findings)) for row in usable if series.kind == "sweep"):
+        told += f" {warned} of those had warnings, which are under Problems."
+    tone = "good" if len(usable) == len(rows) and not warned else "unsure"
     trust = Conclusion("Can the measurement be trusted?", tone, told)
     advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
     if found:
@@ -159,7 +180,7 @@ def _best(rows: list[PointResult]) -> Conclusion:
         others = [row for row in rows if row.load == "met" and not row.best]
         rivals = _rivals(first, others, per_gpu)
         told = f"{first.label} takes the most{for_each}.{rivals}\n{first.capacity.answer}"
-        return Conclusion(_MOST, "good", told)
+        return _with_doubts(told, rows)
     rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
     told = f"The most output{' that met the SLO' if first.verdict.slo else ''} "
     told += f"was {number(rate)} tokens/s{for_each}, at {first.label}."
@@ -173,8 +194,21 @@ def _best(rows: list[PointResult]) -> Conclusion:
         told += f" Each user got {number(speed)} tokens/s."
     if cost := mean("cost_per_million_output_tokens"):
         told += f" A million output tokens cost {number(cost)}."
-    hint = "" if per_gpu else " Set telemetry.gpus to rank per GPU."
-    return Conclusion(_MOST, "good", told + hint)
+    if not per_gpu:
+        key = "sweep.variants.NAME.telemetry.gpus" if "variant" in first.point.settings else None
+        told += f" To rank per GPU, give {key or 'telemetry.gpus'} to `tokenstorm report`."
+    return _with_doubts(told, rows)
+
+
+def _with_doubts(told: str, rows: list[PointResult]) -> Conclusion:
+    best, doubts = [row for row in rows if row.best], list[str]()
+    if codes := list(caveats(finding for row in best for finding in row.findings)):
+        doubts.append(f"Before you rely on that point, read its warnings: {', '.join(codes)}.")
+    if wrong := [row.label for row in rows if row.wrong_answers and row.layout == best[0].layout]:
+        doubts.append(
+            f"The same server gave WRONG ANSWERS at {first_of(wrong, 3)}; fix that first."
+        )
+    return Conclusion(_MOST, "unsure" if doubts else "good", "\n".join([told, *doubts]))
 
 
 def _rivals(best: PointResult, others: list[PointResult], per_gpu: bool) -> str:

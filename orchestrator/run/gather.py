@@ -8,6 +8,7 @@ from importlib import metadata
 
 from orchestrator.console import one_line, waiting
 from orchestrator.deployment import engines
+from orchestrator.deployment.files import served_files
 from orchestrator.deployment.probe import Probed, probe
 from orchestrator.findings import Finding
 from orchestrator.plan.plan import Plan
@@ -55,6 +56,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         facts,
         scraped=resolve_target(scenario, urls, engines.api_key(servers.keys)),
         servers=servers.entries,
+        served_files=served_files(scenario.serve),
         router=servers.router.entry if servers.router else None,
         gpus=servers.gpus,
         findings=facts.findings + [Finding("servers", text) for text in servers.warnings],

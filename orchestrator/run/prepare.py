@@ -100,6 +100,7 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         datasets=list(map(_entry, plan.datasets, facts.models, chain(facts.weights, repeat(None)))),
         least_prompt_tokens={} if DIALECTS[facts.target.api].uploads else least_prompt_tokens(plan),
         servers=facts.servers,
+        served_files=facts.served_files,
         router=facts.router,
         gpus=scenario.telemetry.gpus or facts.gpus or None,
         findings=[*warnings, *facts.findings, *load_warnings(scenario, plan, size)],
@@ -117,6 +118,7 @@ def _entry(dataset: Dataset, model: str | None, weights: str | None) -> DatasetE
         shared_tokens=dataset.shared_tokens,
         form=sessions.form,
         weights=weights,
+        digest=dataset.digest,
         salted=bool(sessions.rows and dataset.source.cache_bust),
     )
 

@@ -21,6 +21,7 @@ from orchestrator.deployment.probe import with_keys_asked_for
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset, load_datasets
 from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
+from orchestrator.readers.origins import shown_name
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
@@ -109,9 +110,19 @@ class Setup:
             scenario.serve,
             counts and (scenario.load.requests, scenario.load.warmup),
         )
-        return self.resources.keep(
+        datasets = self.resources.keep(
             "datasets", (keys, self._tokenizer_keys, limits), self._load_datasets
         )
+        # A study reads a file again for each new seed, and all its points must get the same one.
+        digests = self.resources.keep("digests", None, dict[str, str | None])
+        for each in (each for each in datasets if each.source.path):
+            read_as = repr((scenario.target.api, each.name, keys[0]))
+            if digests.setdefault(read_as, each.digest) != each.digest:
+                raise InputError(
+                    f"the content of {shown_name(each.source)} has changed since an earlier point. "
+                    "Undo that and run this again, or choose another output.dir."
+                )
+        return datasets
 
     @cached_property
     def _contexts(self) -> list[int | None]:

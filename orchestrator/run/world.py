@@ -37,6 +37,7 @@ class Facts:
     weights: list[str | None] = field(default_factory=list)  # behind those models, if known
     versions: dict[str, str] = field(default_factory=dict)
     servers: list[ServerEntry] = field(default_factory=list)
+    served_files: dict[str, str] = field(default_factory=dict)
     router: ServerEntry | None = None
     gpus: int | None = None
     findings: list[Finding] = field(default_factory=list)

@@ -13,7 +13,7 @@ def _names(words: str, before: str = r"(^|[-_.])") -> re.Pattern[str]:
 
 
 # These only prove who we are, so a new value does not change what a run measures.
-_CREDENTIALS = """(api|access|secret|private|subscription|functions|account|license)_keys?(_id)? ^key
+_CREDENTIALS = """(api|access|auth|secret|private|subscription|functions|account|license)_keys?(_id)? ^key
     (api|access|auth)_tokens token secrets? passw(or)?ds? passphrase pass pwd auth authorization
     credentials? cookies? signature sig jwt bearer"""
 CREDENTIAL_NAME = _names(_CREDENTIALS, before="")

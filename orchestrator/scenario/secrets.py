@@ -84,11 +84,11 @@ def secrets_of(scenario: Scenario, *, only_credentials: bool = False) -> list[st
 def hidden_digests(scenario: Scenario, salt: str) -> dict[str, str]:
     """A digest for each dotted key that has masked values, by which a change in them shows.
 
-    It is slow and salted, so that a value is hard to guess from it. Credentials are left out, since
-    they may be rotated.
+    It is slow and salted, and has only 16 bits, so that it cannot confirm a guess: one in 65,536 of
+    all values fits it. Credentials are left out, since they may be rotated.
     """
     settings = asdict(scenario)
-    shown = dict(_leaves(_Masker().value(settings, "")))
+    shown = dict(leaves(_Masker().value(settings, "")))
     return {
         key: hashlib.scrypt(
             json.dumps(value, sort_keys=True).encode(),
@@ -96,17 +96,18 @@ def hidden_digests(scenario: Scenario, salt: str) -> dict[str, str]:
             n=2**14,
             r=8,
             p=1,
-            dklen=16,
+            dklen=2,
         ).hex()
-        for key, value in _leaves(_Masker(only_credentials=True).value(settings, ""))
+        for key, value in leaves(_Masker(only_credentials=True).value(settings, ""))
         if value != shown[key]
     }
 
 
-def _leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping, with its dotted key."""
     for name, value in settings.items():
         if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
+            yield from leaves(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
 

@@ -91,6 +91,7 @@ class DatasetEntry(Struct, frozen=True):
     shared_tokens: int | None  # of each prompt, by plan; None where we cannot know
     form: str | None = None  # how its rows were read, in words
     weights: str | None = None  # what the server listed behind the model's name
+    digest: str | None = None  # of what was read from its file
     salted: bool = False  # the salt stood before each of a file's prompts
 
 
@@ -123,6 +124,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     least_prompt_tokens: dict[int, int] = {}  # of the first long prompts, by request index
     clients: list[ClientEntry] = []
     servers: list[ServerEntry] = []
+    served_files: dict[str, str] = {}  # digests of their weights and templates
     router: ServerEntry | None = None
     events: list[EventEntry] = []
     idle_canaries: CanaryCounts | None = None

@@ -17,7 +17,7 @@ from orchestrator.errors import Exit
 from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.store.verdict import Verdict
 from orchestrator.study.outcomes import Measure, Outcome, Sample
-from orchestrator.study.series import differences
+from orchestrator.study.resuming import differences
 
 # The gate cannot pass while a measure whose key ends like one of these is in doubt.
 CHIEF = (".p50", "capacity", "estimate")

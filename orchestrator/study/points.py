@@ -5,18 +5,21 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
 
+import msgspec
 from msgspec.structs import asdict
 
 from orchestrator.console import shown
 from orchestrator.errors import Exit
+from orchestrator.findings import Finding
 from orchestrator.judge.ranking import Candidate, best
 from orchestrator.reducer.reduce import summary_of
+from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY
 from orchestrator.store.summary import Summary
 from orchestrator.store.verdict import LoadResult, Verdict
-from orchestrator.study.capacity import Capacity, read_capacity
-from orchestrator.study.series import Point, Series
+from orchestrator.study.capacity import CAPACITY, Capacity, read_capacity, with_demand
+from orchestrator.study.series import Point, Series, read_series
 from workers.model.target import Json
 
 _OF_A_SEARCH = ["capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu"]
@@ -34,6 +37,7 @@ class PointResult:
     mark: str = ""  # see `look_alike_marks`
     best: bool = False
     ranked_per_gpu: bool = False
+    findings: tuple[Finding, ...] = ()  # a search's are those of its point at the capacity
 
     @property
     def label(self) -> str:
@@ -59,6 +63,18 @@ class PointResult:
         return "unknown" if self.exit_code == Exit.INTERRUPTED else self.verdict.load
 
     @property
+    def layout(self) -> str:
+        """What it has in common with the points that differ only in their load."""
+        own = self.point.settings.items()
+        return str([each for each in own if not each[0].startswith(("load.", "seed"))]) + self.mark
+
+    @property
+    def wrong_answers(self) -> bool:
+        return self.verdict.answers == "wrong" or bool(
+            self.capacity and self.capacity.wrong_answers_at
+        )
+
+    @property
     def usable(self) -> bool:
         """Whether it gave figures. Doubt in a latency that decides nothing leaves them usable."""
         if self.summary is None:
@@ -73,12 +89,35 @@ class PointResult:
         return {} if self.summary is None else _run_cells(self.summary)
 
 
+def reprice_search(folder: Folder, series: Series) -> None:
+    """Bring capacity.json in line with a GPU count or a price that was given after the search."""
+    keys, found = series.scenario.telemetry, read_capacity(folder)
+    if not (found and found.capacity and (gpus := keys.gpus or found.gpus)):
+        return
+    cost = cost_per_million(keys.price_per_gpu_hour, gpus, found.output_tokens_per_s)
+    priced = msgspec.structs.replace(
+        found,
+        gpus=gpus,
+        capacity_per_gpu=found.capacity / gpus,
+        cost_per_million_output_tokens=cost,
+    )
+    unpriced = found.demand and keys.price_per_gpu_hour and not found.demand.cost_per_hour
+    if priced != found or unpriced:
+        best = [row for row in read_points(folder, series, found) if row.best]
+        served_per_s = best[0].cells["requests_per_s"] if best else None
+        folder.write_json(CAPACITY, with_demand(series.scenario, priced, served_per_s))
+
+
 def read_point(parent: Folder, point: Point, mark: str = "") -> PointResult:
     if point.dir is None:
         return PointResult(point, None, None, mark)
     folder = parent / point.dir
     summary = summary_of(folder) if folder.has(SUMMARY) else None
-    return PointResult(point, summary, read_capacity(folder), mark)
+    findings = tuple(summary.findings if summary else ())
+    if found := read_capacity(folder):
+        inner = read_points(folder, read_series(folder), found)
+        findings = next((row.findings for row in inner if row.best), ())
+    return PointResult(point, summary, found, mark, findings=findings)
 
 
 def read_points(folder: Folder, series: Series, found: Capacity | None) -> list[PointResult]:
@@ -93,7 +132,11 @@ def read_points(folder: Folder, series: Series, found: Capacity | None) -> list[
     marks = look_alike_marks(series.points)
     rows = [read_point(folder, *each) for each in zip(series.points, marks, strict=True)]
     groups = [list(same) for _, same in groupby(rows, lambda row: (row.point.settings, row.mark))]
-    winner = best([list(map(_candidate, repeats)) for repeats in groups])
+    # At a lower load, a layout that gave wrong answers may have had too few canaries to show it.
+    wrong = {row.layout for row in rows if row.wrong_answers}
+    winner = best(
+        [[_candidate(row) for row in repeats if row.layout not in wrong] for repeats in groups]
+    ) or best([list(map(_candidate, repeats)) for repeats in groups])
     if winner is None or not series.finished:
         return rows
     return [

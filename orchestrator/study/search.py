@@ -54,7 +54,7 @@ def whole_time(scenario: Scenario) -> TimeBudget:
 
 def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
     """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json."""
-    with opened(folder, "search", scenario, runner.now_ns()) as series:
+    with opened(runner, folder, "search", scenario) as series:
         earlier = read_capacity(folder) if series.finished else None
         if earlier and not earlier.exit_code:  # it stays as it was found, but for search.demand
             best = [

@@ -1,16 +1,16 @@
 """What sweeps and searches share: a folder of points that can be resumed, and series.json."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass
-from itertools import count
+from itertools import count, repeat
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from orchestrator.clock import now_ns
-from orchestrator.console import say, shown
+from orchestrator.console import say
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.run.output import check_vacant
@@ -18,21 +18,12 @@ from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.scenario.secrets import hidden_digests, masked
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
-from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
+from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
 from orchestrator.store.summary import Summary
-from orchestrator.store.upgrade import FORMAT_VERSION, is_same_setting, read_upgraded
+from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
+from orchestrator.study.hardware import give, hardware_in, of_point, with_earlier_hardware
+from orchestrator.study.resuming import Served, changed_inputs, changed_settings
 from orchestrator.watch.early_stop import StopRule
-from workers.model.target import Json
-
-_FREE_TO_CHANGE = (
-    "output.dir",
-    "output.labels",
-    "cluster.address",
-    "cluster.wait",
-    "telemetry.listen",
-    "search.budget",
-    "search.demand",
-)
 
 
 @dataclass(frozen=True)
@@ -44,6 +35,7 @@ class Runner:
     show: Callable[[Summary], None]  # a point, as soon as it has been run
     publish: Callable[[Folder], object]  # a search within a sweep
     now_ns: Callable[[], int] = now_ns
+    served: Served = lambda _: []
 
 
 class Point(Struct):
@@ -73,19 +65,25 @@ def read_series(folder: Folder) -> Series:
 
 @contextmanager
 def opened(
-    folder: Folder, kind: Literal["sweep", "search"], scenario: Scenario, start_ns: int
+    runner: Runner,
+    folder: Folder,
+    kind: Literal["sweep", "search"],
+    scenario: Scenario,
+    points: Sequence[tuple[Point, Scenario]] = (),
 ) -> Iterator[Series]:
-    """A new series, or the one to resume, locked."""
-    series = Series(kind=kind, scenario=masked(scenario), start_ns=start_ns)
+    """A new series, or the one to resume, locked. A sweep gives the scenarios of its `points`."""
+    series = Series(kind=kind, scenario=masked(scenario), start_ns=runner.now_ns())
     if not folder.has(SERIES):
         check_vacant(folder)
     with locked(folder):
         # Until a point has been run there is nothing to protect, so a typo can still be put right.
-        earlier = read_series(folder) if folder.has(SERIES) and _has_runs(folder) else None
-        series.start_ns = earlier.start_ns if earlier else start_ns
+        earlier = read_series(folder) if folder.has(SERIES) and any(_runs(folder)) else None
+        series.start_ns = earlier.start_ns if earlier else series.start_ns
         series.hidden = hidden_digests(scenario, salt=str(series.start_ns))
         if earlier:
-            _check_unchanged(folder, earlier, series)
+            kept = _kept(folder, points) if points else zip(repeat(scenario), _finished(folder))
+            _check_unchanged(runner, folder, earlier, series, kept)
+            series.scenario = with_earlier_hardware(series.scenario, earlier.scenario)
             if kind == "search":  # its points depend on each other, and more time allows more
                 series.points = earlier.points
                 same_budget = earlier.scenario.search.budget == scenario.search.budget
@@ -95,34 +93,55 @@ def opened(
         yield series
 
 
-def _check_unchanged(folder: Folder, earlier: Series, series: Series) -> None:
-    before, after = (asdict(each.scenario) | {"command": each.kind} for each in (earlier, series))
-    hidden = (key for key, old in earlier.hidden.items() if series.hidden.get(key, old) != old)
-    changes = {key: f"{key} has another masked value" for key in hidden} | differences(
-        before, after
-    )
-    if changed := [text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)]:
+def _check_unchanged(
+    runner: Runner,
+    folder: Folder,
+    earlier: Series,
+    series: Series,
+    kept: Iterable[tuple[Scenario, Manifest]],
+) -> None:
+    changed = [f"this is a {series.kind}"] * (series.kind != earlier.kind)
+    changed += changed_settings(earlier.scenario, series.scenario, earlier.hidden, series.hidden)
+    if changed := changed or changed_inputs(kept, runner.served):
         raise InputError(
-            f"{folder} holds a {earlier.kind} of another scenario: {'; '.join(changed)}. "
-            "Undo that to resume it, or choose another output.dir."
+            f"{folder} holds a {earlier.kind} that measured something else: {'; '.join(changed)}. "
+            "It is left as it is. Undo that to resume it, or choose another output.dir."
         )
 
 
-def _has_runs(folder: Folder) -> bool:
-    inner = [folder / entry.base_name for entry in folder.entries() if not entry.is_file]
-    return any(each.has(MANIFEST) or _has_runs(each) for each in inner)
+def _kept(
+    folder: Folder, points: Sequence[tuple[Point, Scenario]]
+) -> Iterator[tuple[Scenario, Manifest]]:
+    scenarios = {point.name: scenario for point, scenario in points}
+    for inner in _folders(folder):
+        if scenario := scenarios.get(inner.name) or scenarios.get(inner.name.rpartition("-try")[0]):
+            yield from zip(repeat(scenario), _finished(inner))
 
 
-def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
-    """Each dotted key whose value differs, with the change in words."""
-    found: dict[str, str] = {}
-    for name in before | after:
-        old, new = before.get(name), after.get(name)
-        if isinstance(old, dict) and isinstance(new, dict):
-            found |= differences(old, new, f"{prefix}{name}.")
-        elif not is_same_setting(name, old, new):
-            found[prefix + name] = f"{prefix}{name} was {shown(old)}, and is {shown(new)}"
-    return found
+def _finished(folder: Folder) -> Iterator[Manifest]:
+    return (read_manifest(run) for run in _runs(folder) if finished(run))
+
+
+def _runs(folder: Folder) -> Iterator[Folder]:
+    if folder.has(MANIFEST):
+        yield folder
+    else:
+        for inner in _folders(folder):
+            yield from _runs(inner)
+
+
+def _folders(folder: Folder) -> list[Folder]:
+    return [folder / entry.base_name for entry in folder.entries() if not entry.is_file]
+
+
+def pass_hardware_down(folder: Folder, series: Series) -> list[Folder]:
+    """Give each point the GPU count and price in series.json. Returns those to which they are new."""
+    hardware = hardware_in(asdict(series.scenario))
+    return [
+        folder / point.dir
+        for point in series.points
+        if point.dir and give(folder / point.dir, of_point(hardware, point.settings))
+    ]
 
 
 def run_point(

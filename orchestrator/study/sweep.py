@@ -13,6 +13,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked_setting
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
+from orchestrator.study.capacity import read_capacity
 from orchestrator.study.search import check_searchable, search
 from orchestrator.study.series import Point, Runner, opened, run_point
 
@@ -23,7 +24,7 @@ _FIXED = ("sweep.", "output.dir", "cluster.address")
 def sweep(runner: Runner, settings: Settings, folder: Folder) -> None:
     """Run or resume the sweep in `folder`. A point that fails is noted, and the rest go on."""
     scenario, points = build(settings), points_of(settings)
-    with opened(folder, "sweep", scenario, runner.now_ns()) as series:
+    with opened(runner, folder, "sweep", scenario, points) as series:
         series.points = [point for point, _ in points]
         for number, (point, own) in enumerate(points, 1):
             folder.write_json(SERIES, series)
@@ -93,4 +94,4 @@ def _search_at(runner: Runner, scenario: Scenario, folder: Folder, point: Point)
         return
     runner.publish(folder / point.name)
     point.dir, point.exit_code = point.name, capacity.exit_code
-    say(capacity.answer)
+    say((read_capacity(folder / point.name) or capacity).answer)  # with any new GPU count

@@ -47,14 +47,12 @@ KINDS = {
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_reused_row_and_a_second_run_hit_only_what_all_rows_share(kind, tmp_path, capsys):
     row, shared = KINDS[kind]
-    keys = *file_of(tmp_path, filter(None, map(row, range(10)))), "load.requests=30"
+    keys = *file_of(tmp_path, filter(None, map(row, range(10)))), "load.requests=20"
     with closing(VirtualWorld()) as world:
         first, second = (run_in(world, tmp_path / name, *keys) for name in "ab")
-        repeated = run_in(world, tmp_path / "c", *keys, "dataset.cache_bust=false")
     assert [hit_share(first), hit_share(second)] == pytest.approx([shared] * 2, abs=0.03)
-    assert hit_share(repeated) > 0.95
-    salted = [read_manifest(Folder.at(str(tmp_path / name))).datasets[0].salted for name in "abc"]
-    assert salted == [False, True, False]
+    salted = [read_manifest(Folder.at(str(tmp_path / name))).datasets[0].salted for name in "ab"]
+    assert salted == [False, True]
     assert capsys.readouterr().err.count("has these prompts cached") == 1
 
 
@@ -108,5 +106,6 @@ def test_only_the_cached_dataset_of_a_mix_is_salted(tmp_path):
     with closing(VirtualWorld()) as world:
         run_in(world, tmp_path / "a", x, *keys)
         assert hit_share(run_in(world, tmp_path / "b", x, y, *keys)) < 0.03
+        assert hit_share(run_in(world, tmp_path / "c", x, *keys, "dataset.cache_bust=false")) > 0.95
     datasets = read_manifest(Folder.at(str(tmp_path / "b"))).datasets
     assert [each.salted for each in datasets] == [True, False]

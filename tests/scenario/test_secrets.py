@@ -196,6 +196,7 @@ def test_short_masked_values_spoil_no_message():
         ("telemetry.metrics_urls=http://h?tier=@", "telemetry.metrics_urls"),
         ("target.headers.Authorization=Bearer @", None),
         ("target.headers.x-api-key=@", None),
+        ("target.headers.X-Auth-Key=@", None),
         ("serve.env.HF_TOKEN=@", None),
         (args("--api-key", "@", "--mine", "same"), None),
         ("telemetry.metrics_urls=http://me:@@h?tier=same&key=@", None),
