@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache
+from hashlib import blake2b
 
 from msgspec.structs import replace
 
@@ -12,7 +13,7 @@ from orchestrator.prompts.agent import Agents
 from orchestrator.prompts.corpora import is_exact, random_corpus, single_token_words, text_corpus
 from orchestrator.prompts.generated import Generated
 from orchestrator.prompts.media import Attachments
-from orchestrator.prompts.tokenizer import Tokenizer
+from orchestrator.prompts.tokenizer import NONE, Tokenizer
 from orchestrator.readers.reading import Reading
 from orchestrator.readers.recorded import Recorded
 from orchestrator.readers.rows import read_text
@@ -21,6 +22,7 @@ from orchestrator.scenario.secrets import mask_url
 from workers.dialects import DIALECTS
 from workers.model.assignment import Sender
 from workers.model.corpus import Corpus
+from workers.model.session import Step
 
 _MOST_TEXT_CHARS = 2_000_000
 
@@ -32,10 +34,10 @@ class Dataset:
     sessions: Generated | Recorded
     attachments: Attachments
     weight: float = 1
-    model: str | None = None
     corpus: Corpus | None = None
     exact: bool = False  # its prompts are generated, and have just the length planned
     notes: list[str] = field(default_factory=list)
+    digest: str | None = None  # of what was read from a file
     plain_text: bool = True  # a request is one prompt, whose tokens the server counts once
 
     @property
@@ -46,6 +48,11 @@ class Dataset:
         return (
             "trace" if timed or self.corpus else "sessions" if self.sessions.has_pauses else "file"
         )
+
+    def session(self, position: int, salt: str | None) -> list[Step]:
+        if isinstance(self.sessions, Recorded) and not self.source.cache_bust:
+            return self.sessions.session(position, None, run=salt or "")
+        return self.sessions.session(position, salt)
 
     def sender(self, model: str | None, salt: str) -> Sender:
         salt = f"{salt}/{self.name}"
@@ -65,25 +72,22 @@ class Dataset:
         title = f"The dataset {self.name}" if self.name else "The dataset"
         times = f"{sessions / rows:.1f} times over"
         note = f"{title} has {counted(rows, 'row')}, so it is reused ({times})."
-        risk = " Repeats may hit the server's prefix cache; dataset.cache_bust=true prevents that."
-        return (
-            note
-            if self.source.cache_bust or self.corpus or self.sessions.has_pauses
-            else note + risk
-        )
+        if self.source.cache_bust is False:
+            return f"{note} With cache_bust=false, repeats may hit the server's prefix cache."
+        return f"{note} Each repeat is made new, so that it misses the server's prefix cache."
 
 
 @waiting("Reading the dataset")
 def load_datasets(
-    scenario: Scenario, tokenizer: Callable[[], Tokenizer], context: int | None
+    scenario: Scenario, tokenizer: Callable[[], Tokenizer], contexts: list[int | None]
 ) -> list[Dataset]:
     """The tokenizer is loaded only if a dataset calls for it."""
     words = cache(lambda: single_token_words(tokenizer()))
     dialect, seed = DIALECTS[scenario.target.api], scenario.seed
     datasets = []
-    for name, source in scenario.dataset.sources.items():
+    for (name, source), context in zip(scenario.dataset.sources.items(), contexts, strict=True):
         notes: list[str] = []
-        corpus = None
+        corpus = digest = None
         sessions: Generated | Recorded
         if source.kind == "agent":
             sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
@@ -96,19 +100,20 @@ def load_datasets(
                 )
             if source.kind == "sonnet":
                 text = source.path and _read_prose(source, notes)
-                corpus = text_corpus(words(), tokenizer(), text)
+                corpus, digest = text_corpus(words(), tokenizer(), text), text and _digest_of(text)
             elif not dialect.uploads:
                 corpus = random_corpus(words())
         else:
-            sessions = Recorded(Reading(scenario, name, tokenizer, context), seed, name, tokenizer)
+            reading = Reading(scenario, name, tokenizer, context)
+            sessions, digest = Recorded(reading, seed, name, tokenizer), reading.digest
             notes += sessions.notes
             corpus = random_corpus(words()) if sessions.needs_corpus else None
 
         attachments = Attachments(source, seed, name, uploads=dialect.uploads)
         dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
-        dataset.plain_text = "documents" not in dialect.takes
+        dataset.digest, dataset.plain_text = digest, "documents" not in dialect.takes
         if isinstance(source, Tenant):
-            dataset.weight, dataset.model = source.weight, source.model
+            dataset.weight = source.weight
         if corpus is not None:
             dataset.exact = is_exact(corpus, tokenizer())
             if tokenizer().exact and not dataset.exact:
@@ -117,6 +122,18 @@ def load_datasets(
                 )
         datasets.append(dataset)
     return datasets
+
+
+@waiting("Reading the dataset")
+def content_digest(scenario: Scenario, name: str) -> str:
+    """The `digest` that a dataset from a file would have, found without any server."""
+    if (source := scenario.dataset.sources[name]).generated:
+        return _digest_of(_read_prose(source, []))
+    return Reading(scenario, name, lambda: NONE, None).digest_only()
+
+
+def _digest_of(text: str) -> str:
+    return blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
 
 
 def _read_prose(source: Source, notes: list[str]) -> str:

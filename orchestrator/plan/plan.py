@@ -203,8 +203,7 @@ class Plan:
 
     def _steps(self, which: int, position: int) -> list[Step]:
         dataset, load = self.datasets[which], self.load
-        salt = self._salt if dataset.source.cache_bust else None
-        steps = dataset.sessions.session(position, salt)
+        steps = dataset.session(position, self._salt)
         steps[0].parts += dataset.attachments.at(position)
         for step in steps if len(steps) > 1 or steps[0].pause_s else ():
             recorded_s = min(

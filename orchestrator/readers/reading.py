@@ -2,12 +2,12 @@
 
 import os
 import tempfile
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
-from itertools import chain, islice, takewhile
-from string import ascii_letters, digits
+from hashlib import blake2b
+from itertools import chain, islice, starmap, takewhile
 
 import msgspec
 
@@ -21,6 +21,7 @@ from orchestrator.readers.context import Fitting
 from orchestrator.readers.entry import Entry, Found, RecordedCall
 from orchestrator.readers.field_names import cells_of, plain
 from orchestrator.readers.forms import Form
+from orchestrator.readers.opening import Opening
 from orchestrator.readers.origins import media_folder, rows_of, shown_name
 from orchestrator.readers.rows import BadRow, FileRow
 from orchestrator.scenario.schema import Filter, Scenario, Source
@@ -41,13 +42,13 @@ class Reading:
         self, scenario: Scenario, name: str, tokenizer: Callable[[], Tokenizer], context: int | None
     ) -> None:
         self.source: Source = scenario.dataset.sources[name]
-        self.notes, self.rows, self.form, self.common_start = list[str](), 0, "", ""
+        self.notes, self.rows, self.form, self.opening = list[str](), 0, "", Opening()
         self._key, self._tokenizer = f"dataset.mix.{name}" if name else "dataset", tokenizer
         self._target, self._dialect = Target([], scenario.target.api), DIALECTS[scenario.target.api]
         self._most = None if scenario.load.warmup else scenario.load.requests
         limit = context if self._dialect.talks else None
         self._fitting = Fitting(limit, self.source.too_long, self._count)
-        self._left_out, self._seen_text = Counter[str](), False
+        self._left_out, self._digest = Counter[str](), blake2b(digest_size=8)
 
     @property
     def longest(self) -> int:
@@ -55,20 +56,17 @@ class Reading:
 
     def entries(self) -> Iterator[tuple[Entry, bytes]]:
         source, shown = self.source, shown_name(self.source)
-        rows = rows_of(source, self._most, self.notes)
-        sample = _sample(rows)
-        form = Form(
-            source, self._key, self._dialect, [row for _, row in sample], media_folder(source)
-        )
+        form, sessions = self._opened()
         output = round(mean_length(source.output_tokens)) if source.output_tokens else 0
         bounded = any(astuple(source.filter)[:-1])
-        for place, entry in self._sessions(form, chain(sample, rows)):
+        for place, entry in sessions:
             with self._blaming(place):
                 if bounded and not self._passes(entry, source.filter):
                     self._left_out[f"outside {self._key}.filter"] += 1
                 elif fitted := self._fitting.fitted(entry, output):
                     self._inspect(fitted)
                     yield fitted, msgspec.msgpack.encode(fitted)
+        self._fitting.check(shown, self._key)
         self.form = form.described or "sessions"
         self.notes += [
             f"{shown}: left out {counted(n, 'row')} {why}." for why, n in self._left_out.items()
@@ -79,6 +77,29 @@ class Reading:
                 f"{shown}: we did not use {first_of(unused, 6)}, which may change the load. "
                 f"{self._key}.fields names the columns to read."
             )
+
+    def digest_only(self) -> str:
+        """The `digest`, in place of a pass over `entries`. It needs no tokenizer and no context."""
+        deque(self._opened()[1], maxlen=0)
+        return self.digest
+
+    @property
+    def digest(self) -> str:
+        """Of the sessions as they were read, with their media, before any is cut or left out."""
+        return self._digest.hexdigest()
+
+    def _opened(self) -> tuple[Form, Iterator[tuple[str, Entry]]]:
+        source = self.source
+        sample = _sample(rows := rows_of(source, self._most, self.notes))
+        form = Form(
+            source, self._key, self._dialect, [row for _, row in sample], media_folder(source)
+        )
+        return form, starmap(self._digested, self._sessions(form, chain(sample, rows)))
+
+    def _digested(self, place: str, entry: Entry) -> tuple[str, Entry]:
+        with self._blaming(place):
+            self._digest.update(msgspec.msgpack.encode(entry))
+        return place, entry
 
     def _sessions(self, form: Form, rows: Iterator[FileRow]) -> Iterator[tuple[str, Entry]]:
         """Calls wait in a temporary file, since their session's other rows may be anywhere."""
@@ -166,13 +187,7 @@ class Reading:
             if entry.recorded_session and step.continues is None:
                 step.shared = _shared(texts := [str(m) for m in step.messages()], earlier)
                 earlier = [*earlier[-8:], texts]
-        if not entry.steps[0].generated:
-            asked = _texts(entry.steps[0])[-1]
-            if not (self._seen_text and asked.startswith(self.common_start)):
-                both = [asked, self.common_start if self._seen_text else asked]
-                common = os.path.commonprefix(both)  # noqa: RUF071
-                # It must not end within a word, in scripts that have words.
-                self.common_start, self._seen_text = common.rstrip(ascii_letters + digits), True
+        self.opening.add(entry.steps)
 
     def _passes(self, entry: Entry, bounds: Filter) -> bool:
         first, reply = entry.steps[0], entry.replies[0]

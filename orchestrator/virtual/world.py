@@ -105,7 +105,7 @@ class VirtualWorld:
         urls = list(map(replica_url, range(len(layouts_of(scenario)))))
         replicas = resolve_target(scenario, urls[: serve.replicas])
         target = resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas
-        models: list[str | None] = [each.model or setup.model or MODEL for each in plan.datasets]
+        models: list[str | None] = [model or MODEL for model in setup.models]
         pace = None
         if scenario.target.check and plan.duration_s and scenario.load.start == "steady":
             query = Query(models[0], [{"role": "user", "content": "Count."}], _PROBE_TOKENS)
