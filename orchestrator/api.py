@@ -161,7 +161,7 @@ def runner_of(resources: Resources) -> Runner:
 
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
         summary = execute(resources, scenario, folder, publish, stop_rule)
-        hung_up = summary.requests.ok < summary.requests.planned
+        hung_up = summary.requests.ok < summary.requests.planned or summary.warmup_s > 0
         if hung_up and summary.state not in ("target_died", "interrupted") and not scenario.events:
             sleep(1)  # the server may still be working on the requests that we abandoned
             if scenario.target.check:
@@ -185,7 +185,7 @@ def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
         return world.run(scenario, folder, conclude, stop_rule)
 
-    return Runner(run_point, lambda _: 1, show_point, publish_series, world.clock.now_ns)
+    return Runner(run_point, lambda _: 1, show_point, publish_series, world.clock)
 
 
 @contextmanager

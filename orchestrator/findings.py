@@ -15,6 +15,11 @@ _EXITS: dict[Severity, Exit] = {
     "failed": Exit.TARGET_FAILED,
     "interrupted": Exit.INTERRUPTED,
 }
+# Warnings that a point's result gives in words, and those that leave its figures' meaning as it is.
+_IN_THE_RESULT = {"overloaded", "refusals_within_slo", "tenant_missed_slo", "unfinished"}
+_IN_THE_RESULT |= {"ended_early", "answers_empty", "answers_filtered"}
+_INCIDENTAL = {"dataset_reused", "shared_machine", "python_transport", "no_kernel_times"}
+_INCIDENTAL |= {"clock_stepped", "figures_in_doubt", "telemetry"}
 
 
 class Finding(Struct, frozen=True):
@@ -31,3 +36,12 @@ class Finding(Struct, frozen=True):
 def exit_code_of(findings: Iterable[Finding]) -> Exit:
     """That of the gravest."""
     return max((_EXITS[finding.severity] for finding in findings), default=Exit.OK)
+
+
+def caveats(findings: Iterable[Finding]) -> dict[str, Finding]:
+    """The warnings that change what a point's figures mean, by their codes."""
+    return {
+        finding.code: finding
+        for finding in findings
+        if finding.severity == "warning" and finding.code not in _IN_THE_RESULT | _INCIDENTAL
+    }

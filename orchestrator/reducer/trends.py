@@ -17,9 +17,12 @@ _MOMENTS = 400  # sampled while the load is sent, and as many again for the rest
 
 
 def trends_of(run: Analysis) -> list[Trend]:
-    if not run.measured:
+    if not len(run.requests) or not (run.measured or run.manifest.state == "cut_short"):
         return []
-    manifest, last_s = run.manifest, run.requests.most(lambda r: _offered_s(r)[r.measured])
+    manifest, last_s = (
+        run.manifest,
+        run.requests.most(lambda r: _offered_s(r)[r.measured | (not run.measured)]),
+    )
     # Requests that never got a slot have no row. We take them to be due evenly after the last row.
     end_s = max(last_s, run.window_s[1]) if run.held_back else last_s
     counts = _counts(run, last_s, end_s)

@@ -7,7 +7,7 @@ from typing import Any
 
 from orchestrator.console import counted, first_of, number, one_line, percent, say, shown
 from orchestrator.errors import Exit
-from orchestrator.findings import Finding
+from orchestrator.findings import Finding, caveats
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
@@ -20,11 +20,6 @@ _FINAL_ENDINGS = {
     "out_of_time": "out of time",
 }  # nothing else is said
 _EARLY_ENDINGS = {"clearly_failed": "stopped early", "interrupted": "interrupted"}
-# Warnings that a point's result gives in words, and those that leave its figures' meaning as it is.
-_IN_THE_RESULT = {"overloaded", "refusals_within_slo", "tenant_missed_slo", "unfinished"}
-_IN_THE_RESULT |= {"ended_early", "answers_empty", "answers_filtered"}
-_INCIDENTAL = {"dataset_reused", "shared_machine", "python_transport", "no_kernel_times"}
-_INCIDENTAL |= {"clock_stepped", "figures_in_doubt", "telemetry"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "capacity": ("capacity", number),
     "estimate": ("estimate", number),
@@ -95,15 +90,6 @@ def _qualified(result: str, findings: Iterable[Finding]) -> str:
     if not (codes := list(caveats(findings))):
         return result or "ok"
     return f"{result}{'; ' * bool(result)}warned of {first_of(codes, 2)}"
-
-
-def caveats(findings: Iterable[Finding]) -> dict[str, Finding]:
-    """The warnings that change what a point's figures mean, by their codes."""
-    return {
-        finding.code: finding
-        for finding in findings
-        if finding.severity == "warning" and finding.code not in _IN_THE_RESULT | _INCIDENTAL
-    }
 
 
 def caveat_lines(rows: list[PointResult]) -> Iterator[str]:

@@ -8,10 +8,10 @@ from msgspec.structs import replace
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
+from orchestrator.findings import caveats
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
 from orchestrator.reports.points import (
     caveat_lines,
-    caveats,
     points_csv,
     points_table,
     problem_text,

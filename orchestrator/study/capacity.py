@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from orchestrator.console import counted, duration, number, percent
 from orchestrator.errors import Exit
+from orchestrator.findings import Finding, caveats
 from orchestrator.judge.intervals import requests_to_show
 from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
@@ -14,16 +15,18 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from orchestrator.store.verdict import Limit, LoadResult
+from orchestrator.study.ceilings import by_rate_limit
 from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers, weigh
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
-from orchestrator.study.trials import Trial
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 CAPACITY = "capacity.json"
 _WIDE = 1.25  # an interval's high end over its low one
 _MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.items()} | {
     "throughput": "throughput stopped following the load",
     "errors": "requests failed",
+    "rate_limit": "the server's rate limit was being used up",
     "target_died": "the server died",
     "wrong_answers": "answers were wrong",
     "empty_answers": "too many answers were empty",
@@ -33,11 +36,19 @@ _STOPS = {
     "search.max": "The search stopped at search.max.",
     "search.budget": "The time ran out before the limit was found; raise search.budget.",
     "interrupted": "The limit had not been found yet.",
+    "key_refused": "The server refused our key, which ended the search and says nothing of its "
+    "capacity. Renew the key, and run the search again with the same output.dir.",
+    "rejected_requests": "The server rejected the requests themselves, which ended the search and "
+    "says nothing of its capacity.",
     "invalid": "A measurement then failed twice.",
     "clients": "Our own clients were the limit, with no room for more, so the server's capacity is "
     "unknown; add machines, or use a quieter one.",
 }
 _EXITS = {"clients": Exit.INVALID, "invalid": Exit.INVALID, "target_died": Exit.TARGET_FAILED}
+_EXITS |= dict.fromkeys(NOT_LOAD, Exit.TARGET_FAILED)
+# A search allows for these, which are about how long a point was or how near the limit.
+_ALLOWED_FOR = {"short_window", "still_filling", "rate_not_reached", "rate_limit_falling"}
+_ALLOWED_FOR |= {"turns_abandoned", "streams_queued"}
 
 
 class Demand(Struct, frozen=True):
@@ -67,6 +78,9 @@ class Capacity(Struct, frozen=True, kw_only=True):
     capacity_per_gpu: float | None
     cost_per_million_output_tokens: float | None = None
     demand: Demand | None = None
+    rate_limit_per_s: float | None = None  # the most that the server lets through
+    budget_needed_s: float | None = None  # if the search was too short to rely on
+    findings: list[Finding] = []  # of its points, where they change what the answer means
     simulated: bool
     points: int
     exit_code: Exit
@@ -91,7 +105,11 @@ def read_capacity(folder: Folder) -> Capacity | None:
 
 
 def conclude(
-    scenario: Scenario, series: Series, trials: list[Trial], summaries: dict[Trial, Summary]
+    scenario: Scenario,
+    series: Series,
+    trials: list[Trial],
+    summaries: dict[Trial, Summary],
+    budget_needed_s: float | None,
 ) -> Capacity:
     seen = weigh(scenario, trials)
     limited_by = _limited_by(scenario, series, trials, seen)
@@ -123,11 +141,34 @@ def conclude(
         gpus=gpus.count if gpus else None,
         capacity_per_gpu=capacity / gpus.count if gpus and capacity else None,
         cost_per_million_output_tokens=cost,
+        rate_limit_per_s=_rate_limit_per_s(scenario, seen),
+        budget_needed_s=None if code else budget_needed_s,
+        findings=_findings(trials, seen, summaries),
         simulated=any(summary.simulated for summary in summaries.values()),
         points=len(series.points),
         exit_code=code,
     )
     return with_demand(scenario, found, best.throughput.requests_per_s if best else None)
+
+
+def _findings(
+    trials: list[Trial], seen: Evidence, summaries: dict[Trial, Summary]
+) -> list[Finding]:
+    """Each code once, in the words of the point nearest the capacity. Overload brings its own."""
+    points = [trial for trial in seen.trials if trial.limit is None] or seen.trials
+    points = sorted(points, key=lambda trial: trial is seen.passed)
+    points += [trial for trial in trials if trial.limit in NOT_LOAD]
+    found = [finding for t in points if t in summaries for finding in summaries[t].findings]
+    stops = {finding.code: finding for finding in found if finding.code in NOT_LOAD}
+    return [each for code, each in (stops | caveats(found)).items() if code not in _ALLOWED_FOR]
+
+
+def _rate_limit_per_s(scenario: Scenario, seen: Evidence) -> float | None:
+    """Only where it is what limits the capacity."""
+    ceiling = by_rate_limit(seen.trials, allowed_share(scenario.slo))
+    binds = ceiling and seen.interval and ceiling.load < 1.05 * seen.interval[1]
+    limit = by_rate_limit(seen.trials, 0) if binds and scenario.search.over == "rate" else None
+    return limit and float(f"{limit.load:.4g}")
 
 
 def _tokens_per_s(rate: float, met: list[Summary]) -> float | None:
@@ -137,8 +178,8 @@ def _tokens_per_s(rate: float, met: list[Summary]) -> float | None:
 
 
 def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: Evidence) -> str:
-    if trials[-1].limit == "target_died":
-        return "target_died"
+    if trials[-1].limit in ("target_died", *NOT_LOAD):
+        return trials[-1].limit or ""
     if seen.missed:
         return seen.missed.limit or ""
     reached = seen.met.load if seen.met else 0
@@ -168,7 +209,18 @@ def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None)
         by_estimate = math.ceil(needed * found.capacity / hoped) if hoped else None
         cost = gpus * price if gpus and price else None
         found = replace(found, demand=Demand(demand, math.ceil(needed), gpus, cost, by_estimate))
-    return replace(found, answer="\n".join(filter(None, [in_words(found), demand_words(found)])))
+    warnings = [f"warning: {finding}" for finding in found.findings]
+    lines = in_words(found), demand_words(found), _budget_words(found), *warnings
+    return replace(found, answer="\n".join(filter(None, lines)))
+
+
+def _budget_words(found: Capacity) -> str | None:
+    if not (needed_s := found.budget_needed_s):
+        return None
+    return (
+        "The points held too few requests, or too few answers' lengths, for these figures to be "
+        f"relied on. Run the search again with search.budget={needed_s / 60:.0f}m."
+    )
 
 
 def progress(scenario: Scenario, seen: Evidence, spent_s: float, budget_s: float) -> str:
@@ -192,8 +244,10 @@ def in_words(found: Capacity) -> str:
     if found.limits:
         goal = f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
     ending = _STOPS.get(cause, "")
-    if high is not None:
+    if high is not None and cause not in NOT_LOAD:
         ending = f"At {load(high)}, {_MISSES[found.cause or cause]}."
+    if rate := found.rate_limit_per_s:
+        ending += f" Once any burst allowance is spent, the server lets about {load(rate)} through."
     if cause == "target_died":
         ending = "The server died, which ended the search."
     if found.wrong_answers_at:
@@ -207,7 +261,8 @@ def in_words(found: Capacity) -> str:
         parts = [
             f"{load(low)} was met{goal}, but there were too few requests for it to pass: that takes "
             f"{requests_to_show(found.attainment or 1):,.0f}, and more near the limit. "
-            "Raise search.budget, or lower slo.attainment."
+            + "Raise search.budget, or lower slo.attainment."
+            * (not found.budget_needed_s)
         ]
     else:
         parts = [f"Capacity: {'' if high else 'at least '}{load(capacity)}{goal}."]
@@ -223,7 +278,7 @@ def in_words(found: Capacity) -> str:
         between = f"{_amount(least)} to {_amount(most)}"
         exact = f"The limit itself is about {_amount(found.estimate)} (95% interval {between})."
         limit += [exact] if least < most else []
-        if capacity and most > _WIDE * least + (found.over != "rate"):
+        if capacity and most > _WIDE * least + (found.over != "rate") and not found.budget_needed_s:
             limit.append("A longer search.budget would narrow that.")
     return f"{' '.join(parts)}\n{' '.join([*limit, ending])}"
 

@@ -3,15 +3,16 @@
 One point says little: misses come in bursts, so a minute at the true limit may have none, or five
 times too many. But the share that miss rises smoothly with the load, and near the limit it is close
 to a straight line on a probit scale, against the logarithm of the load. We weigh every such line,
+from orchestrator.study.ceilings import Ceiling, ceilings_of
 from nearly flat to a cliff, by how well it explains all the points, and read off where they cross
-the share that is allowed. No queueing model is assumed. There are five corrections:
+the share that is allowed. No queueing model is assumed. There are four corrections:
 
 - A point counts as its requests divided by the size of a burst, which the points near it measure.
 - A point is placed at its actual rate of arrivals, not the requested one, which removes much noise.
 - A point far past the limit counts for little, since the line is straight only near it.
 - Some requests may miss at any load, such as the longest prompts, so the line has a floor.
-- A queue too slow to reach a loose limit within a point would reach it in time. So the answer is
-  the lower of the line's and the server's greatest throughput.
+
+The answer is the lower of the line's and any in ceilings.py.
 """
 
 import math
@@ -32,8 +33,6 @@ _BEND = 0.17  # the line's error in log-odds, for each unit of log-odds away fro
 _FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
 _SETTLING = 3  # bursts at a point's start that are discounted, since the server is still filling
 _NEAR = 0.15  # in the logarithm of the load
-_MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
-_THROUGHPUT_NOISE, _LENGTH_SPREAD = 0.005, 0.9
 
 
 @dataclass(frozen=True)
@@ -42,16 +41,15 @@ class Fit:
 
     limits: Floats
     weights: Floats
-    ceiling: tuple[float, float] | None = None  # the greatest throughput, and its standard error
+    ceilings: tuple[Ceiling, ...] = ()
 
     def quantile(self, share: float) -> float:
         """The load that the true limit is under, with this probability."""
         weights, loads = self.weights.sum(axis=1), self.limits
         under = weights.cumsum() - weights / 2
-        if self.ceiling:
-            ceiling, error = self.ceiling
-            loads = np.union1d(loads, ceiling + error * np.linspace(-4, 4, _LIMITS))
-            under = np.interp(loads, self.limits, under, 0, 1)
+        for ceiling, error in self.ceilings:
+            more = np.union1d(loads, ceiling + error * np.linspace(-4, 4, _LIMITS))
+            loads, under = more, np.interp(more, loads, under, 0, 1)
             under += (1 - under) * special.ndtr((loads - ceiling) / error)
         return math.exp(np.interp(share, under, loads))
 
@@ -78,24 +76,7 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
         low = max(low, math.log(found.quantile(1e-4)) - step)
         high = min(high, math.log(found.quantile(1 - 1e-4)) + step)
         bursts = [_burst_near(trial, trials) for trial in trials]
-    return Fit(found.limits, found.weights, _ceiling(trials))
-
-
-def greatest_throughput(trials: list[Trial]) -> float | None:
-    """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
-    best = max(trial.finished_per_s or 0 for trial in trials)
-    kept_up = max((trial.load for trial in trials if trial.limit is None), default=0)
-    return best if kept_up < 1.1 * best else None
-
-
-def _ceiling(trials: list[Trial]) -> tuple[float, float] | None:
-    best = greatest_throughput(trials) or 0
-    full = [t for t in trials if (t.finished_per_s or 0) > 0.85 * best and t.load < _MODEST * best]
-    if not full:
-        return None
-    counts = [1 + trial.requests for trial in full]
-    rate = np.average([trial.finished_per_s or 0 for trial in full], weights=counts)
-    return math.log(rate), _THROUGHPUT_NOISE + _LENGTH_SPREAD / math.sqrt(sum(counts))
+    return Fit(found.limits, found.weights, tuple(ceilings_of(trials, allowed)))
 
 
 def _burst_near(own: Trial, trials: list[Trial]) -> float:

@@ -34,7 +34,19 @@ def lowest_with_wrong_answers(trials: list[Trial]) -> float | None:
     return min((trial.load for trial in trials if trial.wrong_answers), default=None)
 
 
+def unconfirmed_miss(trials: list[Trial]) -> Trial | None:
+    """The lowest load that was missed only while the server may have been cold."""
+    usable = [trial for trial in trials if not trial.unusable]
+    later = min((t.load for t in usable if t.limit and not t.early), default=math.inf)
+    early = [t for t in usable if t.limit and t.early and not t.wrong_answers and t.load < later]
+    return min(early, key=lambda trial: trial.load, default=None)
+
+
 def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
+    if (miss := unconfirmed_miss(trials)) and any(
+        t.load >= miss.load and not (t.limit or t.early) for t in trials
+    ):  # so it was cold
+        trials = [t for t in trials if not (t.early and t.clearly_failed)]
     # A short point has too few canaries to show wrong answers, so its pass does not outweigh them.
     ceiling = lowest_with_wrong_answers(trials) or math.inf
     trials = [t for t in trials if not t.unusable and (t.load < ceiling or t.limit)]

@@ -1,6 +1,8 @@
 """`search`: the highest rate or concurrency that meets the SLO."""
 
+import math
 from copy import deepcopy
+from dataclasses import replace
 from zlib import crc32
 
 from orchestrator.console import say, shown
@@ -27,6 +29,12 @@ from orchestrator.watch.early_stop import EarlyStop
 _POINTS = 20  # a budget holds this many points of the usual length
 _LEAST_S, _SHORT_S = 3, 10
 _BETWEEN_S = 2  # the least time that we allow between two points
+IN_ALL = (
+    3  # with no search.budget, warm-ups and waits may stretch its load to this many times as long
+)
+_COLD_S, _COLD_SHARE = 60, 0.1  # of the budget
+_MISSES_NEEDED, _LENGTHS_NEEDED = 10, 20  # allowed misses, and answers' lengths
+_REFILL_REQUESTS, _LONGEST_REST_S = 30, 15
 
 
 def check_searchable(scenario: Scenario) -> None:
@@ -70,7 +78,9 @@ def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
             series.finished = True
         finally:
             if going.trials:
-                capacity = conclude(scenario, series, going.trials, going.summaries)
+                capacity = conclude(
+                    scenario, series, going.trials, going.summaries, going.budget_needed_s()
+                )
                 folder.write_json(CAPACITY, capacity)
             folder.write_json(SERIES, series)
     return capacity
@@ -83,6 +93,7 @@ class _Search:
         self._runner, self._scenario, self._folder, self._series = runner, scenario, folder, series
         self._whole, self._spent_s, self._between_s = whole_time(scenario), 0.0, [0.0]
         self._fewest_clients: int | None = None
+        self._measured_s = 0.0
         for point in series.points:  # of a search that is resumed
             if point.dir and (summary := finished(folder / point.dir)):
                 load = point.settings[f"load.{scenario.search.over}"]
@@ -94,18 +105,52 @@ class _Search:
         while True:
             seen = weigh(self._scenario, self.trials)
             if seen.estimate:
-                say(f"  {progress(self._scenario, seen, self._spent_s, self._whole.left_s)}")
-            time = TimeBudget(self._whole.short_s, self._whole.usual_s, self._sending_left_s())
+                say(f"  {progress(self._scenario, seen, self._counted_s, self._whole.left_s)}")
+            time = replace(
+                self._whole, left_s=self._sending_left_s(), between_s=self._usual_between_s
+            )
             if (step := next_step(self._scenario, self.trials, seen, time)) is None:
                 return
             self._try(step)
 
-    def _sending_left_s(self) -> float:
-        """search.budget covers all the time that passes. The default covers only sending time."""
-        left_s = self._whole.left_s - self._spent_s - self._scenario.load.warmup
+    def budget_needed_s(self) -> float | None:
+        """A budget that would do, if the points held too few requests or answers' lengths."""
+        seen = weigh(self._scenario, self.trials)
+        if not (near := seen.met or (seen.trials and seen.trials[0])) or not near.rate:
+            return None
+        requests = (
+            _MISSES_NEEDED / allowed_share(self._scenario.slo) * bool(self._scenario.slo.limits)
+        )
+        needed_s = max(requests / near.rate, _LENGTHS_NEEDED * near.answer_s)
+        if (
+            seen.met is None
+            or self._scenario.slo.attainment == 1
+            or needed_s <= 1.05 * self._measured_s
+        ):
+            return None
+        if self._sending_left_s() > self._whole.usual_s and seen.passed:  # it had time to spare
+            return None
+        return 60 * math.ceil((2 * needed_s + _POINTS / 2 * self._usual_between_s) / 60)
+
+    @property
+    def _usual_between_s(self) -> float:
+        return max(self._between_s[-3:])
+
+    @property
+    def _counted_s(self) -> float:
+        """search.budget covers all the time that passes. The default covers only the load asked for."""
         if self._scenario.search.budget:
-            left_s -= min(left_s / 3, _BETWEEN_S + max(self._between_s[-3:]))
-        return left_s
+            return self._spent_s
+        return self._measured_s + len(self.trials) * self._scenario.load.warmup
+
+    def _sending_left_s(self) -> float:
+        whole_s, warmup_s = self._whole.left_s, self._scenario.load.warmup
+        left_s = whole_s - self._counted_s - warmup_s
+        if self._scenario.search.budget:
+            return left_s - max(min(left_s / 3, _BETWEEN_S), self._usual_between_s)
+        if self._scenario.load.requests:  # whose points' seconds are no times
+            return left_s
+        return min(left_s, IN_ALL * whole_s - self._spent_s - self._usual_between_s)
 
     def _try(self, step: NextPoint) -> None:
         scenario, points, keys = self._at(step), self._series.points, self._scenario.search
@@ -113,39 +158,44 @@ class _Search:
         points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
         say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
-        scenario.load.drain = scenario.load.drain
         stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._longest_wait_s(), most_s)
-        began_ns = self._runner.now_ns()
+        began_ns = self._runner.clock.now_ns()
         summary = run_point(self._runner, scenario, self._folder, point, stop_rule)
-        point.took_s = round((self._runner.now_ns() - began_ns) / 1e9, 1)
+        if summary and (limit := summary.rate_limit):
+            # The next point would otherwise start with nothing saved up, and be refused for that.
+            rest_s = min(_REFILL_REQUESTS / limit.requests_per_s, _LONGEST_REST_S, step.seconds / 2)
+            self._runner.clock.sleep_until(self._runner.clock.now_ns() + int(rest_s * 1e9))
+        point.took_s = round((self._runner.clock.now_ns() - began_ns) / 1e9, 1)
         if summary is not None:
             trial = trial_of(scenario, step.load, step.seconds, summary)
             if self._add_clients(scenario, point, summary):
                 # With a load of 0 it is no failed try of its load, which is then tried again.
                 trial = Trial(0, step.seconds, "clients", unusable=True)
             if not self.trials:  # Ray and the servers started, which is no part of the budget
-                point.took_s = None
+                point.took_s = round(summary.observed.length_s, 1) if summary.observed else None
         elif not self.trials or point.exit_code == Exit.BAD_INPUT:
             error = TokenstormError(f"the search cannot go on: {point.error}")
             error.exit_code = Exit(point.exit_code or Exit.INVALID)
             raise error
         elif point.exit_code == Exit.TARGET_FAILED:
-            trial = Trial(step.load, 0, "target_died", unusable=True)  # it never got this load
+            cause = "key_refused" if point.key_refused else "target_died"
+            trial = Trial(step.load, 0, cause, unusable=True)  # it never got this load
         else:
             trial = Trial(step.load, 0, "invalid", unusable=True)
         self._note(point, trial, summary)
         self._folder.write_json(SERIES, self._series)
 
     def _note(self, point: Point, trial: Trial, summary: Summary | None) -> None:
-        self.trials.append(trial)
+        cold_s = min(_COLD_S, _COLD_SHARE * self._whole.left_s)
+        self.trials.append(trial := replace(trial, early=self._spent_s < cold_s))
         load, sent_s = self._scenario.load, trial.seconds
         if summary is not None:
             self.summaries[trial] = summary
             if self._scenario.search.budget or (summary.state == "cut_short" and not load.requests):
                 sent_s = summary.window_s
-        sent_s += load.warmup
-        self._between_s.append(between_s := max(0, (point.took_s or 0) - sent_s))
-        self._spent_s += sent_s + (between_s if self._scenario.search.budget else 0)
+        self._between_s.append(between_s := max(0, (point.took_s or 0) - sent_s - load.warmup))
+        self._measured_s += sent_s
+        self._spent_s += sent_s + load.warmup + between_s
 
     def _at(self, step: NextPoint) -> Scenario:
         scenario = deepcopy(self._scenario)
@@ -158,7 +208,18 @@ class _Search:
             keys.duration = step.seconds
         if keys.requests:
             keys.requests = max(1, round(keys.requests * step.seconds / self._whole.usual_s))
+        keys.answer_time = self._answer_s(step.load) or keys.answer_time
         return scenario
+
+    def _answer_s(self, load: float) -> float | None:
+        """How long answers took at the nearest loads that the server kept up with."""
+        known = [t for t in weigh(self._scenario, self.trials).trials if t.answer_s]
+        known = [trial for trial in known if not trial.early] or known
+        weights = [t.requests / (1 + (math.log(t.sent / load) / 0.1) ** 2) ** 2 for t in known]
+        if not sum(weights):
+            return None
+        mean_s = sum(w * t.answer_s for w, t in zip(weights, known, strict=True)) / sum(weights)
+        return float(f"{mean_s:.3g}")
 
     def _longest_wait_s(self) -> float:
         """With no TTFT limit, a wait of ten times the first point's is taken as a growing queue."""

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from orchestrator.clock import now_ns
+from orchestrator.clock import Clock
 from orchestrator.console import say
-from orchestrator.errors import Exit, InputError, TokenstormError
+from orchestrator.errors import Exit, InputError, KeyRefusedError, TokenstormError
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.run.output import check_vacant
 from orchestrator.scenario.schema import Cluster, Scenario
@@ -34,7 +34,7 @@ class Runner:
     room_for_clients: Callable[[Cluster], int]
     show: Callable[[Summary], None]  # a point, as soon as it has been run
     publish: Callable[[Folder], object]  # a search within a sweep
-    now_ns: Callable[[], int] = now_ns
+    clock: Clock = Clock()
     served: Served = lambda _: []
 
 
@@ -47,6 +47,7 @@ class Point(Struct):
     exit_code: int | None = None
     seconds: float | None = None  # for which a search meant it to send
     took_s: float | None = None
+    key_refused: bool = False  # which is why it has no result
 
 
 class Series(Struct, kw_only=True):
@@ -72,7 +73,7 @@ def opened(
     points: Sequence[tuple[Point, Scenario]] = (),
 ) -> Iterator[Series]:
     """A new series, or the one to resume, locked. A sweep gives the scenarios of its `points`."""
-    series = Series(kind=kind, scenario=masked(scenario), start_ns=runner.now_ns())
+    series = Series(kind=kind, scenario=masked(scenario), start_ns=runner.clock.now_ns())
     if not folder.has(SERIES):
         check_vacant(folder)
     with locked(folder):
@@ -164,6 +165,7 @@ def run_point(
         summary = summary or runner.run(scenario, folder, stop_rule)
     except TokenstormError as error:
         point.error, point.exit_code = str(error), error.exit_code
+        point.key_refused = isinstance(error, KeyRefusedError)
         say(f"error: {error}")
         return None
     point.dir, point.exit_code = folder.name, summary.exit_code

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 from orchestrator.scenario.schema import Scenario, Search
-from orchestrator.study.estimate import greatest_throughput
-from orchestrator.study.evidence import SURE, Evidence, seeks_plateau
-from orchestrator.study.trials import Trial
+from orchestrator.study.ceilings import greatest_throughput
+from orchestrator.study.evidence import SURE, Evidence, seeks_plateau, unconfirmed_miss
+from orchestrator.study.trials import NOT_LOAD, Trial
 
 _LEAST_RATE = 0.01
 _ODDS_ABOVE, _LAST_POINTS = 3.5, 2
@@ -22,6 +22,7 @@ _LONGEST = 3  # long or rare requests stretch a point to at most this many times
 _TRIES, _TRANSIENT_TRIES = 2, 4  # unusable points, after which we give up on measuring a load
 _MOST_UNUSABLE = 8  # points in a row
 _MOST_POINTS = 60
+_FINAL = ("target_died", *NOT_LOAD)
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,7 @@ class TimeBudget:
     short_s: float  # of a point that only looks for the limit
     usual_s: float
     left_s: float
+    between_s: float = 0  # that a point takes besides its own seconds
 
 
 @dataclass(frozen=True)
@@ -47,10 +49,12 @@ def next_step(
 ) -> NextPoint | None:
     unusable = len(list(takewhile(lambda trial: trial.unusable, reversed(trials))))
     spent = time.left_s < time.short_s / 2 or len(trials) >= _MOST_POINTS
-    if trials and (spent or unusable >= _MOST_UNUSABLE or trials[-1].limit == "target_died"):
+    if trials and (spent or unusable >= _MOST_UNUSABLE or trials[-1].limit in _FINAL):
         return None
     if not seen.trials:
         step: NextPoint | None = NextPoint(first_load(scenario), time.short_s)
+    elif (miss := unconfirmed_miss(seen.trials)) and _is_worth_retrying(miss, seen.trials):
+        step = NextPoint(miss.load, time.short_s)
     else:
         step = (_toward_plateau if seeks_plateau(scenario) else _toward_limit)(scenario, seen, time)
     if step is None:
@@ -71,6 +75,12 @@ def next_step(
     return NextPoint(load, math.floor(1000 * min(seconds, time.left_s) + 1e-6) / 1000)
 
 
+def _is_worth_retrying(miss: Trial, trials: list[Trial]) -> bool:
+    later = [trial for trial in trials if not trial.early]
+    tried = any(trial.load >= miss.load for trial in later)
+    return miss.clearly_failed and len(later) >= 2 and not tried
+
+
 def within(keys: Search, load: float) -> float:
     load = min(max(load, keys.min or _LEAST_RATE), keys.max or math.inf)
     return max(1, round(load)) if keys.over == "concurrency" else float(f"{load:.4g}")
@@ -80,10 +90,10 @@ def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextP
     keys, trials, bottom, top = scenario.search, seen.trials, seen.trials[0], seen.trials[-1]
     met = [trial for trial in trials if trial.limit is None]
     least_s = _LENGTHS * max((trial.long_s for trial in met), default=0)
-    least_s = min(least_s, _LONGEST * time.usual_s)
+    least_s = min(max(least_s, time.between_s), _LONGEST * time.usual_s)
     if top.limit is None and seen.missed is None and within(keys, 2 * top.load) > top.load:
         unloaded = len(met) == len(trials) and top.typical_s <= 1.5 * bottom.typical_s
-        return NextPoint(top.load * (4 if unloaded else 2), max(time.short_s, least_s))
+        return NextPoint(top.load * (4 if unloaded else 2), time.short_s)
     if not met:
         load = min(bottom.load / 2, 0.7 * (bottom.finished_per_s or bottom.load / 3))
         if within(keys, load) < bottom.load and not bottom.no_overlap:
@@ -119,7 +129,8 @@ def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> N
     if len(seen.trials) % 2 == 0:
         return NextPoint(under, seconds)
     above = max(seen.fit.load_at(_ODDS_ABOVE), middle + by_streams)
-    return NextPoint(min(above, 1.2 * (greatest_throughput(seen.trials) or math.inf)), seconds)
+    most = [greatest_throughput(seen.trials) or math.inf, *(c.load for c in seen.fit.ceilings)]
+    return NextPoint(min(above, 1.2 * min(most)), seconds)
 
 
 def _toward_plateau(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from orchestrator.judge import slo
 from orchestrator.judge.overload import planned_dispersion
 from orchestrator.scenario.schema import Scenario, Slo
-from orchestrator.store.summary import Summary
+from orchestrator.store.summary import RateLimit, Summary
 from orchestrator.store.verdict import CLIENT_LIMITS
 
 _FOR_NO_MISS = 1e-4  # for slo.attainment=1, since the fit needs a share above 0
@@ -15,6 +15,9 @@ _USUAL_BURST = 3  # where the summary gives none
 _LIMITED_BY = dict.fromkeys(CLIENT_LIMITS, "clients")
 _LIMITED_BY |= dict.fromkeys(("wrong_answers", "empty_answers", "filtered_answers"), "errors")
 _LIMITED_BY |= {"ended_early": "search.budget", "no_requests": "invalid"}
+# These end a search: no other load would go differently.
+NOT_LOAD = ("key_refused", "rejected_requests")
+_LEAST_FAILED = 20  # requests that a point stands for, if it was stopped for its misses
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,19 @@ class Trial:
     long_s: float = 0  # and its p90
     tokens_per_s: float = 0
     no_overlap: bool = False  # its requests hardly overlapped, so less load would not help
+    answer_s: float = 0  # the mean end-to-end time, from due
+    tokens_each: float = 0  # of prompt and answer
+    per_stream: float = 0  # requests/s, in a closed loop
+    rate_limit: RateLimit | None = None
+    early: bool = False  # it began so soon after the first point that the server may have been cold
+
+    @property
+    def sent(self) -> float:
+        return self.load * math.exp(self.log_rate_error)
+
+    @property
+    def rate(self) -> float:
+        return self.load * self.per_stream or self.sent
 
 
 def allowed_share(keys: Slo) -> float:
@@ -48,8 +64,10 @@ def allowed_share(keys: Slo) -> float:
 def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) -> Trial:
     verdict, throughput = summary.verdict, summary.throughput
     cause = verdict.limited_by
-    limit = None if verdict.load == "met" else _LIMITED_BY.get(cause, cause)
-    if verdict.load == "unknown":
+    # A load that had not built up was still met at the rate that was sent.
+    met = verdict.load == "met" or cause == "not_steady"
+    limit = None if met else _LIMITED_BY.get(cause, cause)
+    if cause in NOT_LOAD or (verdict.load == "unknown" and not met):
         transient = cause in ("client_starved", "no_requests")
         return Trial(load, seconds, limit, unusable=True, transient=transient)
     if cause in ("target_died", "wrong_answers"):
@@ -59,31 +77,37 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         return Trial(load, seconds, limit, clearly_failed=True, wrong_answers=wrong)
 
     requests, miss_share = summary.demanded, slo.miss_share(summary)
-    long_s = (summary.latency_ms.e2e.p90 or 0) / 1000
+    latency, tokens, by_rate = summary.latency_ms, summary.tokens, scenario.search.over == "rate"
+    long_s = (latency.e2e.p90 or 0) / 1000
     # The first requests meet an empty server and do too well, so they are not counted.
-    filling = min(0.5, max(0, long_s - scenario.load.warmup) / (summary.window_s or 1))
+    filling = min(0.5, max(0, long_s - summary.warmup_s) / (summary.window_s or 1))
     queued = summary.overload if verdict.server == "queue_grew" else None
     log_rate_error = log_rate_variance = 0.0
-    by_chance = scenario.search.over == "rate" and "turn" not in summary.groups
-    if by_chance and verdict.ending == "complete" and throughput.offered_per_s and requests:
+    if by_rate and verdict.ending == "complete" and throughput.offered_per_s and requests:
         log_rate_error = math.log(throughput.offered_per_s / load)
         log_rate_variance = planned_dispersion(scenario.load) / requests
+        if (sessions := summary.sessions) and "turn" in summary.groups:
+            # A session's requests come together, though only some of them within one point.
+            log_rate_variance += (1 / max(1, sessions.started) - 1 / requests) / 2
+    gave_up = verdict.ending == "clearly_failed"
     return Trial(
         load,
         seconds,
         limit,
-        clearly_failed=verdict.ending == "clearly_failed"
-        or not summary.answered
-        or miss_share == 1,
+        clearly_failed=gave_up or not summary.answered or miss_share == 1,
         passed=verdict.load == "met" and (verdict.slo is None or verdict.slo.result == "pass"),
-        requests=requests * max(miss_share, 1 - filling),
+        requests=max(requests * max(miss_share, 1 - filling), _LEAST_FAILED * gave_up),
         misses=requests * miss_share,
         burst=(summary.slo and summary.slo.burst) or _USUAL_BURST,
         log_rate_error=log_rate_error if log_rate_variance else 0,
         log_rate_variance=log_rate_variance,
         finished_per_s=queued.sustained_per_s if queued else None,
-        typical_s=(summary.latency_ms.e2e.p50 or 0) / 1000,
+        typical_s=(latency.e2e.p50 or 0) / 1000,
         long_s=long_s,
         tokens_per_s=throughput.output_tokens_per_s or throughput.requests_per_s or 0,
         no_overlap=(summary.streams.open.mean or 1) < 0.5,
+        answer_s=0 if gave_up or queued else (latency.e2e_from_due.mean or 0) / 1000,
+        tokens_each=((tokens.input or 0) + (tokens.output or 0)) / max(1, summary.requests.ok),
+        per_stream=0 if by_rate else (throughput.offered_per_s or 0) / load,
+        rate_limit=summary.rate_limit,
     )

@@ -15,6 +15,7 @@ StopRule = Callable[[float, Counters], Ending | None]
 _FEWEST_MISSES = 10
 _MARGIN = 0.15  # it stops once the misses exceed the allowance by this share of the whole point
 _SOONEST_S = 1.5
+_LET_THROUGH = 80  # after a first refusal, to show what a rate limit allows
 
 
 class EarlyStop:
@@ -33,6 +34,7 @@ class EarlyStop:
             self._ttft_s = longest_wait_s
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
+        self._warmup_s, self._ok_before_refusals = 0.0, 0
 
     def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
         started = counters.started
@@ -47,12 +49,17 @@ class EarlyStop:
         waiting, ended = counters.waiting, counters.ended
         late = max(0, overdue(waiting, self._ttft_s), overdue(started - ended, self._e2e_s))
         load = self._load
-        if elapsed_s < load.warmup + _SOONEST_S and not (load.rate and late > started / 2):
+        self._warmup_s = self._warmup_s if counters.planned else elapsed_s
+        self._ok_before_refusals = self._ok_before_refusals if counters.refused else counters.ok
+        if elapsed_s < self._warmup_s + _SOONEST_S and not (load.rate and late > started / 2):
             late = 0  # a warm-up may be slow, unless most of its requests are overdue
         expected = load.requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
         misses = counters.missed + late
         most = max(_FEWEST_MISSES, (self._allowed + _MARGIN) * expected)
-        if elapsed_s > _SOONEST_S and misses > most:
+        # Refusals cost a server little, so they do not swamp it.
+        let_through = counters.ok - self._ok_before_refusals
+        refusing = counters.refused > misses / 2 and 0 < let_through < _LET_THROUGH
+        if elapsed_s > _SOONEST_S and misses > most and not refusing:
             detail = f"{misses:,.0f} requests had already missed, so it could not pass"
             return Ending("cut_short", detail, "clearly_failed")
         if elapsed_s > self._most_s:

@@ -71,7 +71,9 @@ def _halt(scenario, stop_rule, due_s, first_s, end_s, tokens):
     rounds_s = np.arange(_ROUND_S, end_s.max(initial=0) if stop_rule else 0, _ROUND_S)
     counts = (np.sort(at).searchsorted(rounds_s) for at in (due_s, first_s, end_s, end_s[~good]))
     for at_s, started, answered, ended, missed in zip(rounds_s, *counts, strict=True):
-        counters = Counters(started=started, waiting=started - answered, ended=ended, missed=missed)
+        counters = Counters(
+            planned=started, started=started, waiting=started - answered, ended=ended, missed=missed
+        )
         if why := stop_rule(at_s, counters):
             return at_s, why
     return np.inf, None

@@ -1,0 +1,92 @@
+"""Loads that no server could keep up, however well a short point went at them.
+
+A queue too slow to reach a loose limit within a point would reach it in time, and a burst allowance
+that outlasts a point would be spent. So beside the line that estimate.py fits to the misses, the
+limit is under the server's greatest throughput, and under its rate limit.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from orchestrator.study.trials import Trial
+
+_MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
+_NOISE, _LENGTH_SPREAD = 0.005, 0.9
+_MOST_BURST_S = 180  # a point that was met with more than this to spare disproves a rate limit
+_ALIKE = 0.7
+# A limit on tokens refuses the longer requests, so each refusal saves more than a usual one's tokens.
+_LONGER = 1.6
+
+
+class Ceiling(NamedTuple):
+    log_load: float
+    error: float
+
+    @property
+    def load(self) -> float:
+        return math.exp(self.log_load)
+
+
+def ceilings_of(trials: list[Trial], allowed: float) -> list[Ceiling]:
+    return [each for each in (_by_throughput(trials), by_rate_limit(trials, allowed)) if each]
+
+
+def greatest_throughput(trials: list[Trial]) -> float | None:
+    """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
+    best = max(trial.finished_per_s or 0 for trial in trials)
+    kept_up = max((trial.sent for trial in trials if trial.limit is None), default=0)
+    return best if kept_up < 1.1 * best else None
+
+
+def _by_throughput(trials: list[Trial]) -> Ceiling | None:
+    best = greatest_throughput(trials) or 0
+    full = [t for t in trials if (t.finished_per_s or 0) > 0.85 * best and t.load < _MODEST * best]
+    if not full:
+        return None
+    counts = [1 + trial.requests for trial in full]
+    rate = np.average([trial.finished_per_s or 0 for trial in full], weights=counts)
+    return Ceiling(math.log(rate), _NOISE + _LENGTH_SPREAD / math.sqrt(sum(counts)))
+
+
+def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
+    """The load at which a server that lets only so much through refuses the share that is allowed."""
+    limits = [
+        t.rate_limit for t in trials if t.rate_limit and t.rate_limit.demand > 1 + 1.5 * allowed
+    ]
+    whole = [trial for trial in trials if trial.tokens_each and not trial.rate_limit]
+    if not limits:
+        return None
+    best = max(limit.requests_per_s for limit in limits)
+    limits = [limit for limit in limits if limit.requests_per_s > _ALIKE * best]
+    limits = [limit for limit in limits if limit.shown_by != "refusals"] or limits
+    counts = [limit.requests for limit in limits]
+    rates = [(limit.requests_per_s, limit.tokens_per_s) for limit in limits]
+    rate, tokens_per_s = np.average(rates, axis=0, weights=counts)
+    by_headers, error = limits[0].shown_by != "refusals", _NOISE + 1 / sum(counts) ** 0.75
+
+    on_tokens, answers = limits[0].shown_by == "tokens", sum(trial.requests for trial in whole)
+    if answers:
+        usual = sum(trial.tokens_each * trial.requests for trial in whole) / answers
+        spread = _LENGTH_SPREAD * math.sqrt(1 / answers + 1 / sum(counts))
+        on_tokens |= not by_headers and tokens_per_s / rate < usual * (1 - spread)
+        if on_tokens:
+            rate, error = (
+                tokens_per_s / usual,
+                error + _LENGTH_SPREAD / math.sqrt(answers) + allowed / 2,
+            )
+    rate /= 1 - min(0.9, allowed * (_LONGER if on_tokens else 1))
+
+    met = [trial for trial in trials if trial.limit is None and trial.per_stream]
+    if any(
+        (trial.rate / rate - 1) * trial.seconds > _MOST_BURST_S
+        for trial in trials
+        if not trial.limit
+    ):
+        return None
+    if met:  # a closed loop, whose streams each send about as much as at the nearest rate
+        nearest = min(met, key=lambda trial: abs(math.log(trial.rate / rate)))
+        error += 0.03 + 0.3 * abs(math.log(nearest.rate / rate))
+        return Ceiling(math.log(rate / nearest.per_stream), error)
+    return None if any(trial.per_stream for trial in trials) else Ceiling(math.log(rate), error)

@@ -1,0 +1,159 @@
+"""How right default searches and runs are, on the stored cases of tests/support/cases."""
+
+import io
+import math
+import tempfile
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, contextmanager, redirect_stderr
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from orchestrator.api import virtual_runner
+from orchestrator.reducer.reduce import reduce_run
+from orchestrator.store.folder import Folder
+from orchestrator.store.summary import Summary
+from orchestrator.study.search import search
+from orchestrator.virtual.world import VirtualWorld
+from tests.support.cases.case import STORED, Case, stored_cases
+from tests.support.cases.truth import solved
+
+_CASES, _DEFAULT_BUDGET_S = 40, 600
+
+
+class Searched(NamedTuple):
+    """Loads are shares of the truth, and NaN where there was none."""
+
+    estimate: float
+    low: float
+    high: float
+    capacity: float
+    minutes: float
+    budget_needed_s: float
+
+
+class Ran(NamedTuple):
+    """A run at 70% of the truth, as shares of the long run's figures, and one at 130%."""
+
+    sent: float
+    ttft: float
+    tpot: float
+    e2e: float
+    overloaded: bool
+    unsteady: bool  # it says that it did not reach a steady state
+    passed_at_130: bool
+
+
+@contextmanager
+def _world(case: Case) -> Iterator[tuple[VirtualWorld, Folder]]:
+    with (
+        closing(VirtualWorld(case.new_service)) as world,
+        tempfile.TemporaryDirectory() as scratch,
+        redirect_stderr(io.StringIO()),
+    ):
+        yield world, Folder.at(scratch)
+
+
+def _reduced(folder: Folder) -> Summary:
+    return reduce_run(folder)[1]
+
+
+def fits_the_budget(case: Case) -> bool:
+    requests = 10 / (1 - case.slo["attainment"])
+    return max(requests / case.requests_per_s, 20 * case.answer_s) <= _DEFAULT_BUDGET_S
+
+
+def searched(case: Case, seed: int, *keys: str) -> Searched:
+    with _world(case) as (world, folder):
+        began_ns = world.clock.now_ns()
+        found = search(virtual_runner(world, _reduced), case.scenario(f"seed={seed}", *keys), folder)
+        minutes = (world.clock.now_ns() - began_ns) / 60e9
+    loads = found.estimate, *(found.interval or (None, None)), found.capacity
+    return Searched(*(np.array(loads, float) / case.truth), minutes, found.budget_needed_s or 0)
+
+
+def run_at(case: Case, share: float, seed: int) -> Summary:
+    load = case.load_at(share)
+    if case.over == "concurrency" and share > 1:
+        load = math.ceil(share * case.truth)
+    with _world(case) as (world, folder):
+        return world.run(case.scenario(f"seed={seed}", f"load.{case.over}={load}"), folder, _reduced)
+
+
+def ran(case: Case, seed: int) -> Ran:
+    under, over = run_at(case, 0.7, seed), run_at(case, 1.3, seed)
+    medians = [
+        (under.latency_ms.figure(name, "p50") or math.nan) / case.medians_ms[f"{name}_ms"]
+        for name in ("ttft", "tpot", "e2e")
+    ]
+    sent = (under.throughput.offered_per_s or 0) / case.requests_per_s_at_70
+    unsteady = under.verdict.limited_by == "not_steady"
+    passed = over.slo is not None and over.slo.result == "pass"
+    return Ran(sent, *medians, under.verdict.overloaded, unsteady, passed)
+
+
+def score(results: list[Searched]) -> dict[str, float]:
+    estimate, low, high, capacity, minutes, _ = np.array(results).T
+    error = np.nan_to_num(abs(estimate - 1), nan=1)
+    return {
+        "searches": len(results),
+        "median error": np.median(error),
+        "within 12%": np.mean(error <= 0.12),
+        "interval holds": np.mean((low <= 1) & (high >= 1)),
+        "median half-width": np.nanmedian(high - low) / 2,
+        "median capacity": np.median(np.nan_to_num(capacity)),
+        "capacity over 1.1": np.mean(capacity > 1.1),
+        "greatest capacity": np.nanmax([0, *capacity]),
+        "median minutes": np.median(minutes),
+    }
+
+
+def _trial(case: Case, seed: int) -> tuple[Searched, Searched | None, Ran]:
+    """A default search, one with any budget that it names for a case too large for it, and two runs."""
+    first, again = searched(case, seed), None
+    if first.budget_needed_s and not fits_the_budget(case):
+        again = searched(case, seed, f"search.budget={first.budget_needed_s}")
+    return first, again, ran(case, seed)
+
+
+def _show(title: str, figures: dict[str, float]) -> None:
+    print(f"{title}:", ", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
+
+
+def traffic(options: Namespace) -> None:
+    """Default searches and runs of 40 stored cases from --first-seed on, against their truth."""
+    cases = [stored_cases()[options.first_seed + number] for number in range(_CASES)]
+    pairs = [(case, seed) for case in cases for seed in range(options.repeats)]
+    with ProcessPoolExecutor(2) as pool:
+        results = list(pool.map(_trial, *zip(*pairs, strict=True)))
+    groups, others = defaultdict(list), []
+    for (case, _), (first, again, _) in zip(pairs, results, strict=True):
+        if not fits_the_budget(case):
+            others.append(again)
+            continue
+        kinds = case.traffic, case.bound, case.extra, case.over, case.flags["scheduling"]
+        for kind in ("All that fit the budget", *(f"  {kind}" for kind in kinds)):
+            groups[kind].append(first)
+    for kind in sorted(groups, reverse=True):
+        _show(kind, score(groups[kind]))
+    if named := list(filter(None, others)):
+        _show(f"The {len(others)} others, with the budget that they named", score(named))
+    runs = dict(zip(Ran._fields, np.array([each for *_, each in results], float).T, strict=True))
+    for name in Ran._fields[:4]:
+        spread = np.nanpercentile(runs[name], [10, 50, 90])
+        _show(f"Runs at 70%, {name}", dict(zip(("p10", "median", "p90"), spread, strict=True)))
+    _show(f"Of {len(results)} runs", {name: runs[name].sum() for name in Ran._fields[4:]})
+
+
+def cases(options: Namespace) -> None:
+    """Draw 40 cases from --first-seed on, find their truth, and store them."""
+    found = stored_cases()
+    with ProcessPoolExecutor(2) as pool:
+        seeds = range(options.first_seed, options.first_seed + _CASES)
+        found |= dict(zip(seeds, pool.map(solved, seeds), strict=True))
+    encoder = msgspec.json.Encoder(enc_hook=float)
+    STORED.write_bytes(encoder.encode_lines(found[seed] for seed in sorted(found)))
