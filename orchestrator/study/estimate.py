@@ -3,7 +3,6 @@
 One point says little: misses come in bursts, so a minute at the true limit may have none, or five
 times too many. But the share that miss rises smoothly with the load, and near the limit it is close
 to a straight line on a probit scale, against the logarithm of the load. We weigh every such line,
-from orchestrator.study.ceilings import Ceiling, ceilings_of
 from nearly flat to a cliff, by how well it explains all the points, and read off where they cross
 the share that is allowed. No queueing model is assumed. There are four corrections:
 
@@ -22,6 +21,7 @@ import numpy as np
 from scipy import special
 
 from orchestrator.columns.percentiles import Floats
+from orchestrator.study.ceilings import Ceiling, ceilings_of
 from orchestrator.study.trials import Trial
 
 # The constants were set by simulating SERVERS in tests/support/servers.py.
