@@ -38,6 +38,7 @@ class Dataset:
     exact: bool = False  # its prompts are generated, and have just the length planned
     notes: list[str] = field(default_factory=list)
     digest: str | None = None  # of what was read from a file
+    too_long: int = 0  # how many of its requests `dataset.too_long` applied to
     plain_text: bool = True  # a request is one prompt, whose tokens the server counts once
 
     @property
@@ -87,7 +88,7 @@ def load_datasets(
     datasets = []
     for (name, source), context in zip(scenario.dataset.sources.items(), contexts, strict=True):
         notes: list[str] = []
-        corpus = digest = None
+        corpus, digest, too_long = None, None, 0
         sessions: Generated | Recorded
         if source.kind == "agent":
             sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
@@ -106,12 +107,13 @@ def load_datasets(
         else:
             reading = Reading(scenario, name, tokenizer, context)
             sessions, digest = Recorded(reading, seed, name, tokenizer), reading.digest
-            notes += sessions.notes
+            notes, too_long = notes + sessions.notes, reading.too_long
             corpus = random_corpus(words()) if sessions.needs_corpus else None
 
         attachments = Attachments(source, seed, name, uploads=dialect.uploads)
         dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
-        dataset.digest, dataset.plain_text = digest, "documents" not in dialect.takes
+        dataset.digest, dataset.too_long = digest, too_long
+        dataset.plain_text = "documents" not in dialect.takes
         if isinstance(source, Tenant):
             dataset.weight = source.weight
         if corpus is not None:

@@ -10,12 +10,18 @@ from orchestrator.errors import InputError
 from orchestrator.prompts.generated import MESSAGE_TOKENS, TEMPLATE_TOKENS
 from orchestrator.prompts.graphs import only
 from orchestrator.readers.entry import Entry
+from orchestrator.readers.opening import plain_text, with_text
 from workers.dialects.query import text_of
 from workers.model.corpus import Blocks, Passage
 from workers.model.session import Part, Step
 
 _FEW_SHARE = 0.01
 _FEW, _FEW_AT_MOST = 3, 0.05  # in a small file: so many requests, up to this share
+_CHOICES = {
+    "skip": "leaves them out",
+    "truncate": "cuts those that have no history",
+    "send": "sends them as they are",
+}
 
 
 class Fitting:
@@ -52,16 +58,21 @@ class Fitting:
         gone = self._changed["left out"]
         few = max(_FEW_SHARE * self._requests, min(_FEW, _FEW_AT_MOST * self._requests))
         if self._policy is None and gone > few:
+            ways = [f"{key}.too_long={policy} {effect}" for policy, effect in _CHOICES.items()]
             raise InputError(
                 f"{shown}: the model's context of {self._limit:,} tokens is too short for {gone:,} "
                 f"of {counted(self._requests, 'request')} ({percent(gone / self._requests)}). Serve "
-                f"a longer context, or choose: {key}.too_long=skip leaves them out, "
-                f"{key}.too_long=truncate cuts them, and {key}.too_long=send sends them as they are."
+                f"a longer context, or choose: {'; '.join(ways[gone == self._requests :])}."
             )
 
+    @property
+    def too_long(self) -> int:
+        return self._changed.total()
+
     def notes(self, key: str) -> list[str]:
+        instead = f". {key}.too_long=truncate {_CHOICES['truncate']}" * (self._policy != "truncate")
         fates = {
-            "left out": f"left out, with any that follow. {key}.too_long=truncate cuts them instead",
+            "left out": f"left out, with any that follow{instead}",
             "cut": "cut at the end, to fit",
             "sent": "sent anyway",
         }
@@ -84,18 +95,18 @@ class Fitting:
 
 
 def _truncate(step: Step, excess: int, count: Callable[[str], int]) -> bool:
-    """Shorten a generated or plain prompt that has no history. Returns whether that worked."""
+    """Shorten a prompt that has no history, in its longest message. Returns whether that worked."""
     if step.continues is not None:
         return False
-    if len(step.parts) == 1 and isinstance(text := step.parts[0], str):
-        tokens = count(text)
-        step.parts, step.input_tokens = (
-            [text[: max(0, int(0.98 * len(text) * (1 - excess / tokens)))]],
-            None,
-        )
-        return bool(step.parts[0])
+    if not step.generated:
+        longest = max(step.parts, key=lambda part: len(plain_text(part)), default="")
+        text = plain_text(longest)
+        cut = text[: max(0, int(0.98 * len(text) * (1 - excess / (count(text) or 1))))]
+        step.parts = [with_text(part, cut) if part is longest else part for part in step.parts]
+        step.input_tokens = None
+        return bool(cut)
     tokens = step.input_tokens or 0
-    if not step.generated or excess >= tokens:
+    if excess >= tokens:
         return False
     left, parts = tokens - excess, list[Part]()
     for part in step.parts:

@@ -47,6 +47,10 @@ def plain_text(part: Part) -> str:
     return content if isinstance(content, str) else ""
 
 
+def with_text(part: Part, text: str) -> Part:
+    return part | {"content": text} if isinstance(part, dict) else text
+
+
 def insert(step: Step, place: int, at: int, mark: str) -> None:
     if isinstance(part := step.parts[place], str):
         step.parts[place] = part[:at] + mark + part[at:]

@@ -54,6 +54,10 @@ class Reading:
     def longest(self) -> int:
         return self._fitting.longest
 
+    @property
+    def too_long(self) -> int:
+        return self._fitting.too_long
+
     def entries(self) -> Iterator[tuple[Entry, bytes]]:
         source, shown = self.source, shown_name(self.source)
         form, sessions = self._opened()

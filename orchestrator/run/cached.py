@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from orchestrator.console import say, waiting
 from orchestrator.plan.plan import Plan
-from orchestrator.readers.opening import Opening, insert, opens_with_text, plain_text
+from orchestrator.readers.opening import Opening, insert, opens_with_text, plain_text, with_text
 from orchestrator.readers.recorded import Recorded
 from orchestrator.run.world import Facts, World
 from workers.dialects.query import Query
@@ -111,8 +111,7 @@ class _Probe:
         left, start.parts = at + kept, start.parts[:place]
         for part, text in zip(step.parts[place:], texts, strict=True):
             if left > 0:
-                cut = text[:left]
-                start.parts.append(part | {"content": cut} if isinstance(part, dict) else cut)
+                start.parts.append(with_text(part, text[:left]))
                 left -= len(text)
         return start, kept, kept / own
 

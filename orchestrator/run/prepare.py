@@ -119,6 +119,7 @@ def _entry(dataset: Dataset, model: str | None, weights: str | None) -> DatasetE
         form=sessions.form,
         weights=weights,
         digest=dataset.digest,
+        too_long=dataset.too_long,
         salted=bool(sessions.rows and dataset.source.cache_bust),
     )
 

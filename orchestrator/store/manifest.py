@@ -92,6 +92,7 @@ class DatasetEntry(Struct, frozen=True):
     form: str | None = None  # how its rows were read, in words
     weights: str | None = None  # what the server listed behind the model's name
     digest: str | None = None  # of what was read from its file
+    too_long: int | None = None  # how many of its requests `dataset.too_long` applied to
     salted: bool = False  # the salt stood before each of a file's prompts
 
 

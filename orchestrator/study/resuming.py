@@ -54,6 +54,8 @@ def changed_settings(
 
 def _settings(scenario: Scenario) -> Json:
     settings = asdict(scenario)
+    for source in (settings["dataset"], *settings["dataset"]["mix"].values()):
+        del source["too_long"]  # it matters only to a point that had such prompts
     settings["sweep"]["variants"] = {
         name: {key: value for key, value in leaves(own or {}) if key not in _FREE_TO_CHANGE}
         for name, own in scenario.sweep.variants.items()
@@ -112,8 +114,13 @@ def _changed_models(
 def _changed_datasets(
     scenario: Scenario, met: Manifest, once: Callable[[object, Callable[[], Any]], Any]
 ) -> Iterator[str]:
-    for entry in (entry for entry in met.datasets if entry.digest):
+    for entry in met.datasets:
         source, load = scenario.dataset.sources[name := entry.name or ""], scenario.load
+        before, after = (each.dataset.sources[name].too_long for each in (met.scenario, scenario))
+        if entry.too_long != 0 and (before or "skip") != (after or "skip"):
+            yield f"dataset.too_long was {shown(before)}, and is {shown(after)}"
+        if not entry.digest:
+            continue
         keys = source, scenario.target.api, source.source and (load.requests, load.warmup)
         digest = partial(content_digest, scenario, name)
         if (now := once(keys, digest)) == entry.digest:

@@ -197,7 +197,7 @@ def test_an_llm_load_test_config(resources, serve, tmp_path):
     }
     assert llm_load_test.is_config(config)
     expect_exit(0, lambda: run_llm_load_test(config, [], dry=False), tmp_path / "out")
-    assert {(e.prompt, e.headers["authorization"]) for e in server.load} == {
+    assert {(e.prompt.rpartition(") ")[2], e.headers["authorization"]) for e in server.load} == {
         (f"q {n}", "Bearer canary-1") for n in (3, 4, 5)
     }
     text = (tmp_path / "out/output-002.json").read_text()

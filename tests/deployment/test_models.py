@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from orchestrator.api import runner_of
 from orchestrator.deployment.models import default_model
 from orchestrator.errors import InputError
 from orchestrator.run.resources import Resources
@@ -55,3 +56,16 @@ def test_a_model_that_changes_between_two_points_is_refused(serve):
     routes |= listing({"id": "new"})
     with pytest.raises(InputError, match="was old at an earlier point, and is new"):
         setup_for(server, resources=resources).weights  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("model", "weights"),
+    [
+        ({"id": "mine", "root": "org/model"}, "org/model"),
+        ({"id": "mine", "meta": {"size": 1000}}, "mine of 1,000 bytes"),
+        ({"id": "another"}, "another"),  # llama.cpp answers to any name
+    ],
+)
+def test_a_study_learns_what_answers_to_a_named_model(model, weights, serve):
+    scenario = setup_for(serve(routes=listing(model)), "target.model=mine").scenario
+    assert runner_of(Resources()).served(scenario) == [("mine", weights)]

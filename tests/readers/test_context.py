@@ -33,12 +33,14 @@ def test_more_are_refused(read, short, long):
         read(rows(short, long), "target.max_context=500")
 
 
-def test_each_way_out_works_in_a_mix(read, tmp_path):
+@pytest.mark.parametrize(("short", "kept"), [(3, [3, 4, 4]), (0, [1, 1])])
+def test_each_way_out_works_for_chats_in_a_mix(short, kept, read, tmp_path):
+    chats = [{"system": "Be brief."} | row for row in rows(short, 1)]
     keys = f"dataset.mix.docs.path={tmp_path}/data.jsonl", "target.max_context=500"
     with pytest.raises(InputError) as refusal:
-        read(rows(3, 1), *keys)
+        read(chats, *keys)
     ways = re.findall(r"dataset\.mix\.docs\.too_long=\w+", str(refusal.value))
-    assert [read(rows(3, 1), *keys, way).datasets[0].sessions.rows for way in ways] == [3, 4, 4]
+    assert [read(chats, *keys, way).datasets[0].sessions.rows for way in ways] == kept
 
 
 def keeping(most):

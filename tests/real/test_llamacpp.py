@@ -62,6 +62,7 @@ def test_200_streams_back_to_back(llama, run, tmp_path):
     settings = [
         "target.api=completions",
         f"dataset.path={tmp_path}/one.txt",
+        "dataset.cache_bust=false",
         "dataset.output_tokens=1",
     ]
     assert run(llama, *settings, "load.requests=200").summary["requests"]["ok"] == 200

@@ -35,6 +35,7 @@ def test_a_pause_delays_requests_and_a_kill_fails_some_until_the_router_notices(
         "target.api=completions",
         "dataset.output_tokens=1",
         f"dataset.path={tmp_path}/one.txt",
+        "dataset.cache_bust=false",
         "load={rate: 8, arrivals: constant, duration: 120}",
         "slo.e2e_ms=1500",
         "events=[{at: 1, action: pause, replica: 0, duration: 3}, {at: 6, action: kill, replica: 1}]",

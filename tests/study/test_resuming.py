@@ -92,6 +92,17 @@ def test_a_file_that_changes_between_two_points_stops_the_second(tmp_path):
     assert (first["error"], "has changed since an earlier point" in second["error"]) == (None, True)
 
 
+def test_too_long_can_be_chosen_for_the_points_that_it_stopped(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "word " * 200}))
+    keys = f"dataset.path={tmp_path}/rows.jsonl", "sweep.grid.target.max_context=[9000,200]"
+    study(tmp_path, *keys)
+    assert len([*tmp_path.glob("out/*/summary.json")]) == 1
+    study(tmp_path, *keys, "dataset.too_long=truncate")
+    assert len([*tmp_path.glob("out/*/summary.json")]) == 2
+    with pytest.raises(InputError, match="too_long was truncate, and is send"):
+        study(tmp_path, *keys, "dataset.too_long=send")
+
+
 class Serving(VirtualWorld):
     """Its server lists these weights under its one name."""
 
