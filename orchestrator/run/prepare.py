@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -11,6 +12,7 @@ from itertools import chain, repeat
 from msgspec.structs import replace
 
 from orchestrator.console import counted, one_line
+from orchestrator.errors import InputError
 from orchestrator.findings import Finding
 from orchestrator.fleet.collector import Inputs
 from orchestrator.plan.datasets import Dataset
@@ -62,8 +64,10 @@ def steadied(facts: Facts) -> Facts:
     """With a plan that starts as if it had been running."""
     start = start_for(facts.plan, facts.pace, has_events=bool(facts.scenario.events))
     plan = Plan(facts.scenario, facts.plan.datasets, start)
-    size = size_of(plan, 1) if start.warmup_s else facts.size
-    return dataclasses.replace(facts, plan=plan, size=size)
+    with suppress(InputError):  # so few requests that none falls after the warm-up
+        size = size_of(plan, 1) if start.warmup_s else facts.size
+        return dataclasses.replace(facts, plan=plan, size=size)
+    return facts
 
 
 def prepare(facts: Facts) -> Prepared:

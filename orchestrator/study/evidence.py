@@ -11,7 +11,7 @@ from orchestrator.study.trials import Trial, allowed_share
 # The greatest chance of being past the limit at which a load may be named the capacity.
 SURE = 0.05
 _LIKELY = 0.25  # if its own run passed the SLO
-_PLATEAU = 0.95
+_PLATEAU, _COLD = 0.95, 1.3
 
 
 @dataclass(frozen=True)
@@ -34,19 +34,24 @@ def lowest_with_wrong_answers(trials: list[Trial]) -> float | None:
     return min((trial.load for trial in trials if trial.wrong_answers), default=None)
 
 
-def unconfirmed_miss(trials: list[Trial]) -> Trial | None:
-    """The lowest load that was missed only while the server may have been cold."""
-    usable = [trial for trial in trials if not trial.unusable]
-    later = min((t.load for t in usable if t.limit and not t.early), default=math.inf)
-    early = [t for t in usable if t.limit and t.early and not t.wrong_answers and t.load < later]
-    return min(early, key=lambda trial: trial.load, default=None)
+def cold_miss(trials: list[Trial]) -> Trial | None:
+    """The lowest load that was missed only while the server may have been cold.
+
+    It may have been if it missed at once, or if it was slower at first than under more load later.
+    """
+    if not (usable := [trial for trial in trials if not trial.unusable]):
+        return None
+    first, later = usable[0], [trial for trial in usable if not trial.early]
+    quicker = any(t.load >= first.load and 0 < _COLD * t.tpot_ms < first.tpot_ms for t in later)
+    missed = min((trial.load for trial in later if trial.limit), default=math.inf)
+    early = [t for t in usable if t.early and t.limit and not t.wrong_answers and t.load < missed]
+    return min(early, key=lambda t: t.load, default=None) if first.limit or quicker else None
 
 
 def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
-    if (miss := unconfirmed_miss(trials)) and any(
-        t.load >= miss.load and not (t.limit or t.early) for t in trials
-    ):  # so it was cold
-        trials = [t for t in trials if not (t.early and t.clearly_failed)]
+    miss = cold_miss(trials)
+    if miss and any(t.load >= miss.load and not (t.limit or t.early) for t in trials):
+        trials = [trial for trial in trials if not trial.early or trial.wrong_answers]
     # A short point has too few canaries to show wrong answers, so its pass does not outweigh them.
     ceiling = lowest_with_wrong_answers(trials) or math.inf
     trials = [t for t in trials if not t.unusable and (t.load < ceiling or t.limit)]

@@ -11,7 +11,7 @@ from itertools import accumulate, takewhile
 
 from orchestrator.scenario.schema import Scenario, Search
 from orchestrator.study.ceilings import greatest_throughput
-from orchestrator.study.evidence import SURE, Evidence, seeks_plateau, unconfirmed_miss
+from orchestrator.study.evidence import SURE, Evidence, cold_miss, seeks_plateau
 from orchestrator.study.trials import NOT_LOAD, Trial
 
 _LEAST_RATE = 0.01
@@ -53,7 +53,7 @@ def next_step(
         return None
     if not seen.trials:
         step: NextPoint | None = NextPoint(first_load(scenario), time.short_s)
-    elif (miss := unconfirmed_miss(seen.trials)) and _is_worth_retrying(miss, seen.trials):
+    elif (miss := cold_miss(trials)) and _is_worth_retrying(miss, trials):
         step = NextPoint(miss.load, time.short_s)
     else:
         step = (_toward_plateau if seeks_plateau(scenario) else _toward_limit)(scenario, seen, time)
@@ -76,9 +76,9 @@ def next_step(
 
 
 def _is_worth_retrying(miss: Trial, trials: list[Trial]) -> bool:
-    later = [trial for trial in trials if not trial.early]
+    later = [trial for trial in trials if not (trial.early or trial.unusable)]
     tried = any(trial.load >= miss.load for trial in later)
-    return miss.clearly_failed and len(later) >= 2 and not tried
+    return bool(later) and not tried
 
 
 def within(keys: Search, load: float) -> float:

@@ -42,6 +42,7 @@ class Trial:
     tokens_per_s: float = 0
     no_overlap: bool = False  # its requests hardly overlapped, so less load would not help
     answer_s: float = 0  # the mean end-to-end time, from due
+    tpot_ms: float = 0  # the median
     tokens_each: float = 0  # of prompt and answer
     per_stream: float = 0  # requests/s, in a closed loop
     rate_limit: RateLimit | None = None
@@ -107,6 +108,7 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         tokens_per_s=throughput.output_tokens_per_s or throughput.requests_per_s or 0,
         no_overlap=(summary.streams.open.mean or 1) < 0.5,
         answer_s=0 if gave_up or queued else (latency.e2e_from_due.mean or 0) / 1000,
+        tpot_ms=latency.tpot.p50 or 0,
         tokens_each=((tokens.input or 0) + (tokens.output or 0)) / max(1, summary.requests.ok),
         per_stream=0 if by_rate else (throughput.offered_per_s or 0) / load,
         rate_limit=summary.rate_limit,

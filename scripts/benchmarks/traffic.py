@@ -70,7 +70,9 @@ def fits_the_budget(case: Case) -> bool:
 def searched(case: Case, seed: int, *keys: str) -> Searched:
     with _world(case) as (world, folder):
         began_ns = world.clock.now_ns()
-        found = search(virtual_runner(world, _reduced), case.scenario(f"seed={seed}", *keys), folder)
+        found = search(
+            virtual_runner(world, _reduced), case.scenario(f"seed={seed}", *keys), folder
+        )
         minutes = (world.clock.now_ns() - began_ns) / 60e9
     loads = found.estimate, *(found.interval or (None, None)), found.capacity
     return Searched(*(np.array(loads, float) / case.truth), minutes, found.budget_needed_s or 0)
@@ -81,7 +83,9 @@ def run_at(case: Case, share: float, seed: int) -> Summary:
     if case.over == "concurrency" and share > 1:
         load = math.ceil(share * case.truth)
     with _world(case) as (world, folder):
-        return world.run(case.scenario(f"seed={seed}", f"load.{case.over}={load}"), folder, _reduced)
+        return world.run(
+            case.scenario(f"seed={seed}", f"load.{case.over}={load}"), folder, _reduced
+        )
 
 
 def ran(case: Case, seed: int) -> Ran:
