@@ -1,11 +1,13 @@
 """What each event cost: the requests that failed or missed, and the time until service was back.
 
 A request is bad if it failed or missed the SLO. With no SLO, the limits are a little above what the
-requests before the first event took. In order of due time, an event is followed by a stretch in which
-bad requests are common, and then by one in which they are as rare as usual. The boundary is put where
-those two shares explain the requests best, so a lone miss long after does not prolong the outage.
-Service is back when the last bad request of that stretch failed, or got its tokens again. The fault may
-have lasted longer unseen, so we also give the time by which enough good requests rule that out.
+requests before the first event took, leaving out any cold start.
+
+In order of due time, an event is followed by a stretch in which bad requests are common, and then by
+one in which they are as rare as usual. The boundary is put where those two shares explain the requests
+best, so a lone miss long after does not prolong the outage. Service is back when the last bad request
+of that stretch failed, or got its tokens again. The fault may have lasted longer unseen, so we also
+give the time by which enough good requests rule that out.
 """
 
 import math
@@ -24,6 +26,8 @@ from workers.model.record import FAILURES
 _BIN_S, _MOST_BINS = 0.02, 200_000
 _LEEWAY = 1.5  # with no SLO, a limit is this many times the earlier p99, plus its floor
 _FLOORS_MS = {"ttft_ms": 50.0, "tpot_ms": 2.0, "e2e_ms": 50.0}
+_LATEST = 75  # the requests past this percentile of those before the first event count as warm
+_COLD_SHARE, _COLD_BINS = 0.15, 200  # in a cold start, over this share are worse than those
 _LEAST_GOOD, _LEAST_GOOD_S = 5, 1  # good requests and seconds needed for service to count as back
 _ESCAPES = 4  # a fault is ruled out once it would have caused this many bad requests (98% sure)
 _TOGETHER_S = 0.4  # events this close count as one; no round number, or jitter would decide
@@ -35,10 +39,8 @@ def events_of(run: Analysis) -> list[EventFigures]:
         return []
     starts_s = [(entry.at_ns - run.manifest.start_ns) / 1e9 for entry in entries]
 
-    def before(rows: Rows) -> Mask:
-        return np.asarray(~rows.where("status", "cancelled") & (rows.end_s < starts_s[0]))
-
-    limits = run.slo.limits or _usual_limits(run, starts_s[0])
+    before = partial(_between, since_s=_warm_from_s(run, starts_s[0]), until_s=starts_s[0])
+    limits = run.slo.limits or _usual_limits(run, before, 99)
 
     def bad(rows: Rows) -> Mask:
         return np.asarray(
@@ -76,21 +78,42 @@ def events_of(run: Analysis) -> list[EventFigures]:
     return found
 
 
-def _usual_limits(run: Analysis, first_s: float) -> dict[str, float]:
+def _between(rows: Rows, since_s: float, until_s: float) -> Mask:
+    inside = (rows.due_s >= since_s) & (rows.end_s < until_s)
+    return np.asarray(inside & ~rows.where("status", "cancelled"))
+
+
+def _warm_from_s(run: Analysis, first_s: float) -> float:
+    """The end of any opening stretch in which many requests were far worse than those after it."""
+    before = partial(_between, since_s=0, until_s=first_s)
+    if not (due_s := run.requests.samples(lambda r: r.due_s[before(r)])):
+        return 0
+    latest_s = percentile(due_s, _LATEST)
+    limits = _usual_limits(run, partial(before, since_s=latest_s), 90)
+    edges_s, excess = np.linspace(0, latest_s, _COLD_BINS + 1), np.zeros(_COLD_BINS + 1)
+    for rows in run.requests:
+        early = before(rows) & (rows.due_s < latest_s)
+        worse = goodness.worst_ratio_to_limit(rows, limits)[early] > 1
+        bins = edges_s.searchsorted(rows.due_s[early], "right")
+        excess += np.bincount(bins, worse - _COLD_SHARE, len(excess))
+    return float(edges_s[excess.cumsum().argmax()])
+
+
+def _usual_limits(run: Analysis, usual: Callable[[Rows], Mask], percent: float) -> dict[str, float]:
     streamed = run.requests.total(lambda r: r.chunks) > 0
     metrics: dict[str, Metric] = (
         {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot"} if streamed else {"e2e_ms": "e2e_from_due"}
     )
     limits = {}
     for name, metric in metrics.items():
-        earlier = run.requests.samples(partial(_earlier, metric=metric, first_s=first_s))
+        earlier = run.requests.samples(partial(_earlier, metric=metric, usual=usual))
         if earlier:
-            limits[name] = _LEEWAY * percentile(earlier, 99) + _FLOORS_MS[name]
+            limits[name] = _LEEWAY * percentile(earlier, percent) + _FLOORS_MS[name]
     return limits
 
 
-def _earlier(rows: Rows, metric: Metric, first_s: float) -> Floats:
-    return only(rows.answered & (rows.end_s < first_s), rows[metric])
+def _earlier(rows: Rows, metric: Metric, usual: Callable[[Rows], Mask]) -> Floats:
+    return only(rows.answered & usual(rows), rows[metric])
 
 
 def _over_s(rows: Rows, at_s: float) -> Floats:

@@ -55,6 +55,21 @@ def test_a_failure_counts_for_the_latest_event_or_for_each_of_simultaneous_ones(
     assert [event.failed for event in summary.events] == failed
 
 
+@pytest.mark.parametrize(("cold_s", "cold_share"), [(0, 0), (2, 1), (7, 1), (4, 0.4)])
+def test_the_earlier_level_leaves_out_a_cold_start(cold_s, cold_share):
+    for seed in range(5):
+        rng, due_s = np.random.default_rng(seed), np.arange(500) / 20
+        cold = (due_s < cold_s) & (rng.random(500) < cold_share)
+        ttfts_ms = np.select(
+            [cold, (due_s >= 12) & (due_s < 16)], [3000, 2000], rng.uniform(40, 80, 500)
+        )
+        records = [
+            record([ms, ms + 10], 1000 * due) for ms, due in zip(ttfts_ms, due_s, strict=True)
+        ]
+        (event,) = judged(records, events=[EventEntry("http", START_NS + ns(12_000))]).events
+        assert (event.missed, event.recovered_after_s) == (80, pytest.approx(5.96))
+
+
 def test_service_is_back_when_a_killed_replica_is(run_virtual):
     events = "events=[{at: 1.99, action: kill, replica: 1}, {at: 4.99, action: add}]"
     result = run_virtual(None, *STEADY, "serve.replicas=2", "slo.e2e_ms=100", events)
