@@ -9,22 +9,24 @@ from orchestrator.judge import overload
 from orchestrator.judge.slo import allows
 from orchestrator.plan.plan import Plan
 from orchestrator.scenario.schema import Slo
+from orchestrator.watch.freezes import Freezes
 from workers.client.counters import Counters
 from workers.model.assignment import stage_at
 
 _MOST_MOMENTS = 400
 _CAUTION, _LASTING_S = 1.5, 2  # stricter than the verdict, since we test every round
 _CLIENT_BEHIND_NS = 10**9  # a client that is busy for so long may be the cause of the queue
-# A rate is given once an answer has come within this share of the run. A batch's answers end over a
-# while, and the first alone would give too low a rate.
-_FIRST_WAVE = 0.85
+# The first answers to end are the short ones, or part of a batch, and give a rate that is far off. So
+# a rate must rest on many answers or a long time, and have held for the last part of that time.
+_MANY_ANSWERS, _LONG_S = 100, 40
+_HELD_SHARE, _HELD_S, _SETTLED = 0.3, 9, 0.1
 
 
 class FallingBehind:
     def __init__(
         self, plan: Plan, start_ns: int, last_due_s: float | None, slo: Slo | None = None
     ) -> None:
-        self.overloaded = False
+        self.overloaded, self.freezes = False, Freezes()
         self._target = slo.attainment if slo and slo.limits else None
         self._plan, self._start_ns = plan, start_ns
         self._sending_s = min(plan.stop_s or math.inf, last_due_s or math.inf)
@@ -33,17 +35,24 @@ class FallingBehind:
         self._told: set[tuple[float, bool]] = set()
 
     def news(self, elapsed_s: float, counters: Counters) -> str | None:
-        """A line to say when overload first shows in a stage, and again once it has a rate."""
+        """A line to say when overload first shows in a stage, and again once it has a rate.
+
+        A freeze is no overload, and neither is the backlog that it leaves.
+        """
         if elapsed_s <= self._moments[-1][0]:
             return None
         if counters.busy_for_ns > _CLIENT_BEHIND_NS:
             self.overloaded, self._kept_up_s = False, elapsed_s
             return None
         plan, unended = self._plan, self._note(elapsed_s, counters)
+        if (told := self.freezes.news(elapsed_s, counters)) or self.freezes.frozen:
+            self.overloaded, self._kept_up_s = False, elapsed_s
+            return told
         since_s, until_s = 0.0, min(elapsed_s, self._sending_s)
         if plan.load.stages:
             stage = stage_at(plan.stages, until_s)
             since_s = min(span.start_s for span in plan.stages if span.number == stage.number)
+        since_s = max(since_s, self.freezes.last_ended_s)
         # Each test is made only where it could be true. As in the verdict, refusals that the SLO
         # allows are no overload.
         may_queue = not plan.closed_loop and (unended > overload.LEAST_QUEUE or until_s < elapsed_s)
@@ -58,23 +67,24 @@ class FallingBehind:
             refusing = bool(may_refuse) and overload.keeps_refusing(*span)
         if not (queued or refusing):
             self._kept_up_s = elapsed_s
-        self.overloaded = elapsed_s - self._kept_up_s > _LASTING_S
-        if not self.overloaded:
+        lasted = elapsed_s - self._kept_up_s > _LASTING_S
+        self.overloaded = lasted and (self.overloaded or not self.freezes.suspected)
+        if not self.overloaded or (since_s, True) in self._told:
             return None
-        rate, busy_until_s = None, elapsed_s if counts.waiting[-1] else until_s
-        if counts.ok[counts.at_s <= _FIRST_WAVE * elapsed_s].any():
-            rate = overload.sustained_per_s(counts, since_s, busy_until_s)
+        offered = np.ptp(np.interp([since_s, until_s], counts.at_s, counts.offered))
+        offered_per_s = offered / (until_s - since_s)
+        rate = _settled_rate(counts, since_s, elapsed_s if counts.waiting[-1] else until_s)
+        rate = rate if rate and rate < offered_per_s else None
         if (since_s, rate is not None) in self._told:
             return None
         self._told.add((since_s, rate is not None))
-        offered = np.ptp(np.interp([since_s, until_s], counts.at_s, counts.offered))
         did = f"finishes about {number(rate)} requests/s"
         if rate is None:
             did = f"has finished {counted(counts.ok[-1], 'request')} in {elapsed_s:.0f} s"
         within = "within the cap (load.concurrency), " if plan.cap and queued else ""
         rest = f"{counts.unended[-1]:,.0f} are waiting or open" if queued else "it refuses the rest"
         return (
-            f"Overloaded: {within}the server {did}, of {number(offered / (until_s - since_s))} "
+            f"Overloaded: {within}the server {did}, of {number(offered_per_s)} "
             f"offered a second; {rest}. Ctrl-C ends the run and keeps its results."
         )
 
@@ -94,3 +104,12 @@ class FallingBehind:
         )
         self._moments.append((elapsed_s, offered, *served, answered_s, finished_s))
         return offered - counters.ended
+
+
+def _settled_rate(counts: overload.Counts, since_s: float, until_s: float) -> float | None:
+    answers = np.ptp(np.interp([since_s, until_s], counts.at_s, counts.ok))
+    if answers < _MANY_ANSWERS and until_s - since_s < _LONG_S:
+        return None
+    ends_s = np.linspace(until_s - min(_HELD_S, _HELD_SHARE * (until_s - since_s)), until_s, 4)
+    rates = [overload.sustained_per_s(counts, since_s, end_s) or 0 for end_s in ends_s]
+    return rates[-1] if max(rates) - min(rates) < _SETTLED * rates[-1] else None

@@ -16,6 +16,7 @@ class Moment:
     elapsed_s: float
     counters: Counters
     overloaded: bool
+    frozen: bool
     offered_per_s: float
     finished_per_s: float
     tokens_per_s: float
@@ -23,6 +24,10 @@ class Moment:
     tpot_ms: list[float]
     attainment: float | None  # since the warm-up
     server: dict[str, float]  # running, waiting, kv_cache_use and cache_hit_share, where known
+
+    @property
+    def alarm(self) -> str:
+        return "FROZEN" if self.frozen else "OVERLOADED" * self.overloaded
 
     @property
     def headroom(self) -> float:
@@ -36,7 +41,13 @@ class Live:
         self._past: deque[tuple[float, Counters, dict[str, float]]] = deque([(0, Counters(), {})])
 
     def moment(
-        self, elapsed_s: float, now: Counters, scraped: dict[str, list[float]], *, overloaded: bool
+        self,
+        elapsed_s: float,
+        now: Counters,
+        scraped: dict[str, list[float]],
+        *,
+        overloaded: bool,
+        frozen: bool = False,
     ) -> Moment:
         past, totals = self._past, {name: sum(values) for name, values in scraped.items()}
         while len(past) > 1 and past[1][0] < elapsed_s - _LATENCIES_OVER_S:
@@ -51,13 +62,14 @@ class Live:
         earlier = next((each for _, _, each in past if each), totals)
         grown = {name: total - earlier.get(name, total) for name, total in totals.items()}
         asked = grown.get("cache_query_tokens") or grown.get("prompt_tokens", 0)
-        if asked > 0 and grown.get("cache_hit_tokens", -1) >= 0:
+        if asked > 0 and 0 <= grown.get("cache_hit_tokens", -1) <= asked:
             server["cache_hit_share"] = grown["cache_hit_tokens"] / asked
         past.append((elapsed_s, now, totals))
         return Moment(
             elapsed_s,
             now,
             overloaded,
+            frozen,
             max(0, now.started - then.started) / span_s,
             max(0, now.ok - then.ok) / span_s,
             max(0, now.chunks - then.chunks) / span_s,

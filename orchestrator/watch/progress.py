@@ -71,7 +71,7 @@ class Progress:
 
     def _dashboard(self, now: Moment, done: float, when: str, width: int) -> RenderableType:
         top = Table.grid(padding=(0, 2))
-        warning = Text("OVERLOADED" * now.overloaded, "bold red")
+        warning = Text(now.alarm, "bold red")
         top.add_row(
             ProgressBar(1, done, width=min(40, width // 3)),
             Text(f"{max(0, done):.0%}  {when}"),
@@ -125,5 +125,5 @@ def _line(now: Moment) -> str:
     return (
         f"sent {now.offered_per_s:,.1f} and finished {now.finished_per_s:,.1f} req/s, "
         f"{counts.started - counts.ended:,} in flight, {now.tokens_per_s:,.0f} tok/s, "
-        f"TTFT {ttft}, {counts.failed:,} errors{', OVERLOADED' if now.overloaded else ''}"
+        f"TTFT {ttft}, {counts.failed:,} errors{now.alarm and ', '}{now.alarm}"
     )

@@ -44,8 +44,9 @@ class Watch:
     def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
         if news := self._behind.news(elapsed_s, counters):
             self._progress.announce(news)
+        behind, scraped = self._behind, self._scraper.latest
         now = self._live.moment(
-            elapsed_s, counters, self._scraper.latest, overloaded=self._behind.overloaded
+            elapsed_s, counters, scraped, overloaded=behind.overloaded, frozen=behind.freezes.frozen
         )
         self._progress.update(now)
         if self._exporter is not None:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.virtual import even
+from tests.support.virtual_server import Scripted
 
 SERVER = even(125, max_batch=5), "dataset.output_tokens=2"  # 5 at a time for 0.25 s: 20 a second
 
@@ -21,6 +22,25 @@ def test_nothing_is_said_of_a_server_that_keeps_up(run_virtual, capfd):
     result = run_virtual(None, *SERVER, "load={rate: 12, duration: 10}")
     assert "Overloaded" not in capfd.readouterr().err
     assert (result.summary["overload"], result.exit_code) == (None, 0)
+
+
+@pytest.mark.parametrize("load", ["rate: 20", "rate: 200", "concurrency: 8"])
+def test_a_freeze_is_called_a_freeze(load, run_virtual, capfd):
+    def script(request):
+        at_ms = (request.arrived_ns - server.seen[0].arrived_ns) / 1e6
+        return request.stream(first_ms=11_050 - at_ms if 4000 < at_ms < 11_000 else 50)
+
+    result = run_virtual(server := Scripted(script), f"load={{{load}, duration: 14}}")
+    said = capfd.readouterr().err
+    assert (said.count("seems frozen"), said.count("after a freeze of about 7 s")) == (1, 1)
+    assert ("FROZEN" in said, "overloaded" in said.lower()) == (True, False)
+    assert result.summary["overload"] is None
+
+
+def test_answers_that_always_come_in_slow_waves_are_no_freeze(run_virtual, capfd):
+    server = Scripted(lambda request: request.stream(first_ms=6000))
+    assert run_virtual(server, "load={concurrency: 8, duration: 30}").exit_code == 0
+    assert "froze" not in capfd.readouterr().err.lower()
 
 
 def test_a_queue_grows_only_above_the_servers_rate(run_virtual):
