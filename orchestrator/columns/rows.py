@@ -15,6 +15,9 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.model.record import FAILURES
 
 DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
+BURST_MS = 0.1  # chunks this close together left a buffer together
+# A proxy may take longer over each. Such an answer's chunks span only this share of its time.
+_QUICKEST_TPOT_MS, _BRIEF = 2, 0.02
 _MOST_LABELS = 10_000  # in one column; a response header may differ for every request
 
 Label = Literal[  # the columns that hold text
@@ -195,6 +198,13 @@ class Rows:
     def or_waited(self, metric: Metric) -> Floats:
         """A time from due, or the time until the request ended if it had no such output."""
         return np.where(np.isnan(self[metric]), self.waited, self[metric])
+
+    @cached_property
+    def came_at_once(self) -> Mask:
+        """All its output came in one chunk, or in chunks too close together to be a model's pace."""
+        tpot_ms, is_brief = self.respaced_tpot, self.e2e - self.ttft < _BRIEF * self.e2e
+        in_a_burst = (tpot_ms <= BURST_MS) | ((tpot_ms < _QUICKEST_TPOT_MS) & is_brief)
+        return np.asarray((self.chunks < 2) | in_a_burst)
 
     def covered(self, metric: Metric) -> Mask:
         """The requests that a metric's figures cover. Quick non-answers would flatter them."""

@@ -6,7 +6,7 @@ from typing import Literal
 from orchestrator.console import number, percent
 from orchestrator.findings import Finding
 from orchestrator.judge.slo import is_within_allowance, miss_share
-from orchestrator.store.summary import Overload, Summary, Trend
+from orchestrator.store.summary import METRIC_NAMES, Overload, Summary, Trend
 from orchestrator.store.verdict import ServerResult
 
 
@@ -28,6 +28,17 @@ def server_result(summary: Summary) -> ServerResult:
         return "queue_grew"
     allowed = summary.slo and is_within_allowance(summary, miss_share(summary))
     return "refused_within_slo" if allowed else "refused"
+
+
+def drift_findings(trends: Sequence[Trend]) -> Iterator[Finding]:
+    for drift in filter(None, (trend.drift for trend in trends)):
+        yield Finding(
+            "latency_drifted",
+            f"Latency drifted: {METRIC_NAMES[drift.metric]} p{drift.percent} rose from "
+            f"{number(drift.first_ms)} to {number(drift.last_ms)} ms during the run, with no sign of "
+            "a queue. It was still rising at the end, so a longer run may show worse latencies.",
+            figures=("latency_ms",),
+        )
 
 
 def overload_findings(summary: Summary, length_s: float) -> Iterator[Finding]:

@@ -24,6 +24,8 @@ LEAST_QUEUE, _DEVIATIONS, _LEAST_DISPERSION = 5, 1.4, 0.5
 _LEAST_REFUSED, _LEAST_REFUSED_SHARE = 5, 0.03
 _FILLING = 4  # as a batch fills, end-to-end times rise for this many times a request's length
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
+_SLIGHTEST_OVERLOAD, _SLIGHT_OVERLOAD = 0.008, 0.03  # shares of the offered requests that pile up
+_EXPLAINED, _MARGIN = 0.35, 2.5
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Counts:
     unended: Floats
     newest_answered_s: Floats  # when it was offered; NaN until there is one
     newest_finished_s: Floats
+
+
+@dataclass(frozen=True)
+class Rise:
+    ms_per_s: float
+    first_ms: float
+    last_ms: float
 
 
 def planned_dispersion(load: Load) -> float:
@@ -100,8 +109,13 @@ def sustained_per_s(counts: Counts, since_s: float, until_s: float) -> float | N
     return float(np.polyfit(after_s[settled:], finished[settled:], 1, w=weights)[0])
 
 
-def delay_growth_ms_per_s(times_s: Samples, delays_ms: Samples, percent: float) -> float | None:
-    """How fast a delay grows, if it rises steadily to the end of the run. A start-up rise does not.
+def below_offered(finished_per_s: float, offered_per_s: float, growth: float) -> float:
+    """Chance can put the estimate of a slight overload's rate too high; its queue's growth cannot."""
+    return finished_per_s if finished_per_s < offered_per_s else offered_per_s / (1 + growth)
+
+
+def delay_rise(times_s: Samples, delays_ms: Samples, percent: float) -> Rise | None:
+    """How a delay grows, if it rises steadily to the end of the run. A start-up rise does not.
 
     It sees a slight overload sooner than `queue_growth`, but needs every request's delay.
     """
@@ -117,7 +131,44 @@ def delay_growth_ms_per_s(times_s: Samples, delays_ms: Samples, percent: float) 
     late_slope = np.polyfit(at_s[SECTIONS // 2 :], levels[SECTIONS // 2 :], 1)[0]
     significant = slope * at_s.std() * math.sqrt(SECTIONS) > _GROWTH_T * scatter
     matters = slope > _LEAST_SLOPE * 1000 and levels[-1] > (1 + _LEAST_GROWTH) * levels[0]
-    return float(slope) if significant and matters and late_slope > slope / 2 else None
+    if not (significant and matters and late_slope > slope / 2):
+        return None
+    return Rise(float(slope), float(levels[0]), float(levels[-1]))
+
+
+def is_queue(counts: Counts, delays_ms: Floats) -> bool:
+    """Whether a rising delay is a queue, and not a server that gets slower whatever its load.
+
+    Either way more and more requests are open. But arrivals also make their number swing about that
+    trend, and only a queue's delays swing with it. So the swings show how much of the rise the open
+    requests explain. Where they cannot, as with evenly spaced arrivals, all but the slightest
+    shortfall counts as a queue. `delays_ms` is the mean of those offered just after each moment.
+    """
+    known = ~np.isnan(delays_ms) & (counts.ok > 0)  # until the first ends, open requests only rise
+    if known.sum() < 2 * SECTIONS:
+        return True
+    at_s, offered, unended = counts.at_s[known], counts.offered[known], counts.unended[known]
+
+    def slope(values: Floats) -> float:
+        return float(np.polyfit(at_s, values, 1)[0])
+
+    def swings(values: Floats) -> Floats:
+        return np.asarray(values - np.polynomial.Polynomial.fit(at_s, values, 3)(at_s))
+
+    more, longer_ms, shortfall = (
+        swings(unended),
+        swings(delays_ms[known]),
+        slope(unended) / slope(offered),
+    )
+    if swings(offered).std() > 1 and more.std() > 0.1 and (rise := slope(delays_ms[known])) > 0:
+        ms_each = more @ longer_ms / (more @ more)
+        error_ms = _MARGIN * (longer_ms - ms_each * more).std() / np.linalg.norm(more)
+        explained, margin = np.abs(np.array([ms_each, error_ms]) * slope(unended) / rise)
+        # The more requests pile up, the plainer the evidence for a mere drift must be.
+        most = _EXPLAINED * min(1, _SLIGHT_OVERLOAD / max(shortfall, 1e-9))
+        if abs(explained - most) > margin:
+            return bool(explained > most)
+    return shortfall > _SLIGHTEST_OVERLOAD
 
 
 def _rising(queue: Floats) -> bool:

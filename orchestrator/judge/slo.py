@@ -17,6 +17,7 @@ from orchestrator.store.summary import SLO_REASONS, Interval, SloFigures, Summar
 from orchestrator.store.verdict import SloVerdict
 
 _FAILURES_ALLOWED = 0.01  # with no SLO
+_FEW_IN_ONE_PIECE = 0.1  # a server that streams may still send a short answer whole now and then
 
 
 def allowed_share(target: float | None) -> float:
@@ -79,7 +80,9 @@ def _result(
         return SloVerdict("inconclusive", "unfinished_run")
     if share < target and (growing or target == 1 or intervals.plainly_below(share, count, target)):
         return SloVerdict("fail")
-    if slo.limits.keys() & {"tpot_ms", "max_itl_ms"} and (slo.one_piece_share or 0) > 0.5:
+    unseen = slo.one_piece_share or 0
+    decides = unseen > 0.5 or (unseen > _FEW_IN_ONE_PIECE and share - unseen < target)
+    if slo.limits.keys() & {"tpot_ms", "max_itl_ms"} and decides:
         return SloVerdict("inconclusive", "in_one_piece")
     if growing:
         return SloVerdict("inconclusive", "queue_grew")

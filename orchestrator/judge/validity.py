@@ -1,8 +1,10 @@
 """Whether the measurement is valid: did our own behaviour change what the run says?
 
 Our delay makes a run invalid if it could have moved a figure from p50 to p99, if the server got
-less load than was asked for, or if it decides the SLO. The cause is then traced to a client that
-had too much work or too little of a core, since their remedies are opposite.
+less load than was asked for, or if it decides the SLO. But where the server failed in a way that our
+delay cannot explain, that failure is the run's result, and only the moved figures are in doubt. The
+delay is traced to a client that had too much work or too little of a core, since their remedies are
+opposite.
 """
 
 from collections.abc import Iterator
@@ -11,6 +13,7 @@ from itertools import product
 from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.findings import Finding
+from orchestrator.judge.slo import is_within_allowance, miss_share
 from orchestrator.store.summary import COLUMNS, Observations, Summary, WorstClient
 
 # A delay of ours matters if it is over both this share of a figure and one of the floors.
@@ -23,6 +26,7 @@ _NAMES |= {"e2e": "E2E", "ttft_from_due": "TTFT from due", "e2e_from_due": "E2E 
 _HICCUP_REQUESTS, _HICCUP_SHARE = 10, 0.25
 _LEAST_IDLE_MS = 50  # of each slot; one slow connection must not invalidate a short run
 _SATURATED_CPU = 0.7
+_PLAIN_FAILURE = 0.1  # the share of misses that is a run's main result, even with no SLO
 _LONGEST_WAIT_FOR_PLAN_S = 0.05
 
 Doubts = dict[tuple[str, str], float]  # ms, by a metric and one of its columns
@@ -51,13 +55,28 @@ def _our_delay(summary: Summary, seen: Observations) -> Iterator[Finding]:
         code, cause, remedy = _cause(seen.worst_client)
         message = " ".join([*filter(None, symptoms.values()), cause])
         touched = tuple(name for name in ("throughput", "slo") if symptoms[name])
-        yield Finding(code, message, remedy, "invalid", touched + paths)
+        if touched or not _server_failed_anyway(summary, seen, doubts):
+            yield Finding(code, message, remedy, "invalid", touched + paths)
+        else:
+            message += " That cannot explain how far the server fell short."
+            yield Finding("figures_in_doubt", message, remedy, figures=paths)
     elif doubts:
         first_of_each = reversed(dict(reversed(doubts.keys())).items())
         listed = "; ".join(_moved(figure, doubts) for figure in first_of_each)
         message = f"A hiccup of ours touched a few requests, and may have moved {listed}."
         remedy = "Do not rely on the figures marked ±."
         yield Finding("figures_in_doubt", message, remedy, figures=paths)
+
+
+def _server_failed_anyway(summary: Summary, seen: Observations, doubts: Doubts) -> bool:
+    if summary.overload and summary.overload.queued:
+        waits = product(("ttft", "e2e", *FROM_DUE), ("p50", "p90"))
+        if not doubts.keys() & set(waits):  # else our own backlog may look like the server's
+            return True
+    # Requests that we send late come in a burst, for which as many again may be refused after it.
+    share = miss_share(summary) - 2 * seen.refused_after_delay / max(1, summary.demanded)
+    plain = summary.slo.result == "fail" if summary.slo else share > _PLAIN_FAILURE
+    return plain and not is_within_allowance(summary, share)
 
 
 def _doubts_that_matter(summary: Summary) -> Doubts:

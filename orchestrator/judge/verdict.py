@@ -12,7 +12,12 @@ from msgspec.structs import replace
 
 from orchestrator.findings import Finding, exit_code_of
 from orchestrator.judge.answers import canary_findings
-from orchestrator.judge.keeping_up import overload_findings, overload_of, server_result
+from orchestrator.judge.keeping_up import (
+    drift_findings,
+    overload_findings,
+    overload_of,
+    server_result,
+)
 from orchestrator.judge.refusals import are_mostly_rejections, refusal_findings
 from orchestrator.judge.slo import is_within_allowance, miss_share, slo_findings, with_result
 from orchestrator.judge.validity import validity_findings
@@ -32,7 +37,7 @@ _OUR_DELAY = ("client_saturated", "client_starved", "figures_in_doubt")
 # The codes of the findings that the checks give. Checking a summary again replaces these.
 _CHECKED = {*_OUR_DELAY, "client_errors", "client_lost", "incomplete", "driver_too_slow"}
 _CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_missed"}
-_CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo"}
+_CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo", "latency_drifted"}
 _CHECKED |= {"target_died", "nothing_succeeded", "interrupted", "key_refused", "rejected_requests"}
 
 
@@ -73,6 +78,7 @@ def _checked(summary: Summary) -> Summary:
         *(finding for finding in summary.findings if finding.code not in _CHECKED),
         *canary_findings(summary.canaries, seen.idle_canaries),
         *overload_findings(summary, seen.length_s),
+        *drift_findings(seen.trends),
         *validity_findings(summary, seen),
         *slo_findings(summary),
         *refusal_findings(summary),

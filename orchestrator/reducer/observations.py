@@ -23,6 +23,9 @@ from orchestrator.store.summary import (
     SlotTime,
     WorstClient,
 )
+from workers.model.record import TOO_BUSY
+
+_STALL_MS = 50
 
 
 def observations_of(run: Analysis) -> Observations:
@@ -41,6 +44,9 @@ def observations_of(run: Analysis) -> Observations:
         waited_for_plan_s=max((entry.waited_for_plan_ns for entry in clients), default=0) / 1e9,
         idle_canaries=manifest.idle_canaries,
         key_refusals=_key_refusals(run),
+        refused_after_delay=run.requests.count(
+            lambda r: r.measured & (r.charged_lag > _STALL_MS) & np.isin(r.http_status, TOO_BUSY)
+        ),
     )
 
 

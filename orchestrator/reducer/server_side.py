@@ -7,6 +7,7 @@ import pandas as pd
 from msgspec.structs import astuple
 
 from orchestrator.columns.percentiles import Floats
+from orchestrator.console import one_line
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import (
@@ -21,6 +22,7 @@ from orchestrator.store.summary import (
 # How these gauges combine over servers or GPUs. The others are summed.
 _AVERAGED = ("kv_cache_use", "gpu_utilization", "acceptance_rate", "acceptance_length")
 _AGREEMENT = 0.02
+_MOST_RESTARTS = 2  # of one server in one run, unless its events cause more
 
 
 def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats, Floats]:
@@ -41,7 +43,19 @@ def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats
 def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     if (telemetry := run.telemetry) is None:
         return None, []
-    telemetry = _with_added_replicas_from_0(run, telemetry)
+    telemetry, findings = _with_added_replicas_from_0(run, telemetry), []
+    if mixed := _mixed_sources(run, telemetry):
+        telemetry = telemetry.assign(value=np.nan)  # the gauges are read from `run`
+        findings.append(
+            Finding(
+                "counters_fell",
+                f"The counters at {one_line(', '.join(mixed))} fell as no restart would, as when "
+                "replicas behind a load balancer answer in turn. So the servers' token counts are "
+                "left out, and each reading of a gauge may be of one replica only.",
+                "Give each replica's own URL in telemetry.metrics_urls.",
+                figures=("server",),
+            )
+        )
     # With prefill and decode apart, both count each prompt, and prefill counts a token of output.
     roles = {source: _role(run, source) for source in telemetry["source"].unique()}
     reading, writing = (
@@ -65,7 +79,7 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
         our_output_tokens=run.requests.total(lambda r: r.output_tokens),
     )
     if all(theirs is None for theirs in (*astuple(figures)[:8], figures.speculation)):
-        return None, []
+        return None, findings
     pairs = {"output": (figures.output_tokens, figures.our_output_tokens)}
     if run.scenario.target.n == 1:  # engines differ on a prompt with several choices
         pairs["prompt"] = prompts, figures.our_prompt_tokens
@@ -73,7 +87,7 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
         pairs["uncached prompt"] = figures.uncached_prompt_tokens, uncached
     all_ok = not run.requests.count(lambda r: ~r.where("status", "ok"))
     comparable = run.manifest.state == "complete" and all_ok and not run.manifest.events
-    return figures, [
+    return figures, findings + [
         Finding(
             "server_counts_differ",
             f"The server counted {theirs:,.0f} {kind} tokens, and we counted {ours:,.0f}.",
@@ -83,6 +97,22 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
         for kind, (theirs, ours) in pairs.items()
         if comparable and theirs is not None and abs(theirs - ours) > _AGREEMENT * max(theirs, ours)
     ]
+
+
+def _mixed_sources(run: Analysis, telemetry: pd.DataFrame) -> list[str]:
+    """A restart is rare, and takes a counter back to near 0. Other falls are another server's count."""
+    ours = run.requests.total(lambda r: r.input_tokens) + run.requests.total(
+        lambda r: r.output_tokens
+    )
+    counters = telemetry[telemetry["metric"].isin(("prompt_tokens", "output_tokens"))]
+    mixed = set()
+    for (source, _), rows in counters.sort_values("time_ns").groupby(["source", "metric"]):
+        values = rows["value"].to_numpy()
+        falls = np.flatnonzero(np.diff(values) < 0)
+        from_0 = values[falls + 1] <= np.minimum(values[falls] / 2, ours)
+        if len(falls) > max(_MOST_RESTARTS, len(run.manifest.events)) or not from_0.all():
+            mixed.add(str(source))
+    return sorted(mixed)
 
 
 def _with_added_replicas_from_0(run: Analysis, telemetry: pd.DataFrame) -> pd.DataFrame:

@@ -81,7 +81,7 @@ def _attainment(
     }
     answers = count(lambda r: r.measured & r.answered)
     in_one_piece = count(
-        lambda r: r.measured & r.answered & (r.chunks < 2) & (r.output_tokens >= 8)
+        lambda r: r.measured & r.answered & r.came_at_once & (r.output_tokens >= 8)
     )
     good = count(lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s))
     return SloFigures(

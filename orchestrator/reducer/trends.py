@@ -1,19 +1,22 @@
 """Measures how a server's queue and its refusals went during a run, or during each stage of one."""
 
 import math
+from functools import partial
 
 import numpy as np
 
-from orchestrator.columns.percentiles import Floats, Mask, Samples
+from orchestrator.columns.goodness import FROM_DUE
+from orchestrator.columns.percentiles import Floats
 from orchestrator.columns.rows import Metric, Rows, only, or_zero
 from orchestrator.judge import overload
-from orchestrator.judge.overload import Counts
+from orchestrator.judge.overload import Counts, Rise
 from orchestrator.judge.validity import DELAY_SHARE
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.store.summary import Trend
+from orchestrator.store.summary import Drift, Trend
 from workers.model.record import TOO_BUSY
 
 _MOMENTS = 400  # sampled while the load is sent, and as many again for the rest of the run
+_Rises = dict[tuple[Metric, int], Rise]  # by a metric and its percentile
 
 
 def trends_of(run: Analysis) -> list[Trend]:
@@ -32,10 +35,13 @@ def trends_of(run: Analysis) -> list[Trend]:
     for_cap = run.requests.total(lambda r: (r.cap_wait - or_zero(r.ttft))[r.measured]) > 0
 
     def trend(stage: int | None, since_s: float, until_s: float) -> Trend:
-        growth = None
+        growth = drift = None
         if not manifest.closed_loop:
-            gained = overload.queue_growth(counts, since_s, until_s)
-            growth = (manifest.steady and _delay_growth(run)) or (gained and 1000 * gained) or None
+            gained = 1000 * (overload.queue_growth(counts, since_s, until_s) or 0)
+            rises = _rises(run, since_s, until_s) if manifest.steady or gained else {}
+            drift = _drift(run, counts, rises, since_s, until_s)
+            slopes = [rise.ms_per_s for rise in rises.values() if manifest.steady]
+            growth = None if drift else max(slopes, default=gained) or None
         busy_until_s = until_s
         if growth and until_s == end_s:  # the server stays full while its queue drains
             unserved = counts.at_s[~(counts.newest_answered_s >= end_s) & (counts.waiting > 0)]
@@ -43,10 +49,13 @@ def trends_of(run: Analysis) -> list[Trend]:
         sustained = overload.sustained_per_s(counts, since_s, busy_until_s)
         sustained = sustained or overload.sustained_per_s(counts, since_s, math.inf)
         offered = run.offered_per_s
-        if stage or (sent_late and not manifest.closed_loop):
+        diluted = (sustained or 0) >= (offered or 0)  # a counted run's window includes its drain
+        if stage or ((sent_late or diluted) and not manifest.closed_loop):
             offered = _offered_per_s(run, since_s, until_s, end_s)
+        if sustained and offered:
+            sustained = overload.below_offered(sustained, offered, (growth or 0) / 1000)
         refusing = overload.keeps_refusing(counts, since_s, until_s)
-        return Trend(stage, growth, for_cap, refusing, offered, sustained)
+        return Trend(stage, growth, for_cap, refusing, offered, sustained, drift)
 
     return [trend(stage, *span) for stage, span in (spans or {None: (0.0, end_s)}).items()]
 
@@ -82,17 +91,32 @@ def _counts(run: Analysis, last_row_s: float, last_s: float) -> Counts:
     return Counts(overload.planned_dispersion(load), at_s, *counts, *newest_s)
 
 
-def _delay_growth(run: Analysis) -> float | None:
-    def waiting(rows: Rows) -> Mask:
-        return rows.measured & rows.where("status", "ok", "unfinished", "timeout")
+def _delays_ms(rows: Rows, metric: Metric, since_s: float, until_s: float) -> Floats:
+    waited = rows.measured & rows.where("status", "ok", "unfinished", "timeout")
+    inside = (rows.due_s >= since_s) & (rows.due_s <= until_s)
+    return only(waited & inside, rows.or_waited(metric) - or_zero(rows.own_lag))
 
-    def delays_ms(metric: Metric) -> Samples:
-        delays = run.requests.samples
-        return delays(lambda r: (r.or_waited(metric) - or_zero(r.own_lag))[waiting(r)])
 
-    times_s = run.requests.samples(lambda r: r.due_s[waiting(r)])
-    first, last = delays_ms("ttft_from_due"), delays_ms("e2e_from_due")
+def _rises(run: Analysis, since_s: float, until_s: float) -> _Rises:
+    delays_ms, samples = partial(_delays_ms, since_s=since_s, until_s=until_s), run.requests.samples
+    times_s = samples(lambda r: r.due_s[~np.isnan(delays_ms(r, "e2e_from_due"))])
+    delays = {metric: samples(partial(delays_ms, metric=metric)) for metric in FROM_DUE}
     # The 90th percentile shows one replica that falls behind among several that do not.
-    cases = (first, 50), (last, 50), (first, 90)
-    slopes = [overload.delay_growth_ms_per_s(times_s, *case) for case in cases]
-    return max(filter(None, slopes), default=None)
+    cases = (FROM_DUE[0], 50), (FROM_DUE[1], 50), (FROM_DUE[0], 90)
+    return {(m, p): rise for m, p in cases if (rise := overload.delay_rise(times_s, delays[m], p))}
+
+
+def _drift(
+    run: Analysis, counts: Counts, rises: _Rises, since_s: float, until_s: float
+) -> Drift | None:
+    """The first of the rises, unless any of them is a queue."""
+    for metric in {metric for metric, _ in rises}:
+        totals_ms, requests = np.zeros((2, len(counts.at_s)))
+        for rows in run.requests:
+            known = ~np.isnan(delays_ms := _delays_ms(rows, metric, since_s, until_s))
+            moments = (counts.at_s.searchsorted(_offered_s(rows)[known]) - 1).clip(0)
+            totals_ms += np.bincount(moments, delays_ms[known], len(requests))
+            requests += np.bincount(moments, minlength=len(requests))
+        if overload.is_queue(counts, totals_ms / only(requests > 0, requests)):
+            return None
+    return next((Drift(*case, rise.first_ms, rise.last_ms) for case, rise in rises.items()), None)

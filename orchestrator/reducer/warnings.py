@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask, Samples, percentile
-from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.rows import BURST_MS, Rows, only, or_zero
 from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
@@ -14,7 +14,6 @@ from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Answers, Latencies, Streams
 from workers.dialects import DIALECTS
 
-_BURST_US = 100
 _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
 _SHORTEST_CACHED, _WHOLLY_CACHED = 64, 0.9
 _SHORT_WINDOW, _LONG_WINDOW, _EDGE_SHARE = (
@@ -213,9 +212,9 @@ def _delivery(run: Analysis) -> Iterator[Finding]:
         return rows.ok & (rows.output_tokens - or_zero(rows.reasoning_tokens) >= 8)
 
     target, requests, gaps = run.scenario.target, run.requests, run.digest.respaced_itl
-    in_bursts = len(gaps) >= 8 and gaps.counts[gaps.values_us <= _BURST_US].sum() > len(gaps) / 2
-    in_one_chunk = requests.count(lambda r: long(r) & (r.chunks == 1)) > requests.count(long) / 2
-    if in_bursts or in_one_chunk:
+    in_bursts = gaps.counts[gaps.values_us <= 1000 * BURST_MS].sum()
+    at_once = requests.count(lambda r: long(r) & (r.chunks > 0) & r.came_at_once)
+    if (len(gaps) >= 8 and in_bursts > len(gaps) / 2) or at_once > requests.count(long) / 2:
         yield Finding(
             "stream_buffered",
             "Something buffers the stream: most tokens arrived in bursts, so TTFT and ITL show the "
@@ -241,8 +240,9 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
         return np.asarray(_ok_in(rows, dataset) & (rows.turn == 1))
 
     def remembered(rows: Rows) -> Mask:
-        least: Floats = np.maximum(_SHORTEST_CACHED, _WHOLLY_CACHED * rows.input_tokens)
-        return np.asarray(opening(rows) & (rows.cached_tokens >= least))
+        shared = or_zero(rows.ideal_cached_tokens)  # with an earlier row of this run
+        least: Floats = np.maximum(_SHORTEST_CACHED, _WHOLLY_CACHED * (rows.input_tokens - shared))
+        return np.asarray(opening(rows) & (rows.cached_tokens - shared >= least))
 
     cached, prompts = run.requests.count(remembered), run.requests.count(opening)
     if cached > max(1, 0.1 * prompts):

@@ -199,7 +199,9 @@ def trust_lines(summary: Summary) -> list[str]:
     lines = [str(finding) for finding in findings if finding.severity == "failed"]
     if not summary.verdict.valid:
         reasons = [str(finding) for finding in findings if finding.severity == "invalid"]
-        return [*lines, "INVALID measurement: do not rely on these figures.", *reasons]
+        some = summary.verdict.can_use("slo") and summary.verdict.in_doubt
+        which = "the figures marked ±" if some else "these figures"
+        return [*lines, f"INVALID measurement: do not rely on {which}.", *reasons]
     but = " but those marked ±" if summary.verdict.in_doubt else ""
     return lines or [f"Valid measurement: our own delay changed no figure{but}."]
 

@@ -19,7 +19,7 @@ COLUMNS = ("mean", *PERCENTILES)
 SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "too_short": "the run is too short to tell",
     "queue_grew": "the queue was still growing",
-    "in_one_piece": "most answers came in one piece, with no time between tokens to judge",
+    "in_one_piece": "too many answers came in one piece, with no time between tokens to judge",
     "our_delay": "our own delay decides it",
     "unfinished_run": "the run did not finish",
     "no_requests": "no request was judged",
@@ -174,7 +174,7 @@ class SloFigures(Struct, frozen=True, kw_only=True):
     limits: dict[str, float]
     judged: int
     judged_without_our_delay: int = 0
-    one_piece_share: float | None = None  # of the answers: 8 tokens or more in a single chunk
+    one_piece_share: float | None = None  # of the answers: 8 tokens or more that came at once
     requests_needed: int | None = None
     burst: float | None = None
     misses: dict[str, int]
@@ -273,6 +273,15 @@ class Slow(Struct, frozen=True):
     e2e_from_due_ms: float
 
 
+class Drift(Struct, frozen=True):
+    """A latency that rose all through a run, though no queue grew."""
+
+    metric: str
+    percent: int
+    first_ms: float  # in the first tenth of the requests
+    last_ms: float
+
+
 class Trend(Struct, frozen=True):
     """How the server's queue and refusals went during one stage, or during a run without stages."""
 
@@ -282,6 +291,7 @@ class Trend(Struct, frozen=True):
     keeps_refusing: bool
     offered_per_s: float | None
     sustained_per_s: float | None
+    drift: Drift | None = None
 
 
 class LateSends(Struct, frozen=True):
@@ -346,6 +356,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
     key_refusals: KeyRefusals | None = None
+    refused_after_delay: int = 0  # as too busy, of the requests that a stall of ours held up
 
 
 class Summary(Struct, frozen=True, kw_only=True):

@@ -1,5 +1,6 @@
 """Overload, at the end of a run and while it goes, on simulated servers whose capacity is known."""
 
+import re
 from functools import cache
 
 import numpy as np
@@ -66,20 +67,24 @@ def at_the_end(due_s, first_s, end_s, burstiness):
     return overload_in(records, f"load.burstiness={burstiness}")
 
 
-def while_it_goes(due_s, first_s, end_s, burstiness):
+def while_it_goes(*run):
     """The first thing said, and when."""
+    return next(all_news(*run), None)
+
+
+def all_news(due_s, first_s, end_s, burstiness):
     watch = FallingBehind(plan_for(burstiness), START_NS, due_s[-1])
     for now_s in np.arange(0.75, SECONDS, 0.75):
         sent, answered, ended = due_s <= now_s, first_s <= now_s, end_s <= now_s
         counters = Counters(started=sent.sum(), ended=ended.sum(), ok=ended.sum())
         counters.waiting = sent.sum() - answered.sum()
+        counters.chunks = int(50 * (np.minimum(end_s, now_s) - first_s).clip(0).sum())
         counters.newest_answered_ns, counters.newest_finished_ns = (
             START_NS + int(due_s[rows].max() * 1e9) if rows.any() else 0
             for rows in (answered, ended)
         )
         if news := watch.news(now_s, counters):
-            return now_s, news
-    return None
+            yield now_s, news
 
 
 @cache
@@ -119,6 +124,52 @@ def test_a_start_up_rise_is_no_overload():
     due_s = np.arange(1000) / 10
     first_s = due_s + 0.1 + 0.03 * due_s.clip(0, 40)
     assert overload_in(as_records(due_s, first_s, first_s + 1, 200)) is None
+
+
+def drifting(seed, rate, last_s, even=False):
+    """A server with no queue, whose TTFT goes from 0.2 s to `last_s` in 40 s."""
+    due_s = np.arange(40 * rate) / rate if even else arrivals_s(seed, rate, 40 * rate)
+    noise = np.random.default_rng([seed, 2]).lognormal(0, 0.05, len(due_s))
+    first_s = due_s + (0.2 + (last_s - 0.2) * due_s / due_s[-1]) * noise
+    return as_records(due_s, first_s, first_s + 0.1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "last_s", "even"), [(10, 0.36, False), (10, 0.36, True), (20, 1.5, False)]
+)
+def test_a_drift_is_named_and_the_slo_is_judged(rate, last_s, even):
+    for seed in range(6):
+        summary = judged(drifting(seed, rate, last_s, even), "slo.ttft_ms=4000")
+        assert (codes(summary), summary.slo.result) == ({"latency_drifted"}, "pass")
+    assert "Latency drifted: TTFT from due p50 rose from 2" in run_text(summary)
+
+
+def unbounded_batch(due_s, seed):
+    """Nothing ever waits for a slot; every stream slows down. It finishes 16.7 requests/s."""
+    return batching(np.full(len(due_s), 300), due_s, most=10**6)[1:]
+
+
+@pytest.mark.parametrize(
+    ("server", "rate"), [(slots, 20.2), (slots, 21), (unbounded_batch, 18), (batches, 26)]
+)
+def test_a_slight_overload_is_no_drift_and_finishes_less_than_is_offered(server, rate):
+    runs = [np.arange(40 * rate) / rate, *(arrivals_s(seed, rate, 800) for seed in range(8))]
+    trends = [trends_of(analysis_of(as_records(due, *server(due, 0), 400)))[0] for due in runs]
+    assert trends[0].queue_growth_ms_per_s
+    assert not any(trend.drift for trend in trends)
+    grew = [trend for trend in trends if trend.queue_growth_ms_per_s]
+    assert all(trend.sustained_per_s < trend.offered_per_s for trend in grew)
+
+
+def test_a_live_rate_is_given_only_once_it_has_settled():
+    """The first of these heavy-tailed answers to end give from a fifth to twice the true rate."""
+    for seed in range(8):
+        due_s = arrivals_s(seed, 25, 25 * SECONDS)
+        service_s = 0.2 + heavy_tailed(seed, 6, len(due_s))
+        began_s = slotted(due_s, 32, service_s)
+        said = " ".join(news for _, news in all_news(due_s, began_s + 0.2, began_s + service_s, 1))
+        (rate,) = re.findall(r"finishes about (\S+)", said)
+        assert float(rate) == pytest.approx(32 / 6.2, rel=0.3)
 
 
 def test_a_server_that_finishes_next_to_nothing():

@@ -117,6 +117,50 @@ def test_merged_reads_matter_only_if_they_could_move_a_figure():
     assert reason.startswith("Merged reads")
 
 
+def with_doubtful_gaps(ttft_ms, due_ms):
+    """Our pause of 12 ms has merged two of its chunks."""
+    chunks_ms = ttft_ms + np.array([0, 5, 15, 15, 20])
+    return record(chunks_ms, due_ms, merged_chunk=[2], merged_slack_ns=[ns(12)])
+
+
+@pytest.mark.parametrize(
+    ("ttft_ms", "failing", "keys", "exit_code", "limited_by"),
+    [
+        (lambda _: 6000, 0, ["slo.ttft_ms=1000"], 3, "ttft_ms"),
+        (lambda _: 400, 72, ["slo.ttft_ms=1000"], 3, "errors"),
+        (lambda _: 400, 72, [], 0, "errors"),
+        (lambda n: 400 + 25 * n, 0, [], 0, "throughput"),
+        (lambda _: 400, 0, ["slo.ttft_ms=1000"], 4, "offered_load"),
+    ],
+)
+def test_a_small_doubt_does_not_void_the_servers_failure(
+    ttft_ms, failing, keys, exit_code, limited_by
+):
+    broken = {"end_ms": 1, "status": "http_error", "http_status": 500}
+    records = [
+        record([], 25 * n, **broken)
+        if n * 37 % 100 < failing
+        else with_doubtful_gaps(ttft_ms(n), 25 * n)
+        for n in range(400)
+    ]
+    verdict, text = (summary := judged(records, *keys)).verdict, run_text(summary)
+    assert (verdict.exit_code, verdict.limited_by) == (exit_code, limited_by)
+    assert {path.split(".")[1] for path in verdict.in_doubt} == {"itl"}
+    assert ("INVALID" in text, "those marked ±" in text or "figures marked ±" in text) == (
+        exit_code == 4,
+        True,
+    )
+
+
+def test_refusals_of_the_burst_after_our_own_stall_are_not_the_servers_failure():
+    busy = {"end_ms": 1, "status": "http_error", "http_status": 429}
+    records = steady(1000)
+    for n in range(500, 540):
+        stall = {"due_ms": 10 * n, "lag_ms": 5400 - 10 * n}
+        records[n] = record([100, 120], **stall) if n < 515 else record([], **stall, **busy)
+    assert judged(records, "slo.ttft_ms=2000").exit_code == 4
+
+
 def test_the_pause_after_a_failure_is_part_of_a_slots_time():
     """Every other request fails at once and its slot pauses for a second. We lag by 10 ms."""
     failed = [record([], 1050 * n, 10, end_ms=1, status="http_error") for n in range(100)]
