@@ -5,8 +5,9 @@ from typing import Literal
 
 from orchestrator.console import number, percent
 from orchestrator.findings import Finding
+from orchestrator.judge import remedies
 from orchestrator.judge.slo import is_within_allowance, miss_share
-from orchestrator.store.summary import METRIC_NAMES, Overload, Summary, Trend
+from orchestrator.store.summary import METRIC_NAMES, Observations, Overload, Summary, Trend
 from orchestrator.store.verdict import ServerResult
 
 
@@ -41,14 +42,14 @@ def drift_findings(trends: Sequence[Trend]) -> Iterator[Finding]:
         )
 
 
-def overload_findings(summary: Summary, length_s: float) -> Iterator[Finding]:
+def overload_findings(summary: Summary, seen: Observations) -> Iterator[Finding]:
     if (found := summary.overload) is None:
         return
     where = f" in stage {found.stage}" if found.stage else ""
     offered, rate = number(found.offered_per_s), found.sustained_per_s
     did = f"finishes about {number(rate)} requests/s of the {offered} offered"
     if rate is None:
-        did = f"finished no request in {length_s:,.0f} s, of the {offered} offered a second"
+        did = f"finished no request in {seen.length_s:,.0f} s, of the {offered} offered a second"
     if server_result(summary) == "refused_within_slo":
         message = (
             f"The server kept refusing requests{where}, or let them time out: it {did}. "
@@ -56,9 +57,12 @@ def overload_findings(summary: Summary, length_s: float) -> Iterator[Finding]:
         )
         yield Finding("refusals_within_slo", message, figures=("overload",))
         return
-    remedy = "Try load.concurrency=1, or shorter prompts and answers, to see what it can do."
+    asked = seen.asked
+    remedy = f"Try {remedies.one_at_a_time(asked)}, or shorter prompts and answers, to see what it can do."
     if rate:
-        remedy = f"Try load.rate={0.7 * rate:.2g}, or let `tokenstorm search` find the limit."
+        search = "" if asked.trace_speedup else ", or let `tokenstorm search` find the limit"
+        search += " with load.stages=null" * bool(asked.stages_s)
+        remedy = f"Try {remedies.lower_load(asked, rate, found.offered_per_s)}{search}."
     ending = ". The queue was still growing, so a longer run would show worse latencies."
     if found.shown_by == "refusals":
         ending = ", and refuses the rest or lets them time out."

@@ -77,7 +77,7 @@ def _checked(summary: Summary) -> Summary:
     findings = [
         *(finding for finding in summary.findings if finding.code not in _CHECKED),
         *canary_findings(summary.canaries, seen.idle_canaries),
-        *overload_findings(summary, seen.length_s),
+        *overload_findings(summary, seen),
         *drift_findings(seen.trends),
         *validity_findings(summary, seen),
         *slo_findings(summary),

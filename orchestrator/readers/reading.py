@@ -23,6 +23,7 @@ from orchestrator.readers.field_names import cells_of, plain
 from orchestrator.readers.forms import Form
 from orchestrator.readers.origins import media_folder, rows_of, shown_name
 from orchestrator.readers.rows import BadRow, FileRow
+from orchestrator.scenario.endpoints import chat_settings
 from orchestrator.scenario.schema import Filter, Scenario, Source
 from workers.dialects import DIALECTS, request_body
 from workers.dialects.query import Query, Unsupported, is_text, text_of
@@ -44,6 +45,7 @@ class Reading:
         self.notes, self.rows, self.form, self.common_start = list[str](), 0, "", ""
         self._key, self._tokenizer = f"dataset.mix.{name}" if name else "dataset", tokenizer
         self._target, self._dialect = Target([], scenario.target.api), DIALECTS[scenario.target.api]
+        self._chat = chat_settings(scenario.target)
         self._most = None if scenario.load.warmup else scenario.load.requests
         limit = context if self._dialect.talks else None
         self._fitting = Fitting(limit, self.source.too_long, self._count)
@@ -137,9 +139,7 @@ class Reading:
         except BadRow as error:
             problem = str(error)
         except Unsupported as error:
-            problem = (
-                f"it has {error}, which the {self._target.api} API lacks; use target.api=chat."
-            )
+            problem = f"it has {error}, which the {self._target.api} API lacks; use {self._chat}."
         except (UnicodeError, OverflowError, RecursionError):
             problem = "it holds a value that JSON cannot carry."
         except (TypeError, AttributeError, LookupError, ValueError) as error:

@@ -13,12 +13,14 @@ from orchestrator.columns.rows import Metric
 from orchestrator.columns.sections import Sections
 from orchestrator.findings import Finding
 from orchestrator.store.manifest import Manifest
+from orchestrator.store.summary import asked_of
 from workers.model.record import STATUSES, Status
 
 
 class Analysis:
     def __init__(self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece]) -> None:
         self.manifest, self.scenario, self.slo = manifest, manifest.scenario, manifest.scenario.slo
+        self.asked = asked_of(self.scenario.load, steady=manifest.steady)
         self.telemetry: pd.DataFrame | None = None
         self.findings: list[Finding] = []  # about the folder's files
         self.requests = Sections(setting.labels, setting.closed_loop)  # the warm-up's included

@@ -43,6 +43,7 @@ def observations_of(run: Analysis) -> Observations:
         lost_clients=[LostClients(node, cause, count) for (node, cause), count in lost.items()],
         waited_for_plan_s=max((entry.waited_for_plan_ns for entry in clients), default=0) / 1e9,
         idle_canaries=manifest.idle_canaries,
+        asked=run.asked,
         key_refusals=_key_refusals(run),
         refused_after_delay=run.requests.count(
             lambda r: r.measured & (r.charged_lag > _STALL_MS) & np.isin(r.http_status, TOO_BUSY)

@@ -9,6 +9,7 @@ from orchestrator.columns.percentiles import Floats, Mask, Samples, percentile
 from orchestrator.columns.rows import BURST_MS, Rows, only, or_zero
 from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
+from orchestrator.judge import remedies
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Answers, Latencies, Streams
@@ -75,7 +76,8 @@ def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Fi
         drained = manifest.state == "complete" and not overloaded
         remedy = "Raise load.drain to let them finish."
         if not latency.ttft.count and run.scenario.target.stream:
-            remedy = "None had a first token: try load.concurrency=1, or a longer load.drain."
+            alone = remedies.one_at_a_time(run.asked)
+            remedy = f"None had a first token: try {alone}, or a longer load.drain."
         told = f"{counted(unfinished, 'request')} did not finish, so percentiles are lower bounds."
         yield Finding("unfinished", told, remedy if drained else None, figures=("latency_ms",))
     waited = run.requests.count(lambda r: r.measured & (r.cap_wait > 0))
@@ -126,7 +128,7 @@ def _short_window(run: Analysis) -> Iterator[Finding]:
             f"The window is only {lengths:.1f} times as long as a request ({number(length_s)} s), so "
             f"its start and end distort throughput: it counts {number(run.per_s(counted_ends))} "
             f"requests/s, where the steady rate was about {number(run.per_s(steady))}.",
-            f"Use load.duration={math.ceil(_LONG_WINDOW * length_s)} or more{warmup}.",
+            f"Use {remedies.longer(run.asked, math.ceil(_LONG_WINDOW * length_s))}{warmup}.",
             figures=("throughput",),
         )
 
@@ -193,7 +195,7 @@ def _outputs(run: Analysis) -> Iterator[Finding]:
             "counts_estimated",
             f"The token counts of {counted(estimates, 'request')} are estimates, since the server "
             "gave no usage for them; so are TPOT and tokens/s.",
-            "Set tokenizer.name to count them.",
+            f"{_set_tokenizer(run)}, to count them.",
             figures=("tokens", *_PACE),
         )
     if silent := run.requests.count(lambda r: r.ok & r.answered & r.silent_ending):
@@ -246,11 +248,15 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
 
     cached, prompts = run.requests.count(remembered), run.requests.count(opening)
     if cached > max(1, 0.1 * prompts):
+        settings = f"dataset{f'.mix.{dataset.name}' if dataset.name else ''}.cache_bust=true"
+        settings += " dataset.salt=null" * (
+            run.scenario.dataset.salt not in (None, run.manifest.run_id)
+        )
         yield Finding(
             "prompts_cached",
             f"The server had {cached:,} of {counted(prompts, 'prompt')} almost wholly "
             "cached, so their TTFT leaves out the prefill.",
-            "If it remembers them from an earlier run, set dataset.cache_bust=true.",
+            f"If it remembers them from an earlier run, set {settings}.",
             figures=("latency_ms.ttft", "tokens"),
         )
 
@@ -281,7 +287,7 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
             "prompt_lengths_differ",
             f"The server counts {counts.mean():,.0f} tokens on average in {whose}, where the plan "
             f"has {of_prompts(lambda r: r.planned_input_tokens).mean():,.0f}.",
-            "Set tokenizer.name to the model's own tokenizer.",
+            f"{_set_tokenizer(run)}.",
             figures=("tokens",),
         )
     cached, shared = of_prompts(lambda r: r.cached_tokens), dataset.shared_tokens
@@ -292,10 +298,16 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
     added = max(0, percentile(of_prompts(lambda r: r.input_tokens - r.planned_input_tokens), 50))
     told = f"The server had {typical:,.0f} tokens of {whose} cached; the plan shares {shared:,}."
     if typical > shared + added + _SPECIAL_TOKENS:
-        yield Finding("cache_differs", told, "Is dataset.salt being reused?", figures=("tokens",))
+        remedy = "If an earlier run had the same salt, set dataset.salt=null."
+        yield Finding("cache_differs", told, remedy, figures=("tokens",))
     elif shared >= _SHORTEST_CACHED and typical < shared / 2:
         remedy = "Is its prefix cache on, and large enough?"
         yield Finding("cache_differs", told, remedy, figures=("tokens",))
+
+
+def _set_tokenizer(run: Analysis) -> str:
+    turn_on = ", and tokenizer.mode=auto" * (run.scenario.tokenizer.mode == "none")
+    return f"Set tokenizer.name to the model's own tokenizer{turn_on}"
 
 
 def _ok_in(rows: Rows, dataset: DatasetEntry) -> Mask:

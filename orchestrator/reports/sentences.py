@@ -7,9 +7,11 @@ from itertools import product
 from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
+from orchestrator.judge import remedies
 from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
 from orchestrator.store.summary import (
     COLUMNS,
+    Asked,
     ErrorKind,
     EventFigures,
     GpuFigures,
@@ -157,8 +159,9 @@ def _length(summary: Summary, requests: int) -> str:
     if not (rate := summary.throughput.offered_per_s):
         return told
     seconds = requests / rate
-    duration = f"{rounded(seconds / 60)}m" if seconds > 180 else rounded(seconds)
-    return f"{told}, or load.duration={duration}"
+    duration = f"{rounded(seconds / 60)}m" if seconds > 180 else f"{rounded(seconds)}"
+    settings = remedies.longer(summary.observed.asked if summary.observed else Asked(), duration)
+    return f"{told}, or {settings}" if settings else told
 
 
 def error_kind(error: ErrorKind) -> str:

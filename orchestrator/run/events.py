@@ -9,15 +9,19 @@ from orchestrator.console import one_line, waiting
 from orchestrator.deployment.controls import profile
 from orchestrator.errors import TargetError, TokenstormError
 from orchestrator.findings import Finding
+from orchestrator.judge import remedies
 from orchestrator.run.world import Facts, World
 from orchestrator.scenario.endpoints import parse_url, plain_endpoint
 from orchestrator.scenario.schema import Event
 from orchestrator.scenario.shapes import replicas_of_events
 from orchestrator.store.manifest import EventEntry
+from orchestrator.store.summary import asked_of
 from workers.transport.fetch import HttpRequest
 
 _HTTP_S = 30
 _YEAR_S = 365 * 86_400
+
+_AFTER_LAST_S = 10  # of load, to see what the last event did
 
 
 def check_urls(events: list[Event]) -> None:
@@ -50,9 +54,15 @@ class Events:
         self._closed = True
         for stop in self._stops:
             stop(0.2)
-        if missed := len(self._facts.scenario.events) - len(self._entries):
+        scenario = self._facts.scenario
+        if missed := len(scenario.events) - len(self._entries):
             message = f"The run ended before {missed} of its events."
-            self.findings.append(Finding("events", message, "Raise load.duration."))
+            last_s = max(event.at or 0 for event in scenario.events)
+            asked = asked_of(scenario.load, steady=bool(self._facts.plan.stages))
+            remedy = "Move them earlier."
+            if asked.counted and (longer := remedies.longer(asked, round(last_s) + _AFTER_LAST_S)):
+                remedy = f"Move them earlier, or use {longer}."
+            self.findings.append(Finding("events", message, remedy))
 
     @waiting("Waiting for the profile to be written")
     def profiled(self) -> list[Finding]:

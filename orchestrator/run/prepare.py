@@ -14,6 +14,7 @@ from orchestrator.fleet.collector import Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.run.world import Facts
+from orchestrator.scenario.endpoints import chat_settings
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
 from orchestrator.store.manifest import DatasetEntry, Manifest
@@ -205,7 +206,7 @@ def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator
             "lengths_are_limits",
             f"Output lengths are only limits on the {target.api} API: it has no ignore_eos, so the "
             "model may stop sooner.",
-            "For exact lengths, use target.api=chat.",
+            f"For exact lengths, use {chat_settings(target)}.",
         )
     planned = sum(size.requests_by_client) if size else None
     if planned and plan.requests and planned < plan.requests and plan.stop_s is None:

@@ -3,6 +3,7 @@
 import ipaddress
 import os
 import re
+import shlex
 import ssl
 from collections.abc import Iterator
 from contextlib import suppress
@@ -69,6 +70,20 @@ def route_url(endpoint: Endpoint, route: str) -> str:
     base, version = _base_and_version(url.raw_path)
     route = version + route.removeprefix("/v1") if route.startswith("/v1/") else route
     return str(url.with_path(base + route, encoded=True, keep_query=True))
+
+
+def chat_settings(keys: TargetKeys) -> str:
+    """What turns this target to the chat API. A URL that ends in another's route must lose it."""
+    if not any(map(api_of, keys.urls)):
+        return "target.api=chat"
+    bases = []
+    for url in (parse_url(text, "target.url") for text in keys.urls):
+        path = "".join(_base_and_version(url.raw_path))
+        bases.append(str(url.with_path(path, encoded=True, keep_query=True)))
+    if any(mask_url(base) != base for base in bases):
+        return "target.api=chat, with the server's base URL as target.url"
+    urls = bases[0] if len(bases) == 1 else f"[{','.join(bases)}]"
+    return f"target.api=chat {shlex.quote(f'target.url={urls}')}"
 
 
 def parse_url(text: str, key: str) -> URL:

@@ -3,7 +3,15 @@
 from typing import Any
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.schema import AGENT_LENGTHS, SLO_PRESETS, Load, Scenario, Source
+from orchestrator.scenario.endpoints import chat_settings
+from orchestrator.scenario.schema import (
+    AGENT_LENGTHS,
+    SLO_PRESETS,
+    Load,
+    Scenario,
+    Source,
+    TargetKeys,
+)
 from orchestrator.scenario.shapes import check_events, check_shape
 from workers.dialects import DIALECTS, api_of
 
@@ -66,7 +74,7 @@ def check(scenario: Scenario) -> None:
     check_events(scenario)
     for name, source in scenario.dataset.sources.items():
         _check_source(path := f"dataset.mix.{name}" if name else "dataset", source)
-        _check_inputs(path, source, scenario.target.api)
+        _check_inputs(path, source, scenario.target)
     search = scenario.search
     if search.min and search.max and search.min > search.max:
         raise InputError("search.min is above search.max.")
@@ -137,12 +145,13 @@ def _check_load(load: Load) -> None:
             raise InputError(f"load.stages already sets what load.{name} would; remove one.")
 
 
-def _check_inputs(path: str, source: Source, api: str) -> None:
+def _check_inputs(path: str, source: Source, target: TargetKeys) -> None:
+    api = target.api
     dialect, images, audio = DIALECTS[api], source.images, source.audio
     if (
         images.count or images.width or images.height or images.sizes
     ) and "messages" not in dialect.takes:
-        raise InputError(f"the {api} API takes no {path}.images; use target.api=chat.")
+        raise InputError(f"the {api} API takes no {path}.images; use {chat_settings(target)}.")
     if (audio.count or audio.seconds) and "audio" not in dialect.takes:
         raise InputError(f"the {api} API takes no {path}.audio; use chat or transcription.")
     if images.sizes and (images.width or images.height):
@@ -152,7 +161,9 @@ def _check_inputs(path: str, source: Source, api: str) -> None:
     if dialect.uploads and audio.count not in (None, 1):
         raise InputError(f"the {api} API takes one sound a request; remove {path}.audio.count.")
     if source.kind == "agent" and not dialect.talks:
-        raise InputError(f"the {api} API has no sessions for {path}.kind=agent; use chat.")
+        raise InputError(
+            f"the {api} API has no sessions for {path}.kind=agent; use {chat_settings(target)}."
+        )
 
 
 def _check_source(path: str, source: Source) -> None:

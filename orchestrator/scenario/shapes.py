@@ -78,6 +78,6 @@ def check_events(scenario: Scenario) -> None:
             )
         if load.length_s is not None and event.at >= load.warmup + load.length_s:
             raise InputError(
-                f"{key} is at {event.at:g} s, after the load has ended; raise load.duration."
+                f"{key} is at {event.at:g} s, after the load has ended; move it, or lengthen the load."
             )
     replicas_of_events(scenario)

@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Finding
+from orchestrator.scenario.schema import Load
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
 from orchestrator.store.upgrade import read_upgraded
@@ -341,6 +342,21 @@ class KeyRefusals(Struct, frozen=True):
     sent_before: int
 
 
+class Asked(Struct, frozen=True):
+    """How the scenario set the load, as far as a remedy must know."""
+
+    has_rate: bool = False
+    counted: bool = False  # by load.requests
+    stages_s: float | None = None  # the length of load.stages
+    trace_speedup: float | None = None  # if a trace's own times set the pace
+
+
+def asked_of(load: Load, *, steady: bool) -> Asked:
+    speedup = None if steady or load.stages else load.speedup or 1
+    stages_s = load.length_s if load.stages else None
+    return Asked(load.rate is not None, load.requests is not None, stages_s, speedup)
+
+
 class Observations(Struct, frozen=True, kw_only=True):
     """What the judge's checks read, beyond the figures."""
 
@@ -355,6 +371,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     lost_clients: list[LostClients]
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
+    asked: Asked = Asked()
     key_refusals: KeyRefusals | None = None
     refused_after_delay: int = 0  # as too busy, of the requests that a stall of ours held up
 

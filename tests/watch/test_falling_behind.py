@@ -24,7 +24,7 @@ def test_nothing_is_said_of_a_server_that_keeps_up(run_virtual, capfd):
     assert (result.summary["overload"], result.exit_code) == (None, 0)
 
 
-@pytest.mark.parametrize("load", ["rate: 20", "rate: 200", "concurrency: 8"])
+@pytest.mark.parametrize("load", ["rate: 20", "rate: 60", "concurrency: 8"])
 def test_a_freeze_is_called_a_freeze(load, run_virtual, capfd):
     def script(request):
         at_ms = (request.arrived_ns - server.seen[0].arrived_ns) / 1e6

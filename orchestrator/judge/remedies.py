@@ -1,0 +1,42 @@
+"""The settings that a remedy prints. Added to the run's own command, they must be accepted and work.
+
+So each also unsets whatever key of the run's load would refuse it or override it.
+"""
+
+import math
+
+from orchestrator.store.summary import Asked
+
+_HEADROOM = 0.7
+
+
+def lower_load(asked: Asked, sustained_per_s: float, offered_per_s: float | None) -> str:
+    """A load that a server which finished so many requests a second should keep up with."""
+    rate = _HEADROOM * sustained_per_s
+    if asked.trace_speedup:
+        share = min(_HEADROOM, rate / (offered_per_s or rate))
+        return f"load.speedup={_rounded(asked.trace_speedup * share)}"
+    return _steady(asked, f"load.rate={_rounded(rate)}")
+
+
+def one_at_a_time(asked: Asked) -> str:
+    few = " load.requests=3" * bool(asked.counted or asked.trace_speedup)  # all would take too long
+    unset = "load.rate=null " * asked.has_rate + "load.speedup=null " * bool(asked.trace_speedup)
+    return _steady(asked, f"{unset}load.concurrency=1{few}")
+
+
+def longer(asked: Asked, duration: str | int) -> str | None:
+    """None where the stages or a trace set the length."""
+    if asked.stages_s or asked.trace_speedup:
+        return None
+    return f"load.duration={duration}" + " load.requests=null" * asked.counted
+
+
+def _steady(asked: Asked, settings: str) -> str:
+    if not asked.stages_s:
+        return settings
+    return f"load.stages=null {settings} load.duration={math.ceil(asked.stages_s)}"
+
+
+def _rounded(value: float) -> str:
+    return f"{float(f'{value:.2g}'):.10f}".rstrip("0").rstrip(".")
