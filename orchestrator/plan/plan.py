@@ -35,7 +35,7 @@ _PEAK_S = 3
 _LONGEST_GAP_S = 3600
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _FRAMES_KEPT = 128  # the clients of a closed loop drift apart, and each needs its own
-_MOST_TRIES, _MOST_STEPS = 64, 10**5  # for a session that is under way
+_MOST_TRIES = 64  # for a session that is under way
 _AS_WRITTEN = Start()
 NEVER_NS = 2**62
 
@@ -102,7 +102,9 @@ class Plan:
 
         self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
         self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
-        self._totals = [_Totals(0.0, 0, (0,) * len(datasets))]
+        self._totals = [
+            _Totals(0.0, (start.sessions + start.reserve) * start.indices, (0,) * len(datasets))
+        ]
         self.frame = lru_cache(maxsize=_FRAMES_KEPT)(self._lay_out)
         share = load.cancel.fraction
         self._cancelled = by_position(self._seed, "cancel", lambda rng: rng.random(BLOCK) < share)
@@ -197,8 +199,9 @@ class Plan:
         if self.closed_loop and not left:  # its slot begins another session when this one ends
             steps = left = self._steps(which, position)
             steps[0].pause_s += length_s - age_s
-        first_index, due_ns = JOINED + place * _MOST_STEPS, None if self.closed_loop else 0
+        first_index, due_ns = place * start.indices, None if self.closed_loop else 0
         shape = len(steps) - len(left), len(steps), primers
+        del left[start.indices // 2 :], primers[start.indices // 2 :]
         return self._finished(Session(number, first_index, due_ns, left, which, 0, *shape))
 
     def _steps(self, which: int, position: int) -> list[Step]:

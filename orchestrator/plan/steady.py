@@ -78,6 +78,7 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
         sessions=sessions,
         reserve=reserve if added_s or load.warmup else 0,
         busy_share=busy_share,
+        indices=4 * max(map(len, sample)),
         longest_s=float(lengths_s.max()),
         # A server that keeps up reads more than these contexts within a session's length.
         priming_s=float(np.clip(lengths_s.mean(), *_PRIMING_S)),

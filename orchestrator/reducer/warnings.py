@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask, Samples, percentile
-from orchestrator.columns.rows import Rows, only, or_zero
+from orchestrator.columns.rows import BURST_MS, Rows, only, or_zero
 from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
+from orchestrator.judge import remedies
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Answers, Latencies, Streams
 from workers.dialects import DIALECTS
 
-_BURST_US = 100
 _TEMPLATE_TOKENS, _SPECIAL_TOKENS = 128, 2  # what a server may add to a chat, and to a bare prompt
 _SHORTEST_CACHED, _WHOLLY_CACHED = 64, 0.9
 _KEPT_SHARE = 0.8
@@ -78,7 +78,8 @@ def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Fi
         drained = manifest.state == "complete" and not overloaded
         remedy = "Raise load.drain to let them finish."
         if not latency.ttft.count and run.scenario.target.stream:
-            remedy = "None had a first token: try load.concurrency=1, or a longer load.drain."
+            alone = remedies.one_at_a_time(run.asked)
+            remedy = f"None had a first token: try {alone}, or a longer load.drain."
         told = f"{counted(unfinished, 'request')} did not finish, so percentiles are lower bounds."
         yield Finding("unfinished", told, remedy if drained else None, figures=("latency_ms",))
     waited = run.requests.count(lambda r: r.measured & (r.cap_wait > 0))
@@ -129,7 +130,7 @@ def _short_window(run: Analysis) -> Iterator[Finding]:
             f"The window is only {lengths:.1f} times as long as a request ({number(length_s)} s), so "
             f"its start and end distort throughput: it counts {number(run.per_s(counted_ends))} "
             f"requests/s, where the steady rate was about {number(run.per_s(steady))}.",
-            f"Use load.duration={math.ceil(_LONG_WINDOW * length_s)} or more{warmup}.",
+            f"Use {remedies.longer(run.asked, math.ceil(_LONG_WINDOW * length_s))}{warmup}.",
             figures=("throughput",),
         )
 
@@ -196,7 +197,7 @@ def _outputs(run: Analysis) -> Iterator[Finding]:
             "counts_estimated",
             f"The token counts of {counted(estimates, 'request')} are estimates, since the server "
             "gave no usage for them; so are TPOT and tokens/s.",
-            "Set tokenizer.name to count them.",
+            f"{_set_tokenizer(run)}, to count them.",
             figures=("tokens", *_PACE),
         )
     if silent := run.requests.count(lambda r: r.ok & r.answered & r.silent_ending):
@@ -215,9 +216,9 @@ def _delivery(run: Analysis) -> Iterator[Finding]:
         return rows.ok & (rows.output_tokens - or_zero(rows.reasoning_tokens) >= 8)
 
     target, requests, gaps = run.scenario.target, run.requests, run.digest.respaced_itl
-    in_bursts = len(gaps) >= 8 and gaps.counts[gaps.values_us <= _BURST_US].sum() > len(gaps) / 2
-    in_one_chunk = requests.count(lambda r: long(r) & (r.chunks == 1)) > requests.count(long) / 2
-    if in_bursts or in_one_chunk:
+    in_bursts = gaps.counts[gaps.values_us <= 1000 * BURST_MS].sum()
+    at_once = requests.count(lambda r: long(r) & (r.chunks > 0) & r.came_at_once)
+    if (len(gaps) >= 8 and in_bursts > len(gaps) / 2) or at_once > requests.count(long) / 2:
         yield Finding(
             "stream_buffered",
             "Something buffers the stream: most tokens arrived in bursts, so TTFT and ITL show the "
@@ -243,16 +244,21 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
         return np.asarray(_ok_in(rows, dataset) & (rows.turn == 1))
 
     def remembered(rows: Rows) -> Mask:
-        least: Floats = np.maximum(_SHORTEST_CACHED, _WHOLLY_CACHED * rows.input_tokens)
-        return np.asarray(opening(rows) & (rows.cached_tokens >= least))
+        shared = or_zero(rows.ideal_cached_tokens)  # with an earlier row of this run
+        least: Floats = np.maximum(_SHORTEST_CACHED, _WHOLLY_CACHED * (rows.input_tokens - shared))
+        return np.asarray(opening(rows) & (rows.cached_tokens - shared >= least))
 
     cached, prompts = run.requests.count(remembered), run.requests.count(opening)
     if cached > max(1, 0.1 * prompts):
+        settings = f"dataset{f'.mix.{dataset.name}' if dataset.name else ''}.cache_bust=true"
+        settings += " dataset.salt=null" * (
+            run.scenario.dataset.salt not in (None, run.manifest.run_id)
+        )
         yield Finding(
             "prompts_cached",
             f"The server had {cached:,} of {counted(prompts, 'prompt')} almost wholly "
             "cached, so their TTFT leaves out the prefill.",
-            "If it remembers them from an earlier run, set dataset.cache_bust=true.",
+            f"If it remembers them from an earlier run, set {settings}.",
             figures=("latency_ms.ttft", "tokens"),
         )
 
@@ -315,7 +321,7 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
             "prompt_lengths_differ",
             f"The server counts {counts.mean():,.0f} tokens on average in {whose}, where the plan "
             f"has {of_prompts(lambda r: r.planned_input_tokens).mean():,.0f}.",
-            "Set tokenizer.name to the model's own tokenizer.",
+            f"{_set_tokenizer(run)}.",
             figures=("tokens",),
         )
     cached, shared = of_prompts(lambda r: r.cached_tokens), dataset.shared_tokens
@@ -326,10 +332,16 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
     added = max(0, percentile(of_prompts(lambda r: r.input_tokens - r.planned_input_tokens), 50))
     told = f"The server had {typical:,.0f} tokens of {whose} cached; the plan shares {shared:,}."
     if typical > shared + added + _SPECIAL_TOKENS:
-        yield Finding("cache_differs", told, "Is dataset.salt being reused?", figures=("tokens",))
+        remedy = "If an earlier run had the same salt, set dataset.salt=null."
+        yield Finding("cache_differs", told, remedy, figures=("tokens",))
     elif shared >= _SHORTEST_CACHED and typical < shared / 2:
         remedy = "Is its prefix cache on, and large enough?"
         yield Finding("cache_differs", told, remedy, figures=("tokens",))
+
+
+def _set_tokenizer(run: Analysis) -> str:
+    turn_on = ", and tokenizer.mode=auto" * (run.scenario.tokenizer.mode == "none")
+    return f"Set tokenizer.name to the model's own tokenizer{turn_on}"
 
 
 def _ok_in(rows: Rows, dataset: DatasetEntry) -> Mask:

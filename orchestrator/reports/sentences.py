@@ -7,9 +7,11 @@ from itertools import product
 from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
+from orchestrator.judge import remedies
 from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
 from orchestrator.store.summary import (
     COLUMNS,
+    Asked,
     ErrorKind,
     EventFigures,
     GpuFigures,
@@ -157,8 +159,9 @@ def _length(summary: Summary, requests: int) -> str:
     if not (rate := summary.throughput.offered_per_s):
         return told
     seconds = requests / rate
-    duration = f"{rounded(seconds / 60)}m" if seconds > 180 else rounded(seconds)
-    return f"{told}, or load.duration={duration}"
+    duration = f"{rounded(seconds / 60)}m" if seconds > 180 else f"{rounded(seconds)}"
+    settings = remedies.longer(summary.observed.asked if summary.observed else Asked(), duration)
+    return f"{told}, or {settings}" if settings else told
 
 
 def error_kind(error: ErrorKind) -> str:
@@ -199,7 +202,9 @@ def trust_lines(summary: Summary) -> list[str]:
     lines = [str(finding) for finding in findings if finding.severity == "failed"]
     if not summary.verdict.valid:
         reasons = [str(finding) for finding in findings if finding.severity == "invalid"]
-        return [*lines, "INVALID measurement: do not rely on these figures.", *reasons]
+        some = summary.verdict.can_use("slo") and summary.verdict.in_doubt
+        which = "the figures marked ±" if some else "these figures"
+        return [*lines, f"INVALID measurement: do not rely on {which}.", *reasons]
     but = " but those marked ±" if summary.verdict.in_doubt else ""
     return lines or [f"Valid measurement: our own delay changed no figure{but}."]
 

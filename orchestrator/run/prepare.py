@@ -21,6 +21,7 @@ from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.plan.steady import start_for
 from orchestrator.run.world import Facts
+from orchestrator.scenario.endpoints import chat_settings
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
 from orchestrator.store.manifest import DatasetEntry, Manifest
@@ -65,7 +66,7 @@ def steadied(facts: Facts) -> Facts:
     start = start_for(facts.plan, facts.pace, has_events=bool(facts.scenario.events))
     plan = Plan(facts.scenario, facts.plan.datasets, start)
     with suppress(InputError):  # so few requests that none falls after the warm-up
-        size = size_of(plan, 1) if start.warmup_s else facts.size
+        size = size_of(plan, 1) if start.warmup_s or start.sessions else facts.size
         return dataclasses.replace(facts, plan=plan, size=size)
     return facts
 
@@ -238,7 +239,7 @@ def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator
             "lengths_are_limits",
             f"Output lengths are only limits on the {target.api} API: it has no ignore_eos, so the "
             "model may stop sooner.",
-            "For exact lengths, use target.api=chat.",
+            f"For exact lengths, use {chat_settings(target)}.",
         )
     planned = sum(size.requests_by_client) if size else None
     if planned and plan.requests and planned < plan.requests and plan.stop_s is None:

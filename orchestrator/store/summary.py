@@ -6,6 +6,7 @@ from msgspec import Struct, structs
 
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Finding
+from orchestrator.scenario.schema import Load
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
 from orchestrator.store.upgrade import read_upgraded
@@ -21,7 +22,7 @@ SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "queue_grew": "the queue was still growing",
     "rate_limit": "the run lived on a rate limit's burst allowance",
     "not_steady": "the load had not built up",
-    "in_one_piece": "most answers came in one piece, with no time between tokens to judge",
+    "in_one_piece": "too many answers came in one piece, with no time between tokens to judge",
     "our_delay": "our own delay decides it",
     "unfinished_run": "the run did not finish",
     "no_requests": "no request was judged",
@@ -186,7 +187,7 @@ class SloFigures(Struct, frozen=True, kw_only=True):
     limits: dict[str, float]
     judged: int
     judged_without_our_delay: int = 0
-    one_piece_share: float | None = None  # of the answers: 8 tokens or more in a single chunk
+    one_piece_share: float | None = None  # of the answers: 8 tokens or more that came at once
     requests_needed: int | None = None
     burst: float | None = None
     misses: dict[str, int]
@@ -285,6 +286,15 @@ class Slow(Struct, frozen=True):
     e2e_from_due_ms: float
 
 
+class Drift(Struct, frozen=True):
+    """A latency that rose all through a run, though no queue grew."""
+
+    metric: str
+    percent: int
+    first_ms: float  # in the first tenth of the requests
+    last_ms: float
+
+
 class Trend(Struct, frozen=True):
     """How the server's queue and refusals went during one stage, or during a run without stages."""
 
@@ -294,6 +304,7 @@ class Trend(Struct, frozen=True):
     keeps_refusing: bool
     offered_per_s: float | None
     sustained_per_s: float | None
+    drift: Drift | None = None
 
 
 class LateSends(Struct, frozen=True):
@@ -351,6 +362,21 @@ class KeyRefusals(Struct, frozen=True):
     sent_before: int
 
 
+class Asked(Struct, frozen=True):
+    """How the scenario set the load, as far as a remedy must know."""
+
+    has_rate: bool = False
+    counted: bool = False  # by load.requests
+    stages_s: float | None = None  # the length of load.stages
+    trace_speedup: float | None = None  # if a trace's own times set the pace
+
+
+def asked_of(load: Load, *, steady: bool) -> Asked:
+    speedup = None if steady or load.stages else load.speedup or 1
+    stages_s = load.length_s if load.stages else None
+    return Asked(load.rate is not None, load.requests is not None, stages_s, speedup)
+
+
 class Observations(Struct, frozen=True, kw_only=True):
     """What the judge's checks read, beyond the figures."""
 
@@ -366,7 +392,9 @@ class Observations(Struct, frozen=True, kw_only=True):
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
     steadiness: Steadiness | None = None
+    asked: Asked = Asked()
     key_refusals: KeyRefusals | None = None
+    refused_after_delay: int = 0  # as too busy, of the requests that a stall of ours held up
 
 
 class Summary(Struct, frozen=True, kw_only=True):

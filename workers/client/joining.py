@@ -20,7 +20,7 @@ class Joining:
         found = []
         for session in self._all:
             held = session.number >= JOINED + self._start.sessions
-            for index, step in enumerate(session.primers, session.first_index + session.length):
+            for index, step in enumerate(session.primers, session.first_index + len(session.steps)):
                 own = Session(session.number, index, 0, [step], session.dataset, session.endpoint)
                 found.append((not held, step.pause_s, index, own))
         return [own for *_, own in sorted(found)]

@@ -29,6 +29,7 @@ class Start(Struct, frozen=True, kw_only=True):
     reserve: int = 0  # more of them, which join if answers turn out slower than expected
     busy_share: float = 0  # of a session's length, spent waiting for answers
     longest_s: float = 0  # of a session
+    indices: int = 0  # of requests, kept for each of them ahead of the plan's own
     priming_s: float = 0  # the longest that sending their contexts may take
 
     def sessions_for(self, slowdown: float) -> int:
