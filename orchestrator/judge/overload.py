@@ -84,6 +84,10 @@ def queue_growth(
     return None
 
 
+def is_within_chance(gained: float, variance: float) -> bool:
+    return gained < _DEVIATIONS * math.sqrt(variance)
+
+
 def keeps_refusing(counts: Counts, since_s: float, until_s: float, caution: float = 1) -> bool:
     """Whether requests were refused throughout the later half of a span, as others succeeded."""
     edges_s = np.linspace((since_s + until_s) / 2, until_s, 5)

@@ -9,7 +9,7 @@ from orchestrator.store.summary import Steadiness, Summary
 
 _LEAST_FILLED, _SHORT_S = 0.85, 2  # answers that are shorter fill a server at once
 _LEAST_SENT, _LEAST_SESSIONS = 0.9, 0.85
-_LEAST_OVERDRAFT = 1.01
+_LEAST_OVERDRAFT, _COLD = 1.01, 1.8
 
 
 def is_overdrawn(summary: Summary) -> bool:
@@ -48,6 +48,14 @@ def steady_findings(summary: Summary) -> Iterator[Finding]:
             figures=("rate_limit", "throughput", "slo"),
         )
     seen = summary.observed and summary.observed.steadiness
+    if seen and seen.speedup > _COLD:
+        yield Finding(
+            "cold_start",
+            f"Tokens came {number(seen.speedup)} times as fast at the end of the window as at its "
+            "start, so the figures are partly those of a server that was still warming up.",
+            f"Use load.warmup={math.ceil(summary.warmup_s + summary.window_s)}.",
+            figures=("latency_ms", "throughput", "slo"),
+        )
     if not seen or summary.overload or summary.state != "complete":
         return
     remedy = f"Use load.answer_time={seen.answer_s:.3g}"

@@ -38,7 +38,7 @@ _OUR_DELAY = ("client_saturated", "client_starved", "figures_in_doubt")
 # The codes of the findings that the checks give. Checking a summary again replaces these.
 _CHECKED = {*_OUR_DELAY, "client_errors", "client_lost", "incomplete", "driver_too_slow"}
 _CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_missed"}
-_CHECKED |= {"rate_limit_falling", "rate_not_reached", "still_filling"}
+_CHECKED |= {"rate_limit_falling", "rate_not_reached", "still_filling", "cold_start"}
 _CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo", "latency_drifted"}
 _CHECKED |= {"target_died", "nothing_succeeded", "interrupted", "key_refused", "rejected_requests"}
 

@@ -17,6 +17,7 @@ import math
 import numpy as np
 
 from orchestrator.plan.plan import Plan
+from orchestrator.plan.schedule import Floats
 from orchestrator.prompts.graphs import timeline_s
 from workers.model.session import Step
 from workers.model.start import Pace, Start
@@ -49,17 +50,21 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
     )
 
     sessions = reserve = 0
+    least_s = max(_LEAST_S / 2, _MATTERS * duration_s / (_MOST_SLOWDOWN if idle else 1))
     busy_share = 1 - float(rests_s.sum() / lengths_s.sum()) if lengths_s.any() else 0
-    if len(steps) > len(sample) and _matters(lengths_s, duration_s):
+    if len(steps) > len(sample) and _left_s(lengths_s) > least_s:
         alive = level if plan.closed_loop else level * lengths_s.sum() / len(steps)
         sessions = round(alive) if level > 1 or not plan.closed_loop else 0
-    fill_s = _fill_s(unit_s * work) if _matters(unit_s * work, duration_s) else 0
+    fill_s = _fill_s(unit_s * work) if _left_s(unit_s * work) > least_s else 0
     ramp_s = 0.0
     if plan.closed_loop and level > 1 and not sessions and not load.stages:
         ramp_s = float(lengths_s.mean())  # or its streams would start, and stay, in step
-    warmup_s = max(fill_s * (level > 1 or not plan.closed_loop), ramp_s, _LEAST_S * bool(sessions))
+    fill_s *= level > 1 or not plan.closed_loop  # one stream fills a server at once
+    warmup_s = max(fill_s, ramp_s, _LEAST_S * bool(sessions))
     if idle:
-        warmup_s, ramp_s = (each + min(each, _MOST_SLACK_S) for each in (warmup_s, ramp_s))
+        warmup_s, ramp_s = (
+            min(_MOST_SLOWDOWN * each, each + _MOST_SLACK_S) for each in (warmup_s, ramp_s)
+        )
     if idle and busy_share > _MATTERS and not (plan.closed_loop or plan.cap):
         reserve = round(sessions * busy_share * (_MOST_SLOWDOWN - 1))
         warmup_s = max(warmup_s, _RESERVE_WARMUP_S * bool(reserve))
@@ -80,8 +85,8 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
         busy_share=busy_share,
         indices=4 * max(map(len, sample)),
         longest_s=float(lengths_s.max()),
-        # A server that keeps up reads more than these contexts within a session's length.
-        priming_s=float(np.clip(lengths_s.mean(), *_PRIMING_S)),
+        # A server that keeps up reads more than these contexts while their sessions last.
+        priming_s=float(np.clip(_MOST_SLOWDOWN * _left_s(lengths_s), *_PRIMING_S)),
     )
 
 
@@ -90,13 +95,12 @@ def _sample(plan: Plan) -> list[list[Step]]:
     return [plan.session(n).steps for n in range(math.ceil(min(count, 4 * _SAMPLE_SESSIONS)))]
 
 
-def _matters(lengths_s: np.ndarray, duration_s: float) -> bool:
-    """Starting empty costs as much load as these would have left to do, at any one time."""
-    lost_s = (lengths_s**2).sum() / max(2 * lengths_s.sum(), 1e-9)
-    return bool(lost_s > max(_MATTERS * duration_s, _LEAST_S / 2))
+def _left_s(lengths_s: Floats) -> float:
+    """How long those under way at some moment have yet to go. Starting empty leaves that load out."""
+    return float((lengths_s**2).sum() / max(2 * lengths_s.sum(), 1e-9))
 
 
-def _fill_s(lengths_s: np.ndarray) -> float:
+def _fill_s(lengths_s: Floats) -> float:
     """When the requests that are open reach `FULL` of their steady number."""
     ordered = np.sort(np.append(0, lengths_s))
     open_ = ordered.cumsum() + ordered * np.arange(len(ordered))[::-1]

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.percentiles import Floats, percentile
 from orchestrator.columns.rows import Rows
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import Steadiness
 
-_MOMENTS = 5
+_MOMENTS, _FEWEST = 5, 10
 
 
 def steadiness_of(run: Analysis) -> Steadiness | None:
@@ -36,4 +36,19 @@ def steadiness_of(run: Analysis) -> Steadiness | None:
         longest_s=round(run.requests.most(took_s), 6),
         filled_share=round(float(filled), 4),
         sessions_share=round(under_way, 4),
+        speedup=_speedup(run),
     )
+
+
+def _speedup(run: Analysis) -> float:
+    """The TPOT of the window's first third over that of its last. The quickest show the load least."""
+    edges_s = np.linspace(*run.window_s, 4)
+
+    def quick_ms(since_s: float, until_s: float) -> float:
+        own = run.requests.samples(
+            lambda r: r.tpot[r.ok & (r.due_s >= since_s) & (r.due_s < until_s)]
+        )
+        return percentile(own, 10) if len(own) >= _FEWEST else 0
+
+    first_ms, last_ms = quick_ms(*edges_s[:2]), quick_ms(*edges_s[2:])
+    return round(first_ms / last_ms, 3) if first_ms and last_ms else 1

@@ -8,6 +8,7 @@ import numpy as np
 from orchestrator.columns.goodness import FROM_DUE
 from orchestrator.columns.percentiles import Floats
 from orchestrator.columns.rows import Metric, Rows, only, or_zero
+from orchestrator.columns.sections import Values
 from orchestrator.judge import overload
 from orchestrator.judge.overload import Counts, Rise
 from orchestrator.judge.validity import DELAY_SHARE
@@ -42,6 +43,8 @@ def trends_of(run: Analysis) -> list[Trend]:
         if not manifest.closed_loop:
             gained = 1000 * (overload.queue_growth(counts, since_s, until_s) or 0)
             rises = _rises(run, since_s, until_s) if manifest.steady or gained else {}
+            if not gained and _is_chance(run, counts, since_s, until_s):
+                rises = {}
             drift = _drift(run, counts, rises, since_s, until_s)
             slopes = [rise.ms_per_s for rise in rises.values() if manifest.steady]
             growth = None if drift else max(slopes, default=gained) or None
@@ -107,6 +110,30 @@ def _rises(run: Analysis, since_s: float, until_s: float) -> _Rises:
     # The 90th percentile shows one replica that falls behind among several that do not.
     cases = (FROM_DUE[0], 50), (FROM_DUE[1], 50), (FROM_DUE[0], 90)
     return {(m, p): rise for m, p in cases if (rise := overload.delay_rise(times_s, delays[m], p))}
+
+
+def _is_chance(run: Analysis, counts: Counts, since_s: float, until_s: float) -> bool:
+    """Whether a run of long requests could explain how many more were open at the end."""
+    since_s = max(since_s, run.window_s[0])
+    inside = (counts.at_s >= since_s) & (counts.at_s <= until_s)
+    if inside.sum() < 2 or not run.ok or not (spread := _spread_of_lengths(run)):
+        return False
+    piled = np.polyfit(counts.at_s[inside], counts.unended[inside], 1)[0] * (until_s - since_s)
+    return overload.is_within_chance(piled, spread * np.ptp(counts.offered[inside]))
+
+
+def _spread_of_lengths(run: Analysis) -> float:
+    """The variance of the prompts' or the answers' lengths, over their mean squared."""
+
+    def spread(tokens: Values) -> float:
+        total = run.requests.total(lambda r: tokens(r)[r.ok])
+        return (
+            run.requests.total(lambda r: tokens(r)[r.ok] ** 2) * run.ok / total**2 - 1
+            if total
+            else 0
+        )
+
+    return round(max(spread(lambda r: r.input_tokens), spread(lambda r: r.output_tokens)), 2)
 
 
 def _drift(

@@ -350,6 +350,7 @@ class Steadiness(Struct, frozen=True):
     longest_s: float
     filled_share: float  # of the requests that the load keeps open, over the window
     sessions_share: float  # of the sessions that would be under way, at that pace
+    speedup: float  # of the server, from the window's start to its end
 
 
 class KeyRefusals(Struct, frozen=True):

@@ -48,7 +48,7 @@ _EXITS = {"clients": Exit.INVALID, "invalid": Exit.INVALID, "target_died": Exit.
 _EXITS |= dict.fromkeys(NOT_LOAD, Exit.TARGET_FAILED)
 # A search allows for these, which are about how long a point was or how near the limit.
 _ALLOWED_FOR = {"short_window", "still_filling", "rate_not_reached", "rate_limit_falling"}
-_ALLOWED_FOR |= {"turns_abandoned", "streams_queued"}
+_ALLOWED_FOR |= {"turns_abandoned", "streams_queued", "cold_start", "latency_drifted"}
 
 
 class Demand(Struct, frozen=True):

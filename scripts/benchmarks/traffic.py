@@ -95,8 +95,10 @@ def ran(case: Case, seed: int) -> Ran:
         for name in ("ttft", "tpot", "e2e")
     ]
     sent = (under.throughput.offered_per_s or 0) / case.requests_per_s_at_70
-    unsteady = under.verdict.limited_by == "not_steady"
-    passed = over.slo is not None and over.slo.result == "pass"
+    unsteady = bool(under.found("still_filling", "rate_not_reached", "cold_start"))
+    burst_s = 0 if case.shows_quota else case.flags["quota_burst_s"]
+    hidden = burst_s > 0.3 * (over.warmup_s + over.window_s)  # it outlasts the run, with no header
+    passed = over.slo is not None and over.slo.result == "pass" and not hidden
     return Ran(sent, *medians, under.verdict.overloaded, unsteady, passed)
 
 

@@ -37,7 +37,7 @@ _LATE_SENDS_S = 1  # how long after the stop a request that was ready before it 
 # the last, until the client could not answer its collector and was reported lost.
 _OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
 _PAST_NS = 1000  # so that a rounded time is on the far side of a change in the concurrency
-_PRIMERS_AT_ONCE, _RELEASES = 32, 3
+_PRIMERS_AT_ONCE, _PRIMER_RETRIES, _RELEASES = 32, 5, 3
 _POLL_NS = 100_000_000
 _decode_block = msgspec.msgpack.Decoder(list[Session]).decode
 
@@ -366,11 +366,12 @@ class Client:
         if code := canary.code_of(assignment.run_id, index) if step.canary else None:
             query = canary_query(query, code, step.cap)
         message, request = self._prepare(record, step, query, pool, alone=len(session.steps) == 1)
+        retries = assignment.retries if window.start_ns else _PRIMER_RETRIES
         counters.count_started()
         if measured:
             window.open[request] = due.due_ns
         try:
-            await request.run(pool, message, assignment.retries, ready_ns - offset_ns)
+            await request.run(pool, message, retries, ready_ns - offset_ns)
         finally:
             window.closed(request)
             if request.started_ns:
@@ -429,7 +430,11 @@ class Client:
         message = pool.message(headers, encoded_body(query, target, step.body))
 
         hang_up = (assignment.cancel_after_s, assignment.cancel_after_chunks) if step.cancel else ()
-        awaited = not alone or assignment.closed_loop or bool(assignment.cap or assignment.retries)
+        awaited = (
+            not alone
+            or assignment.closed_loop
+            or bool(assignment.cap or assignment.retries or not self._window.start_ns)
+        )
         request = Request(assignment.target, self._timers, *hang_up, awaited=awaited)
         request.offered_ns = record.due_ns + max(0, self._now_ns() - record.ready_ns)
         if alone and self._slots and not (assignment.think_s or self._backoff_ns):
