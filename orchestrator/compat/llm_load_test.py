@@ -79,7 +79,7 @@ def translate(config: Json) -> tuple[Json, list[Any]]:
             "filter": bounds,
             "order": "llm-load-test",
         },
-        "load": {"duration": load.get("duration"), "drain": "1h"},  # it waits for every answer
+        "load": {"duration": load.get("duration"), "drain": "1h", "start": "cold"},  # as it runs
         "output": {"text": True},
     }
     levels = load.get("concurrency", 1)

@@ -12,6 +12,7 @@ from scripts.benchmarks import (
     reducing,
     scale,
     speed,
+    traffic,
     transport,
     validity,
     virtual,
@@ -32,6 +33,8 @@ BENCHMARKS = {
         validity.validity,
         overload.overload,
         capacity.capacity,
+        traffic.traffic,
+        traffic.cases,
         virtual.virtual,
         virtual.clocks,
         scale.plan,
@@ -52,7 +55,7 @@ parser.add_argument("--repeats", type=int, default=3, help="of each trial (defau
 parser.add_argument("--only", help="for peers and shapes: which rows, like tokenstorm,vllm-rs")
 parser.add_argument("--share", type=float, default=1, help="for shapes: of the usual rates")
 parser.add_argument("--seeds", type=int, default=100, help="for capacity (default: 100)")
-parser.add_argument("--first-seed", type=int, default=0, help="for capacity")
+parser.add_argument("--first-seed", type=int, default=0, help="for capacity, traffic and cases")
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()

@@ -30,9 +30,9 @@ from tests.support.virtual_server import Answer, Scripted
 # Remedies that are no setting of ours, such as "add machines" or "turn off the proxy's buffer".
 NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal client_lost counters_fell
 driver_too_slow key_refused python_transport rejected_requests server_counts_differ stream_buffered
-turns_abandoned""".split()  # noqa: SIM905
+rate_limit_falling turns_abandoned""".split()  # noqa: SIM905
 # These only tell what happened.
-NO_REMEDY = """answers_short cap_reached client_errors clock_stepped dataset ended_early format_1
+NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
 nothing_succeeded probe profiled records_recovered refusals_within_slo servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
@@ -76,6 +76,10 @@ def dropping_tokens_past_the_end(request):
     tokens = 40 if request.body.get("ignore_eos") else 10
     writes = [(20 + 5 * n, token(" word")) for n in range(10)]
     return Answer([*writes, (15 + 5 * tokens, token("", "length") + usage(16, tokens) + DONE)])
+
+
+def slower_under_load(request):
+    return request.stream(gap_ms=5 if "probe" in request.id else 2000)
 
 
 def miscounting(request):
@@ -133,6 +137,10 @@ CASES = [
         [even(9000), "load.drain=0", *LOADS["stages of streams"]],
         values={"load.drain": "60"},
     ),
+    Case("still_filling", "rate", ["load={rate: 4, duration: 10}"], slower_under_load),
+    Case("still_filling", "streams", ["load={concurrency: 4, duration: 10}"], slower_under_load),
+    Case("rate_not_reached", "chats", ["dataset.turns=9", "load.rate=10"], slower_under_load),
+    Case("cold_start", "rate", [even(10, cold_s=6), "load={rate: 10, duration: 12}"]),
     Case("short_window", "rate", [*SLOW, "load={rate: 4, duration: 3}"]),
     Case("short_window", "counted", [*SLOW, "load={rate: 4, duration: 3, requests: 16}"]),
     Case("short_window", "concurrency", [*SLOW, "load={concurrency: 4, duration: 3}"]),

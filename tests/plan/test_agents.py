@@ -7,7 +7,7 @@ import pytest
 
 from orchestrator.errors import InputError
 from tests.support.folders import warned
-from tests.support.plans import fed, plan_of
+from tests.support.plans import plan_of
 from tests.support.programs import public_data
 from tests.support.server import DONE, event, usage
 from tests.support.virtual_server import Scripted
@@ -124,16 +124,6 @@ def test_a_transcript_is_a_request_for_each_answer_and_keeps_its_tool_calls(run_
     said = [[(m["role"], m.get("tool_calls")) for m in each.body["messages"]] for each in load]
     assert said == [[("user", None)], [("user", None), ("assistant", [CALL]), ("tool", None)]]
     assert [each.body["tools"] for each in load] == [[TOOL]] * 2
-
-
-def test_a_steady_number_of_sessions_starts_part_way():
-    first = fed(
-        plan_of(
-            "dataset.kind=agent", "tokenizer.mode=none", "load={concurrency: 60, requests: 900}"
-        )
-    )
-    assert len({session.skipped for session in first[:60]}) > 5
-    assert not any(session.skipped for session in first[60:])
 
 
 def test_a_recycled_session_misses_the_cache(run_virtual, tmp_path):

@@ -67,9 +67,9 @@ def edited(path, change):
 
 def test_a_key_that_was_added_since_takes_its_default(tmp_path):
     before = publish(folder := six(tmp_path))
-    edited(tmp_path / "manifest.json", lambda fields: fields["scenario"]["load"].pop("drain"))
+    edited(tmp_path / "manifest.json", lambda fields: fields["scenario"]["load"].pop("retries"))
     edited(tmp_path / "manifest.json", lambda fields: fields["scenario"].pop("telemetry"))
-    assert read_manifest(folder).scenario.load.drain == 60
+    assert read_manifest(folder).scenario.load.retries == 0
     assert publish(folder) == before
 
 
