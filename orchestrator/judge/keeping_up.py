@@ -32,11 +32,12 @@ def server_result(summary: Summary) -> ServerResult:
 
 
 def drift_findings(trends: Sequence[Trend]) -> Iterator[Finding]:
-    for drift in filter(None, (trend.drift for trend in trends)):
+    for drift, stage in ((trend.drift, trend.stage) for trend in trends if trend.drift):
+        span = f"stage {stage}" if stage else "the run"
         yield Finding(
             "latency_drifted",
             f"Latency drifted: {METRIC_NAMES[drift.metric]} p{drift.percent} rose from "
-            f"{number(drift.first_ms)} to {number(drift.last_ms)} ms during the run, with no sign of "
+            f"{number(drift.first_ms)} to {number(drift.last_ms)} ms during {span}, with no sign of "
             "a queue. It was still rising at the end, so a longer run may show worse latencies.",
             figures=("latency_ms",),
         )

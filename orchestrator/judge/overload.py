@@ -26,6 +26,9 @@ _FILLING = 4  # as a batch fills, end-to-end times rise for this many times a re
 _GROWTH_T, _LEAST_GROWTH, _LEAST_SLOPE = 6, 0.2, 0.003
 _SLIGHTEST_OVERLOAD, _SLIGHT_OVERLOAD = 0.008, 0.03  # shares of the offered requests that pile up
 _EXPLAINED, _MARGIN = 0.35, 2.5
+_SHORTEST_FREEZE_S, _TIMES_USUAL = 2, 2
+FEWEST_FROZEN = 4  # open requests; fewer may all be slow by chance
+MOST_FREEZES = 3  # after which such silences count as this server's way of working
 
 
 @dataclass(frozen=True)
@@ -107,6 +110,11 @@ def sustained_per_s(counts: Counts, since_s: float, until_s: float) -> float | N
     finished = gains.cumsum() - gains / 2
     weights = np.sqrt(gains[settled:])
     return float(np.polyfit(after_s[settled:], finished[settled:], 1, w=weights)[0])
+
+
+def is_freeze(silent_s: float, usual_s: float) -> bool:
+    """Whether a time with no output at all is far longer than this server's usual ones."""
+    return bool(silent_s > max(_SHORTEST_FREEZE_S, _TIMES_USUAL * usual_s))
 
 
 def below_offered(finished_per_s: float, offered_per_s: float, growth: float) -> float:

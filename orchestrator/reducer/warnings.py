@@ -11,6 +11,7 @@ from orchestrator.console import counted, number, percent
 from orchestrator.findings import Finding
 from orchestrator.judge import remedies
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.freezes import freeze_findings
 from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Answers, Latencies, Streams
 from workers.dialects import DIALECTS
@@ -35,6 +36,7 @@ def warnings(
         yield from _missing_answers(run, answers)
         yield from _outputs(run)
         yield from _delivery(run)
+        yield from freeze_findings(run)
         yield from () if overloaded else _short_window(run)
         yield from _queued_streams(run, latency, streams)
         for dataset in run.manifest.datasets:

@@ -175,7 +175,7 @@ def slo_line(summary: Summary) -> str:
         return ""
     results = {"pass": "SLO met", "fail": "SLO MISSED"}
     result = results.get(verdict.result, f"SLO inconclusive, since {slo.why}")
-    if slo.interval is None:
+    if slo.interval is None or verdict.reason == "key_refused":
         return f"{result}."
     low, high = map(percent, slo.interval)
     in_bursts = verdict.result == "fail" and slo.interval[1] >= slo.target

@@ -283,7 +283,7 @@ class Drift(Struct, frozen=True):
     last_ms: float
 
 
-class Trend(Struct, frozen=True):
+class Trend(Struct, frozen=True, omit_defaults=True):
     """How the server's queue and refusals went during one stage, or during a run without stages."""
 
     stage: int | None

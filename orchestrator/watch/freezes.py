@@ -1,11 +1,8 @@
 """Says so while a run goes, if a server that was answering stops doing so altogether."""
 
 from orchestrator.console import counted
+from orchestrator.judge.overload import FEWEST_FROZEN, MOST_FREEZES, is_freeze
 from workers.client.counters import Counters
-
-_SHORTEST_S, _TIMES_USUAL = 2, 2
-_FEWEST_OPEN = 4  # fewer may all be slow by chance
-_MOST_FREEZES = 3  # after which such silences count as this server's way of working
 
 
 class Freezes:
@@ -17,19 +14,18 @@ class Freezes:
 
     def news(self, elapsed_s: float, counters: Counters) -> str | None:
         """A line to say when a freeze begins, and when it ends."""
-        progress, open_ = counters.chunks + counters.ok, counters.started - counters.ended
+        errors = sum(count for kind, count in counters.errors.items() if kind.startswith("http_"))
+        progress, open_ = counters.chunks + counters.ok + errors, counters.started - counters.ended
         silent_s, was_frozen = elapsed_s - self._heard_s, self.frozen
         if progress == self._progress and open_:
-            self.suspected = progress > 0 and open_ >= _FEWEST_OPEN and silent_s > self._usual_s
-            self.frozen |= self.suspected and silent_s > max(
-                _SHORTEST_S, _TIMES_USUAL * self._usual_s
-            )
+            self.suspected = progress > 0 and open_ >= FEWEST_FROZEN and silent_s > self._usual_s
+            self.frozen |= self.suspected and is_freeze(silent_s, self._usual_s)
             if self.frozen == was_frozen:
                 return None
             silence = f"no output for {silent_s:.0f} s, with {counted(open_, 'request')} open"
             return f"The server seems frozen: it has sent {silence}."
         self._count += was_frozen
-        if not was_frozen or self._count >= _MOST_FREEZES:
+        if not was_frozen or self._count >= MOST_FREEZES:
             self._usual_s = max(self._usual_s, silent_s)
         answered, self._progress, self._heard_s = progress != self._progress, progress, elapsed_s
         self.frozen = self.suspected = False

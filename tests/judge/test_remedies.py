@@ -34,7 +34,7 @@ turns_abandoned""".split()  # noqa: SIM905
 # These only tell what happened.
 NO_REMEDY = """answers_short cap_reached client_errors clock_stepped dataset ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
-nothing_succeeded probe profiled records_recovered refusals_within_slo servers setup shard_copied
+nothing_succeeded probe profiled records_recovered refusals_within_slo server_froze servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
 tenant_missed_slo tokenizer trace_too_short""".split()  # noqa: SIM905
 

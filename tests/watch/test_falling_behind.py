@@ -35,11 +35,12 @@ def test_a_freeze_is_called_a_freeze(load, run_virtual, capfd):
     assert (said.count("seems frozen"), said.count("after a freeze of about 7 s")) == (1, 1)
     assert ("FROZEN" in said, "overloaded" in said.lower()) == (True, False)
     assert result.summary["overload"] is None
+    assert re.search(r"The server froze: it sent no output from [34]\.\d to 11\.\d s", result.text)
 
 
 def test_answers_that_always_come_in_slow_waves_are_no_freeze(run_virtual, capfd):
     server = Scripted(lambda request: request.stream(first_ms=6000))
-    assert run_virtual(server, "load={concurrency: 8, duration: 30}").exit_code == 0
+    assert "froze" not in run_virtual(server, "load={concurrency: 8, duration: 30}").text
     assert "froze" not in capfd.readouterr().err.lower()
 
 
