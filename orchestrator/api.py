@@ -29,9 +29,10 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.store.summary import Summary
 from orchestrator.study import compare as gate
+from orchestrator.study import outcomes
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
-from orchestrator.study.outcomes import is_result, read_history, read_outcome
+from orchestrator.study.levels import Rules
 from orchestrator.study.series import Runner
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
@@ -73,16 +74,24 @@ def compare(
     base: Result | str | PathLike[str],
     new: Result | str | PathLike[str],
     *,
-    tolerance: float = 0.05,
-    last: int = 7,
+    tolerance: float = Rules.tolerance,
+    last: int = Rules.last,
+    noise: float = Rules.noise,
 ) -> Result:
-    """Judge `new` against one result, or against the `last` in a folder. Exit code 3 is a regression."""
-    if not 0 <= tolerance < 1 or last < 1:
-        raise InputError("tolerance must be a share below 1, like 0.05, and last at least 1.")
-    folders = (
-        folder_at(each.dir if isinstance(each, Result) else str(each)) for each in (base, new)
-    )
-    return results.of_comparison(compared(next(folders), next(folders), tolerance, last))
+    """Judge `new` against one result, or against those in a folder. Exit code 3 is a regression."""
+    if not (0 <= tolerance < 1 and 0 <= noise < 1) or last < 1:
+        raise InputError("tolerance and noise must be shares below 1, and last at least 1.")
+    rules = Rules(tolerance, last, noise)
+    return results.of_comparison(compared(_folder_of(base), _folder_of(new), rules))
+
+
+def accept(result: Result | str | PathLike[str]) -> None:
+    """Make a result the reference: `compare` holds later results against it, and no earlier one."""
+    outcomes.accept(_folder_of(result))
+
+
+def _folder_of(result: Result | str | PathLike[str]) -> Folder:
+    return folder_at(result.dir if isinstance(result, Result) else str(result))
 
 
 def load(path: str | PathLike[str]) -> Result:
@@ -146,13 +155,15 @@ def run_study(
     return results.of_study(publish_series(folder), folder)
 
 
-def compared(base: Folder, new: Folder, tolerance: float, last: int) -> gate.Comparison:
-    outcome = read_outcome(new)
-    if is_result(base):
-        return gate.compare([read_outcome(base)], outcome, tolerance, last)
-    if not (history := read_history(base)):
+def compared(base: Folder, new: Folder, rules: Rules) -> gate.Comparison:
+    outcome = outcomes.read_outcome(new)
+    if outcomes.is_result(base):
+        baselines = [outcomes.read_outcome(base)]
+    elif history := outcomes.read_history(base):
+        baselines = gate.baselines_for(outcome, history)
+    else:
         raise InputError(f"{base} holds no run, sweep or search.")
-    return gate.compare(gate.baselines_for(outcome, history, last), outcome, tolerance, last)
+    return gate.compare(baselines, outcome, rules.tolerance, rules.last, rules.noise)
 
 
 def runner_of(resources: Resources) -> Runner:

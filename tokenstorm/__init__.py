@@ -12,7 +12,7 @@ for _package in ("orchestrator", "workers"):
             "tokenstorm from another folder."
         )
 
-from orchestrator.api import Connection, compare, connect, load, run, search, sweep  # noqa: E402
+from orchestrator.api import Connection, accept, compare, connect, load, run, search, sweep  # noqa: E402
 from orchestrator.errors import InputError, TargetError, TokenstormError  # noqa: E402
 from orchestrator.readers.own import Session, Step  # noqa: E402
 from orchestrator.results import Result  # noqa: E402
@@ -25,6 +25,7 @@ __all__ = [
     "Step",
     "TargetError",
     "TokenstormError",
+    "accept",
     "compare",
     "connect",
     "load",

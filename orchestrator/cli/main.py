@@ -82,6 +82,9 @@ def _parser() -> argparse.ArgumentParser:
             help="smallest change that counts (default: 5%%)",
         )
         add("--last", type=_count, default=7, help="results in a baseline (default: 7)")
+        add("--noise", type=_share, default=0.03, help="assumed between results (default: 3%%)")
+    accept = command("accept", "results", "make a result the gate's new reference", "DIR")
+    accept.add_argument("dir", metavar="DIR", help="a result whose change is meant")
 
     command("schema", "schema", "print the scenario's JSON Schema, for editors", "")
 

@@ -1,4 +1,4 @@
-"""The commands that read results: `report`, `compare` and `history`."""
+"""The commands that read results: `report`, `compare`, `history` and `accept`."""
 
 from argparse import Namespace
 from dataclasses import asdict
@@ -21,6 +21,8 @@ from orchestrator.scenario.rules import section_of
 from orchestrator.scenario.schema import Slo
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
+from orchestrator.study import outcomes
+from orchestrator.study.levels import Rules
 from orchestrator.study.outcomes import is_result, read_history
 from orchestrator.study.series import read_series
 
@@ -64,7 +66,7 @@ def _changed_slo(folder: Folder, given: Settings) -> Slo:
 
 def compare(options: Namespace) -> Exit:
     base, new = folder_at(options.base), folder_at(options.new)
-    comparison = compared(base, new, options.tolerance, options.last)
+    comparison = compared(base, new, _rules(options))
     files = {form: path for form in EXPORTS if (path := getattr(options, form))}
     piped = [form for form, path in files.items() if path == "-"]
     if len(piped) > 1:
@@ -89,10 +91,20 @@ def history(options: Namespace) -> Exit:
         raise InputError(f"{folder} is one result; history takes the folder that holds many.")
     if not (found := read_history(folder)):
         raise InputError(f"{folder} holds no run, sweep or search.")
-    text, page = history_report(folder, found, options.last, options.tolerance)
+    text, page = history_report(folder, found, _rules(options))
     show(text)
     _save(None, folder, page)
     return Exit.OK
+
+
+def accept(options: Namespace) -> Exit:
+    outcomes.accept(folder := folder_at(options.dir))
+    show(f"{folder} is now the reference. To undo that, delete its {outcomes.ACCEPTED}.")
+    return Exit.OK
+
+
+def _rules(options: Namespace) -> Rules:
+    return Rules(options.tolerance, options.last, options.noise)
 
 
 def _save(given: str | None, default: Folder, page: Page) -> None:

@@ -8,10 +8,10 @@ from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figur
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.tables import Table, aligned
-from orchestrator.study.compare import CHIEF, Comparison, Difference
+from orchestrator.study.compare import Comparison, Difference
 from workers.model.target import Json
 
-_BLURRED = 1.2
+_SPARE = 2  # a short run's noise is itself uncertain, so advise more than it implies
 _MOST_BARS = 60
 
 
@@ -24,7 +24,12 @@ def name_of(difference: Difference) -> str:
 
 
 def headline(difference: Difference) -> str:
-    return f"{name_of(difference).removesuffix(', ms')} {_change(difference.new / difference.base)}"
+    change = _change(difference.new / difference.base)
+    return f"{_plain_name(difference)} {change}{' by creep' if difference.creep else ''}"
+
+
+def _plain_name(difference: Difference) -> str:
+    return name_of(difference).removesuffix(", ms")
 
 
 def tone(comparison: Comparison) -> str:
@@ -32,33 +37,75 @@ def tone(comparison: Comparison) -> str:
 
 
 def conclusion(comparison: Comparison) -> str:
-    differences, code = comparison.differences, comparison.exit_code
-    if code == Exit.INVALID and comparison.undecided:
-        return "UNDECIDED: no measure got worse, but our own delay left the medians in doubt."
+    differences, code, rules = comparison.differences, comparison.exit_code, comparison.rules
+    if comparison.undecided:
+        return f"UNDECIDED: {' '.join(doubts(comparison))}"
+    why = [one_line(text, 300).rstrip(".") for each, text in comparison.problems if each == code]
     if code == Exit.INVALID:
-        return "NOT COMPARABLE: the results are missing, invalid or of different workloads."
+        return f"NOT COMPARABLE: {first_of(why, 1)}."
     if code == Exit.TARGET_FAILED:
         return "FAILED: the server failed where it did not before."
     if code == Exit.MISSED:
         worse = [headline(d) for d in differences if d.verdict == "worse"]
-        missed = [text.rstrip(".") for why, text in comparison.problems if why == Exit.MISSED]
-        return f"REGRESSION: {first_of(worse or missed, 4, '; ')}."
-    text = f"No regression beyond the noise and the tolerance of {percent(comparison.tolerance)}."
-    central = [d.interval for d in differences if d.measure.endswith(CHIEF)]
-    blur = max((math.sqrt(high / low) for low, high in filter(None, central)), default=1)
-    if blur > _BLURRED:
-        text += f" These results are noisy: a change of up to {_change(blur)} could go unseen."
-    if in_doubt := [
-        name_of(d).removesuffix(", ms") for d in differences if d.unjudged == "our_delay"
-    ]:
+        return f"REGRESSION: {first_of(why + worse, 4, '; ')}."
+    text = f"No regression beyond the noise and the tolerance of {percent(rules.tolerance)}."
+    if in_doubt := [_plain_name(d) for d in differences if d.unjudged == "our_delay"]:
         text += f" Not judged, because of our own delay: {first_of(in_doubt, 4, '; ')}."
     return text
+
+
+def doubts(comparison: Comparison) -> list[str]:
+    """Why it is undecided, and what would decide it."""
+
+    def named(doubt: str) -> str:
+        return first_of([headline(d) for d in comparison.undecided if d.doubt == doubt], 3, "; ")
+
+    told, step = [], percent(comparison.rules.step)
+    if names := named("many_times"):
+        told.append(f"{names}: many times worse, but in too few requests to rule out chance.")
+    if names := named("too_short"):
+        told.append(f"{names}: the runs are too short to rule out a step of {step}.")
+    if told:
+        told.append(_how_long(comparison))
+    if names := named("our_delay"):
+        told.append(
+            f"{names}: our own delay could have moved that. Run it again with more clients."
+        )
+    if names := named("unsteady"):
+        spread = max(d.spread for d in comparison.undecided if d.doubt == "unsteady")
+        told.append(
+            f"{names}: results vary by about {spread:.0%}, so a step of {step} is not ruled out, "
+            "however long the runs. Use a quieter machine, or a higher --tolerance."
+        )
+    return told
+
+
+def _how_long(comparison: Comparison) -> str:
+    needs: dict[str | None, float] = {}
+    for d in comparison.undecided:
+        if d.doubt in ("too_short", "many_times"):
+            key, size = comparison.new.points[d.point][0].extent or (None, 1)
+            needs[key] = max(needs.get(key, 0), size * max(2, _SPARE * d.longer))
+    ways = [
+        f"{_rounded_up(size)} times as long, in every stage or with more of the trace"
+        if key is None
+        else f"with {key}={_rounded_up(size)}{'' if key == 'load.requests' else 's'}"
+        for key, size in needs.items()
+    ]
+    return f"Run both the baseline and the new build {', or '.join(ways)}."
+
+
+def _rounded_up(size: float) -> int:
+    """To two digits."""
+    unit = 10 ** max(0, math.floor(math.log10(size)) - 1)
+    return int(math.ceil(size / unit) * unit)
 
 
 def against(comparison: Comparison) -> str:
     baselines = comparison.baselines
     base = baselines[0].folder if len(baselines) == 1 else counted(len(baselines), "earlier result")
-    return f"{comparison.new.folder} against {base}"
+    since = f", since {baselines[0].folder}" if len(baselines) > 1 else ""
+    return f"{comparison.new.folder} against {base}{since}"
 
 
 def table_of(comparison: Comparison) -> Table:
@@ -67,14 +114,28 @@ def table_of(comparison: Comparison) -> Table:
         levels = map(percent if d.is_share else number, (d.base, d.new))
         interval = " to ".join(map(_change, d.interval)) if d.interval else "not judged"
         interval = "not judged: in doubt" if d.unjudged == "our_delay" else interval
-        rows.append([name_of(d), *levels, _change(d.new / d.base), interval, d.verdict])
+        verdict = "undecided" if d.doubt else d.verdict + (", by creep" if d.creep else "")
+        rows.append([name_of(d), *levels, _change(d.new / d.base), interval, verdict])
     return Table(["Measure", "base", "new", "change", "interval", "verdict"], rows)
 
 
 def notes(comparison: Comparison) -> dict[str, list[str]]:
     problems = [one_line(text, 600) for _, text in comparison.problems]
-    titled = {"Problems": problems, "What changed": comparison.changes}
+    titled = {"Problems": problems, "What changed": comparison.changes, "Notes": _hints(comparison)}
     return {title: lines for title, lines in titled.items() if lines}
+
+
+def _hints(comparison: Comparison) -> list[str]:
+    hints = []
+    if len(comparison.baselines) == 1 and comparison.differences:
+        hints.append(
+            "One pair cannot show the noise between nights, so it is taken to be "
+            f"{percent(comparison.rules.noise)} (--noise). A folder of earlier results shows it."
+        )
+    changed = comparison.unlike or comparison.exit_code == Exit.MISSED
+    if changed and comparison.new.usable and not comparison.new.accepted:
+        hints.append(f"If this change is meant: tokenstorm accept {comparison.new.folder}")
+    return hints
 
 
 def comparison_text(comparison: Comparison) -> str:

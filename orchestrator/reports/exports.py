@@ -7,14 +7,28 @@ import msgspec
 
 from orchestrator.console import one_line
 from orchestrator.errors import Exit
-from orchestrator.reports.comparison import against, conclusion, headline, name_of, notes, table_of
-from orchestrator.study.compare import Comparison
+from orchestrator.reports.comparison import (
+    against,
+    conclusion,
+    doubts,
+    headline,
+    name_of,
+    notes,
+    table_of,
+)
+from orchestrator.study.compare import Comparison, Difference
 
 _VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
 _UNJUDGED = {
     "our_delay": "our own delay could have moved it",
     "too_short": "the runs do not show its noise",
 }
+
+
+def _why_not_judged(difference: Difference) -> str | None:
+    if difference.unjudged:
+        return _UNJUDGED[difference.unjudged]
+    return "its noise could hide a step" if difference.doubt else None
 
 
 def as_markdown(comparison: Comparison) -> str:
@@ -43,8 +57,9 @@ def as_json(comparison: Comparison) -> str:
             "new": d.new,
             "change": d.new / d.base - 1,
             "interval": d.interval and [ratio - 1 for ratio in d.interval],
-            "verdict": d.verdict or ("not_judged" if d.unjudged else "same"),
-            "why_not_judged": d.unjudged and _UNJUDGED[d.unjudged],
+            "verdict": d.verdict or ("not_judged" if _why_not_judged(d) else "same"),
+            "creep": d.creep,
+            "why_not_judged": _why_not_judged(d),
         }
         for d in comparison.differences
     ]
@@ -54,9 +69,9 @@ def as_json(comparison: Comparison) -> str:
         "message": conclusion(comparison),
         "new": str(comparison.new.folder),
         "baselines": [str(each.folder) for each in comparison.baselines],
-        "tolerance": comparison.tolerance,
+        "tolerance": comparison.rules.tolerance,
         "measures": measures,
-        "problems": [text for _, text in comparison.problems],
+        "problems": [text for _, text in comparison.problems] + doubts(comparison),
         "changes": comparison.changes,
     }
     return msgspec.json.format(msgspec.json.encode(fields)).decode() + "\n"
@@ -66,8 +81,11 @@ def as_junit(comparison: Comparison) -> str:
     """A test for each measure, and one for each problem."""
     cases: list[tuple[str, str | None, str]] = []
     for d in comparison.differences:
-        ending = "failure" if d.verdict == "worse" else "skipped" if d.unjudged else None
-        cases.append((name_of(d), ending, _UNJUDGED[d.unjudged] if d.unjudged else headline(d)))
+        why = _why_not_judged(d)
+        ending = "failure" if d.verdict == "worse" else "skipped" if why else None
+        cases.append((name_of(d), ending, why or headline(d)))
+    if comparison.undecided:
+        cases.append(("Undecided", "error", conclusion(comparison)))
     for code, text in comparison.problems:
         cases.append((one_line(text, 100), "error" if code == Exit.INVALID else "failure", text))
     endings = [ending for _, ending, _ in cases]

@@ -13,7 +13,8 @@ from orchestrator.reports.comparison import conclusion, headline, tone
 from orchestrator.reports.page import REPORT, Conclusion, Page, Section
 from orchestrator.reports.tables import Table, aligned
 from orchestrator.store.folder import Folder
-from orchestrator.study.compare import Comparison, baselines_for, compare
+from orchestrator.study.compare import Comparison, compare_each
+from orchestrator.study.levels import Rules
 from orchestrator.study.outcomes import Outcome
 from workers.model.target import Json
 
@@ -22,13 +23,9 @@ _PROBLEMS = {Exit.TARGET_FAILED: "failed", Exit.MISSED: "WRONG ANSWERS"}
 _RING: Json = {"symbol": "circle-open", "size": 18, "line": {"width": 2}}
 
 
-def history_report(
-    folder: Folder, history: list[Outcome], last: int, tolerance: float
-) -> tuple[str, Page]:
-    """Each result is compared with those before it."""
-    judged = [
-        compare(baselines_for(each, history, last), each, tolerance, last) for each in history
-    ]
+def history_report(folder: Folder, history: list[Outcome], rules: Rules) -> tuple[str, Page]:
+    """Each result is compared with those before it that have its model and workload."""
+    judged = compare_each(history, rules)
     samples = [sample for each in history for repeats in each.points.values() for sample in repeats]
     names = {key: s.measures[key].title for key in _HEADLINES for s in samples if key in s.measures}
     table, answers = _table(folder, judged, names), _answers(judged)
@@ -64,7 +61,7 @@ def _table(folder: Folder, judged: list[Comparison], names: dict[str, str]) -> T
 
 
 def _answers(judged: list[Comparison]) -> list[Conclusion]:
-    latest, alone = judged[-1], "It has no earlier valid result to be compared with."
+    latest, alone = judged[-1], "It has no earlier valid result of its model and workload."
     told = conclusion(latest) if latest.baselines or not latest.new.usable else alone
     marked = sum(any(d.verdict for d in comparison.differences) for comparison in judged)
     changed = f"{marked} of {counted(len(judged), 'result')} differed from those before by more than noise."
@@ -72,6 +69,11 @@ def _answers(judged: list[Comparison]) -> list[Conclusion]:
         Conclusion("How is the latest result?", tone(latest), told),
         Conclusion("Has it changed over time?", "unsure" if marked else "good", changed),
     ]
+
+
+def _models(outcome: Outcome) -> str:
+    setups = [repeats[0].setup for repeats in outcome.points.values()]
+    return " ".join(sorted({str(model) for each in setups for model in each.get("models") or ()}))
 
 
 def _when(outcome: Outcome) -> str:
@@ -85,7 +87,9 @@ def _mark(comparison: Comparison) -> str:
         return next((mark for code, mark in _PROBLEMS.items() if code in codes), "invalid")
     if not comparison.baselines:
         return "first"
-    marks = []
+    marks = ["accepted"] if comparison.new.accepted else []
+    if comparison.undecided:
+        marks.append(f"undecided: {headline(comparison.undecided[0])}")
     if real := [d for d in comparison.differences if d.verdict]:
         first = min(real, key=lambda d: d.verdict != "worse")
         marks.append(f"{first.verdict.upper()}: {headline(first)}")
@@ -97,10 +101,11 @@ def _mark(comparison: Comparison) -> str:
 def _chart(name: str, title: str, judged: list[Comparison]) -> Json | None:
     lines: dict[str, list[tuple[str, float]]] = defaultdict(list)
     marks: dict[str, list[tuple[str, float]]] = defaultdict(list)
+    several = len({_models(comparison.new) for comparison in judged} - {""}) > 1
     for comparison in judged:
-        when = _when(comparison.new)
+        when, models = _when(comparison.new), _models(comparison.new) if several else ""
         for point, level in _levels(comparison.new, name).items():
-            lines[point].append((when, level))
+            lines[f"{models} {point}".strip()].append((when, level))
         for difference in comparison.differences:
             if difference.measure == name and difference.verdict:
                 marks[difference.verdict].append((when, difference.new))

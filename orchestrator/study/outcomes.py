@@ -12,16 +12,29 @@ from orchestrator.reducer.reduce import summary_of
 from orchestrator.scenario.schema import limits_text
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
-from orchestrator.store.summary import METRIC_NAMES, Figures, Headline, Intervals, Summary
+from orchestrator.store.summary import (
+    METRIC_NAMES,
+    PERCENTILES,
+    Figures,
+    Headline,
+    Intervals,
+    Summary,
+)
 from orchestrator.store.verdict import Verdict
-from orchestrator.study.capacity import read_capacity
+from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.points import look_alike_marks
+from orchestrator.study.search import whole_time
 from orchestrator.study.series import read_series
 from workers.model.target import Json
 
+ACCEPTED = "accepted.json"  # marks a result as the reference for those after it
 _LATENCIES = ("ttft_from_due", "tpot", "e2e_from_due")
 _FEWEST_SAMPLES, _MOST_TURNS = 5, 8
-_BUSY_CORRELATION = 200  # requests that are worth one independent sample
+# With no interval, we take so many requests to be worth one independent sample. A steady run lacks
+# one because its requests are too correlated; one with stages or a trace never has one.
+_CORRELATION_IF_STEADY, _CORRELATION = 50, 5
+_FEWEST_FOR_P99_9 = 5000
+_MISSES_PER_LATENCY = 10  # latencies that are 1% higher give about 10% more misses
 
 
 @dataclass(frozen=True)
@@ -32,6 +45,14 @@ class Measure:
     higher_is_better: bool = False
     is_share: bool = False
     in_doubt: bool = False  # our own delay could have moved it
+    chief: bool = False  # the gate passes only if it rules out a step
+    optional: bool = False  # so few requests gave it that the next result may lack it
+    sensitivity: float = 1  # its noise between results, as a multiple of a latency's
+    requests_beyond: float = math.inf  # a percentile
+
+    @property
+    def sign(self) -> int:
+        return -1 if self.higher_is_better else 1
 
 
 @dataclass(frozen=True)
@@ -47,6 +68,9 @@ class Sample:
     slos: dict[str | None, tuple[dict[str, float], float]] = field(default_factory=dict)
     problem: str | None = None  # why it cannot be compared
     exit_code: Exit = Exit.INVALID  # of the gate, for that problem
+    cache_share: float | None = None  # of the prompts' tokens
+    cached_unplanned: bool = False  # the server knew prompts that the plan does not repeat
+    extent: tuple[str, float] | None = None  # the key that says how long it ran, and its value
 
 
 @dataclass(frozen=True)
@@ -56,6 +80,7 @@ class Outcome:
     start_ns: int
     labels: dict[str, str]
     points: dict[str, list[Sample]]  # a sample for each repeat
+    accepted: bool = False
 
     @property
     def usable(self) -> bool:
@@ -69,10 +94,11 @@ def is_result(folder: Folder) -> bool:
 def read_outcome(folder: Folder) -> Outcome:
     if not is_result(folder):
         raise InputError(f"{folder} holds no run, sweep or search.")
+    accepted = folder.has(ACCEPTED)
     if folder.has(MANIFEST):
         manifest = read_manifest(folder)
         labels = manifest.scenario.output.labels
-        return Outcome(folder, "run", manifest.start_ns, labels, {"": [_sample(folder)]})
+        return Outcome(folder, "run", manifest.start_ns, labels, {"": [_sample(folder)]}, accepted)
     series = read_series(folder)
     points: dict[str, list[Sample]] = {"": [_sample(folder)]} if series.kind == "search" else {}
     swept = series.points if series.kind == "sweep" else []
@@ -83,7 +109,15 @@ def read_outcome(folder: Folder) -> Outcome:
         sample = _sample(folder / point.dir) if point.dir else absent
         points.setdefault(name + mark, []).append(sample)
     points = points or {"": [Sample(problem="it was not run")]}
-    return Outcome(folder, series.kind, series.start_ns, series.scenario.output.labels, points)
+    labels = series.scenario.output.labels
+    return Outcome(folder, series.kind, series.start_ns, labels, points, accepted)
+
+
+def accept(folder: Folder) -> None:
+    samples = [each for repeats in read_outcome(folder).points.values() for each in repeats]
+    if problem := next((sample.problem for sample in samples if sample.problem), None):
+        raise InputError(f"{folder} cannot be a reference: {problem.rstrip('.')}.")
+    folder.write_json(ACCEPTED, {"accepted": True})
 
 
 def read_history(folder: Folder, depth: int = 2) -> list[Outcome]:
@@ -115,43 +149,85 @@ def _sample(folder: Folder) -> Sample:
 
 
 def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
-    verdict, answered, slo = summary.verdict, summary.answered, summary.slo
+    verdict, answered, tokens = summary.verdict, summary.answered, summary.tokens
     nodes = {of: sorted({e.node for e in getattr(manifest, of)}) for of in ("clients", "servers")}
     setup = asdict(manifest.scenario) | {"versions": manifest.versions, "nodes": nodes}
     setup["models"] = [dataset.model for dataset in manifest.datasets]
     if problem := _problem(summary):
         return Sample(setup=setup, verdict=verdict, problem=problem[1], exit_code=problem[0])
-
-    measures = latency_measures(summary.latency_ms, summary.intervals_ms, steady=manifest.steady)
-    for name, measure in measures.items():
-        measures[name] = replace(measure, in_doubt=not verdict.can_use(f"latency_ms.{name}"))
-    for turn, group in list(summary.groups.get("turn", {}).items())[:_MOST_TURNS]:
-        # A failed turn ends its conversation, so the pooled figures flatter a failing server.
-        if (ttft := group.latency_ms.ttft_from_due).count >= _FEWEST_SAMPLES and ttft.p50:
-            title = f"{METRIC_NAMES['ttft_from_due']} p50 of turn {turn}, ms"
-            in_doubt = not verdict.can_use("latency_ms.ttft_from_due.p50")
-            measures[f"turn.{turn}"] = Measure(title, ttft.p50, _spread(ttft), in_doubt=in_doubt)
-    if tokens_per_s := summary.throughput.output_tokens_per_s:
-        # An open loop's throughput is what we offered; a closed loop's is as noisy as its latency.
-        pace = measures.get("e2e_from_due.p50")
-        noise = pace.noise if pace and manifest.closed_loop else None
-        measures["tokens"] = Measure("Output tokens/s", tokens_per_s, noise, True)
-    served = answered / summary.demanded
-    noise = math.sqrt((1 - served) / answered)
-    measures["successes"] = Measure("Successes", served, noise, True, True)
-    if slo and slo.attainment is not None and slo.interval:
-        share, title = max(slo.attainment, 1e-3), f"Attainment of {limits_text(slo.limits)}"
-        noise = (slo.interval[1] - slo.interval[0]) / share / 2 / t_value(SECTIONS - 1)
-        in_doubt = not verdict.can_use("slo")
-        measures[f"attainment.{slo.limits}"] = Measure(title, share, noise, True, True, in_doubt)
-    tokens = summary.tokens
     lengths = {
         "input": (tokens.input or 0) / summary.requests.ok,
         "output": ((tokens.output or 0) - tokens.output_without_answer) / answered,
     }
-    judged = [(None, slo), *summary.tenants.items()]
-    slos = {tenant: (own.limits, own.target) for tenant, own in judged if own}
-    return Sample(measures, setup, lengths, answered, verdict, slos)
+    judged = [(None, summary.slo), *summary.tenants.items()]
+    cache_share = summary.server.prefix_cache_hit_share if summary.server else None
+    if tokens.cached is not None and tokens.input:
+        cache_share = tokens.cached / tokens.input
+    return Sample(
+        _run_measures(summary, manifest),
+        setup,
+        lengths,
+        answered,
+        verdict,
+        slos={tenant: (own.limits, own.target) for tenant, own in judged if own},
+        cache_share=cache_share,
+        cached_unplanned=bool(summary.found("prompts_cached")),
+        extent=_extent(summary, manifest),
+    )
+
+
+def _extent(summary: Summary, manifest: Manifest) -> tuple[str, float] | None:
+    """None where stages or a trace decide it."""
+    if not manifest.steady:
+        return None
+    load = manifest.scenario.load
+    if load.duration and not load.requests:
+        return "load.duration", load.duration
+    return "load.requests", load.requests or summary.demanded
+
+
+def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
+    verdict, answered, slo = summary.verdict, summary.answered, summary.slo
+    correlation: float = _CORRELATION_IF_STEADY if manifest.steady else _CORRELATION
+    if verdict.server == "queue_grew":
+        correlation = math.inf if manifest.steady else _CORRELATION_IF_STEADY
+    measures = latency_measures(summary.latency_ms, summary.intervals_ms, correlation)
+    # A growing queue makes latencies grow with the run. The server's speed then shows in its output.
+    queued = verdict.server == "queue_grew" and manifest.steady
+    for name, measure in measures.items():
+        in_doubt = not verdict.can_use(f"latency_ms.{name}")
+        measures[name] = replace(measure, in_doubt=in_doubt, chief=measure.chief and not queued)
+    for turn, group in list(summary.groups.get("turn", {}).items())[:_MOST_TURNS]:
+        # A failed turn ends its conversation, so the pooled figures flatter a failing server.
+        if (ttft := group.latency_ms.ttft_from_due).count >= _FEWEST_SAMPLES and ttft.p50:
+            measures[f"turn.{turn}"] = Measure(
+                f"{METRIC_NAMES['ttft_from_due']} p50 of turn {turn}, ms",
+                ttft.p50,
+                _spread(ttft),
+                in_doubt=not verdict.can_use("latency_ms.ttft_from_due.p50"),
+                optional=ttft.count < 4 * _FEWEST_SAMPLES,
+            )
+    if tokens_per_s := summary.throughput.output_tokens_per_s:
+        # An open loop's throughput is what we offered; a closed loop's is as noisy as its latency.
+        pace = measures.get("e2e_from_due.p50")
+        noise = pace.noise if pace and manifest.closed_loop else None
+        noise = 0.5 / math.sqrt(answered) if queued else noise
+        measures["tokens"] = Measure("Output tokens/s", tokens_per_s, noise, True, chief=queued)
+    served = answered / summary.demanded
+    noise = math.sqrt((1 - served) / answered)
+    measures["successes"] = Measure("Successes", served, noise, True, True, sensitivity=0)
+    if slo and slo.attainment is not None and slo.interval:
+        share = max(slo.attainment, 1e-3)
+        measures[f"attainment.{slo.limits}"] = Measure(
+            f"Attainment of {limits_text(slo.limits)}",
+            share,
+            (slo.interval[1] - slo.interval[0]) / share / 2 / t_value(SECTIONS - 1),
+            higher_is_better=True,
+            is_share=True,
+            in_doubt=not verdict.can_use("slo"),
+            sensitivity=_MISSES_PER_LATENCY * (1 - share),
+        )
+    return measures
 
 
 def _problem(summary: Summary) -> tuple[Exit, str] | None:
@@ -173,21 +249,30 @@ def _problem(summary: Summary) -> tuple[Exit, str] | None:
 
 
 def latency_measures(
-    latencies: Headline[Figures], intervals: Headline[Intervals], *, steady: bool = True
+    latencies: Headline[Figures], intervals: Headline[Intervals], correlation: float = math.inf
 ) -> dict[str, Measure]:
     measures = {}
-    for metric, percentile in product(_LATENCIES, Intervals.__struct_fields__):
+    # TTFT and TPOT add up to the end-to-end time, whose own noise is mostly that of the lengths.
+    chief = _LATENCIES[:2] if latencies.ttft_from_due.p50 else _LATENCIES[2:]
+    for metric, percentile in product(_LATENCIES, (*Intervals.__struct_fields__, "p99_9")):
         latency, noise = getattr(latencies, metric), None
-        if not (figure := getattr(latency, percentile)):
+        rare = percentile == "p99_9"
+        if not (figure := getattr(latency, percentile)) or (
+            rare and latency.count < _FEWEST_FOR_P99_9
+        ):
             continue
-        if (interval := getattr(getattr(intervals, metric), percentile)) and interval[0]:
+        if (interval := getattr(getattr(intervals, metric), percentile, None)) and interval[0]:
             noise = math.log(interval[1] / interval[0]) / 2 / t_value(SECTIONS - 1)
-        elif percentile == "p50":  # with no interval, only a shift past the whole spread counts
-            noise = _spread(latency)
-            if not steady:  # such a run never has intervals, so assume a busy queue's noise
-                noise /= math.sqrt(max(1, latency.count / _BUSY_CORRELATION))
-        title = f"{METRIC_NAMES[metric]} {percentile}, ms"
-        measures[f"{metric}.{percentile}"] = Measure(title, figure, noise)
+        elif percentile == "p50":
+            noise = _spread(latency) / math.sqrt(max(1, latency.count / correlation))
+        measures[f"{metric}.{percentile}"] = Measure(
+            f"{METRIC_NAMES[metric]} {percentile.replace('_', '.')}, ms",
+            figure,
+            noise,
+            chief=percentile == "p50" and metric in chief,
+            optional=rare,
+            requests_beyond=latency.count * (1 - PERCENTILES[percentile] / 100),
+        )
     return measures
 
 
@@ -214,12 +299,21 @@ def _search_sample(folder: Folder) -> Sample:
     run = _sample(folder / (best.dir or ""))
     setup |= {name: run.setup.get(name) for name in ("versions", "nodes", "models")}
     setup["searched"] = {"over": found.over, "slo": setup["slo"]}
-    most = found.interval[1] if found.interval else found.high or found.capacity
-    noise = math.log(most / found.capacity) / 2
-    measures = {"capacity": Measure("Capacity", found.capacity, noise, True)}
+    setup["load"][found.over] = None  # it only says where the search starts
+    measures = _search_measures(found, found.capacity, run)
+    extent = "search.budget", whole_time(series.scenario).left_s
+    return Sample(measures, setup, run.lengths, run.requests, extent=extent)
+
+
+def _search_measures(found: Capacity, capacity: float, run: Sample) -> dict[str, Measure]:
+    most = found.interval[1] if found.interval else found.high or capacity
+    measures = {"capacity": Measure("Capacity", capacity, math.log(most / capacity) / 2, True)}
+    chief: str | None = "capacity"
     if found.estimate and found.interval and found.interval[0]:
         noise = math.log(most / found.interval[0]) / 2 / t_value(SECTIONS - 1)
-        measures["estimate"] = Measure("Estimate", found.estimate, noise, True)
+        measures[chief := "estimate"] = Measure("Estimate", found.estimate, noise, True)
     if found.over == "concurrency" and not found.limits and "tokens" in run.measures:
-        measures["tokens"] = run.measures["tokens"]  # this search looked for the most throughput
-    return Sample(measures, setup, run.lengths, run.requests)
+        measures[chief := "tokens"] = run.measures["tokens"]  # it looked for the most throughput
+    elif found.over == "concurrency" and most - capacity <= 1:
+        chief = None  # streams are whole, so no longer search can be more exact
+    return {name: replace(measure, chief=name == chief) for name, measure in measures.items()}

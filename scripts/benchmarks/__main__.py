@@ -7,6 +7,7 @@ import psutil
 from scripts.benchmarks import (
     capacity,
     fleet,
+    gate,
     meter,
     overload,
     reducing,
@@ -32,6 +33,7 @@ BENCHMARKS = {
         validity.validity,
         overload.overload,
         capacity.capacity,
+        gate.gate,
         virtual.virtual,
         virtual.clocks,
         scale.plan,
@@ -51,8 +53,8 @@ parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument("--only", help="for peers and shapes: which rows, like tokenstorm,vllm-rs")
 parser.add_argument("--share", type=float, default=1, help="for shapes: of the usual rates")
-parser.add_argument("--seeds", type=int, default=100, help="for capacity (default: 100)")
-parser.add_argument("--first-seed", type=int, default=0, help="for capacity")
+parser.add_argument("--seeds", type=int, default=100, help="for capacity and gate (default: 100)")
+parser.add_argument("--first-seed", type=int, default=0, help="for capacity and gate")
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()

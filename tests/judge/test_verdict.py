@@ -178,7 +178,7 @@ def test_wrong_answers_fail_a_searchs_point(tmp_path):
 def test_wrong_answers_fail_the_gate_and_are_no_baseline(base, tmp_path):
     found = gate(tmp_path, {"canaries": base}, {"canaries": 1})
     assert (found.exit_code, "WRONG ANSWERS" in conclusion(found)) == (3, True)
-    assert baselines_for(replace(found.new, start_ns=2**62), [found.new], 7) == []
+    assert baselines_for(replace(found.new, start_ns=2**62), [found.new]) == []
 
 
 def test_refusals_that_the_slo_allows_are_named_and_meet_it(tmp_path):

@@ -14,6 +14,7 @@ from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import DatasetEntry, read_manifest
 from orchestrator.study.compare import compare
+from orchestrator.study.levels import Rules
 from orchestrator.study.outcomes import read_history
 from orchestrator.study.search import search
 from orchestrator.study.series import Point, Series
@@ -143,7 +144,7 @@ def test_a_history_and_a_comparison(tmp_path):
     for number in range(4):
         a_run(tmp_path / f"nights/{number}", slower=1 + (number == 3), hours=24 * number)
     history = read_history(folder)
-    write_page(folder, history_report(folder, history, 7, 0.05)[1])
+    write_page(folder, history_report(folder, history, Rules())[1])
     assert "WORSE" in check(folder.path, tmp_path, charts=4)
     write_page(folder / "comparison", comparison_page(compare(history[:1], history[3], 0.05)))
     assert "REGRESSION" in check(f"{folder.path}/comparison", tmp_path, charts=1)

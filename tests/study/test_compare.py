@@ -1,16 +1,19 @@
 import json
+import re
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+import tokenstorm
 from orchestrator.cli.main import _dispatch
 from orchestrator.columns.percentiles import Samples, distribution
 from orchestrator.reports.comparison import conclusion
 from orchestrator.reports.exports import as_markdown
 from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Headline, Intervals
-from orchestrator.study.compare import baselines_for, compare
+from orchestrator.study.compare import compare
 from orchestrator.study.outcomes import (
     Measure,
     Outcome,
@@ -19,8 +22,10 @@ from orchestrator.study.outcomes import (
     read_history,
     read_outcome,
 )
+from orchestrator.virtual.world import VirtualWorld
 from tests.support.folders import START_NS, record, summary_of
 from tests.support.queues import interval_of, mm1
+from tests.support.virtual import engine, run_in
 
 
 def simulated(seed, load, count, slowdown=1.0):
@@ -48,37 +53,6 @@ def test_false_alarms_are_rare_and_a_20_percent_slowdown_is_caught(load, count):
     assert np.mean([compare([a], b, 0.05).exit_code == 3 for a in runs for b in slower]) >= 0.9
 
 
-def night(number, capacity):
-    return Outcome(
-        None,
-        "search",
-        number,
-        {},
-        {"": [Sample({"capacity": Measure("Capacity", capacity, 0.005, True)})]},
-    )
-
-
-def test_the_spread_between_nights_is_the_noise():
-    calm, wild = ([night(n, 100 + swing * (-1) ** n) for n in range(7)] for swing in (0.5, 8))
-    assert [compare(nights, night(9, 88), 0.05).exit_code for nights in (calm, wild)] == [3, 0]
-    assert compare(calm, night(9, 97), 0.05).exit_code == 0  # real, but within the tolerance
-    assert compare([*calm, night(8, 70)], night(9, 70), 0.05).exit_code == 3  # and the night after
-    broken = Outcome(None, "search", 8, {}, {"": [Sample(problem="invalid")]})
-    assert baselines_for(night(9, 1), [*calm, broken, night(10, 1)], 3) == calm[-3:]
-
-
-@pytest.mark.parametrize("last", [1, 2, 7])
-@pytest.mark.parametrize("good_nights", [1, 2, 3, 9])
-def test_a_regression_is_flagged_for_three_results(good_nights, last):
-    nights = [night(n, 100 if n < good_nights else 90) for n in range(good_nights + 5)]
-    nights.append(night(99, 80))
-    codes = [
-        compare(baselines_for(new, nights, last), new, 0.05, last).exit_code
-        for new in nights[good_nights:]
-    ]
-    assert codes == [3, 3, 3, 0, 0, 3]
-
-
 def test_a_missing_point_is_never_green():
     sample = [Sample({"capacity": Measure("Capacity", 10, 0.01, True)})]
     base, new = (
@@ -101,14 +75,19 @@ def result(tmp_path):
         lag_ms=0,
         late_share=1,
         gap_ms=10,
+        model="m",
+        frozen=0,
+        fields=None,
         **manifest,
     ):
         noise = np.random.default_rng(list(name.encode())).normal(1, 0.02, count)
+        noise[count // 2 : count // 2 + frozen] *= np.linspace(18, 2, frozen)
         records = [
             record(
                 ttft_ms * each + gap_ms * np.arange(tokens),
                 3.6e6 * hours + 50 * n,
                 lag_ms * (n < late_share * count),
+                **fields or {},
             )
             if n >= failing * count
             else record([], 3.6e6 * hours, end_ms=1, status=fate, error="refused")
@@ -120,6 +99,7 @@ def result(tmp_path):
             "dataset.output_tokens=3",
             *overrides,
             start_ns=START_NS + hours * 3600 * 10**9,
+            datasets=[DatasetEntry(None, "file", model, 1, False, None)],
             **manifest,
         )
         return read_outcome(Folder.at(str(tmp_path / name)))
@@ -138,6 +118,10 @@ def result(tmp_path):
         ([], {"failing": 0.2, "fate": "unfinished"}, 3),
         ([], {"tokens": 2}, 4),
         (["load.rate=9"], {}, 4),
+        (["target.extra_body={temperature: 2}"], {}, 4),
+        ([], {"model": "other"}, 4),
+        (["target.url=http://localhost:9", "target.model=m"], {"versions": {"server": "2"}}, 0),
+        (["serve={engine: simulator, replicas: 2}"], {}, 0),
         ([], {"lag_ms": 50}, 4),
         ([], {"state": "interrupted"}, 4),
         ([], {"failing": 1}, 5),
@@ -226,3 +210,97 @@ def test_conversations_are_compared_turn_by_turn(tmp_path):
 
     found = compare([talks("base", 200, 100)], talks("new", 400, 20), 0.05).differences
     assert [d.title for d in found if d.verdict == "worse"] == ["TTFT from due p50 of turn 2, ms"]
+
+
+def gate(tmp_path, name):
+    return tokenstorm.compare(tmp_path, tmp_path / name)
+
+
+def test_two_models_in_one_folder_are_each_held_against_their_own_nights(result, tmp_path, capsys):
+    for night, ttft_ms in enumerate([50, 200, 50, 200, 50, 200, 140]):
+        result(f"n{night}", hours=night, ttft_ms=ttft_ms, model="ab"[night % 2], count=60)
+    assert [gate(tmp_path, f"n{night}").exit_code for night in (4, 5, 6)] == [0, 0, 3]
+    assert 'models was ["a"], and is ["b"]' in gate(tmp_path, "n1").summary["message"]
+    _dispatch(["history", str(tmp_path)])
+    marks = re.findall(r"^(n\d) .*(first|WORSE|BETTER)", capsys.readouterr().out, re.M)
+    assert marks == [("n0", "first"), ("n1", "first"), ("n6", "WORSE")]
+
+
+def test_lost_streaming_stays_red_until_it_is_accepted(result, tmp_path):
+    result("n0", count=24)
+    whole = dict.fromkeys(("first_token_ns", "last_token_ns"))
+    for night in range(1, 6):
+        result(f"n{night}", hours=night, count=24, fields=whole)
+    for found in (gate(tmp_path, "n1"), gate(tmp_path, "n5")):
+        assert (found.exit_code, "no longer streamed" in found.summary["message"]) == (3, True)
+    assert f"tokenstorm accept {tmp_path}/n5" in found.text
+    assert _dispatch(["accept", f"{tmp_path}/n4"]) == 0
+    assert [gate(tmp_path, name).exit_code for name in ("n4", "n5")] == [3, 0]
+
+
+def test_a_measure_that_the_new_result_lacks_is_never_green(result):
+    found = compare([result("base", "slo.ttft_ms=500")], result("new"))
+    assert (found.exit_code, "lacks Attainment" in conclusion(found)) == (4, True)
+
+
+def test_a_result_that_failed_cannot_be_accepted(result, tmp_path):
+    result("dead", failing=1, count=9)
+    with pytest.raises(tokenstorm.InputError, match="cannot be a reference"):
+        tokenstorm.accept(tmp_path / "dead")
+
+
+@pytest.mark.parametrize(("count", "frozen"), [(400, 36), (400, 6), (40, 1), (6000, 20)])
+def test_a_tail_that_is_many_times_worse_is_never_green(count, frozen, result):
+    base, new = result("base", count=count), result("new", count=count, frozen=frozen)
+    found = compare([base], new)
+    assert found.exit_code in (3, 4)
+    assert "TTFT from due p99" in conclusion(found)
+    assert compare([new], base).exit_code == 0
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "code"), [(0, 9, 4), (9, 0, 4), (9, 9, 0), (None, 9, 0)]
+)
+def test_unlike_cache_shares_are_refused(before, after, code, result):
+    base, new = (
+        result(name, fields={"cached_tokens": cached})
+        for name, cached in (("base", before), ("new", after))
+    )
+    found = compare([base], new)
+    assert (found.exit_code, "cached" in conclusion(found)) == (code, bool(code))
+
+
+def test_one_pair_says_that_it_cannot_show_the_noise(result, tmp_path):
+    result("base"), result("new", ttft_ms=108)
+    pair = tmp_path / "base", tmp_path / "new"
+    found = tokenstorm.compare(*pair)
+    assert (found.exit_code, "One pair cannot show the noise" in found.text) == (0, True)
+    assert tokenstorm.compare(*pair, noise=0).exit_code == 3
+
+
+def test_longer_stages_are_the_same_workload(result):
+    def staged(name, first_s, second_s):
+        stages = f"[{{rate: 5, duration: {first_s}}}, {{rate: 9, duration: {second_s}}}]"
+        return result(name, f"load.stages={stages}")
+
+    base = staged("base", 10, 20)
+    assert compare([base], staged("longer", 30, 60)).exit_code == 0
+    assert compare([base], staged("other", 20, 10)).exit_code == 4
+
+
+@pytest.mark.parametrize("length", ["load.duration=8", "load.requests=60"])
+def test_runs_too_short_for_a_step_say_how_long_and_that_is_enough(length, tmp_path):
+    world = VirtualWorld()
+
+    def run(name, length, seed, slower=1):
+        costs = engine(step_ms=5 * slower, prefill_ms=0.05 * slower, decode_ms=0)
+        lengths = "dataset.input_tokens={mean: 500, std: 300}"
+        keys = "load.rate=8", "dataset.output_tokens=2", lengths, length, f"seed={seed}", costs
+        return run_in(world, tmp_path / name, *keys)
+
+    short = tokenstorm.compare(run("a", length, 0), run("b", length, 1, 1.2))
+    assert (short.exit_code, "too short" in short.summary["message"]) == (4, True)
+    (advice,) = re.findall(r"with (load\.\w+=\w+)", short.summary["message"])
+    base = run("base", advice, 0)
+    news = run("same", advice, 1), run("slower", advice, 2, 1.2)
+    assert [tokenstorm.compare(base, new).exit_code for new in news] == [0, 3]
