@@ -16,7 +16,7 @@ _MOST_BARS = 60
 
 
 def _change(ratio: float) -> str:
-    return f"{ratio - 1:+.1%}" if ratio < 10 else f"x{ratio:,.0f}"
+    return f"{ratio - 1:+z.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 
 def name_of(difference: Difference) -> str:
@@ -131,6 +131,11 @@ def _hints(comparison: Comparison) -> list[str]:
         hints.append(
             "One pair cannot show the noise between nights, so it is taken to be "
             f"{percent(comparison.rules.noise)} (--noise). A folder of earlier results shows it."
+        )
+    if spread := max((d.excess_spread or 0 for d in comparison.differences), default=0):
+        hints.append(
+            f"Earlier results moved by about {spread:.0%} from one to the next. If that is noise, "
+            f"give --noise {min(spread, 0.99):.0%}."
         )
     changed = comparison.unlike or comparison.exit_code == Exit.MISSED
     if changed and comparison.new.usable and not comparison.new.accepted:

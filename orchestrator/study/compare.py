@@ -35,6 +35,7 @@ class Difference:
     doubt: Doubt | None = None  # why it keeps the gate from passing, though it is not flagged
     longer: float = 1  # by what factor runs must grow to settle it
     spread: float = 0  # between results
+    excess_spread: float | None = None  # with the flagged ones, if that is far more
 
 
 @dataclass
@@ -89,10 +90,13 @@ def compare_each(history: Sequence[Outcome], rules: Rules) -> list[Comparison]:
     judged = []
     for outcome in history:
         alike = (each for each in baselines if same_workload(each.results[-1], outcome))
-        baseline = next(alike, _Baseline(rules))
-        if outcome.usable and not baseline.results:
-            baselines.append(baseline)
-        judged.append(baseline.add(outcome) if outcome.usable else baseline.judge(outcome))
+        if not outcome.usable:  # it may have failed before its model was known
+            fallback = baselines[-1] if baselines else _Baseline(rules)
+            judged.append(next(alike, fallback).judge(outcome))
+            continue
+        if (baseline := next(alike, None)) is None:
+            baselines.append(baseline := _Baseline(rules))
+        judged.append(baseline.add(outcome))
     return judged
 
 
@@ -146,6 +150,8 @@ class _Baseline:
                 else:
                     each = _left_in_doubt(point, name, before[point, name], reading)
                 result.differences.append(each)
+        for point in points:
+            _check_measures(result, point)
         return result
 
 
@@ -196,6 +202,7 @@ def _difference(
         doubt=doubt,
         longer=longer,
         spread=level.spread,
+        excess_spread=level.excess_spread if shift.verdict == "worse" else None,
     )
 
 
@@ -239,15 +246,14 @@ def _check(result: Comparison, point: str) -> bool:
     ):
         result.unlike = True
         return problem(Exit.INVALID, unlike)
-    if lost := _lost_measures(before, after):
-        result.unlike = True
-        problem(*lost)
     if missed := _newly_missed([each.points[point] for each in result.baselines[-FLAGGED:]], after):
         problem(Exit.MISSED, missed)
     return True
 
 
-def _lost_measures(before: list[Sample], after: list[Sample]) -> tuple[Exit, str] | None:
+def _check_measures(result: Comparison, point: str) -> None:
+    """Notes those that the baseline has and the new result lacks."""
+
     def titles(repeats: list[Sample]) -> dict[str, str]:
         """An attainment stands for any other, since `report` may judge by other limits."""
         return {
@@ -256,13 +262,17 @@ def _lost_measures(before: list[Sample], after: list[Sample]) -> tuple[Exit, str
             if all(name in sample.measures for sample in repeats)
         }
 
-    old, new = titles(before), titles(after)
+    before = result.baselines[-1].points[point]
+    old, new = titles(before), titles(result.new.points[point])
     optional = {name for s in before for name, measure in s.measures.items() if measure.optional}
     if not (lost := [name for name in old if name not in new and name not in optional]):
-        return None
-    if "ttft_from_due.p50" in lost:
-        return Exit.MISSED, "Answers are no longer streamed, so there is no TTFT or TPOT"
-    return Exit.INVALID, f"The new result lacks {'; '.join(old[name] for name in lost)}"
+        return
+    result.unlike = True
+    if "ttft_from_due.p50" in lost or "tpot.p50" in lost:
+        _problem(result, point, Exit.MISSED, "Answers are no longer streamed")
+    else:  # a regression may be the cause, and must not be hidden
+        code = Exit.MISSED if result.exit_code == Exit.MISSED else Exit.INVALID
+        _problem(result, point, code, f"The new result lacks {'; '.join(old[n] for n in lost)}")
 
 
 def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None:

@@ -104,6 +104,14 @@ class Level:
         """The noise of one result, as it is now taken to be."""
         return self._margin(1, 0.84) * self._noise(self.kept[-1])
 
+    @property
+    def excess_spread(self) -> float | None:
+        """The spread of all readings, flagged ones too, if it is far more than their noise."""
+        if len(self._all_squares) <= FLAGGED:
+            return None
+        spread = math.sqrt(median(self._all_squares) / _MEDIAN_SQUARE) * self._noise(self.kept[-1])
+        return spread if spread > 1.5 * max(self.spread, self.rules.noise) else None
+
     def shift(self, new: Reading, measures: int) -> Shift:
         """`measures` is how many are tested at once."""
         last = self.rules.last

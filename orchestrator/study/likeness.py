@@ -11,7 +11,7 @@ from workers.model.target import Json
 _LENGTH_TOLERANCE, _CACHE_TOLERANCE = 0.05, 0.05
 _WORKLOAD = (
     *("models", "dataset.", "load.", "events", "searched."),
-    *(f"target.{name}" for name in ("api", "stream", "n", "extra_body", "ignore_eos")),
+    *(f"target.{name}" for name in ("api", "stream", "n", "extra_body")),
 )
 _ONLY_CHANGES = {f"load.{name}" for name in ("duration", "requests", "warmup", "drain")}
 _ONLY_CHANGES.add("target.api_key_env")

@@ -216,12 +216,17 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
     served = answered / summary.demanded
     noise = math.sqrt((1 - served) / answered)
     measures["successes"] = Measure("Successes", served, noise, True, True, sensitivity=0)
-    if slo and slo.attainment is not None and slo.interval:
+    if with_ttft := summary.latency_ms.ttft.count:  # TTFT and TPOT say nothing of the others
+        streamed = min(1, with_ttft / answered) if summary.found("not_streamed") else 1
+        noise = math.sqrt((1 - streamed) / with_ttft)
+        measures["streamed"] = Measure("Streamed", streamed, noise, True, True, sensitivity=0)
+    if slo and slo.attainment is not None:
         share = max(slo.attainment, 1e-3)
+        width = slo.interval[1] - slo.interval[0] if slo.interval else None
         measures[f"attainment.{slo.limits}"] = Measure(
             f"Attainment of {limits_text(slo.limits)}",
             share,
-            (slo.interval[1] - slo.interval[0]) / share / 2 / t_value(SECTIONS - 1),
+            None if width is None else width / share / 2 / t_value(SECTIONS - 1),
             higher_is_better=True,
             is_share=True,
             in_doubt=not verdict.can_use("slo"),

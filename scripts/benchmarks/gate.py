@@ -17,3 +17,4 @@ def gate(options: Namespace) -> None:
         for calm in (1, 10):
             caught = creep_caught(kind, calm, seeds)
             print(f"  3% creep from night {calm + 1}, caught before 25%: {caught:.1%}")
+        print(f"  false alarms with 6% noise: {false_alarms(kind, seeds, noise=0.06).mean():.1%}")

@@ -8,6 +8,7 @@ import pytest
 import tokenstorm
 from orchestrator.cli.main import _dispatch
 from orchestrator.columns.percentiles import Samples, distribution
+from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reports.comparison import conclusion
 from orchestrator.reports.exports import as_markdown
 from orchestrator.store.folder import Folder
@@ -22,10 +23,8 @@ from orchestrator.study.outcomes import (
     read_history,
     read_outcome,
 )
-from orchestrator.virtual.world import VirtualWorld
-from tests.support.folders import START_NS, record, summary_of
+from tests.support.folders import START_NS, record, summary_of, write_run
 from tests.support.queues import interval_of, mm1
-from tests.support.virtual import engine, run_in
 
 
 def simulated(seed, load, count, slowdown=1.0):
@@ -77,6 +76,7 @@ def result(tmp_path):
         gap_ms=10,
         model="m",
         frozen=0,
+        whole=0,
         fields=None,
         **manifest,
     ):
@@ -93,6 +93,8 @@ def result(tmp_path):
             else record([], 3.6e6 * hours, end_ms=1, status=fate, error="refused")
             for n, each in enumerate(noise)
         ]
+        for each in records[: round(whole * count)]:
+            each.first_token_ns, each.chunk_offset_ns = None, each.chunk_offset_ns[:0]
         summary_of(
             tmp_path / name,
             records,
@@ -116,6 +118,7 @@ def result(tmp_path):
         ([], {"ttft_ms": 150, "count": 8}, 3),
         ([], {"failing": 0.2}, 3),
         ([], {"failing": 0.2, "fate": "unfinished"}, 3),
+        ([], {"whole": 0.3}, 3),
         ([], {"tokens": 2}, 4),
         (["load.rate=9"], {}, 4),
         (["target.extra_body={temperature: 2}"], {}, 4),
@@ -228,9 +231,8 @@ def test_two_models_in_one_folder_are_each_held_against_their_own_nights(result,
 
 def test_lost_streaming_stays_red_until_it_is_accepted(result, tmp_path):
     result("n0", count=24)
-    whole = dict.fromkeys(("first_token_ns", "last_token_ns"))
     for night in range(1, 6):
-        result(f"n{night}", hours=night, count=24, fields=whole)
+        result(f"n{night}", hours=night, count=24, whole=1)
     for found in (gate(tmp_path, "n1"), gate(tmp_path, "n5")):
         assert (found.exit_code, "no longer streamed" in found.summary["message"]) == (3, True)
     assert f"tokenstorm accept {tmp_path}/n5" in found.text
@@ -288,19 +290,19 @@ def test_longer_stages_are_the_same_workload(result):
     assert compare([base], staged("other", 20, 10)).exit_code == 4
 
 
-@pytest.mark.parametrize("length", ["load.duration=8", "load.requests=60"])
-def test_runs_too_short_for_a_step_say_how_long_and_that_is_enough(length, tmp_path):
-    world = VirtualWorld()
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(("key", "per_unit"), [("load.duration", 10), ("load.requests", 1)])
+def test_runs_too_short_for_a_step_say_how_long_and_that_is_enough(key, per_unit, seed, tmp_path):
+    rng = np.random.default_rng(seed)
 
-    def run(name, length, seed, slower=1):
-        costs = engine(step_ms=5 * slower, prefill_ms=0.05 * slower, decode_ms=0)
-        lengths = "dataset.input_tokens={mean: 500, std: 300}"
-        keys = "load.rate=8", "dataset.output_tokens=2", lengths, length, f"seed={seed}", costs
-        return run_in(world, tmp_path / name, *keys)
+    def run(name, size, slower=1):
+        ttfts_ms = slower * rng.lognormal(4, 0.6, size * per_unit)
+        records = [record([ms, ms + 9], 100 * n) for n, ms in enumerate(ttfts_ms)]
+        reduce_run(folder := write_run(tmp_path / name, records, "load.rate=10", f"{key}={size}"))
+        return read_outcome(folder)
 
-    short = tokenstorm.compare(run("a", length, 0), run("b", length, 1, 1.2))
-    assert (short.exit_code, "too short" in short.summary["message"]) == (4, True)
-    (advice,) = re.findall(r"with (load\.\w+=\w+)", short.summary["message"])
-    base = run("base", advice, 0)
-    news = run("same", advice, 1), run("slower", advice, 2, 1.2)
-    assert [tokenstorm.compare(base, new).exit_code for new in news] == [0, 3]
+    short = compare([run("a", 30 // per_unit)], run("b", 30 // per_unit, 1.2))
+    assert (short.exit_code, "too short" in conclusion(short)) == (4, True)
+    size = int(re.search(rf"with {key}=(\d+)", conclusion(short))[1])
+    base, *news = run("base", size), run("same", size), run("slower", size, 1.2)
+    assert [compare([base], new).exit_code for new in news] == [0, 3]

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from orchestrator.reports.comparison import conclusion
+from orchestrator.reports.comparison import conclusion, notes
 from orchestrator.study.compare import baselines_for, compare, compare_each
 from orchestrator.study.levels import Rules
 from orchestrator.study.outcomes import Outcome, Sample
@@ -71,8 +71,9 @@ def test_slow_creep_shows_against_the_reference():
 
 
 def test_a_calm_history_shows_a_small_step():
-    calm, usual = (history("search", [1] * 12 + [1.08], 0, noise) for noise in (0.003, 0.03))
-    assert (codes(calm)[-1], codes([*usual[:-1], calm[-1]])[-1]) == (3, 0)
+    calm = history("search", [1] * 12 + [1.07], 0, 0.003)
+    usual = exact([0.98, 1.02] * 6, "search")
+    assert (codes(calm)[-1], codes([*usual, calm[-1]])[-1]) == (3, 0)
 
 
 def test_wide_noise_is_learnt_or_can_be_given():
@@ -81,6 +82,14 @@ def test_wide_noise_is_learnt_or_can_be_given():
     told = [night for nights in wild for night in compare_each(nights, Rules(noise=0.1))[1:]]
     assert np.mean([night.exit_code == 3 for night in told]) <= 0.02
     assert "however long the runs" in conclusion(next(night for night in told if night.undecided))
+
+
+def test_a_regression_names_a_spread_that_is_far_above_the_noise():
+    def noted(past):
+        *nights, new = exact([*past, 1.5])
+        return "--noise" in str(notes(compare(nights, new)))
+
+    assert (noted([1, 1.2] * 4), noted([1, 1, 1, 3, 1, 1, 1, 1])) == (True, False)
 
 
 def test_compare_and_history_agree_and_pass_over_invalid_results():
