@@ -36,8 +36,12 @@ def ceilings_of(trials: list[Trial], allowed: float) -> list[Ceiling]:
 def greatest_throughput(trials: list[Trial]) -> float | None:
     """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
     best = max(trial.finished_per_s or 0 for trial in trials)
-    kept_up = max((trial.sent for trial in trials if trial.limit is None), default=0)
-    return best if kept_up < 1.1 * best else None
+    return None if any(_kept_up_with(t) > 1.1 * best for t in trials if not t.limit) else best
+
+
+def _kept_up_with(met: Trial) -> float:
+    """The least throughput that it shows. A server can hold some requests that it has no time for."""
+    return met.sent / (1 + 2 / math.sqrt(met.requests or 1) + met.answer_s / (met.seconds or 1))
 
 
 def _by_throughput(trials: list[Trial]) -> Ceiling | None:

@@ -7,6 +7,7 @@ import psutil
 from scripts.benchmarks import (
     capacity,
     fleet,
+    gate,
     meter,
     overload,
     reducing,
@@ -35,6 +36,7 @@ BENCHMARKS = {
         capacity.capacity,
         traffic.traffic,
         traffic.cases,
+        gate.gate,
         virtual.virtual,
         virtual.clocks,
         scale.plan,
@@ -56,6 +58,8 @@ parser.add_argument("--only", help="for peers and shapes: which rows, like token
 parser.add_argument("--share", type=float, default=1, help="for shapes: of the usual rates")
 parser.add_argument("--seeds", type=int, default=100, help="for capacity (default: 100)")
 parser.add_argument("--first-seed", type=int, default=0, help="for capacity, traffic and cases")
+parser.add_argument("--seeds", type=int, default=100, help="for capacity and gate (default: 100)")
+parser.add_argument("--first-seed", type=int, default=0, help="for capacity and gate")
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()

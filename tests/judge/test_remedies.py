@@ -29,10 +29,12 @@ from tests.support.virtual_server import Answer, Scripted
 
 # Remedies that are no setting of ours, such as "add machines" or "turn off the proxy's buffer".
 NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal client_lost counters_fell
-driver_too_slow key_refused python_transport rejected_requests server_counts_differ stream_buffered
+driver_too_slow key_refused prompts_truncated python_transport rejected_requests
+ server_counts_differ stream_buffered
 rate_limit_falling turns_abandoned""".split()  # noqa: SIM905
 # These only tell what happened.
-NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset ended_early format_1
+NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset dataset_reused
+ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
 nothing_succeeded probe profiled records_recovered refusals_within_slo server_froze servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
@@ -149,7 +151,7 @@ CASES = [
         "streams",
         [even(40, max_batch=4), "dataset.output_tokens=20", *LOADS["concurrency"]],
     ),
-    Case("prompts_cached", "file", [FILE], earlier_run=True),
+    Case("prompts_cached", "file", [FILE, "dataset.cache_bust=false"], earlier_run=True),
     Case(
         "prompts_cached",
         "salted",
@@ -163,7 +165,6 @@ CASES = [
         ["dataset={salt: same, input_tokens: 200}", FEW],
         earlier_run=True,
     ),
-    Case("dataset_reused", "file", [FILE, "load.requests=30"], cures=False),
     Case("counts_estimated", "off", [FEW], without_usage, {"tokenizer.name": "{tekken}"}),
     Case(
         "prompt_lengths_differ",

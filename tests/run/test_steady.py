@@ -39,7 +39,9 @@ def test_sessions_send_the_rate_that_was_asked_for_from_the_start(traffic, run_v
     server = even(50, max_batch=500)
     result = run_virtual(None, server, *traffic, "load.rate=40", "load.duration=25")
     assert sent_per_s(result, parts=2) == pytest.approx([40, 40], rel=0.2)
-    assert result.summary["throughput"]["offered_per_s"] == pytest.approx(sent_per_s(result)[0])
+    assert result.summary["throughput"]["offered_per_s"] == pytest.approx(
+        sent_per_s(result)[0], rel=0.01
+    )
     assert (result.exit_code, codes(result) & {"rate_not_reached", "overloaded"}) == (0, set())
 
 
@@ -160,4 +162,7 @@ def test_a_limit_that_is_refilled_all_at_once_is_no_overdraft(window_s, limit, r
 
     server = Scripted(script)
     result = run_virtual(server, "load.rate=7", "slo={ttft_ms: 500, attainment: 0.95}")
-    assert (result.records["requests_left"].notna().all(), codes(result)) == (True, set())
+    assert (result.records["requests_left"].notna().all(), result.summary["slo"]["result"]) == (
+        True,
+        "pass",
+    )

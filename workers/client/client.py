@@ -357,7 +357,7 @@ class Client:
         await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
         window = self._window
         opens = due.place == 0 and session.number < JOINED  # and was counted with its session
-        measured = progress.measured and (opens or due.due_ns < window.stop_ns)
+        measured = progress.measured and (opens or window.holds(due.due_ns))
         record = Record(name, index, assignment.client, not measured, due.due_ns, ready_ns)
         record.conversation, record.turn = session.number, session.skipped + due.place + 1
         record.dataset, record.url = sender.name, pool.label

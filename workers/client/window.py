@@ -25,6 +25,11 @@ class Window:
     def in_warmup(self, due_ns: int) -> bool:
         return self._assignment.warmup_s > 0 and due_ns < self.since_ns
 
+    def holds(self, due_ns: int) -> bool:
+        """A counted run measures every request that it has counted."""
+        counted = self._assignment.quota is not None
+        return due_ns < self.stop_ns and (counted or not self.in_warmup(due_ns))
+
     def holds_back(self, due_ns: int, counters: Counters) -> bool:
         """Whether this load is of our own choosing, and would only lengthen a queue.
 
