@@ -239,7 +239,9 @@ def _delivery(run: Analysis) -> Iterator[Finding]:
 
 def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
     """A file is sent as it is, so the server may remember it from the run before."""
-    if dataset.kind != "file" or any(f.code == "dataset_reused" for f in run.manifest.findings):
+    reused = any(finding.code == "dataset_reused" for finding in run.manifest.findings)
+    repeats = reused and run.scenario.dataset.sources[dataset.name or ""].cache_bust is False
+    if dataset.kind != "file" or repeats:
         return
 
     def opening(rows: Rows) -> Mask:

@@ -151,7 +151,7 @@ CASES = [
         "streams",
         [even(40, max_batch=4), "dataset.output_tokens=20", *LOADS["concurrency"]],
     ),
-    Case("prompts_cached", "file", [FILE, "dataset.cache_bust=false"], earlier_run=True),
+    Case("prompts_cached", "file", [FILE, FEW, "dataset.cache_bust=false"], earlier_run=True),
     Case(
         "prompts_cached",
         "salted",
