@@ -102,8 +102,11 @@ class Plan:
 
         self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
         self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
+        first = self.mean_steps * bool(
+            start.sessions
+        )  # a run that is under way opens with no arrival
         self._totals = [
-            _Totals(0.0, (start.sessions + start.reserve) * start.indices, (0,) * len(datasets))
+            _Totals(first, (start.sessions + start.reserve) * start.indices, (0,) * len(datasets))
         ]
         self.frame = lru_cache(maxsize=_FRAMES_KEPT)(self._lay_out)
         share = load.cancel.fraction

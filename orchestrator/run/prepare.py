@@ -185,7 +185,7 @@ def _assignments(
 ) -> list[Assignment]:
     load, telemetry = scenario.load, scenario.telemetry
     if (trace_share := telemetry.trace_share) is None:
-        trace_share = min(1, _TRACES / sum(size.requests_by_client)) if size else 0.1
+        trace_share = min(1, _TRACES / max(1, sum(size.requests_by_client))) if size else 0.1
     if (after_chunks := load.cancel.after_chunks) is None and load.cancel.after is None:
         after_chunks = 1
     common = replace(

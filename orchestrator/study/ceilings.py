@@ -74,7 +74,7 @@ def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
     if answers:
         usual = sum(trial.tokens_each * trial.requests for trial in whole) / answers
         spread = _LENGTH_SPREAD * math.sqrt(1 / answers + 1 / sum(counts))
-        on_tokens |= not by_headers and tokens_per_s / rate < usual * (1 - spread)
+        on_tokens |= not by_headers and tokens_per_s / rate < usual * math.exp(-2 * spread)
         if on_tokens:
             rate, error = (
                 tokens_per_s / usual,

@@ -21,17 +21,18 @@ import numpy as np
 from scipy import special
 
 from orchestrator.columns.percentiles import Floats
-from orchestrator.study.ceilings import Ceiling, ceilings_of
+from orchestrator.study.ceilings import Ceiling, by_rate_limit, ceilings_of
 from orchestrator.study.trials import Trial
 
 # The constants were set by simulating SERVERS in tests/support/servers.py.
 _SLOPES = np.geomspace(1, 2000, 23)  # at the limit, of the log-odds of a miss
-_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 15) / 1.2) ** 2) ** 1.5
+_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 12) / 1.2) ** 2) ** 1.5
 _FLOORS, _FLOOR_PRIOR = np.array([0, 0.2, 0.5, 0.8]), np.array([0.88, 0.06, 0.04, 0.02])
 _LIMITS = 160  # candidate limits, in each of three passes over a narrower range
-_BEND = 0.17  # the line's error in log-odds, for each unit of log-odds away from the limit
+_BEND = 0.3  # the line's error in log-odds, for each unit of log-odds away from the limit
 _FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
 _SETTLING = 3  # bursts at a point's start that are discounted, since the server is still filling
+_EASIER = 0.0  # in the logarithm of the load, for a point that is as long as one burst
 _NEAR = 0.15  # in the logarithm of the load
 
 
@@ -62,7 +63,11 @@ class Fit:
 
 def fit(trials: list[Trial], allowed: float) -> Fit:
     """`allowed` is the share of requests that may miss."""
-    loads = [trial.load for trial in trials]
+    loads, ceilings = [trial.load for trial in trials], ceilings_of(trials, allowed)
+    if quota := by_rate_limit(
+        trials, allowed
+    ):  # which explains these, and says nothing of the line
+        trials = [t for t in trials if t.limit != "errors" or t.load < quota.load] or trials
     low, high = math.log(min(loads) / 8), math.log(max(loads) * 4)
     bursts = [trial.burst for trial in trials]
     for _ in range(3):
@@ -76,12 +81,12 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
         low = max(low, math.log(found.quantile(1e-4)) - step)
         high = min(high, math.log(found.quantile(1 - 1e-4)) + step)
         bursts = [_burst_near(trial, trials) for trial in trials]
-    return Fit(found.limits, found.weights, tuple(ceilings_of(trials, allowed)))
+    return Fit(found.limits, found.weights, tuple(ceilings))
 
 
 def _burst_near(own: Trial, trials: list[Trial]) -> float:
     """The burst size averaged over nearby points, since one point sees too few bursts to tell."""
-    whole = [trial for trial in trials if not trial.clearly_failed] or trials
+    whole = [trial for trial in trials if trial.counts] or trials
     apart = np.log([trial.load / own.load for trial in whole]) / _NEAR
     weights = np.array([trial.requests for trial in whole]) / (1 + apart**2) ** 2 + 1e-9
     return math.exp(np.average(np.log([trial.burst for trial in whole]), weights=weights))
@@ -94,7 +99,8 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
         math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
     )
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
-    rise = (math.log(trial.load) + trial.log_rate_error - limits)[:, None, None] * steepness
+    easier = _EASIER * math.sqrt(min(1, burst / max(1, trial.requests)))
+    rise = (math.log(trial.sent) - easier - limits)[:, None, None] * steepness
     probits = rise + special.ndtri((allowed - floors) / (1 - floors))
     # The line's spread includes the noise in the rate of arrivals. We know that rate, so take it out.
     probits /= np.sqrt(np.maximum(0.5, 1 - steepness**2 * trial.log_rate_variance))
@@ -103,7 +109,7 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
     far = special.expit(special.logit(allowed) + _FAR)
     requests = max(1, trial.requests / 2, trial.requests - _SETTLING * (burst - 1))
     worth = max(1, requests / burst)
-    share = far if trial.clearly_failed else min(far, trial.misses / requests)
+    share = min(far, trial.misses / requests) if trial.counts else far
     likely = (share * worth + allowed) / (worth + 1)
     bend = _BEND * (special.logit(likely) - special.logit(allowed))
     worth = 1 / (1 / worth + bend**2 * likely * (1 - likely))

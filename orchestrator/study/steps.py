@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 from orchestrator.scenario.schema import Scenario, Search
-from orchestrator.study.ceilings import greatest_throughput
+from orchestrator.study.ceilings import by_rate_limit, greatest_throughput
 from orchestrator.study.evidence import SURE, Evidence, cold_miss, seeks_plateau
-from orchestrator.study.trials import NOT_LOAD, Trial
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 _LEAST_RATE = 0.01
 _ODDS_ABOVE, _LAST_POINTS = 3.5, 2
@@ -22,6 +22,10 @@ _LONGEST = 3  # long or rare requests stretch a point to at most this many times
 _TRIES, _TRANSIENT_TRIES = 2, 4  # unusable points, after which we give up on measuring a load
 _MOST_UNUSABLE = 8  # points in a row
 _MOST_POINTS = 60
+_BINDS, _LET_THROUGH = (
+    1.1,
+    200,
+)  # a rate limit so near the estimate is measured on this many requests
 _FINAL = ("target_died", *NOT_LOAD)
 
 
@@ -93,7 +97,10 @@ def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextP
     least_s = min(max(least_s, time.between_s), _LONGEST * time.usual_s)
     if top.limit is None and seen.missed is None and within(keys, 2 * top.load) > top.load:
         unloaded = len(met) == len(trials) and top.typical_s <= 1.5 * bottom.typical_s
-        return NextPoint(top.load * (4 if unloaded else 2), time.short_s)
+        grown = (4 if unloaded else 2) * min(top.load, top.sent)  # sessions may have held it back
+        return NextPoint(
+            max(grown, 1.25 * top.load, top.load + (keys.over != "rate")), time.short_s
+        )
     if not met:
         load = min(bottom.load / 2, 0.7 * (bottom.finished_per_s or bottom.load / 3))
         if within(keys, load) < bottom.load and not bottom.no_overlap:
@@ -101,11 +108,14 @@ def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextP
         if bottom.clearly_failed:
             return None
     at_most = seen.passed and within(keys, 2 * seen.passed.load) == seen.passed.load
-    return None if at_most else _narrow(keys, seen, time, max(time.usual_s, least_s))
+    return None if at_most else _narrow(scenario, seen, time, max(time.usual_s, least_s))
 
 
-def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> NextPoint | None:
+def _narrow(
+    scenario: Scenario, seen: Evidence, time: TimeBudget, least_s: float
+) -> NextPoint | None:
     assert seen.fit is not None
+    keys = scenario.search
     (low, high), passed = seen.interval or (0, math.inf), seen.passed.load if seen.passed else 0
     narrow = high <= low * (1 + keys.precision)
     if narrow and low <= passed * (1 + keys.precision):
@@ -124,6 +134,14 @@ def _narrow(keys: Search, seen: Evidence, time: TimeBudget, least_s: float) -> N
     )
     if (last or narrow) and safe > 1.005 * passed:
         return NextPoint(safe, seconds)
+    quota = by_rate_limit(seen.trials, allowed_share(scenario.slo))
+    if quota and quota.load < _BINDS * (middle + by_streams):
+        # Points a little above it would live on the burst allowance, and show nothing.
+        measured = sum(trial.rate_limit.requests for trial in seen.trials if trial.rate_limit)
+        if measured < _LET_THROUGH and len(seen.trials) % 2:
+            return NextPoint(2 * quota.load, seconds)
+        if not by_streams:
+            return NextPoint(under, seconds)
     if by_streams and all(trial.load != within(keys, middle) for trial in seen.trials):
         return NextPoint(middle, seconds)
     if len(seen.trials) % 2 == 0:

@@ -17,6 +17,7 @@ _LIMITED_BY |= dict.fromkeys(("wrong_answers", "empty_answers", "filtered_answer
 _LIMITED_BY |= {"ended_early": "search.budget", "no_requests": "invalid"}
 # These end a search: no other load would go differently.
 NOT_LOAD = ("key_refused", "rejected_requests")
+_NEARLY_ALL = 0.9
 _LEAST_FAILED = 20  # requests that a point stands for, if it was stopped for its misses
 
 
@@ -27,7 +28,7 @@ class Trial:
     limit: str | None = None  # as capacity.json's `limited_by`; None if the load was met
     unusable: bool = False  # it says nothing about the server
     transient: bool = False  # what made it unusable may pass, so it is worth more tries
-    clearly_failed: bool = False  # so badly that its count of misses says little
+    clearly_failed: bool = False  # so badly that it was stopped, or nothing was good
     wrong_answers: bool = False  # which no luck explains, so no higher load can be the capacity
     passed: bool = False  # its own run passed the SLO, if there is one
     requests: float = 0
@@ -47,6 +48,11 @@ class Trial:
     per_stream: float = 0  # requests/s, in a closed loop
     rate_limit: RateLimit | None = None
     early: bool = False  # it began so soon after the first point that the server may have been cold
+
+    @property
+    def counts(self) -> bool:
+        """Whether its share of misses says more than that it failed."""
+        return not self.clearly_failed or _LEAST_FAILED < self.requests > self.misses / _NEARLY_ALL
 
     @property
     def sent(self) -> float:
