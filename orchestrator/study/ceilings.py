@@ -15,7 +15,7 @@ from orchestrator.study.trials import Trial
 _MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
 _NOISE, _LENGTH_SPREAD = 0.005, 0.9
 _MOST_BURST_S = 180  # a point that was met with more than this to spare disproves a rate limit
-_ALIKE = 0.7
+_ALIKE, _UNEVEN, _FEW_REFUSED = 0.7, 0.02, 0.03
 # A limit on tokens refuses the longer requests, so each refusal saves more than a usual one's tokens.
 _LONGER = 1.6
 
@@ -81,6 +81,12 @@ def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
                 error + _LENGTH_SPREAD / math.sqrt(answers) + allowed / 2,
             )
     rate /= 1 - min(0.9, allowed * (_LONGER if on_tokens else 1))
+
+    # Uneven traffic empties a bucket now and then, a little under its rate. No point is long enough
+    # to show how often, so this is what the drawn cases lose on average.
+    unevenness = np.median([math.sqrt(t.log_rate_variance * t.requests) for t in trials])
+    lost = _UNEVEN * unevenness * bool(0 < allowed < _FEW_REFUSED)
+    rate, error = rate * math.exp(-lost), error + lost
 
     met = [trial for trial in trials if trial.limit is None and trial.per_stream]
     if any(

@@ -4,10 +4,11 @@ One point says little: misses come in bursts, so a minute at the true limit may 
 times too many. But the share that miss rises smoothly with the load, and near the limit it is close
 to a straight line on a probit scale, against the logarithm of the load. We weigh every such line,
 from nearly flat to a cliff, by how well it explains all the points, and read off where they cross
-the share that is allowed. No queueing model is assumed. There are four corrections:
+the share that is allowed. No queueing model is assumed. There are five corrections:
 
 - A point counts as its requests divided by the size of a burst, which the points near it measure.
 - A point is placed at its actual rate of arrivals, not the requested one, which removes much noise.
+- A point starts with no backlog, so one that is only a few bursts long counts as a little easier.
 - A point far past the limit counts for little, since the line is straight only near it.
 - Some requests may miss at any load, such as the longest prompts, so the line has a floor.
 
@@ -24,15 +25,15 @@ from orchestrator.columns.percentiles import Floats
 from orchestrator.study.ceilings import Ceiling, by_rate_limit, ceilings_of
 from orchestrator.study.trials import Trial
 
-# The constants were set by simulating SERVERS in tests/support/servers.py.
+# The constants were set on the servers of tests/support/servers.py, and on the first 40 drawn cases.
 _SLOPES = np.geomspace(1, 2000, 23)  # at the limit, of the log-odds of a miss
-_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 12) / 1.2) ** 2) ** 1.5
+_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 10) / 1.2) ** 2) ** 1.5
 _FLOORS, _FLOOR_PRIOR = np.array([0, 0.2, 0.5, 0.8]), np.array([0.88, 0.06, 0.04, 0.02])
 _LIMITS = 160  # candidate limits, in each of three passes over a narrower range
 _BEND = 0.3  # the line's error in log-odds, for each unit of log-odds away from the limit
 _FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
 _SETTLING = 3  # bursts at a point's start that are discounted, since the server is still filling
-_EASIER = 0.0  # in the logarithm of the load, for a point that is as long as one burst
+_EASIER = 0.12  # in the logarithm of the load, for a point that is as long as one burst
 _NEAR = 0.15  # in the logarithm of the load
 
 

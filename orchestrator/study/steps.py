@@ -148,7 +148,8 @@ def _narrow(
         return NextPoint(under, seconds)
     above = max(seen.fit.load_at(_ODDS_ABOVE), middle + by_streams)
     most = [greatest_throughput(seen.trials) or math.inf, *(c.load for c in seen.fit.ceilings)]
-    return NextPoint(min(above, 1.2 * min(most)), seconds)
+    highest = max((trial.load for trial in seen.trials if not trial.limit), default=0)
+    return NextPoint(min(above, 1.2 * max(min(most), highest)), seconds)
 
 
 def _toward_plateau(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:

@@ -17,6 +17,7 @@ _LIMITED_BY |= dict.fromkeys(("wrong_answers", "empty_answers", "filtered_answer
 _LIMITED_BY |= {"ended_early": "search.budget", "no_requests": "invalid"}
 # These end a search: no other load would go differently.
 NOT_LOAD = ("key_refused", "rejected_requests")
+_LASTING = 1.3  # the bursts of sessions are so much longer than one point can show
 _NEARLY_ALL = 0.9
 _LEAST_FAILED = 20  # requests that a point stands for, if it was stopped for its misses
 
@@ -90,10 +91,14 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     filling = min(0.5, max(0, long_s - summary.warmup_s) / (summary.window_s or 1))
     queued = summary.overload if verdict.server == "queue_grew" else None
     log_rate_error = log_rate_variance = 0.0
+    sessions = summary.sessions if "turn" in summary.groups else None
+    burst = (summary.slo and summary.slo.burst) or _USUAL_BURST
     if by_rate and verdict.ending == "complete" and throughput.offered_per_s and requests:
         log_rate_error = math.log(throughput.offered_per_s / load)
         log_rate_variance = planned_dispersion(scenario.load) / requests
-        if (sessions := summary.sessions) and "turn" in summary.groups:
+        if sessions:
+            # They send more while the server is quick, so a high rate is no sign of a hard point.
+            log_rate_error = min(0, log_rate_error)
             # A session's requests come together, though only some of them within one point.
             log_rate_variance += (1 / max(1, sessions.started) - 1 / requests) / 2
     gave_up = verdict.ending == "clearly_failed"
@@ -105,7 +110,7 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         passed=verdict.load == "met" and (verdict.slo is None or verdict.slo.result == "pass"),
         requests=max(requests * max(miss_share, 1 - filling), _LEAST_FAILED * gave_up),
         misses=requests * miss_share,
-        burst=(summary.slo and summary.slo.burst) or _USUAL_BURST,
+        burst=burst * (_LASTING if sessions else 1),
         log_rate_error=log_rate_error if log_rate_variance else 0,
         log_rate_variance=log_rate_variance,
         finished_per_s=queued.sustained_per_s if queued else None,
