@@ -49,6 +49,11 @@ def conclusion(comparison: Comparison) -> str:
         worse = [headline(d) for d in differences if d.verdict == "worse"]
         return f"REGRESSION: {first_of(why + worse, 4, '; ')}."
     text = f"No regression beyond the noise and the tolerance of {percent(rules.tolerance)}."
+    if wide := [d for d in differences if d.may_hide_step]:
+        text += (
+            f" Results vary by about {max(d.spread for d in wide):.0%}, so a step of "
+            f"{percent(rules.step)} could go unseen in {first_of(list(map(_plain_name, wide)), 3, '; ')}."
+        )
     if in_doubt := [_plain_name(d) for d in differences if d.unjudged == "our_delay"]:
         text += f" Not judged, because of our own delay: {first_of(in_doubt, 4, '; ')}."
     return text
@@ -131,11 +136,6 @@ def _hints(comparison: Comparison) -> list[str]:
         hints.append(
             "One pair cannot show the noise between nights, so it is taken to be "
             f"{percent(comparison.rules.noise)} (--noise). A folder of earlier results shows it."
-        )
-    if spread := max((d.excess_spread or 0 for d in comparison.differences), default=0):
-        hints.append(
-            f"Earlier results moved by about {spread:.0%} from one to the next. If that is noise, "
-            f"give --noise {min(spread, 0.99):.0%}."
         )
     changed = comparison.unlike or comparison.exit_code == Exit.MISSED
     if changed and comparison.new.usable and not comparison.new.accepted:

@@ -1,6 +1,7 @@
 """The gate: holds a result against the earlier ones of its model and workload.
 
-It passes only if no measure is worse, and the chief ones rule out a step. levels.py has the statistics.
+It passes only if no measure is worse, and the chief ones rule out a step. Where the noise between
+results forbids that, it passes and says so. levels.py and noise.py have the statistics.
 """
 
 import math
@@ -9,10 +10,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
+import numpy as np
+
 from orchestrator.errors import Exit
 from orchestrator.store.verdict import Verdict
 from orchestrator.study.levels import FLAGGED, MANY_TIMES, Change, Level, Reading, Rules, reading_of
-from orchestrator.study.likeness import same_workload, setup_changes, unlike_work
+from orchestrator.study.likeness import lost_cache, same_workload, setup_changes, unlike_work
+from orchestrator.study.noise import MEMORY, learn
 from orchestrator.study.outcomes import Outcome, Sample
 
 _TAIL_REQUESTS = 100  # beyond a percentile, so that one stall does not decide it
@@ -35,7 +39,7 @@ class Difference:
     doubt: Doubt | None = None  # why it keeps the gate from passing, though it is not flagged
     longer: float = 1  # by what factor runs must grow to settle it
     spread: float = 0  # between results
-    excess_spread: float | None = None  # with the flagged ones, if that is far more
+    may_hide_step: bool = False  # that spread is so wide that a step could pass
 
 
 @dataclass
@@ -46,7 +50,7 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)
     problems: list[tuple[Exit, str]] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
-    unlike: bool = False  # it did other work than the baseline, so it cannot join that
+    unlike: bool = False  # it did other work or lost something, so it cannot join the baseline
 
     @property
     def undecided(self) -> list[Difference]:
@@ -107,6 +111,7 @@ class _Baseline:
     rules: Rules
     results: list[Outcome] = field(default_factory=list)
     levels: dict[tuple[str, str], Level] = field(default_factory=dict)
+    nights: int = 0  # the results that the levels have seen, accepted or not
 
     def add(self, new: Outcome) -> Comparison:
         found, readings = self.judge(new), _readings(new)
@@ -117,11 +122,24 @@ class _Baseline:
         elif found.unlike:
             return found
         self.results.append(new)
+        self.nights += 1
+        keys = [(point, name) for point, name in readings if not _in_doubt(new.points[point], name)]
         tested = _tested(readings)
-        for (point, name), reading in readings.items():
-            if not _in_doubt(new.points[point], name):
-                self.levels.setdefault((point, name), Level(self.rules)).add(reading, tested)
+        for key in keys:
+            self.levels.setdefault(key, Level(self.rules)).add(readings[key], tested, self.nights)
+        # A share's noise is that of its few misses, so it tells nothing of another measure's.
+        shares = [key for key in keys if readings[key].measure.is_share]
+        self._learn([key for key in keys if key not in shares])
+        for key in shares:
+            self._learn([key])
         return found
+
+    def _learn(self, keys: list[tuple[str, str]]) -> None:
+        levels = [self.levels[key] for key in keys]
+        nights = range(max(0, self.nights - MEMORY) + 1, self.nights + 1)
+        moves = np.array([level.moves(nights) for level in levels]).T
+        for level, noise in zip(levels, learn(moves) if levels else [], strict=True):
+            level.noise = noise
 
     def judge(self, new: Outcome) -> Comparison:
         result = Comparison(list(self.results), new, self.rules)
@@ -182,12 +200,17 @@ def _difference(
         interval = math.exp(change - shift.margin), math.exp(min(50, change + shift.margin))
     # Sampling error falls with the root of a run's length, and matters until other noise is greater.
     least = min(each.error or 0 for each in level.kept[-level.rules.last :])
-    longer = (max(new.error or 0, least) / max(Rules.noise, level.rules.noise)) ** 2
+    error, between = max(new.error or 0, least), max(Rules.noise, level.rules.noise)
+    if level.noise.is_wide:
+        between = math.sqrt(max(between**2, level.spread**2 - error**2))
+    longer, needed = (error / between) ** 2, measure.chief and not settled
     doubt: Doubt | None = None
     if not shift.verdict and shift.size > math.log(MANY_TIMES):
         doubt, longer = "many_times", _TAIL_REQUESTS / measure.requests_beyond
-    elif shift.undecided and measure.chief and not settled:
-        doubt = "too_short" if longer > 1 else "unsteady"
+    elif needed and shift.undecided and longer > 1:
+        doubt = "too_short"
+    elif needed and shift.undecided and (not interval or shift.size > math.log1p(level.rules.step)):
+        doubt = "unsteady"  # no run would decide a smaller change, so that passes with a warning
     return Difference(
         point,
         name,
@@ -202,7 +225,7 @@ def _difference(
         doubt=doubt,
         longer=longer,
         spread=level.spread,
-        excess_spread=level.excess_spread if shift.verdict == "worse" else None,
+        may_hide_step=needed and shift.may_hide_step and longer <= 1,
     )
 
 
@@ -246,7 +269,11 @@ def _check(result: Comparison, point: str) -> bool:
     ):
         result.unlike = True
         return problem(Exit.INVALID, unlike)
-    if missed := _newly_missed([each.points[point] for each in result.baselines[-FLAGGED:]], after):
+    recent = [each.points[point] for each in result.baselines[-FLAGGED:]]
+    if lost := lost_cache([recent, [result.baselines[0].points[point]]], after):
+        result.unlike = True
+        problem(Exit.MISSED, lost)
+    if missed := _newly_missed(recent, after):
         problem(Exit.MISSED, missed)
     return True
 

@@ -1,7 +1,7 @@
 """Whether two results did the same work, as planned and as it turned out."""
 
 import math
-from statistics import fmean
+from statistics import fmean, median_low
 
 from orchestrator.console import percent
 from orchestrator.study.outcomes import Outcome, Sample
@@ -46,17 +46,48 @@ def unlike_work(before: list[Sample], after: list[Sample]) -> str | None:
         old, new = (fmean(each.lengths.get(kind, 0) for each in side) for side in (before, after))
         if abs(new - old) > (_LENGTH_TOLERANCE + _length_noise(before[0], after[0], kind)) * old:
             return f"The achieved {kind} length differs: {old:,.1f} tokens, then {new:,.1f}"
-    shares = [each.cache_share for each in (before[0], after[0])]
-    # Some servers leave the count out when it is 0.
-    if None not in shares or before[0].cached_unplanned or after[0].cached_unplanned:
-        old, new = (fmean(each.cache_share or 0 for each in side) for side in (before, after))
-        if abs(new - old) > _CACHE_TOLERANCE + 0.5 / math.sqrt(_fewest(before[0], after[0])):
+    old, new = _cache_share(before), _cache_share(after)
+    if _cache_differs(before, after) and _remembers(before if old > new else after):
+        return (
+            f"The server had {percent(old)} of the prompts' tokens cached, and now {percent(new)}."
+            " If it remembers an earlier run, run both with dataset.cache_bust=true and no"
+            " dataset.salt; if not, its prefix cache has changed"
+        )
+    return None
+
+
+def lost_cache(levels: list[list[list[Sample]]], after: list[Sample]) -> str | None:
+    """How the cached share fell below a level, which is the median of some results' repeats."""
+    for results in levels:
+        old, new = median_low(map(_cache_share, results)), _cache_share(after)
+        before = next(each for each in results if _cache_share(each) == old)
+        if new < old and _cache_differs(before, after) and not _remembers(before):
             return (
-                f"The server had {percent(old)} of the prompts' tokens cached, and now {percent(new)}."
-                " If it remembers an earlier run, run both with dataset.cache_bust=true; if not, its"
-                " prefix cache has changed"
+                f"The prefix cache got worse: {percent(old)} of the prompts' tokens were cached, "
+                f"and now {percent(new)}"
             )
     return None
+
+
+def _cache_share(repeats: list[Sample]) -> float:
+    return fmean(each.cache_share or 0 for each in repeats)
+
+
+def _cache_differs(before: list[Sample], after: list[Sample]) -> bool:
+    firsts = before[0], after[0]
+    # Some servers leave the count out when it is 0.
+    if any(s.cache_share is None for s in firsts) and not any(s.cached_unplanned for s in firsts):
+        return False
+    by_chance = 0.5 / math.sqrt(_fewest(*firsts))
+    return abs(_cache_share(after) - _cache_share(before)) > _CACHE_TOLERANCE + by_chance
+
+
+def _remembers(repeats: list[Sample]) -> bool:
+    """Whether the server may have had prompts cached from an earlier run."""
+    return any(
+        each.cached_unplanned or (each.cache_share or 0) > each.own_cache_share + _CACHE_TOLERANCE
+        for each in repeats
+    )
 
 
 def _stages(setup: Json) -> list[Json]:

@@ -70,6 +70,8 @@ class Sample:
     exit_code: Exit = Exit.INVALID  # of the gate, for that problem
     cache_share: float | None = None  # of the prompts' tokens
     cached_unplanned: bool = False  # the server knew prompts that the plan does not repeat
+    # The most of that share that the run itself explains; an earlier run may explain the rest.
+    own_cache_share: float = 1
     extent: tuple[str, float] | None = None  # the key that says how long it ran, and its value
 
 
@@ -172,8 +174,16 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         slos={tenant: (own.limits, own.target) for tenant, own in judged if own},
         cache_share=cache_share,
         cached_unplanned=bool(summary.found("prompts_cached")),
+        own_cache_share=_own_cache_share(summary, manifest),
         extent=_extent(summary, manifest),
     )
+
+
+def _own_cache_share(summary: Summary, manifest: Manifest) -> float:
+    new_salt = manifest.scenario.dataset.salt in (None, manifest.run_id)
+    if new_salt and all(dataset.salted or not dataset.rows for dataset in manifest.datasets):
+        return 1  # no earlier run sent these prompts
+    return (summary.sessions and summary.sessions.ideal_cache_hit_share) or 0
 
 
 def _extent(summary: Summary, manifest: Manifest) -> tuple[str, float] | None:

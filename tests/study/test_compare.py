@@ -78,6 +78,8 @@ def result(tmp_path):
         frozen=0,
         whole=0,
         fields=None,
+        rows=1,
+        salted=False,
         **manifest,
     ):
         noise = np.random.default_rng(list(name.encode())).normal(1, 0.02, count)
@@ -101,7 +103,7 @@ def result(tmp_path):
             "dataset.output_tokens=3",
             *overrides,
             start_ns=START_NS + hours * 3600 * 10**9,
-            datasets=[DatasetEntry(None, "file", model, 1, False, None)],
+            datasets=[DatasetEntry(None, "file", model, rows, False, None, salted=salted)],
             **manifest,
         )
         return read_outcome(Folder.at(str(tmp_path / name)))
@@ -270,6 +272,33 @@ def test_unlike_cache_shares_are_refused(before, after, code, result):
     )
     found = compare([base], new)
     assert (found.exit_code, "cached" in conclusion(found)) == (code, bool(code))
+
+
+@pytest.mark.parametrize(
+    ("keys", "dataset", "ideal", "broken", "mended"),
+    [
+        ([], {"rows": None}, None, 3, 0),
+        ([], {"salted": True}, None, 3, 0),
+        ([], {}, 8, 3, 0),
+        ([], {}, 2, 4, 4),
+        (["dataset.salt=same"], {"salted": True}, 2, 4, 4),
+    ],
+)
+def test_a_broken_cache_is_a_regression_unless_an_earlier_run_may_have_filled_it(
+    keys, dataset, ideal, broken, mended, result
+):
+    def night(name, cached):
+        fields = {"cached_tokens": cached, "ideal_cached_tokens": ideal}
+        return result(name, *keys, count=60, fields=fields, **dataset)
+
+    warm, cold = night("warm", 8), night("cold", 0)
+    found = compare([warm], cold)
+    assert (found.exit_code, compare([cold], warm).exit_code) == (broken, mended)
+    assert ("prefix cache got worse" in conclusion(found)) == (broken == 3)
+    assert compare([warm, *[cold] * 5], cold).exit_code == broken
+    if not mended:  # a gain counts from its second result
+        gains = ([cold, cold, *[warm] * nights] for nights in (1, 2))
+        assert [compare(each, cold).exit_code for each in gains] == [0, 3]
 
 
 def test_one_pair_says_that_it_cannot_show_the_noise(result, tmp_path):

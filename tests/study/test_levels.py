@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from orchestrator.reports.comparison import conclusion, notes
+from orchestrator.reports.comparison import conclusion
 from orchestrator.study.compare import baselines_for, compare, compare_each
 from orchestrator.study.levels import Rules
+from orchestrator.study.noise import learn
 from orchestrator.study.outcomes import Outcome, Sample
 from tests.support.nights import KINDS, PASTS, creep_caught, false_alarms, history, step_caught
 
@@ -76,20 +77,44 @@ def test_a_calm_history_shows_a_small_step():
     assert (codes(calm)[-1], codes([*usual, calm[-1]])[-1]) == (3, 0)
 
 
-def test_wide_noise_is_learnt_or_can_be_given():
+@pytest.mark.parametrize(("kind", "shape"), [("run", "normal"), ("search", "shared")])
+def test_wide_noise_is_learnt_in_ten_nights(kind, shape):
+    """These histories show the share only to about 2 points."""
+    assert false_alarms(kind, range(20), 20, 0.06, shape)[9:].mean() <= 0.05
+
+
+def test_wide_noise_is_named_and_hides_no_great_step():
+    histories = [history("run", [1] * 12 + [1.5], seed, 0.06) for seed in range(10)]
+    judged = [compare_each(nights, Rules()) for nights in histories]
+    assert [each[-1].exit_code for each in judged] == [3] * 10
+    passed = [conclusion(each[-2]) for each in judged if not each[-2].exit_code]
+    assert len(passed) >= 9
+    assert all("a step of 20% could go unseen" in told for told in passed)
+    *nights, new = history("run", [1] * 13, 0)
+    assert "unseen" not in conclusion(compare(nights, new))
+
+
+@pytest.mark.parametrize("noise", [0.01, 0.03, 0.1])
+@pytest.mark.parametrize("change", ["bad nights", "a step", "a creep"])
+def test_changes_do_not_inflate_the_noise(change, noise):
+    night = np.arange(25)
+    changes = {"bad nights": night % 8 == 4, "a step": night > 12, "a creep": night / 10}
+    logs = noise * (np.random.default_rng(0).normal(size=(9, 25)) + 10 * changes[change])
+    variances = [each.variance for each in learn(np.diff(logs).T / (0.03 * np.sqrt(2)))]
+    assert 0.03 * np.sqrt(np.mean(variances)) == pytest.approx(noise, rel=0.2)
+
+
+def test_a_calm_measure_is_not_given_the_noise_of_the_others():
+    logs = np.random.default_rng(0).normal(size=(15, 9)) * [0.3, *[3] * 8]
+    noises = learn(np.diff(logs, axis=0) / np.sqrt(2))
+    assert [each.is_wide for each in noises] == [False] + [True] * 8
+
+
+def test_wide_noise_can_be_given():
     wild = [history("search", [1] * 50, seed, 0.1) for seed in range(10)]
-    assert np.mean([np.equal(codes(nights)[-10:], 3) for nights in wild]) <= 0.15
     told = [night for nights in wild for night in compare_each(nights, Rules(noise=0.1))[1:]]
     assert np.mean([night.exit_code == 3 for night in told]) <= 0.02
     assert "however long the runs" in conclusion(next(night for night in told if night.undecided))
-
-
-def test_a_regression_names_a_spread_that_is_far_above_the_noise():
-    def noted(past):
-        *nights, new = exact([*past, 1.5])
-        return "--noise" in str(notes(compare(nights, new)))
-
-    assert (noted([1, 1.2] * 4), noted([1, 1, 1, 3, 1, 1, 1, 1])) == (True, False)
 
 
 def test_compare_and_history_agree_and_pass_over_invalid_results():

@@ -29,14 +29,26 @@ PASTS = {
     "a step for the better": [1] * 5 + [0.8] * 2,
     "a gain of 8%": [1] * 7 + [0.92] * 2,
 }
+# A night's strays for each point and measure, with a standard deviation of 1.
+SHAPES = {
+    "normal": lambda rng, size: rng.normal(size=size),
+    "shared": lambda rng, size: np.full(size, rng.normal()),
+    "heavy-tailed": lambda rng, size: rng.standard_t(4, size) / np.sqrt(2),
+}
 
 
-def history(kind, slowdowns, seed, noise=NOISE):
+def history(kind, slowdowns, seed, noise=NOISE, shape="normal"):
     """The slowdowns hit only the first chief measure of the first point."""
     rng, (points, keys) = np.random.default_rng(seed), KINDS[kind]
 
-    def sample(slowdown):
-        factors = np.exp(rng.normal(0, noise, len(keys)))
+    def night(slowdown):
+        strays = noise * SHAPES[shape](rng, (len(points), len(keys)))
+        return {
+            point: sample(np.exp(each), slowdown if point == points[0] else 1)
+            for point, each in zip(points, strays, strict=True)
+        }
+
+    def sample(factors, slowdown):
         factors[0] *= slowdown
         higher = kind == "search"
         measures = {
@@ -45,26 +57,28 @@ def history(kind, slowdowns, seed, noise=NOISE):
         }
         return [Sample(measures)]
 
-    return [
-        Outcome(None, kind, at, {}, {p: sample(slowdown if p == points[0] else 1) for p in points})
-        for at, slowdown in enumerate(slowdowns)
-    ]
+    return [Outcome(None, kind, at, {}, night(slowdown)) for at, slowdown in enumerate(slowdowns)]
 
 
-def false_alarms(kind, seeds, nights=30, noise=NOISE):
+def calm_codes(kind, seeds, nights=30, noise=NOISE, shape="normal"):
+    """The exit codes of unchanged servers: a row for each history, from its second night."""
+    histories = (history(kind, [1] * nights, seed, noise, shape) for seed in seeds)
+    return np.array([[n.exit_code for n in compare_each(each, Rules())[1:]] for each in histories])
+
+
+def false_alarms(kind, seeds, nights=30, noise=NOISE, shape="normal"):
     """For each night after the first, the share of histories in which it does not pass."""
-    judged = (compare_each(history(kind, [1] * nights, seed, noise), Rules()) for seed in seeds)
-    return np.mean([[night.exit_code != 0 for night in each[1:]] for each in judged], axis=0)
+    return np.mean(calm_codes(kind, seeds, nights, noise, shape) != 0, axis=0)
 
 
 def _flags_the_slowdown(comparison):
     return comparison.exit_code == 3 and comparison.differences[0].verdict == "worse"
 
 
-def step_caught(kind, past, seeds):
+def step_caught(kind, past, seeds, noise=NOISE):
     """The step is from the last level that held."""
     slowdowns = [*past, 1.2 * (past[-1] if past[-1] < 3 else 1)]
-    histories = (history(kind, slowdowns, seed) for seed in seeds)
+    histories = (history(kind, slowdowns, seed, noise) for seed in seeds)
     return np.mean([_flags_the_slowdown(compare(each[:-1], each[-1])) for each in histories])
 
 
