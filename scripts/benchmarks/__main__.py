@@ -12,6 +12,7 @@ from scripts.benchmarks import (
     overload,
     reducing,
     scale,
+    searches,
     speed,
     traffic,
     transport,
@@ -36,6 +37,7 @@ BENCHMARKS = {
         capacity.capacity,
         traffic.traffic,
         traffic.cases,
+        searches.searches,
         gate.gate,
         virtual.virtual,
         virtual.clocks,
@@ -54,10 +56,14 @@ parser = argparse.ArgumentParser(
 )
 parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
-parser.add_argument("--only", help="for peers and shapes: which rows, like tokenstorm,vllm-rs")
+parser.add_argument(
+    "--only", help="for peers, shapes and searches: which rows, like tokenstorm,vllm-rs"
+)
 parser.add_argument("--share", type=float, default=1, help="for shapes: of the usual rates")
 parser.add_argument("--seeds", type=int, default=100, help="for capacity and gate (default: 100)")
-parser.add_argument("--first-seed", type=int, default=0, help="for those, traffic and cases")
+parser.add_argument(
+    "--first-seed", type=int, default=0, help="for those, traffic, cases and searches"
+)
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)
 options = parser.parse_args()

@@ -16,7 +16,11 @@ _GRID = 1.02
 
 
 def solved(seed):
-    case, traffic, rate = drawn(seed)
+    return with_truth(*drawn(seed))
+
+
+def with_truth(case, traffic, rate):
+    """`rate` is a rough guess."""
     allowed, seeds = 1 - case.slo["attainment"], count(1)
     requests = round(max(12_000, 60 / allowed))
 
