@@ -103,19 +103,18 @@ class Fleet:
         self._writer = ShardWriter(folder, "driver", partial(with_counts, self._inputs.counter))
         _await(node.collector.call("open", folder, run_id) for node in self._nodes)
 
-    def prime(self, most_s: float, interrupted: Callable[[], bool]) -> bool:
+    def prime(self, give_up: Callable[[], bool]) -> bool:
         """Have the contexts of the sessions that are under way sent. Returns whether all were."""
         now_ns = self._clock.now_ns
-        until_ns = now_ns() + most_s * 1e9
         self.counters = [Counters(priming=True) for _ in self.counters]
         _await(node.collector.call("prime", node.clock.offset_ns) for node in self._nodes)
-        while now_ns() < until_ns and not (interrupted() or self._problem):
+        while not (give_up() or self._problem):
             self._exchange(halt=False)
             if self._lost:
                 raise TokenstormError(_LOST_EARLY)
             if not any(own.priming for own in self.counters):
                 return True
-            self._clock.sleep_until(now_ns() + int(ROUND_S / 4 * 1e9), interrupted)
+            self._clock.sleep_until(now_ns() + int(ROUND_S / 4 * 1e9), give_up)
         return False
 
     def run(

@@ -48,7 +48,8 @@ def resumed(steps: list[Step], spans: Timeline, age_s: float, number: int) -> Re
                 parts = parts[: -len(_answer(steps[earlier], 0))]
             pause_s, body = spans[earlier][1] - age_s, steps[earlier].body
             parts += ["Go on."] * (step.continues == earlier)
-            primers[earlier] = Step(parts, None, _PRIMER_TOKENS, body, pause_s=pause_s)
+            length = min(_PRIMER_TOKENS, steps[earlier].expected_tokens)
+            primers[earlier] = Step(parts, None, length, body, pause_s=pause_s)
         if step.continues in begun:
             parts, tokens = _history(steps, step.continues, number)
             step.parts, step.continues = parts + step.parts, None

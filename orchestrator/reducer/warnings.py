@@ -305,7 +305,8 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
 
     def comparable(rows: Rows) -> Mask:
         both = rows.where("token_count_source", "server") & (rows.planned_input_tokens >= 0)
-        return np.asarray(both & _ok_in(rows, dataset))
+        # A session that was under way at the start has a history, which the cache is meant to hold.
+        return np.asarray(both & _ok_in(rows, dataset) & (rows.turn <= 1))
 
     def of_prompts(values: Callable[[Rows], Floats]) -> Samples:
         return run.requests.samples(lambda r: values(r)[comparable(r)])

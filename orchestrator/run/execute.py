@@ -107,7 +107,7 @@ class _Load:
         self, manifest: Manifest, stop_rule: StopRule | None, interrupted: Callable[[], bool]
     ) -> Manifest:
         world, facts, folder, fleet = self._world, self._facts, self._folder, self._fleet
-        start = self._begin(manifest, interrupted)
+        start = self._begin(manifest, stop_rule, interrupted)
         liveness = Liveness(facts.target, start.start_ns, world.clock, world.fetch)
         exporter = world.exporter(facts.scenario.telemetry.listen)
         sources = liveness, self._scraper, world.servers
@@ -126,7 +126,9 @@ class _Load:
             folder.write_json(MANIFEST, manifest := manifests.noting(manifest, events.profiled()))
         return manifest
 
-    def _begin(self, manifest: Manifest, interrupted: Callable[[], bool]) -> Manifest:
+    def _begin(
+        self, manifest: Manifest, stop_rule: StopRule | None, interrupted: Callable[[], bool]
+    ) -> Manifest:
         folder, clients = self._folder, len(manifest.clients)
         claim(folder, manifest)
         for finding in manifest.findings:
@@ -134,7 +136,7 @@ class _Load:
         say(f"Sending {manifest.load}, from {counted(clients, 'client')}.\nResults go to {folder}")
         self._fleet.open(folder, manifest.run_id)
         if manifest.start.sessions:
-            manifest = self._primed(manifest, interrupted)
+            manifest = self._primed(manifest, stop_rule, interrupted)
         with waiting("Reading the servers' metrics"):
             self._scraper.start()
         lead_s = _LEAD_S + _LEAD_PER_CLIENT_S * clients + (0 if folder.local else _LEAD_FOR_STORE_S)
@@ -142,14 +144,23 @@ class _Load:
         folder.write_json(MANIFEST, start := manifests.started(manifest, self._prepared, start_ns))
         return start
 
-    def _primed(self, manifest: Manifest, interrupted: Callable[[], bool]) -> Manifest:
-        sessions, most_s = counted(manifest.start.sessions, "session"), manifest.start.priming_s
+    def _primed(
+        self, manifest: Manifest, stop_rule: StopRule | None, interrupted: Callable[[], bool]
+    ) -> Manifest:
+        sessions, now_ns = counted(manifest.start.sessions, "session"), self._world.clock.now_ns
+        began_ns = now_ns()
+
+        def give_up() -> bool:
+            spent_s = (now_ns() - began_ns) / 1e9
+            ruled = stop_rule and stop_rule(spent_s, Counters(priming=True))
+            return spent_s > manifest.start.priming_s or bool(ruled) or interrupted()
+
         with waiting(f"Sending the contexts of the {sessions} that would be under way"):
-            if self._fleet.prime(most_s, interrupted) or interrupted():
+            if self._fleet.prime(give_up) or interrupted():
                 return manifest
         message = (
-            f"The server did not read the contexts of the {sessions} under way in {most_s:.0f} s, "
-            "so some of them met a cold cache."
+            f"The server did not read the contexts of the {sessions} under way in "
+            f"{(now_ns() - began_ns) / 1e9:.0f} s, so some of them met a cold cache."
         )
         return manifests.noting(manifest, [Finding("contexts_unsent", message)])
 

@@ -7,7 +7,7 @@ from orchestrator.console import counted, duration, percent, shown
 from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario, limits_text
 from orchestrator.study.evidence import seeks_plateau
-from orchestrator.study.search import whole_time
+from orchestrator.study.search import IN_ALL, whole_time
 from orchestrator.study.series import Point
 from orchestrator.study.steps import first_load
 
@@ -34,6 +34,9 @@ def search_lines(scenario: Scenario) -> Iterator[str]:
         yield "Time: that of about 20 times load.requests; search.budget would bound it."
     else:
         yield f"Time: up to about {duration(seconds)}{_starts([scenario])}; search.budget sets it."
+        if not keys.budget:
+            most = duration(IN_ALL * time.left_s)
+            yield f"  With sessions or long answers, warm-ups and waits can stretch that to {most}."
 
 
 def sweep_lines(points: list[tuple[Point, Scenario]], *, searching: bool) -> Iterator[str]:
@@ -46,6 +49,8 @@ def sweep_lines(points: list[tuple[Point, Scenario]], *, searching: bool) -> Ite
     parts = [f"about {duration(known_s)}"] if known_s else []
     parts += [f"as long as the server needs for {counted(unknown, 'point')}"] if unknown else []
     yield f"Time: {', and '.join(parts)}{_starts(scenarios)}."
+    if any(each.load.start == "steady" and not each.load.requests for each in scenarios):
+        yield "  With sessions or long answers, warm-ups and waits add to that."
 
 
 def _starts(scenarios: list[Scenario]) -> str:

@@ -65,9 +65,8 @@ class Fit:
 def fit(trials: list[Trial], allowed: float) -> Fit:
     """`allowed` is the share of requests that may miss."""
     loads, ceilings = [trial.load for trial in trials], ceilings_of(trials, allowed)
-    if quota := by_rate_limit(
-        trials, allowed
-    ):  # which explains these, and says nothing of the line
+    if quota := by_rate_limit(trials, allowed):
+        # It explains the refusals above it, so they say nothing of the line.
         trials = [t for t in trials if t.limit != "errors" or t.load < quota.load] or trials
     low, high = math.log(min(loads) / 8), math.log(max(loads) * 4)
     bursts = [trial.burst for trial in trials]
@@ -100,7 +99,7 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
         math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
     )
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
-    easier = _EASIER * math.sqrt(min(1, burst / max(1, trial.requests)))
+    easier = _EASIER * math.sqrt(min(1, burst / max(1, trial.requests))) * trial.counts
     rise = (math.log(trial.sent) - easier - limits)[:, None, None] * steepness
     probits = rise + special.ndtri((allowed - floors) / (1 - floors))
     # The line's spread includes the noise in the rate of arrivals. We know that rate, so take it out.

@@ -29,9 +29,8 @@ from orchestrator.watch.early_stop import EarlyStop
 _POINTS = 20  # a budget holds this many points of the usual length
 _LEAST_S, _SHORT_S = 3, 10
 _BETWEEN_S = 2  # the least time that we allow between two points
-IN_ALL = (
-    3  # with no search.budget, warm-ups and waits may stretch its load to this many times as long
-)
+# With no search.budget, warm-ups and waits may stretch its load to this many times as long.
+IN_ALL = 3
 _COLD_S, _COLD_SHARE = 60, 0.1  # of the budget
 _MISSES_NEEDED, _LENGTHS_NEEDED = 10, 20  # allowed misses, and answers' lengths
 _REFILL_REQUESTS, _LONGEST_REST_S = 30, 15
@@ -193,7 +192,9 @@ class _Search:
             self.summaries[trial] = summary
             if self._scenario.search.budget or (summary.state == "cut_short" and not load.requests):
                 sent_s = summary.window_s
-        self._between_s.append(between_s := max(0, (point.took_s or 0) - sent_s - load.warmup))
+        between_s = max(0, (point.took_s or 0) - sent_s - load.warmup)
+        if not trial.clearly_failed:  # the next points will be nearer the limit, and start sooner
+            self._between_s.append(between_s)
         self._measured_s += sent_s
         self._spent_s += sent_s + load.warmup + between_s
 

@@ -22,10 +22,8 @@ _LONGEST = 3  # long or rare requests stretch a point to at most this many times
 _TRIES, _TRANSIENT_TRIES = 2, 4  # unusable points, after which we give up on measuring a load
 _MOST_UNUSABLE = 8  # points in a row
 _MOST_POINTS = 60
-_BINDS, _LET_THROUGH = (
-    1.1,
-    200,
-)  # a rate limit so near the estimate is measured on this many requests
+# A rate limit so near the estimate is measured on this many requests.
+_BINDS, _LET_THROUGH = 1.1, 200
 _FINAL = ("target_died", *NOT_LOAD)
 
 

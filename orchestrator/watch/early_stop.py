@@ -9,13 +9,15 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.store.manifest import Ending
 from workers.client.counters import Counters
 
-# Given the seconds since the start and the clients' counts, it may end the run.
+# Given the seconds since the start and the clients' counts, it may end the run. While the counts say
+# `priming`, the seconds are those spent on sessions' contexts, and it may end that.
 StopRule = Callable[[float, Counters], Ending | None]
 
 _FEWEST_MISSES = 10
 _MARGIN = 0.15  # it stops once the misses exceed the allowance by this share of the whole point
 _SOONEST_S = 1.5
 _LET_THROUGH = 80  # after a first refusal, to show what a rate limit allows
+_OUT_OF_TIME = Ending("cut_short", "search.budget was spent", "out_of_time")
 
 
 class EarlyStop:
@@ -34,9 +36,12 @@ class EarlyStop:
             self._ttft_s = longest_wait_s
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
-        self._warmup_s, self._ok_before_refusals = 0.0, 0
+        self._primed_s, self._warmup_s, self._ok_before_refusals = 0.0, 0.0, 0
 
     def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
+        if counters.priming:
+            self._primed_s = elapsed_s
+            return _OUT_OF_TIME if elapsed_s > self._most_s / 2 else None
         started = counters.started
         self._times_s.append(max(0.0, elapsed_s))
         self._started.append(started)
@@ -62,6 +67,4 @@ class EarlyStop:
         if elapsed_s > _SOONEST_S and misses > most and not refusing:
             detail = f"{misses:,.0f} requests had already missed, so it could not pass"
             return Ending("cut_short", detail, "clearly_failed")
-        if elapsed_s > self._most_s:
-            return Ending("cut_short", "search.budget was spent", "out_of_time")
-        return None
+        return _OUT_OF_TIME if self._primed_s + elapsed_s > self._most_s else None

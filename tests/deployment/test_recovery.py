@@ -89,7 +89,8 @@ def test_behind_a_router_a_pause_delays_requests_and_a_kill_fails_only_the_open_
         "{at: 9.06, action: kill, replica: 1}",
     )
     serve = "serve={replicas: 2, router: {policy: round_robin}}"
-    result = run_virtual(None, *STEADY, serve, "slo.e2e_ms=500", f"events=[{pause}, {kill}]")
+    keys = "slo.e2e_ms=500", f"events=[{pause}, {kill}]", "target.check=false"
+    result = run_virtual(None, *STEADY, serve, *keys)
     paused, killed = result.summary["events"]
     # Every other request from 2.1 s to 4.5 s waits for over 500 ms. The first takes a step
     # after the pause, and the rest share the next.

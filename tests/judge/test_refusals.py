@@ -61,7 +61,7 @@ def test_which_answers_refuse_the_key(status, message, refused):
 )
 def test_a_run_stops_when_its_key_does(keys, stream, run_virtual):
     server = failing(lambda since_s: since_s > 4.99, **stream)
-    result = run_virtual(server, *keys)
+    result = run_virtual(server, *keys, "target.check=false")
     verdict = check_agreement(result.dir)
     assert (verdict.exit_code, verdict.load, verdict.limited_by) == (5, "unknown", "key_refused")
     assert "The key stopped working 5.0 s into the run" in result.text

@@ -13,7 +13,7 @@ def open_ms(request):
 
 def test_streams_open_after_the_drain_are_unfinished(run_virtual):
     server = Scripted(lambda request: request.stream(4 if request.index else 1000, 25, 50))
-    result = run_virtual(server, "load={concurrency: 2, duration: 1, drain: 1}")
+    result = run_virtual(server, "load={concurrency: 2, duration: 1, drain: 1, start: cold}")
     assert list(result.records["status"]) == ["unfinished"] + ["ok"] * 6
     # The drain is timed by asyncio, in seconds as floats.
     assert open_ms(server.load[0]) == pytest.approx(2000, abs=1e-5)

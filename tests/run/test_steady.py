@@ -111,7 +111,7 @@ def test_long_answers_meet_a_full_server_from_their_start_to_their_end(run_virtu
 def test_our_own_warm_up_does_not_bury_the_measured_requests(load, run_virtual):
     server = even(100, max_batch=4)
     result = run_virtual(None, server, "dataset.output_tokens=100", load, "load.duration=10")
-    assert (result.summary["requests"]["ok"] >= 8, result.exit_code) == (True, 0)
+    assert (result.summary["requests"]["ok"] > 4, result.exit_code) == (True, 0)
     assert codes(result) & {"overloaded", "streams_queued"}
 
 

@@ -74,6 +74,19 @@ def test_sessions_searched_by_rate_give_what_the_server_can_finish(searching):
     keys = "dataset={turns: 8, input_tokens: 8, output_tokens: 5}", "load.think_time=10"
     found = searching(even(100, max_batch=8), *keys, SLO, "search.budget=300")
     assert 11 < found.capacity <= found.estimate < 16.5
+    assert not found.findings
+
+
+def test_sending_contexts_counts_toward_the_budget(searching, tmp_path):
+    keys = (
+        "dataset={turns: 8, input_tokens: 8, output_tokens: 5}",
+        "load={think_time: 60, rate: 15}",
+    )
+    searching(even(100, max_batch=8), *keys, SLO, "search.budget=40")
+    points = json.loads((tmp_path / "series.json").read_text())["points"]
+    summary = json.loads((tmp_path / points[0]["dir"] / "summary.json").read_text())
+    (unsent,) = (each for each in summary["findings"] if each["code"] == "contexts_unsent")
+    assert "in 20 s" in unsent["message"]
 
 
 def test_sessions_searched_by_concurrency_do_not_start_at_once_on_a_cold_cache(searching):

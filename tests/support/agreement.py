@@ -124,13 +124,15 @@ def _search(summary, scenario):
     """As a search's only point."""
     verdict, trial = summary.verdict, trial_of(scenario, 10, summary.window_s, summary)
     series = Series(kind="search", scenario=scenario, start_ns=0, finished=True)
-    found = conclude(scenario, series, [trial], {trial: summary})
+    found = conclude(scenario, series, [trial], {trial: summary}, None)
     bounds = {"met": (10, None), "missed": (None, 10), "unknown": (None, None)}
-    assert (found.low, found.high) == bounds[verdict.load]
+    # An unsteady point counts at the rate that was sent, and rejected requests are no evidence.
+    special = {"not_steady": "met", "rejected_requests": "unknown"}
+    assert (found.low, found.high) == bounds[load := special.get(verdict.limited_by, verdict.load)]
     promised = verdict.load == "met" and verdict.slo in (None, SloVerdict("pass"))
     assert found.capacity == (10 if promised else None)
     assert found.wrong_answers_at == (10 if verdict.answers == "wrong" else None)
-    assert found.cause == (verdict.limited_by if verdict.load == "missed" else None)
+    assert found.cause == (verdict.limited_by if load == "missed" else None)
 
 
 def _gate(folder, summary):

@@ -20,6 +20,7 @@ from tests.support.folders import START_NS, manifest_of, record
 from tests.support.queues import arrivals_s
 from tests.support.servers import slots
 from workers.client.counters import Counters
+from workers.model.assignment import USUAL_DRAIN_S
 from workers.model.record import SCHEMA, SHARD_HEADER, encode, to_batch
 
 _ROUND_S = 0.75
@@ -42,7 +43,8 @@ def bench_for(answer, ran=None, *, files=True):
         due_s = due_s[due_s < (load.duration or np.inf)]
         times = due_s, *answer(due_s, seed)
         halt_s, why = _halt(scenario, stop_rule, *times)
-        batch = _batch(halt_s if why else (load.duration or np.inf) + load.drain, *times)
+        drain_s = USUAL_DRAIN_S if load.drain is None else load.drain
+        batch = _batch(halt_s if why else (load.duration or np.inf) + drain_s, *times)
         manifest = manifest_of([], scenario=masked(scenario), gpus=scenario.telemetry.gpus)
         manifest = replace(
             manifest, stop_ns=load.duration and START_NS + round(load.duration * 1e9)

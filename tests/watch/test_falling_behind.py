@@ -30,7 +30,8 @@ def test_a_freeze_is_called_a_freeze(load, run_virtual, capfd):
         at_ms = (request.arrived_ns - server.seen[0].arrived_ns) / 1e6
         return request.stream(first_ms=11_050 - at_ms if 4000 < at_ms < 11_000 else 50)
 
-    result = run_virtual(server := Scripted(script), f"load={{{load}, duration: 14}}")
+    keys = f"load={{{load}, duration: 14}}", "target.check=false"
+    result = run_virtual(server := Scripted(script), *keys)
     said = capfd.readouterr().err
     assert (said.count("seems frozen"), said.count("after a freeze of about 7 s")) == (1, 1)
     assert ("FROZEN" in said, "overloaded" in said.lower()) == (True, False)

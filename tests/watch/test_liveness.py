@@ -7,7 +7,7 @@ from tests.support.virtual_server import Scripted, error
 
 def test_a_server_that_dies_ends_the_run_early(run_virtual):
     load = "load={rate: 20, arrivals: constant, duration: 120, cancel: {fraction: 0.2, after: 0}}"
-    result = run_virtual(None, even(10, die_after_s=1.495), load)
+    result = run_virtual(None, even(10, die_after_s=1.495), load, "target.check=false")
     summary, counts = result.summary, result.summary["requests"]
     assert (result.exit_code, summary["state"]) == (5, "target_died")
     assert counts["ok"] + counts["cancelled"] == 30
