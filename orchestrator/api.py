@@ -14,6 +14,9 @@ from orchestrator import results
 from orchestrator.console import say, waiting
 from orchestrator.deployment.probe import await_idle
 from orchestrator.errors import Exit, InputError
+from orchestrator.gate import compare as gate
+from orchestrator.gate import outcomes
+from orchestrator.gate.levels import Rules
 from orchestrator.readers.own import lent
 from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
@@ -28,11 +31,8 @@ from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.store.summary import Summary
-from orchestrator.study import compare as gate
-from orchestrator.study import outcomes
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
-from orchestrator.study.levels import Rules
 from orchestrator.study.series import Runner
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule

@@ -13,6 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from orchestrator.gate.compare import Comparison
 from orchestrator.reducer.reduce import analysis_of, summary_of
 from orchestrator.reducer.table import request_table
 from orchestrator.reports import exports
@@ -28,7 +29,6 @@ from orchestrator.store.manifest import REQUESTS, SERIES, read_manifest
 from orchestrator.store.sources import read_requests
 from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import read_capacity
-from orchestrator.study.compare import Comparison
 from orchestrator.study.series import read_series
 from workers.model.target import Json
 

@@ -8,6 +8,9 @@ from orchestrator.api import compared
 from orchestrator.console import first_of, say, show
 from orchestrator.errors import Exit, InputError, StorageError
 from orchestrator.findings import exit_code_of
+from orchestrator.gate import outcomes
+from orchestrator.gate.levels import Rules
+from orchestrator.gate.outcomes import is_result, read_history
 from orchestrator.reports.comparison import comparison_page, comparison_text
 from orchestrator.reports.exports import EXPORTS
 from orchestrator.reports.history import history_report
@@ -22,10 +25,7 @@ from orchestrator.scenario.schema import Slo
 from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
-from orchestrator.study import outcomes
 from orchestrator.study.hardware import HARDWARE_KEYS, give, hardware_in
-from orchestrator.study.levels import Rules
-from orchestrator.study.outcomes import is_result, read_history
 from orchestrator.study.series import pass_hardware_down, read_series
 
 

@@ -25,9 +25,9 @@ from orchestrator.prompts.media import Repeats
 from orchestrator.prompts.tokenizer import NONE, Tokenizer
 from orchestrator.readers.entry import Entry
 from orchestrator.readers.opening import insert, opens_with_text
-from orchestrator.readers.openings import Openings
 from orchestrator.readers.origins import shown_name
 from orchestrator.readers.reading import Reading
+from orchestrator.readers.shared_starts import SharedStarts
 from workers.model.corpus import Blocks, Passage
 from workers.model.session import Step
 
@@ -56,7 +56,7 @@ class Recorded:
         source = self._source = reading.source
         self.notes, shown, fixed = reading.notes, shown_name(source), source.output_tokens
         self._output = fixed and lengths(fixed, seed, f"output/{name}")
-        self._spool, self._offsets, openings = _Spool(), array("q", [0]), Openings(source)
+        self._spool, self._offsets, starts = _Spool(), array("q", [0]), SharedStarts(source)
         step_counts, times_s, row_numbers = array("i"), array("d"), array("q")
         output_tokens = steps_with_length = rows_with_length = self.rows_without_length = 0
         has_replies = self.needs_corpus = self.has_pauses = False
@@ -64,7 +64,7 @@ class Recorded:
             for entry, data in reading.entries():
                 self._offsets.append(self._offsets[-1] + self._spool.file.write(data))
                 step_counts.append(len(entry.steps))
-                openings.add(entry.steps[0])
+                starts.add(entry.steps[0])
                 row_numbers.append(reading.rows - 1)
                 times_s.extend([] if entry.timestamp_s is None else [entry.timestamp_s])
                 known = [step.output_tokens for step in entry.steps if step.output_tokens]
@@ -118,7 +118,7 @@ class Recorded:
                 f"{shown}: its timestamps are not used, since there is none for {untimed}."
             )
         self._order = self._order[: source.max_rows]
-        self._shared = openings.shares(self._order)
+        self._shared = starts.shares(self._order)
         self._step_counts = np.asarray(step_counts)[self._order]
         self.rows, self.mean_steps = len(self._order), float(self._step_counts.mean())
         self.mean_output_tokens = output_tokens / steps_with_length if steps_with_length else None

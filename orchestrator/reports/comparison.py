@@ -4,11 +4,11 @@ import math
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
+from orchestrator.gate.compare import Comparison, Difference
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.tables import Table, aligned
-from orchestrator.study.compare import Comparison, Difference
 from workers.model.target import Json
 
 _SPARE = 2  # a short run's noise is itself uncertain, so advise more than it implies

@@ -7,6 +7,7 @@ import msgspec
 
 from orchestrator.console import one_line
 from orchestrator.errors import Exit
+from orchestrator.gate.compare import Comparison, Difference
 from orchestrator.reports.comparison import (
     against,
     conclusion,
@@ -16,7 +17,6 @@ from orchestrator.reports.comparison import (
     notes,
     table_of,
 )
-from orchestrator.study.compare import Comparison, Difference
 
 _VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
 _UNJUDGED = {

@@ -8,14 +8,14 @@ from statistics import fmean
 
 from orchestrator.console import counted, number, one_line
 from orchestrator.errors import Exit
+from orchestrator.gate.compare import Comparison, compare_each
+from orchestrator.gate.levels import Rules
+from orchestrator.gate.outcomes import Outcome
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace
 from orchestrator.reports.comparison import conclusion, headline, tone
 from orchestrator.reports.page import REPORT, Conclusion, Page, Section
 from orchestrator.reports.tables import Table, aligned
 from orchestrator.store.folder import Folder
-from orchestrator.study.compare import Comparison, compare_each
-from orchestrator.study.levels import Rules
-from orchestrator.study.outcomes import Outcome
 from workers.model.target import Json
 
 _HEADLINES = ("capacity", "estimate", "ttft_from_due.p50", "tpot.p50", "e2e_from_due.p50", "tokens")

@@ -103,11 +103,11 @@ def caveat_lines(rows: list[PointResult]) -> Iterator[str]:
 
 def show_point(summary: Summary) -> None:
     latency, bound = summary.latency_ms, "≥" if summary.lower_bounds else ""
-    line = (
-        f"{_verdict_text(summary)}: {number(summary.throughput.requests_per_s)} requests/s, "
-        f"TTFT from due p99 {bound}{number(latency.ttft_from_due.p99)} ms, "
-        f"TPOT p99 {number(latency.tpot.p99)} ms"
-    )
+    line = f"{_verdict_text(summary)}: {number(summary.throughput.requests_per_s)} requests/s"
+    if latency.ttft_from_due.p99 is not None:
+        line += f", TTFT from due p99 {bound}{number(latency.ttft_from_due.p99)} ms"
+    if latency.tpot.p99 is not None:
+        line += f", TPOT p99 {number(latency.tpot.p99)} ms"
     if summary.slo:
         line += f", attainment {percent(summary.slo.attainment)}"
     reasons = [] if summary.verdict.can_use("slo") else summary.validity.reasons

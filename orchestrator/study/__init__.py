@@ -1,1 +1,1 @@
-"""Many runs to one answer: sweeps, searches, comparisons and histories."""
+"""Many runs to one answer: sweeps and searches."""

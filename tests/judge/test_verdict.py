@@ -8,6 +8,8 @@ from dataclasses import replace
 import pytest
 
 import tokenstorm
+from orchestrator.gate.compare import baselines_for, compare
+from orchestrator.gate.outcomes import read_outcome
 from orchestrator.judge.ranking import Candidate, best
 from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reports.comparison import conclusion
@@ -16,8 +18,6 @@ from orchestrator.reports.series import publish_series
 from orchestrator.reports.terminal import run_text
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
-from orchestrator.study.compare import baselines_for, compare
-from orchestrator.study.outcomes import read_outcome
 from orchestrator.study.search import search
 from orchestrator.study.sweep import sweep
 from tests.judge.runs import SLO, made_up

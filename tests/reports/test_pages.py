@@ -6,6 +6,9 @@ import subprocess
 
 import numpy as np
 
+from orchestrator.gate.compare import compare
+from orchestrator.gate.levels import Rules
+from orchestrator.gate.outcomes import read_history
 from orchestrator.reports.comparison import comparison_page
 from orchestrator.reports.history import history_report
 from orchestrator.reports.page import write_page
@@ -13,9 +16,6 @@ from orchestrator.reports.series import publish_series
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import DatasetEntry, read_manifest
-from orchestrator.study.compare import compare
-from orchestrator.study.levels import Rules
-from orchestrator.study.outcomes import read_history
 from orchestrator.study.search import search
 from orchestrator.study.series import Point, Series
 from tests.support.bench import queue_bench

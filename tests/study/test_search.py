@@ -80,7 +80,9 @@ def test_a_hard_limit_is_bracketed(capacity):
     near = 0.92 if capacity > 0.3 else 0.85  # where long points leave time for only eight
     assert near * capacity <= seen.passed.load <= capacity < seen.missed.load
     low, high = seen.interval
-    assert (near - 0.02) * capacity < low <= 1.01 * capacity  # which may be the very load of a point
+    assert (
+        (near - 0.02) * capacity < low <= 1.01 * capacity
+    )  # which may be the very load of a point
     assert 0.99 * capacity <= high < 1.1 * capacity
 
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import msgspec
 
 import tokenstorm
+from orchestrator.gate.compare import compare
+from orchestrator.gate.outcomes import read_outcome
 from orchestrator.judge.verdict import judge, with_verdict
 from orchestrator.reducer.reduce import analysis_of, summary_of
 from orchestrator.reports.points import points_csv
@@ -19,8 +21,6 @@ from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import Validity
 from orchestrator.store.verdict import SloVerdict, Verdict
 from orchestrator.study.capacity import conclude
-from orchestrator.study.compare import compare
-from orchestrator.study.outcomes import read_outcome
 from orchestrator.study.series import Point, Series
 from orchestrator.study.trials import trial_of
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from orchestrator.study.compare import compare, compare_each
-from orchestrator.study.levels import Rules
-from orchestrator.study.outcomes import Measure, Outcome, Sample
+from orchestrator.gate.compare import compare, compare_each
+from orchestrator.gate.levels import Rules
+from orchestrator.gate.outcomes import Measure, Outcome, Sample
 
 NOISE = 0.03
 # Each measure's key, its error within a run, and whether it is a chief one.

@@ -6,12 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from orchestrator.gate.compare import compare
+from orchestrator.gate.outcomes import read_outcome
 from orchestrator.judge.slo import allowed_share
 from orchestrator.reports.series import series_report
 from orchestrator.scenario.read import build
 from orchestrator.store.folder import Folder
-from orchestrator.study.compare import compare
-from orchestrator.study.outcomes import read_outcome
 from orchestrator.study.sweep import sweep
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import EarlyStop

@@ -4,7 +4,7 @@ import math
 from statistics import fmean, median_low
 
 from orchestrator.console import percent
-from orchestrator.study.outcomes import Outcome, Sample
+from orchestrator.gate.outcomes import Outcome, Sample
 from orchestrator.study.resuming import differences
 from workers.model.target import Json
 

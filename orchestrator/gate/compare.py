@@ -13,11 +13,11 @@ from typing import Literal
 import numpy as np
 
 from orchestrator.errors import Exit
+from orchestrator.gate.levels import FLAGGED, MANY_TIMES, Change, Level, Reading, Rules, reading_of
+from orchestrator.gate.likeness import lost_cache, same_workload, setup_changes, unlike_work
+from orchestrator.gate.noise import MEMORY, learn
+from orchestrator.gate.outcomes import Outcome, Sample
 from orchestrator.store.verdict import Verdict
-from orchestrator.study.levels import FLAGGED, MANY_TIMES, Change, Level, Reading, Rules, reading_of
-from orchestrator.study.likeness import lost_cache, same_workload, setup_changes, unlike_work
-from orchestrator.study.noise import MEMORY, learn
-from orchestrator.study.outcomes import Outcome, Sample
 
 _TAIL_REQUESTS = 100  # beyond a percentile, so that one stall does not decide it
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from orchestrator.gate.compare import baselines_for, compare, compare_each
+from orchestrator.gate.levels import Rules
+from orchestrator.gate.noise import learn
+from orchestrator.gate.outcomes import Outcome, Sample
 from orchestrator.reports.comparison import conclusion
-from orchestrator.study.compare import baselines_for, compare, compare_each
-from orchestrator.study.levels import Rules
-from orchestrator.study.noise import learn
-from orchestrator.study.outcomes import Outcome, Sample
 from tests.support.nights import KINDS, PASTS, creep_caught, false_alarms, history, step_caught
 
 

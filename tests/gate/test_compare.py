@@ -8,14 +8,8 @@ import pytest
 import tokenstorm
 from orchestrator.cli.main import _dispatch
 from orchestrator.columns.percentiles import Samples, distribution
-from orchestrator.reducer.reduce import reduce_run
-from orchestrator.reports.comparison import conclusion
-from orchestrator.reports.exports import as_markdown
-from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import DatasetEntry
-from orchestrator.store.summary import Headline, Intervals
-from orchestrator.study.compare import compare
-from orchestrator.study.outcomes import (
+from orchestrator.gate.compare import compare
+from orchestrator.gate.outcomes import (
     Measure,
     Outcome,
     Sample,
@@ -23,6 +17,12 @@ from orchestrator.study.outcomes import (
     read_history,
     read_outcome,
 )
+from orchestrator.reducer.reduce import reduce_run
+from orchestrator.reports.comparison import conclusion
+from orchestrator.reports.exports import as_markdown
+from orchestrator.store.folder import Folder
+from orchestrator.store.manifest import DatasetEntry
+from orchestrator.store.summary import Headline, Intervals
 from tests.support.folders import START_NS, record, summary_of, write_run
 from tests.support.queues import interval_of, mm1
 

@@ -19,9 +19,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from orchestrator.gate.noise import FEW_NIGHTS, Noise
+from orchestrator.gate.outcomes import Measure
 from orchestrator.judge.intervals import t_value
-from orchestrator.study.noise import FEW_NIGHTS, Noise
-from orchestrator.study.outcomes import Measure
 
 FLAGGED = 3  # a step stays flagged for this many results, and is then the new level
 MANY_TIMES = 3  # a measure that is this many times worse is never passed

@@ -17,7 +17,7 @@ from workers.model.session import Step, content_parts
 _SHORTEST_CHARS = 64  # less than this fills no block of a prefix cache
 
 
-class Openings:
+class SharedStarts:
     def __init__(self, source: Source) -> None:
         self._has_media = (source.images, source.audio) != (Images(), Audio())
         self._hashes, self._chars, self._prompt_chars = array("q"), array("q"), array("q")
