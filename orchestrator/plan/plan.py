@@ -33,7 +33,6 @@ Ints = NDArray[np.int64]
 DEFAULT_DURATION_S = 30.0
 _PEAK_S = 3
 _LONGEST_GAP_S = 3600
-_GOLDEN = (math.sqrt(5) - 1) / 2
 _FRAMES_KEPT = 128  # the clients of a closed loop drift apart, and each needs its own
 _MOST_TRIES = 64  # for a session that is under way
 _AS_WRITTEN = Start()
@@ -197,7 +196,7 @@ class Plan:
                 length_s := max(end_s for _, end_s in spans) + rest_s
             ) > dice.random() * start.longest_s:
                 break
-        age_s = length_s * ((place + 0.5) * _GOLDEN % 1)  # evenly spread over any number of them
+        age_s = length_s * dice.random()  # evenly spread ages would arrive evenly, and never queue
         left, primers = resumed(steps, spans, age_s, number)
         if self.closed_loop and not left:  # its slot begins another session when this one ends
             steps = left = self._steps(which, position)

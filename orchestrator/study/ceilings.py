@@ -18,6 +18,7 @@ _MOST_BURST_S = 180  # a point that was met with more than this to spare disprov
 _ALIKE, _UNEVEN, _FEW_REFUSED = 0.7, 0.02, 0.03
 # A limit on tokens refuses the longer requests, so each refusal saves more than a usual one's tokens.
 _LONGER = 1.6
+_NEAR = 0.25  # in the logarithm of the load
 
 
 class Ceiling(NamedTuple):
@@ -36,7 +37,11 @@ def ceilings_of(trials: list[Trial], allowed: float) -> list[Ceiling]:
 def greatest_throughput(trials: list[Trial]) -> float | None:
     """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
     best = max(trial.finished_per_s or 0 for trial in trials)
-    return None if any(_kept_up_with(t) > 1.1 * best for t in trials if not t.limit) else best
+    met = [trial for trial in trials if not trial.limit]
+    # Long answers swell and shrink a batch so slowly that one point may take that for a queue.
+    above = sum(t.requests for t in met if t.sent > 1.15 * best and t.seconds > 2 * t.answer_s)
+    outvoted = above > 3 * sum(trial.requests for trial in trials if trial.finished_per_s)
+    return None if outvoted or any(_kept_up_with(t) > 1.1 * best for t in met) else best
 
 
 def _kept_up_with(met: Trial) -> float:
@@ -88,15 +93,27 @@ def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
     lost = _UNEVEN * unevenness * bool(0 < allowed < _FEW_REFUSED)
     rate, error = rate * math.exp(-lost), error + lost
 
-    met = [trial for trial in trials if trial.limit is None and trial.per_stream]
     if any(
         (trial.rate / rate - 1) * trial.seconds > _MOST_BURST_S
         for trial in trials
         if not trial.limit
     ):
         return None
-    if met:  # a closed loop, whose streams each send about as much as at the nearest rate
-        nearest = min(met, key=lambda trial: abs(math.log(trial.rate / rate)))
-        error += 0.03 + 0.3 * abs(math.log(nearest.rate / rate))
-        return Ceiling(math.log(rate / nearest.per_stream), error)
-    return None if any(trial.per_stream for trial in trials) else Ceiling(math.log(rate), error)
+    if any(trial.per_stream for trial in trials):
+        return _in_streams(rate, error, trials)
+    return Ceiling(math.log(rate), error)
+
+
+def _in_streams(rate: float, error: float, trials: list[Trial]) -> Ceiling | None:
+    """The closed loop that sends this rate, if each stream sends as much as in the nearest points."""
+    if not (whole := [t for t in trials if t.per_stream and t.limit in (None, "rate_limit")]):
+        return None
+    loads, each = np.array([(trial.load, trial.per_stream) for trial in whole]).T
+    weights = lengths = loads * [trial.seconds for trial in whole]
+    for _ in range(3):
+        load = rate / np.average(each, weights=weights)
+        apart = abs(np.log(loads / load))
+        weights = lengths / (1 + (apart / _NEAR) ** 2) ** 2
+    requests = weights.sum() ** 2 / (weights**2 / (lengths * each)).sum()
+    chance = math.hypot(error, _LENGTH_SPREAD / math.sqrt(requests))
+    return Ceiling(math.log(load), chance + 0.02 + 0.3 * np.average(apart, weights=weights))

@@ -22,6 +22,7 @@ _LONGEST = 3  # long or rare requests stretch a point to at most this many times
 _TRIES, _TRANSIENT_TRIES = 2, 4  # unusable points, after which we give up on measuring a load
 _MOST_UNUSABLE = 8  # points in a row
 _MOST_POINTS = 60
+_FAR_UNDER = 0.85
 # A rate limit so near the estimate is measured on this many requests.
 _BINDS, _LET_THROUGH = 1.1, 200
 _FINAL = ("target_died", *NOT_LOAD)
@@ -130,6 +131,10 @@ def _narrow(
     safe, under, middle = (
         math.floor(load) if by_streams else load for load in map(seen.fit.quantile, chances)
     )
+    if time.left_s < 2 * seconds and passed < _FAR_UNDER * safe:
+        # It is the last chance of a capacity, so it must stay safe if it lowers the estimate.
+        safer = seen.fit.quantile(SURE / 4)
+        safe = max(math.floor(safer) if by_streams else safer, (safe + passed) / 2)
     if (last or narrow) and safe > 1.005 * passed:
         return NextPoint(safe, seconds)
     quota = by_rate_limit(seen.trials, allowed_share(scenario.slo))
