@@ -33,6 +33,7 @@ _TOKENS = (
 )
 _NUMBERS = ("request_index", "client", "http_status", "stage", "turn", "retries", "refusals")
 _LABELS: tuple[Label, ...] = get_args(Label)
+_RATE_LIMITS = ("requests_left", "tokens_left", "requests_limit", "tokens_limit")
 _OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)
 
 Failure = tuple[str, int]  # a status, and an HTTP status or 0
@@ -109,7 +110,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     columns |= {name: setting.labels.coded(name, table[name]) for name in _LABELS}
     columns |= {f"{kind}_tokens": _floats(table[f"{kind}_tokens"]) for kind in _TOKENS}
     columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
-    columns |= {name: _floats(table[name]) for name in ("requests_left", "tokens_left")}
+    columns |= {name: _floats(table[name]) for name in _RATE_LIMITS}
     columns["warmup"] = table["warmup"].to_numpy()
     columns["key_refused"] = _key_refused(table, columns["http_status"] >= 400)
     columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6

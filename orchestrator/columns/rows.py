@@ -118,6 +118,8 @@ class Rows:
     ideal_cached_tokens = _Stored[Floats]()
     requests_left = _Stored[Floats]()
     tokens_left = _Stored[Floats]()
+    requests_limit = _Stored[Floats]()
+    tokens_limit = _Stored[Floats]()
     due_ns = _Stored[Floats]()
     ready_ns = _Stored[Floats]()
     started_ns = _Stored[Floats]()

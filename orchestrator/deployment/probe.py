@@ -86,12 +86,13 @@ def probe(
 
 
 def pace_of(request: Request) -> Pace | None:
-    """An answer that is not streamed shows only its whole time."""
+    """An answer that is not streamed shows only its whole time. We take most of it to be decoding."""
     reply, sent_ns = request.decoder.reply, request.sent_ns
     if sent_ns is None or not (reply.chunk_ns or request.status == "ok"):
         return None
     if len(times_ns := reply.chunk_ns) < 2:
-        return Pace((request.end_ns - sent_ns) / 1e9, 0)
+        whole_s, gaps = (request.end_ns - sent_ns) / 1e9, (reply.output_tokens()[0] or 0) - 1
+        return Pace(whole_s / 4, 0.75 * whole_s / gaps, False) if gaps > 0 else Pace(whole_s, 0)
     gaps = max(len(times_ns), reply.output_tokens()[0] or 0) - 1
     return Pace((times_ns[0] - sent_ns) / 1e9, (times_ns[-1] - times_ns[0]) / gaps / 1e9)
 

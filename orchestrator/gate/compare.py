@@ -11,6 +11,7 @@ from functools import partial
 from typing import Literal
 
 import numpy as np
+from scipy import special
 
 from orchestrator.errors import Exit
 from orchestrator.gate.levels import FLAGGED, MANY_TIMES, Change, Level, Reading, Rules, reading_of
@@ -20,6 +21,7 @@ from orchestrator.gate.outcomes import Outcome, Sample
 from orchestrator.store.verdict import Verdict
 
 _TAIL_REQUESTS = 100  # beyond a percentile, so that one stall does not decide it
+_LEAST_UNANSWERED, _FAR_MORE, _BY_CHANCE = 0.02, 10, 0.001
 
 Doubt = Literal["many_times", "our_delay", "too_short", "unsteady"]
 
@@ -273,6 +275,9 @@ def _check(result: Comparison, point: str) -> bool:
     if lost := lost_cache([recent, [result.baselines[0].points[point]]], after):
         result.unlike = True
         problem(Exit.MISSED, lost)
+    if broken := _newly_broken(recent, after):
+        result.unlike = True
+        problem(Exit.MISSED, broken)
     if missed := _newly_missed(recent, after):
         problem(Exit.MISSED, missed)
     return True
@@ -300,6 +305,22 @@ def _check_measures(result: Comparison, point: str) -> None:
     else:  # a regression may be the cause, and must not be hidden
         code = Exit.MISSED if result.exit_code == Exit.MISSED else Exit.INVALID
         _problem(result, point, code, f"The new result lacks {'; '.join(old[n] for n in lost)}")
+
+
+def _newly_broken(before: list[list[Sample]], after: list[Sample]) -> str | None:
+    """Faults that the last results hardly had, so that their noise says nothing of them."""
+    earlier = [sample for repeats in before for sample in repeats]
+    if all(each.buffered for each in after) and not any(each.buffered for each in earlier):
+        return "Tokens now come in bursts, so something buffers the stream"
+    old, new = (sum(each.unanswered for each in side) for side in (earlier, after))
+    old_all, new_all = (sum(s.requests + s.unanswered for s in side) for side in (earlier, after))
+    if new <= new_all * max(_LEAST_UNANSWERED, _FAR_MORE * old / max(1, old_all)):
+        return None
+    if special.bdtrc(new - 1, old + new, new_all / (old_all + new_all)) > _BY_CHANCE:
+        return None
+    return (
+        f"{new:,} of {new_all:,} requests got no real answer, against {old:,} of {old_all:,} before"
+    )
 
 
 def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None:

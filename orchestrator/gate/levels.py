@@ -159,7 +159,9 @@ class Level:
             elif -shift.size < _SLIGHT * (shift.margin or 0):  # leaving it out would hide a gain
                 self.kept.append(new)
                 self._kept_at.append(self._count)
-        elif len(self._flagged) >= FLAGGED and not shift.creep and self._was_sudden():
+        elif new.measure.needs_accept or shift.creep:
+            return
+        elif len(self._flagged) >= FLAGGED and self._was_sudden():
             self._accept_step(former=self.kept[-self.rules.last :])
 
     def restart(self, readings: list[Reading]) -> None:

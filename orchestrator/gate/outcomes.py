@@ -49,6 +49,7 @@ class Measure:
     optional: bool = False  # so few requests gave it that the next result may lack it
     sensitivity: float = 1  # its noise between results, as a multiple of a latency's
     requests_beyond: float = math.inf  # a percentile
+    needs_accept: bool = False  # a step for the worse never becomes the level by itself
 
     @property
     def sign(self) -> int:
@@ -62,7 +63,9 @@ class Sample:
     measures: dict[str, Measure] = field(default_factory=dict)  # by stable keys, like "tpot.p50"
     setup: Json = field(default_factory=dict)  # the scenario, versions and nodes
     lengths: dict[str, float] = field(default_factory=dict)  # mean tokens, as achieved
-    requests: int = 0
+    requests: int = 0  # that were answered
+    unanswered: int = 0
+    buffered: bool = False  # its tokens came in bursts
     verdict: Verdict | None = None  # a run's
     # Its limits and target as they were judged, which `report` can change. A tenant's is by its name.
     slos: dict[str | None, tuple[dict[str, float], float]] = field(default_factory=dict)
@@ -170,7 +173,9 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         setup,
         lengths,
         answered,
-        verdict,
+        unanswered=summary.demanded - answered,
+        buffered=bool(summary.found("stream_buffered")),
+        verdict=verdict,
         slos={tenant: (own.limits, own.target) for tenant, own in judged if own},
         cache_share=cache_share,
         cached_unplanned=bool(summary.found("prompts_cached")),
@@ -194,6 +199,10 @@ def _extent(summary: Summary, manifest: Manifest) -> tuple[str, float] | None:
     if load.duration and not load.requests:
         return "load.duration", load.duration
     return "load.requests", load.requests or summary.demanded
+
+
+def _served_share(title: str, share: float, noise: float) -> Measure:
+    return Measure(title, share, noise, True, True, sensitivity=0, needs_accept=True)
 
 
 def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
@@ -225,11 +234,11 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
         measures["tokens"] = Measure("Output tokens/s", tokens_per_s, noise, True, chief=queued)
     served = answered / summary.demanded
     noise = math.sqrt((1 - served) / answered)
-    measures["successes"] = Measure("Successes", served, noise, True, True, sensitivity=0)
+    measures["successes"] = _served_share("Successes", served, noise)
     if with_ttft := summary.latency_ms.ttft.count:  # TTFT and TPOT say nothing of the others
         streamed = min(1, with_ttft / answered) if summary.found("not_streamed") else 1
         noise = math.sqrt((1 - streamed) / with_ttft)
-        measures["streamed"] = Measure("Streamed", streamed, noise, True, True, sensitivity=0)
+        measures["streamed"] = _served_share("Streamed", streamed, noise)
     if slo and slo.attainment is not None:
         share = max(slo.attainment, 1e-3)
         width = slo.interval[1] - slo.interval[0] if slo.interval else None

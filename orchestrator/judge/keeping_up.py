@@ -7,17 +7,26 @@ from orchestrator.console import number, percent
 from orchestrator.findings import Finding
 from orchestrator.judge import remedies
 from orchestrator.judge.slo import is_within_allowance, miss_share
-from orchestrator.store.summary import METRIC_NAMES, Observations, Overload, Summary, Trend
+from orchestrator.store.summary import (
+    METRIC_NAMES,
+    Observations,
+    Overload,
+    RateLimit,
+    Summary,
+    Trend,
+)
 from orchestrator.store.verdict import ServerResult
 
 
-def overload_of(trends: Sequence[Trend]) -> Overload | None:
+def overload_of(trends: Sequence[Trend], limit: RateLimit | None = None) -> Overload | None:
     """The first stage whose queue grew, or else the first that kept refusing requests."""
     grew = [trend for trend in trends if trend.queue_growth_ms_per_s]
     for trend in grew or [trend for trend in trends if trend.keeps_refusing]:
         queue: Literal["cap", "queue"] = "cap" if trend.waited_for_cap else "queue"
-        rates = trend.offered_per_s, trend.sustained_per_s
-        return Overload(queue if grew else "refusals", *rates, trend.stage)
+        sustained = trend.sustained_per_s
+        if limit and sustained and not grew:  # what finished includes any burst allowance
+            sustained = min(sustained, limit.requests_per_s)
+        return Overload(queue if grew else "refusals", trend.offered_per_s, sustained, trend.stage)
     return None
 
 

@@ -56,6 +56,15 @@ def steady_findings(summary: Summary) -> Iterator[Finding]:
             f"Use load.warmup={math.ceil(summary.warmup_s + summary.window_s)}.",
             figures=("latency_ms", "throughput", "slo"),
         )
+    elif seen and seen.cold_s:
+        yield Finding(
+            "cold_start",
+            f"For the first {number(seen.cold_s)} s, every first token took over twice as long as "
+            "nearly all later ones, so the figures are partly those of a server that was still "
+            "warming up.",
+            f"Use load.warmup={math.ceil(1.2 * seen.cold_s)}.",
+            figures=("latency_ms", "slo"),
+        )
     if not seen or summary.overload or summary.state != "complete":
         return
     remedy = f"Use load.answer_time={seen.answer_s:.3g}"

@@ -70,7 +70,7 @@ def with_verdict(summary: Summary) -> Summary:
 def _checked(summary: Summary) -> Summary:
     if (seen := summary.observed) is None:
         return summary
-    summary = replace(summary, overload=overload_of(seen.trends))
+    summary = replace(summary, overload=overload_of(seen.trends, summary.rate_limit))
     summary = replace(
         summary,
         slo=with_result(summary.slo, summary) if summary.slo else None,

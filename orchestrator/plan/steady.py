@@ -73,13 +73,14 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
     scripted = bool(load.stages) or has_events  # its times are the user's, so we add none
     added_s = 0 if scripted or load.warmup else warmup_s
     rate = level / max(1e-9, float(lengths_s.sum()) / len(steps)) if plan.closed_loop else level
+    silent_s = idle.first_s if idle and idle.streamed else _MOST_SLOWDOWN * answer_s
     return Start(
         answer_s=answer_s,
         unit_s=unit_s,
         warmup_s=added_s,
         ramp_s=min(ramp_s, added_s + load.warmup),
         cooldown_s=warmup_s if fill_s and not scripted else 0,
-        most_waiting=_SHORT_QUEUE + 2 * rate * idle.first_s if idle else None,
+        most_waiting=_SHORT_QUEUE + 2 * rate * silent_s if idle else None,
         sessions=sessions,
         reserve=reserve if added_s or load.warmup else 0,
         busy_share=busy_share,

@@ -12,6 +12,7 @@ from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.judge.validity import DELAY_SHARE, SEND_FLOOR_MS
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import without_our_delay
+from orchestrator.reducer.rate_limit import is_throttled
 from orchestrator.reducer.steadiness import steadiness_of
 from orchestrator.reducer.trends import trends_of
 from orchestrator.store.manifest import ClientEntry
@@ -45,6 +46,7 @@ def observations_of(run: Analysis) -> Observations:
         waited_for_plan_s=max((entry.waited_for_plan_ns for entry in clients), default=0) / 1e9,
         idle_canaries=manifest.idle_canaries,
         steadiness=steadiness_of(run),
+        throttled=is_throttled(run),
         asked=run.asked,
         key_refusals=_key_refusals(run),
         refused_after_delay=run.requests.count(

@@ -83,7 +83,11 @@ def _attainment(
     in_one_piece = count(
         lambda r: r.measured & r.answered & r.came_at_once & (r.output_tokens >= 8)
     )
-    good = count(lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s))
+    good: float = count(lambda r: (worst_ratio_to_limit(r, limits) <= 1) & run.inside(r.end_s))
+    if (
+        run.manifest.start.warmup_s
+    ):  # whose requests may be most of those, and met an emptier server
+        good = (share or 0) * count(lambda r: (r.ok | r.failed) & run.inside(r.end_s))
     return SloFigures(
         attainment=share,
         interval=interval,

@@ -7,7 +7,7 @@ from orchestrator.columns.rows import Rows
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.store.summary import Steadiness
 
-_MOMENTS, _FEWEST = 5, 10
+_MOMENTS, _FEWEST, _COLD = 5, 10, 2
 
 
 def steadiness_of(run: Analysis) -> Steadiness | None:
@@ -37,6 +37,7 @@ def steadiness_of(run: Analysis) -> Steadiness | None:
         filled_share=round(float(filled), 4),
         sessions_share=round(under_way, 4),
         speedup=_speedup(run),
+        cold_s=_cold_s(run),
     )
 
 
@@ -52,3 +53,15 @@ def _speedup(run: Analysis) -> float:
 
     first_ms, last_ms = quick_ms(*edges_s[:2]), quick_ms(*edges_s[2:])
     return round(first_ms / last_ms, 3) if first_ms and last_ms else 1
+
+
+def _cold_s(run: Analysis) -> float:
+    """A queue starts empty, so only a cold server is slow from its very first request on."""
+    rows, middle_s = run.requests, sum(run.window_s) / 2
+    late = rows.samples(lambda r: r.ttft[r.ok & (r.due_s >= middle_s) & ~np.isnan(r.ttft)])
+    if len(late) < _FEWEST:
+        return 0
+    most_ms = _COLD * percentile(late, 90)
+    warm_s = rows.least(lambda r: r.due_s[(r.due_s >= 0) & (r.ttft <= most_ms)])
+    slow = rows.count(lambda r: r.ok & (r.due_s < warm_s) & (r.ttft > most_ms))
+    return round(warm_s, 3) if slow >= _FEWEST and warm_s > run.window_s[0] + 1 else 0

@@ -26,7 +26,8 @@ def summarise(run: Analysis) -> Summary:
     both = [figures_and_doubt(run, metric) for metric in metrics_of(Latencies)]
     latency, doubts = (Latencies(*each) for each in zip(*both, strict=True))
     observed = observations_of(run)
-    overload = overload_of(observed.trends)
+    rate_limit = rate_limit_of(run)
+    overload = overload_of(observed.trends, rate_limit)
     intervals, needed = slo.latency_intervals(run, overload is not None and overload.queued)
     growths = (trend.queue_growth_ms_per_s for trend in observed.trends if manifest.steady)
     attainment, tenants = slo.attainments_of(run)
@@ -66,7 +67,7 @@ def summarise(run: Analysis) -> Summary:
         intervals_ms=intervals,
         requests_needed=needed,
         queue_growth_ms_per_s=next(filter(None, growths), None),
-        rate_limit=rate_limit_of(run),
+        rate_limit=rate_limit,
         warmup_s=run.window_s[0],
         window_s=round(run.window_s[1] - run.window_s[0], 6),
         throughput=throughput,

@@ -55,7 +55,7 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
 
 def _session_lines(sessions: Sessions, *, stepped: bool) -> Iterator[tuple[str, str]]:
     took, waited = sessions.duration_ms, sessions.model_wait_ms
-    line = f"{sessions.started:,} started, {sessions.finished:,} finished"
+    line = f"{sessions.started:,} started, of which {sessions.finished:,} finished"
     line += f", {sessions.failed:,} failed" if sessions.failed else ""
     if took.p50 and took.p99 and took.mean and waited.mean:
         line += f"; those took {number(took.p50 / 1000)} s (p99 {number(took.p99 / 1000)} s), "

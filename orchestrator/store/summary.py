@@ -134,6 +134,9 @@ class Overload(Struct, frozen=True):
         return self.shown_by != "refusals"
 
 
+MINUTE_S = 60  # for which a rate limit is taken to count, if it does not refill evenly
+
+
 class RateLimit(Struct, frozen=True):
     """What a server lets through once any burst allowance is spent."""
 
@@ -351,6 +354,7 @@ class Steadiness(Struct, frozen=True):
     filled_share: float  # of the requests that the load keeps open, over the window
     sessions_share: float  # of the sessions that would be under way, at that pace
     speedup: float  # of the server, from the window's start to its end
+    cold_s: float = 0  # for which every first token was far slower than later ones
 
 
 class KeyRefusals(Struct, frozen=True):
@@ -393,6 +397,7 @@ class Observations(Struct, frozen=True, kw_only=True):
     waited_for_plan_s: float  # the longest that one client had no request to send
     idle_canaries: CanaryCounts | None
     steadiness: Steadiness | None = None
+    throttled: bool = False  # it refused requests that it had shown it could serve
     asked: Asked = Asked()
     key_refusals: KeyRefusals | None = None
     refused_after_delay: int = 0  # as too busy, of the requests that a stall of ours held up

@@ -276,7 +276,8 @@ def in_words(found: Capacity) -> str:
     if found.estimate and found.interval:
         least, most = found.interval
         between = f"{_amount(least)} to {_amount(most)}"
-        exact = f"The limit itself is about {_amount(found.estimate)} (95% interval {between})."
+        kind = "95% interval" if found.limits or found.over == "rate" else "the points allow"
+        exact = f"The limit itself is about {_amount(found.estimate)} ({kind} {between})."
         limit += [exact] if least < most else []
         if capacity and most > _WIDE * least + (found.over != "rate") and not found.budget_needed_s:
             limit.append("A longer search.budget would narrow that.")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.store.summary import MINUTE_S
 from orchestrator.study.trials import Trial
 
 _MODEST = 1.35  # a server overloaded by more may have collapsed, and so understate its throughput
@@ -67,6 +68,9 @@ def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
     whole = [trial for trial in trials if trial.tokens_each and not trial.rate_limit]
     if not limits:
         return None
+    # Less than a minute of refusals may show only a part of a limit that counts by the minute.
+    minutes = [each for each in limits if round(each.requests / each.requests_per_s) >= MINUTE_S]
+    limits = minutes if minutes and all(each.shown_by == "refusals" for each in limits) else limits
     best = max(limit.requests_per_s for limit in limits)
     limits = [limit for limit in limits if limit.requests_per_s > _ALIKE * best]
     limits = [limit for limit in limits if limit.shown_by != "refusals"] or limits

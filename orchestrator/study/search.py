@@ -11,7 +11,7 @@ from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
-from orchestrator.store.summary import Summary
+from orchestrator.store.summary import MINUTE_S, Summary
 from orchestrator.study.capacity import (
     CAPACITY,
     Capacity,
@@ -22,7 +22,7 @@ from orchestrator.study.capacity import (
 )
 from orchestrator.study.evidence import weigh
 from orchestrator.study.series import Point, Runner, Series, finished, opened, run_point
-from orchestrator.study.steps import NextPoint, TimeBudget, next_step
+from orchestrator.study.steps import NextPoint, TimeBudget, next_step, unmeasured_limit
 from orchestrator.study.trials import Trial, allowed_share, trial_of
 from orchestrator.watch.early_stop import EarlyStop
 
@@ -115,6 +115,8 @@ class _Search:
     def budget_needed_s(self) -> float | None:
         """A budget that would do, if the points held too few requests or answers' lengths."""
         seen = weigh(self._scenario, self.trials)
+        if unmeasured_limit(self.trials):
+            return MINUTE_S * (math.ceil(self._spent_s / MINUTE_S) + 5)
         if not (near := seen.met or (seen.trials and seen.trials[0])) or not near.rate:
             return None
         requests = (
@@ -157,12 +159,19 @@ class _Search:
         points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
         say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
-        stop_rule = EarlyStop(scenario, allowed_share(scenario.slo), self._longest_wait_s(), most_s)
+        stop_rule = EarlyStop(
+            scenario,
+            allowed_share(scenario.slo),
+            self._longest_wait_s(),
+            most_s,
+            MINUTE_S * step.whole_minute,
+        )
         began_ns = self._runner.clock.now_ns()
         summary = run_point(self._runner, scenario, self._folder, point, stop_rule)
         if summary and (limit := summary.rate_limit):
             # The next point would otherwise start with nothing saved up, and be refused for that.
             rest_s = min(_REFILL_REQUESTS / limit.requests_per_s, _LONGEST_REST_S, step.seconds / 2)
+            rest_s = min(MINUTE_S, (most_s - summary.window_s) / 2) if step.whole_minute else rest_s
             self._runner.clock.sleep_until(self._runner.clock.now_ns() + int(rest_s * 1e9))
         point.took_s = round((self._runner.clock.now_ns() - began_ns) / 1e9, 1)
         if summary is not None:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
 from orchestrator.scenario.schema import Scenario, Search
+from orchestrator.store.summary import MINUTE_S
 from orchestrator.study.ceilings import by_rate_limit, greatest_throughput
 from orchestrator.study.evidence import SURE, Evidence, cold_miss, seeks_plateau
 from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
@@ -40,6 +41,7 @@ class TimeBudget:
 class NextPoint:
     load: float
     seconds: float
+    whole_minute: bool = False  # it is to be refused for so long, to measure a rate limit
 
 
 def first_load(scenario: Scenario) -> float:
@@ -56,6 +58,8 @@ def next_step(
         return None
     if not seen.trials:
         step: NextPoint | None = NextPoint(first_load(scenario), time.short_s)
+    elif (load := unmeasured_limit(trials)) and time.left_s > MINUTE_S:
+        step = NextPoint(load, 2 * MINUTE_S, whole_minute=True)
     elif (miss := cold_miss(trials)) and _is_worth_retrying(miss, trials):
         step = NextPoint(miss.load, time.short_s)
     else:
@@ -75,7 +79,18 @@ def next_step(
     seconds, keys = step.seconds, scenario.load
     if scenario.search.over == "rate" and not keys.duration and not keys.requests:
         seconds = max(seconds, min(_FEWEST_REQUESTS / load, _LONGEST * time.usual_s))
-    return NextPoint(load, math.floor(1000 * min(seconds, time.left_s) + 1e-6) / 1000)
+    return NextPoint(
+        load, math.floor(1000 * min(seconds, time.left_s) + 1e-6) / 1000, step.whole_minute
+    )
+
+
+def unmeasured_limit(trials: list[Trial]) -> float | None:
+    """A load that would show a rate limit, if one has refused too unevenly to be measured."""
+    throttled = [trial for trial in trials if trial.throttled and trial.limit]
+    if not throttled or len(throttled) > 2 or any(trial.rate_limit for trial in trials):
+        return None
+    met = (trial.load for trial in trials if not trial.limit)
+    return min(throttled[0].load, 2 * max(met, default=math.inf))
 
 
 def _is_worth_retrying(miss: Trial, trials: list[Trial]) -> bool:

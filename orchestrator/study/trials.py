@@ -48,6 +48,7 @@ class Trial:
     tokens_each: float = 0  # of prompt and answer
     per_stream: float = 0  # requests/s, in a closed loop
     rate_limit: RateLimit | None = None
+    throttled: bool = False  # by a rate limit that it was too short to measure
     early: bool = False  # it began so soon after the first point that the server may have been cold
 
     @property
@@ -123,4 +124,5 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         tokens_each=((tokens.input or 0) + (tokens.output or 0)) / max(1, summary.requests.ok),
         per_stream=0 if by_rate else (throughput.offered_per_s or 0) / load,
         rate_limit=summary.rate_limit,
+        throttled=bool(summary.observed and summary.observed.throttled and not summary.rate_limit),
     )

@@ -110,7 +110,7 @@ class VirtualWorld:
         if scenario.target.check and plan.duration_s and scenario.load.start == "steady":
             query = Query(models[0], [{"role": "user", "content": "Count."}], _PROBE_TOKENS)
             pace = pace_of(
-                self.send_one(target, target.endpoints[0], query, f"{run_id}-probe", None)
+                self.send_one(target, target.endpoints[0], query, f"{run_id}-probe-0", None)
             )
         return Facts(
             run_id=run_id,

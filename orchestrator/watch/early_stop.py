@@ -24,9 +24,14 @@ class EarlyStop:
     """A `StopRule`. With no TTFT limit, a wait past `longest_wait_s` stands for a growing queue."""
 
     def __init__(
-        self, scenario: Scenario, allowed: float, longest_wait_s: float, most_s: float
+        self,
+        scenario: Scenario,
+        allowed: float,
+        longest_wait_s: float,
+        most_s: float,
+        refused_s: float = 0,
     ) -> None:
-        """`allowed` is the share of requests that may miss."""
+        """`allowed` is the share of requests that may miss. Refusals may go on for `refused_s`."""
         self._load, self._limits = scenario.load, scenario.slo.limits
         self._allowed, self._most_s = allowed, most_s
         self._ttft_s = math.inf
@@ -36,6 +41,7 @@ class EarlyStop:
             self._ttft_s = longest_wait_s
         self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
         self._times_s, self._started = [0.0], [0]
+        self._refused_s, self._refused, self._refusals_s = refused_s, 0, list[float]()
         self._primed_s, self._warmup_s, self._ok_before_refusals = 0.0, 0.0, 0
 
     def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
@@ -63,7 +69,12 @@ class EarlyStop:
         most = max(_FEWEST_MISSES, (self._allowed + _MARGIN) * expected)
         # Refusals cost a server little, so they do not swamp it.
         let_through = counters.ok - self._ok_before_refusals
-        refusing = counters.refused > misses / 2 and 0 < let_through < _LET_THROUGH
+        if counters.refused > self._refused:  # the first and the latest
+            self._refused, self._refusals_s = counters.refused, [*self._refusals_s[:1], elapsed_s]
+        unmeasured = 0 < let_through < _LET_THROUGH
+        if self._refused_s and self._refusals_s:
+            unmeasured = self._refusals_s[-1] - self._refusals_s[0] < self._refused_s + _SOONEST_S
+        refusing = counters.refused > misses / 2 and unmeasured
         if elapsed_s > _SOONEST_S and misses > most and not refusing:
             detail = f"{misses:,.0f} requests had already missed, so it could not pass"
             return Ending("cut_short", detail, "clearly_failed")

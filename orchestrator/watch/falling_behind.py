@@ -15,6 +15,7 @@ from workers.model.assignment import stage_at
 
 _MOST_MOMENTS = 400
 _CAUTION, _LASTING_S = 1.5, 2  # stricter than the verdict, since we test every round
+_RECOVERED_S = 10
 _CLIENT_BEHIND_NS = 10**9  # a client that is busy for so long may be the cause of the queue
 # The first answers to end are the short ones, or part of a batch, and give a rate that is far off. So
 # a rate must rest on many answers or a long time, and have held for the last part of that time.
@@ -31,11 +32,11 @@ class FallingBehind:
         self._plan, self._start_ns = plan, start_ns
         self._sending_s = min(plan.stop_s or math.inf, last_due_s or math.inf)
         self._moments = [(0.0, 0, 0, 0, 0, 0, math.nan, math.nan)]  # as the fields of Counts
-        self._block, self._kept_up_s = 0, 0.0
+        self._block, self._kept_up_s, self._overloaded_s = 0, 0.0, 0.0
         self._told: set[tuple[float, bool]] = set()
 
     def news(self, elapsed_s: float, counters: Counters) -> str | None:
-        """A line to say when overload first shows in a stage, and again once it has a rate.
+        """A line to say when overload first shows in a stage, once it has a rate, and if it ends.
 
         A freeze is no overload, and neither is the backlog that it leaves.
         """
@@ -69,6 +70,11 @@ class FallingBehind:
             self._kept_up_s = elapsed_s
         lasted = elapsed_s - self._kept_up_s > _LASTING_S
         self.overloaded = lasted and (self.overloaded or not self.freezes.suspected)
+        if self.overloaded:
+            self._overloaded_s = elapsed_s
+        elif self._told & {(since_s, False), (since_s, True)} and self._has_recovered(elapsed_s):
+            self._told -= {(since_s, False), (since_s, True)}
+            return "The server keeps up again."
         if not self.overloaded or (since_s, True) in self._told:
             return None
         offered = np.ptp(np.interp([since_s, until_s], counts.at_s, counts.offered))
@@ -87,6 +93,9 @@ class FallingBehind:
             f"Overloaded: {within}the server {did}, of {number(offered_per_s)} "
             f"offered a second; {rest}. Ctrl-C ends the run and keeps its results."
         )
+
+    def _has_recovered(self, elapsed_s: float) -> bool:
+        return self._overloaded_s + _RECOVERED_S < elapsed_s < self._sending_s
 
     def _note(self, elapsed_s: float, counters: Counters) -> int:
         """Returns how many requests are open, or waiting for the cap."""

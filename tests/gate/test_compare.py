@@ -242,6 +242,18 @@ def test_lost_streaming_stays_red_until_it_is_accepted(result, tmp_path):
     assert [gate(tmp_path, name).exit_code for name in ("n4", "n5")] == [3, 0]
 
 
+@pytest.mark.parametrize("fault", [{"failing": 0.12}, {"failing": 0.5}, {"gap_ms": 0.01}])
+def test_failures_and_buffering_stay_red_until_they_are_accepted(fault, result, tmp_path):
+    for night in range(7):
+        result(f"n{night}", hours=night, count=90, tokens=9, **fault if night > 1 else {})
+    assert [gate(tmp_path, f"n{night}").exit_code for night in (1, 2, 6)] == [0, 3, 3]
+
+
+def test_a_few_more_failures_than_usual_are_no_regression(result):
+    nights = [result(f"n{n}", hours=n, failing=share) for n, share in enumerate((0, 0.005, 0))]
+    assert compare(nights, result("new", hours=3, failing=0.015)).exit_code == 0
+
+
 def test_a_measure_that_the_new_result_lacks_is_never_green(result):
     found = compare([result("base", "slo.ttft_ms=500")], result("new"))
     assert (found.exit_code, "lacks Attainment" in conclusion(found)) == (4, True)

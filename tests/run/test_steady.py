@@ -166,3 +166,50 @@ def test_a_limit_that_is_refilled_all_at_once_is_no_overdraft(window_s, limit, r
         True,
         "pass",
     )
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_long_prompts_under_a_quota_on_tokens_are_no_overdraft(seed, run_virtual):
+    lengths = "dataset.input_tokens={mean: 200, std: 600, distribution: lognormal, max: 8000}"
+    keys = even(10, quota_tokens=1200, quota_burst_s=60), lengths, "load.rate=4", f"seed={seed}"
+    limit = run_virtual(None, *keys).summary["rate_limit"]
+    assert limit is None or limit["tokens_per_s"] == pytest.approx(1200, rel=0.03)
+
+
+def test_the_rate_that_a_server_sustains_leaves_out_its_burst_allowance(run_virtual):
+    result = run_virtual(None, even(10, quota_requests=5, quota_burst_s=20), "load.rate=10")
+    assert result.summary["overload"]["sustained_per_s"] == pytest.approx(5, rel=0.02)
+
+
+def test_slow_first_tokens_at_the_start_are_named_and_the_remedy_works(run_virtual):
+    def cold():
+        def script(request):
+            early = request.arrived_ns - server.seen[0].arrived_ns < 12e9
+            return request.stream(first_ms=1000 if early else 50)
+
+        return (server := Scripted(script))
+
+    keys = "load.rate=8", "slo={ttft_ms: 500, attainment: 0.95}"
+    found = run_virtual(cold(), *keys).summary["findings"]
+    (remedy,) = (each["remedy"] for each in found if each["code"] == "cold_start")
+    again = run_virtual(cold(), *keys, remedy.removeprefix("Use ").rstrip("."))
+    assert (again.summary["slo"]["result"], "cold_start" in codes(again)) == ("pass", False)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_queue_that_comes_and_goes_is_no_cold_start(seed, run_virtual):
+    keys = even(100, max_batch=4), "load={rate: 9, duration: 20}", f"seed={seed}"
+    assert "cold_start" not in codes(run_virtual(None, *keys))
+
+
+def test_goodput_does_not_count_a_warm_up_that_met_an_empty_server(run_virtual):
+    keys = even(500, max_batch=100), "dataset.output_tokens=128", "load.rate=2.4"
+    slo = run_virtual(None, *keys, "slo.ttft_ms=2000").summary["slo"]
+    assert (slo["attainment"], slo["goodput_per_s"]) == (0, 0)
+
+
+def test_long_answers_that_are_not_streamed_get_a_warm_up(run_virtual):
+    keys = even(500, max_batch=500), "dataset.output_tokens=128", "target.stream=false"
+    result = run_virtual(None, *keys, "load={rate: 2, arrivals: constant}")
+    assert result.summary["throughput"]["requests_per_s"] == pytest.approx(2, rel=0.25)
+    assert "still_filling" not in codes(result)

@@ -15,6 +15,7 @@ from scripts.benchmarks.traffic import fits_the_budget, ran, score, searched
 from tests.support.cases.case import Case, stored_cases
 from tests.support.cases.draw import drawn
 from tests.support.cases.long_run import Traffic, long_run
+from tests.support.limiters import by_the_minute
 from tests.support.virtual import engine, even, runner, settings
 from tests.support.virtual_server import Scripted, error
 
@@ -106,6 +107,21 @@ def test_a_burst_allowance_is_no_capacity(quota, shown, searching):
     assert found.interval[0] < 5.05 < found.interval[1]
     assert (found.estimate, found.rate_limit_per_s) == pytest.approx((5, 5), rel=0.04)
     assert (4.2 < found.capacity < 5.06, "burst allowance" in found.answer) == (True, True)
+
+
+@pytest.mark.parametrize("headers", [True, False])
+@pytest.mark.parametrize("sliding", [True, False])
+def test_a_limit_that_counts_by_the_minute(sliding, headers, searching):
+    server = by_the_minute(300, sliding=sliding, headers=headers)
+    found = searching(SLO, "search.budget=5m", server=server)
+    assert found.rate_limit_per_s == pytest.approx(5, rel=0.05)
+    assert found.capacity <= found.estimate == pytest.approx(5 / 0.95, rel=0.05)
+
+
+def test_a_search_too_short_for_such_a_limit_says_so(searching):
+    keys = SLO, "load.rate=16", "search.budget=60"
+    found = searching(*keys, server=by_the_minute(100, sliding=False, headers=False))
+    assert found.budget_needed_s >= 300
 
 
 @pytest.mark.parametrize("first_rate", [1, 8])

@@ -33,7 +33,7 @@ class Received:
 
     @property
     def index(self):
-        return -1 if "probe" in self.id else int(self.id.rpartition("-")[2])
+        return int(self.id.rpartition("-")[2])
 
     @property
     def prompt(self):

@@ -24,6 +24,13 @@ def test_nothing_is_said_of_a_server_that_keeps_up(run_virtual, capfd):
     assert (result.summary["overload"], result.exit_code) == (None, 0)
 
 
+def test_an_overload_that_ends_is_withdrawn(run_virtual, capfd):
+    keys = even(100, max_batch=8, cold_s=15, cold_factor=4), "load={rate: 10, start: cold}"
+    run_virtual(None, *keys)
+    said = capfd.readouterr().err
+    assert 0 < said.index("Overloaded: ") < said.index("The server keeps up again.")
+
+
 @pytest.mark.parametrize("load", ["rate: 20", "rate: 60", "concurrency: 8"])
 def test_a_freeze_is_called_a_freeze(load, run_virtual, capfd):
     def script(request):

@@ -29,6 +29,10 @@ _REQUESTS_LEFT = (
     b"ratelimit-remaining",
 )
 _TOKENS_LEFT = (b"x-ratelimit-remaining-tokens", b"anthropic-ratelimit-tokens-remaining")
+_REQUESTS_LIMIT, _TOKENS_LIMIT = (
+    tuple(name.replace(b"remaining", b"limit") for name in names)
+    for names in (_REQUESTS_LEFT, _TOKENS_LEFT)
+)
 _MOST_DIGITS = 18
 
 
@@ -68,8 +72,7 @@ class Recorder:
         record.error = _tidy(error, target.secrets)
         if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
-        record.requests_left = _count_in(decoder.http.headers, _REQUESTS_LEFT)
-        record.tokens_left = _count_in(decoder.http.headers, _TOKENS_LEFT)
+        _note_rate_limits(record, decoder.http.headers)
         if record.status == "ok":
             record.answer = reply.answer if DIALECTS[target.api].generates else "real"
         if reply.choices:
@@ -134,6 +137,13 @@ class Recorder:
                 self._uncounted[len(self._records)] = prompt, texts
         if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
             record.input_tokens = record.planned_input_tokens or estimate_tokens(query.text)
+
+
+def _note_rate_limits(record: Record, headers: Mapping[bytes, bytes]) -> None:
+    if (left := _count_in(headers, _REQUESTS_LEFT)) is not None:
+        record.requests_left, record.requests_limit = left, _count_in(headers, _REQUESTS_LIMIT)
+    if (left := _count_in(headers, _TOKENS_LEFT)) is not None:
+        record.tokens_left, record.tokens_limit = left, _count_in(headers, _TOKENS_LIMIT)
 
 
 def _count_in(headers: Mapping[bytes, bytes], names: tuple[bytes, ...]) -> int | None:

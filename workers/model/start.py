@@ -13,6 +13,7 @@ class Pace(Struct, frozen=True):
 
     first_s: float
     token_s: float
+    streamed: bool = True
 
 
 class Start(Struct, frozen=True, kw_only=True):
