@@ -15,7 +15,7 @@ from orchestrator.judge.answers import CHANCE, is_able, rose
 from orchestrator.run.prepare import Prepared
 from orchestrator.run.world import World
 from orchestrator.store.manifest import CanaryCounts
-from workers.client.client import canary_query, judge_answer
+from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.dialects.query import Query
 from workers.model import canary

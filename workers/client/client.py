@@ -12,6 +12,7 @@ from contextlib import suppress
 
 import msgspec
 
+from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.client.joining import Joining
 from workers.client.recorder import Batch, Recorder
@@ -153,10 +154,8 @@ class Client:
 
     async def _prime(self) -> None:
         assignment, counters, start = self._assignment, self._counters, self._assignment.start
-        own, sessions = (
-            share(start.sessions + start.reserve, assignment.client, assignment.clients),
-            [],
-        )
+        own = share(start.sessions + start.reserve, assignment.client, assignment.clients)
+        sessions = []
         while counters.joined < own and (session := await self._next_session()):
             counters.taken = counters.joined = counters.joined + 1
             sessions.append(session)
@@ -314,9 +313,7 @@ class Client:
             self._counters.abandoned += len(progress.session.steps) - progress.begun
         if self._slots is not None:
             freed_ns = last.end_ns + self._pause_ns(last)
-            if (
-                progress.cut_off and self._assignment.closed_loop
-            ):  # it would hold its slot to the end
+            if progress.cut_off and self._assignment.closed_loop:  # it holds its slot to the end
                 freed_ns = max(freed_ns, self._window.last_ns - self.offset_ns)
             if not last.handed_on:
                 await self._timers.until(min(freed_ns, self._window.last_ns - self.offset_ns))
@@ -440,20 +437,6 @@ class Client:
         if alone and self._slots and not (assignment.think_s or self._backoff_ns):
             request.on_over = self._hand_on
         return message, request
-
-
-def canary_query(query: Query, code: str, cap: int | None) -> Query:
-    """Neither a length nor a row's `cap` may cut the code off."""
-    too_short = (query.output_tokens or cap or math.inf) < canary.LEAST_TOKENS
-    tokens = canary.LEAST_TOKENS if too_short else query.output_tokens
-    return Query(query.model, canary.asking_for(code, query.messages), tokens)
-
-
-def judge_answer(run_id: str, code: str | None, request: Request) -> str | None:
-    choices = request.decoder.reply.choices.values()
-    said = " ".join((choice.other + b" " + choice.answer).decode() for choice in choices)
-    found = canary.judge(run_id, code, said)
-    return "unanswered" if request.status != "ok" and found in ("right", "wrong") else found
 
 
 def _ideal_cached(record: Record, step: Step, known_tokens: int) -> int | None:
