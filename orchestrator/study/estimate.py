@@ -17,6 +17,7 @@ The answer is the lower of the line's and any in ceilings.py.
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
@@ -27,14 +28,21 @@ from orchestrator.study.trials import Trial
 
 # The constants were set on the servers of tests/support/servers.py, and on the first 40 drawn cases.
 _SLOPES = np.geomspace(1, 2000, 23)  # at the limit, of the log-odds of a miss
-_SLOPE_PRIOR = 1 / (1 + (np.log(_SLOPES / 10) / 1.2) ** 2) ** 1.5
 _FLOORS, _FLOOR_PRIOR = np.array([0, 0.2, 0.5, 0.8]), np.array([0.88, 0.06, 0.04, 0.02])
 _LIMITS = 160  # candidate limits, in each of three passes over a narrower range
-_BEND = 0.3  # the line's error in log-odds, for each unit of log-odds away from the limit
 _FAR = 3.5  # in log-odds; past it, a point says only that it was at least this far
 _SETTLING = 3  # bursts at a point's start that are discounted, since the server is still filling
-_EASIER = 0.12  # in the logarithm of the load, for a point that is as long as one burst
 _NEAR = 0.15  # in the logarithm of the load
+
+
+class _Shape(NamedTuple):
+    slope: float  # the likeliest
+    bend: float  # the line's error in log-odds, for each unit of log-odds away from the limit
+    easier: float  # in the logarithm of the load, for a point that is as long as one burst
+
+
+# Where lengths vary, misses come with rare long requests, so the line is flatter and less straight.
+_ONE_LENGTH, _VARIED = _Shape(15, 0.17, 0), _Shape(10, 0.3, 0.12)
 
 
 @dataclass(frozen=True)
@@ -65,6 +73,8 @@ class Fit:
 def fit(trials: list[Trial], allowed: float) -> Fit:
     """`allowed` is the share of requests that may miss."""
     loads, ceilings = [trial.load for trial in trials], ceilings_of(trials, allowed)
+    shape = _shape_of(trials)
+    slope_prior = 1 / (1 + (np.log(_SLOPES / shape.slope) / 1.2) ** 2) ** 1.5
     if quota := by_rate_limit(trials, allowed):
         # It explains the refusals above it, so they say nothing of the line.
         trials = [t for t in trials if t.limit != "errors" or t.load < quota.load] or trials
@@ -72,9 +82,9 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
     bursts = [trial.burst for trial in trials]
     for _ in range(3):
         limits = np.linspace(low, high, _LIMITS)
-        scores = np.log(_SLOPE_PRIOR[:, None] * _FLOOR_PRIOR)
+        scores = np.log(slope_prior[:, None] * _FLOOR_PRIOR)
         for trial, burst in zip(trials, bursts, strict=True):
-            scores = scores + _score(trial, burst, allowed, limits)
+            scores = scores + _score(trial, burst, allowed, limits, shape)
         weights = np.exp(scores - scores.max()).sum(axis=2)
         found = Fit(limits, weights / weights.sum())
         step = limits[1] - limits[0]
@@ -82,6 +92,11 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
         high = min(high, math.log(found.quantile(1 - 1e-4)) + step)
         bursts = [_burst_near(trial, trials) for trial in trials]
     return Fit(found.limits, found.weights, tuple(ceilings))
+
+
+def _shape_of(trials: list[Trial]) -> _Shape:
+    lengths = [trial.tokens_each for trial in trials if trial.tokens_each]
+    return _ONE_LENGTH if len(lengths) > 2 and max(lengths) < 1.005 * min(lengths) else _VARIED
 
 
 def _burst_near(own: Trial, trials: list[Trial]) -> float:
@@ -92,14 +107,14 @@ def _burst_near(own: Trial, trials: list[Trial]) -> float:
     return math.exp(np.average(np.log([trial.burst for trial in whole]), weights=weights))
 
 
-def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats:
+def _score(trial: Trial, burst: float, allowed: float, limits: Floats, shape: _Shape) -> Floats:
     """The logarithm of how likely a point was, under each line."""
     floors, density = (
         allowed * _FLOORS,
         math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
     )
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
-    easier = _EASIER * math.sqrt(min(1, burst / max(1, trial.requests))) * trial.counts
+    easier = shape.easier * math.sqrt(min(1, burst / max(1, trial.requests))) * trial.counts
     rise = (math.log(trial.sent) - easier - limits)[:, None, None] * steepness
     probits = rise + special.ndtri((allowed - floors) / (1 - floors))
     # The line's spread includes the noise in the rate of arrivals. We know that rate, so take it out.
@@ -111,7 +126,7 @@ def _score(trial: Trial, burst: float, allowed: float, limits: Floats) -> Floats
     worth = max(1, requests / burst)
     share = min(far, trial.misses / requests) if trial.counts else far
     likely = (share * worth + allowed) / (worth + 1)
-    bend = _BEND * (special.logit(likely) - special.logit(allowed))
+    bend = shape.bend * (special.logit(likely) - special.logit(allowed))
     worth = 1 / (1 / worth + bend**2 * likely * (1 - likely))
     if share == far:
         expected = expected.clip(max=far)
