@@ -44,10 +44,13 @@ def steadiness_of(run: Analysis) -> Steadiness | None:
 def _speedup(run: Analysis) -> float:
     """The TPOT of the window's first third over that of its last. The quickest show the load least."""
     edges_s = np.linspace(*run.window_s, 4)
+    emptying_s = run.window_s[1] + run.manifest.start.cooldown_s  # which makes any server quicker
 
     def quick_ms(since_s: float, until_s: float) -> float:
         own = run.requests.samples(
-            lambda r: r.tpot[r.ok & (r.due_s >= since_s) & (r.due_s < until_s)]
+            lambda r: r.tpot[
+                r.ok & (r.due_s >= since_s) & (r.due_s < until_s) & (r.end_s < emptying_s)
+            ]
         )
         return percentile(own, 10) if len(own) >= _FEWEST else 0
 

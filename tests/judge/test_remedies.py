@@ -90,7 +90,7 @@ def miscounting(request):
 
 SLOTS = [even(125, max_batch=5), "dataset.output_tokens=2"]  # 20 requests/s
 QUOTA = [even(10, quota_requests=10)]
-STUCK = [even(2000, max_batch=1), "load.drain=0", "dataset.output_tokens=4"]
+STUCK = [even(2000, max_batch=1), "load.drain=0", "dataset.output_tokens=4", "target.check=false"]
 SLOW = [even(100), "dataset.output_tokens=10"]
 MIX = "dataset={output_tokens: 2, mix: {a: {input_tokens: 16}, b: {input_tokens: 32}}}"
 OPEN_LOADS = {

@@ -70,7 +70,7 @@ def test_a_run_from_and_to_s3_and_a_report_from_it(s3, serve, run):
         "load.requests=30",
         f"output.dir={uri('a')}",
     )
-    assert {exchange.prompt for exchange in server.load} == {"one", "two"}
+    assert {exchange.prompt.split()[-1] for exchange in server.load} == {"one", "two"}
     folder = Folder.at(uri("a"))
     assert b"canary-1" not in folder.read("manifest.json") + folder.read("summary.json")
     folder.remove("summary.json")
