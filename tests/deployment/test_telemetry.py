@@ -185,8 +185,12 @@ def test_spans_arrive_over_otlp_and_leave_out_what_is_unknown(collector, serve, 
     assert not [
         key
         for key in by_status["cancelled"][1]
-        if "usage" in key or "response" in key or "error" in key
+        if "usage" in key or "gen_ai.response" in key or "error" in key
     ]
+    # A response's head may come before the hang-up.
+    with_status = [s for s in spans if any("status_code" in each.key for each in s.attributes)]
+    traced = result.records[result.records["trace_id"].notna()]
+    assert len(with_status) == traced["http_status"].count() < len(spans)
     assert (by_status["http_error"][0].status.code, by_status["cancelled"][0].status.code) == (2, 0)
 
 

@@ -92,6 +92,7 @@ def test_sending_contexts_counts_toward_the_budget(searching, tmp_path):
     assert "in 20 s" in unsent["message"]
 
 
+@pytest.mark.slow
 def test_sessions_searched_by_concurrency_do_not_start_at_once_on_a_cold_cache(searching):
     agents = "{kind: agent, prefix_tokens: 2000, input_tokens: 300, output_tokens: 8}"
     keys = f"dataset={agents}", "dataset.agent={tool_time: 3s, subagents: 0}", "slo.ttft_ms=1000"
@@ -100,6 +101,7 @@ def test_sessions_searched_by_concurrency_do_not_start_at_once_on_a_cold_cache(s
     assert (found.low, found.limited_by) == (48, "search.max")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shown", [True, False])
 @pytest.mark.parametrize("quota", [{"quota_requests": 5}, {"quota_tokens": 100}])
 def test_a_burst_allowance_is_no_capacity(quota, shown, searching):
@@ -111,6 +113,7 @@ def test_a_burst_allowance_is_no_capacity(quota, shown, searching):
     assert (4.2 < found.capacity < 5.06, "burst allowance" in found.answer) == (True, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("headers", [True, False])
 @pytest.mark.parametrize("sliding", [True, False])
 def test_a_limit_that_counts_by_the_minute(sliding, headers, searching):
@@ -126,6 +129,7 @@ def test_a_search_too_short_for_such_a_limit_says_so(searching):
     assert found.budget_needed_s >= 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first_rate", [1, 8])
 def test_a_cold_server_is_tried_again(first_rate, searching):
     server = even(100, max_batch=8, cold_s=25, cold_factor=8)
@@ -163,6 +167,7 @@ def test_the_points_findings_reach_the_answer(searching, tmp_path):
     assert finding["message"][:30] in (tmp_path / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_the_budget_that_a_search_names_is_enough(searching):
     """One slot of 0.5 s, and 99% of requests, take more than five minutes."""
     keys = even(100, max_batch=1), "dataset.output_tokens=5", "slo.ttft_ms=3000"
