@@ -65,7 +65,7 @@ def test_a_stall_of_ours_is_within_the_doubt_and_never_fails_the_server(run, res
 def test_overload_is_said_while_the_run_goes(run, tmp_path, capfd):
     program("cc")
     with referee(tmp_path, ttft_ms=200, itl_ms=50, slots=5) as server:  # 5 / 0.25 s
-        keys = ["dataset.output_tokens=2", "load={rate: 200, duration: 4, drain: 0}"]
+        keys = ["dataset.output_tokens=2", "load={rate: 200, duration: 10, drain: 0}"]
         summary = run(server.url, *KEYS[:2], *keys).summary
     said = re.search(
         r"Overloaded: the server finishes about (\S+) requests/s", capfd.readouterr().err
