@@ -16,6 +16,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import special
 
+from orchestrator.columns.percentiles import Floats
+
 MEMORY, FEW_NIGHTS = 30, 9
 _OUTLIER = 3  # standard deviations
 _FEW_OUTLIERS = 4  # moves, which two bad nights make; a long history may have a third
@@ -27,8 +29,6 @@ _OVERLAP = 2 / 3  # degrees of freedom in a move, since neighbouring moves share
 _LEAST_VARIANCE = 1e-6
 _LEAST_EXCESS = 0.2  # of kurtosis, for tails to be heavy
 _FARTHEST = 8  # standard deviations; a greater move is no part of the tails
-
-Floats = NDArray[np.float64]
 
 
 class Noise(NamedTuple):

@@ -9,7 +9,7 @@ from string import ascii_letters, digits
 
 from workers.model.session import Part, Step
 
-_SHORTEST_CHARS = 64  # less than this fills no block of a prefix cache
+SHORTEST_CHARS = 64  # less than this fills no block of a prefix cache
 
 
 class Opening:
@@ -33,7 +33,7 @@ class Opening:
             return 0, 0
         if place >= len(step.parts):  # this row is no more than the opening
             return len(step.parts) - 1, 0
-        return place, at if at >= _SHORTEST_CHARS else 0
+        return place, at if at >= SHORTEST_CHARS else 0
 
 
 def opens_with_text(step: Step) -> bool:

@@ -10,11 +10,10 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
+from orchestrator.readers.opening import SHORTEST_CHARS
 from orchestrator.scenario.schema import Audio, Images, Source
 from workers.dialects.query import is_text, text_of
 from workers.model.session import Step, content_parts
-
-_SHORTEST_CHARS = 64  # less than this fills no block of a prefix cache
 
 
 class SharedStarts:
@@ -46,8 +45,8 @@ class SharedStarts:
         first = later.copy()
         first[np.unique(np.asarray(self._hashes)[order], return_index=True)[1]] = common
         first[0] = 0
-        if not (first >= _SHORTEST_CHARS).any():  # no two rows share anything
+        if not (first >= SHORTEST_CHARS).any():  # no two rows share anything
             later = first
         chars = np.array([first, later])
-        shares = chars * (chars >= _SHORTEST_CHARS) / np.asarray(self._prompt_chars)[order].clip(1)
+        shares = chars * (chars >= SHORTEST_CHARS) / np.asarray(self._prompt_chars)[order].clip(1)
         return np.asarray(shares, np.float32)

@@ -31,10 +31,6 @@ class Ceiling(NamedTuple):
         return math.exp(self.log_load)
 
 
-def ceilings_of(trials: list[Trial], allowed: float) -> list[Ceiling]:
-    return [each for each in (_by_throughput(trials), by_rate_limit(trials, allowed)) if each]
-
-
 def greatest_throughput(trials: list[Trial]) -> float | None:
     """The highest rate of finishing while a queue grew. None if a clearly higher load was met."""
     best = max(trial.finished_per_s or 0 for trial in trials)
@@ -50,7 +46,7 @@ def _kept_up_with(met: Trial) -> float:
     return met.sent / (1 + 2 / math.sqrt(met.requests or 1) + met.answer_s / (met.seconds or 1))
 
 
-def _by_throughput(trials: list[Trial]) -> Ceiling | None:
+def by_throughput(trials: list[Trial]) -> Ceiling | None:
     best = greatest_throughput(trials) or 0
     full = [t for t in trials if (t.finished_per_s or 0) > 0.85 * best and t.load < _MODEST * best]
     if not full:

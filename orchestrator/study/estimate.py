@@ -23,7 +23,7 @@ import numpy as np
 from scipy import special
 
 from orchestrator.columns.percentiles import Floats
-from orchestrator.study.ceilings import Ceiling, by_rate_limit, ceilings_of
+from orchestrator.study.ceilings import Ceiling, by_rate_limit, by_throughput
 from orchestrator.study.trials import Trial
 
 # The constants were set on the servers of tests/support/servers.py, and on the first 40 drawn cases.
@@ -72,10 +72,11 @@ class Fit:
 
 def fit(trials: list[Trial], allowed: float) -> Fit:
     """`allowed` is the share of requests that may miss."""
-    loads, ceilings = [trial.load for trial in trials], ceilings_of(trials, allowed)
+    loads, quota = [trial.load for trial in trials], by_rate_limit(trials, allowed)
+    ceilings = tuple(each for each in (by_throughput(trials), quota) if each)
     shape = _shape_of(trials)
     slope_prior = 1 / (1 + (np.log(_SLOPES / shape.slope) / 1.2) ** 2) ** 1.5
-    if quota := by_rate_limit(trials, allowed):
+    if quota:
         # It explains the refusals above it, so they say nothing of the line.
         trials = [t for t in trials if t.limit != "errors" or t.load < quota.load] or trials
     low, high = math.log(min(loads) / 8), math.log(max(loads) * 4)
@@ -91,7 +92,7 @@ def fit(trials: list[Trial], allowed: float) -> Fit:
         low = max(low, math.log(found.quantile(1e-4)) - step)
         high = min(high, math.log(found.quantile(1 - 1e-4)) + step)
         bursts = [_burst_near(trial, trials) for trial in trials]
-    return Fit(found.limits, found.weights, tuple(ceilings))
+    return Fit(found.limits, found.weights, ceilings)
 
 
 def _shape_of(trials: list[Trial]) -> _Shape:
