@@ -3,7 +3,7 @@
 workers/model/pace.py has the same rules for one record, and explains `slack` and `respaced`.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -184,6 +184,26 @@ class Chunks:
         if column.null_count < len(column):
             into[np.repeat(column.is_valid().to_numpy(), self.counts)] = _flat(column)[1]
         return into
+
+
+class ChunkTimes(NamedTuple):
+    """Of each request's first choice, end to end, from when it was sent."""
+
+    request_index: Ints
+    counts: Ints
+    offsets_ns: Ints
+
+
+def chunk_times(table: pa.Table) -> ChunkTimes:
+    counts, offsets_ns = _flat(table["chunk_offset_ns"])
+    if (column := table["chunk_choice"]).null_count < len(table):
+        own_counts, choices = _flat(column)
+        firsts = np.repeat(own_counts.cumsum() - own_counts, own_counts)
+        kept = np.ones(len(offsets_ns), bool)
+        kept[np.repeat(own_counts > 0, counts)] = choices == choices[firsts]
+        rows = np.repeat(np.arange(len(table)), counts)[kept]
+        counts, offsets_ns = np.bincount(rows, minlength=len(table)), offsets_ns[kept]
+    return ChunkTimes(table["request_index"].to_numpy(), counts, offsets_ns)
 
 
 def added(first: NDArray[Any], second: NDArray[Any]) -> Floats:

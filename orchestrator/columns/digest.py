@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from orchestrator.columns.chunks import Chunks, added
+from orchestrator.columns.chunks import Chunks, ChunkTimes, added, chunk_times
 from orchestrator.columns.percentiles import Floats, Histogram, Ints, Mask
 from orchestrator.columns.rows import DELIVERING, Columns, Label, Labels, Rows, or_zero
 from orchestrator.store.summary import ErrorKind
@@ -21,7 +21,9 @@ from workers.model.refusals import refuses_key
 
 SLOWEST = 10
 _MOST_MESSAGES = 100  # of each kind of failure
-_TIMES = ("due", "ready", "started", "sent", "first_token", "first_answer", "last_token", "end")
+_TIMES = ["due", "ready", "started", "sent", "first_byte", "first_token", "first_answer"]
+_TIMES += ["last_token", "end"]
+_DURATIONS = ("connect_lag", "session", "session_wait", "server_queue", "server_prefill")
 _TOKENS = (
     "input",
     "output",
@@ -97,6 +99,7 @@ class Piece(NamedTuple):
     choices: Columns  # a row for each TPOT, of which a request may have several
     digest: Digest
     records: int
+    chunk_times: ChunkTimes
 
 
 def digest(table: pa.Table, setting: Setting) -> Piece:
@@ -113,8 +116,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     columns |= {name: _floats(table[name]) for name in _RATE_LIMITS}
     columns["warmup"] = table["warmup"].to_numpy()
     columns["key_refused"] = _key_refused(table, columns["http_status"] >= 400)
-    columns["connect_lag"] = _floats(table["connect_lag_ns"]) / 1e6
-    columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in ("session", "session_wait")}
+    columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in _DURATIONS}
     columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()
     rows = Rows(columns.__getitem__, setting.labels, setting.closed_loop)
 
@@ -141,7 +143,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     changed = 0 if respaced is seen else int((seen.gaps_ns != respaced.gaps_ns).sum())
     slowest, failures = _slowest(table, rows), _failures(table, rows)
     rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
-    return Piece(_by_due_time(columns), _by_due_time(choices), rest, records)
+    return Piece(_by_due_time(columns), _by_due_time(choices), rest, records, chunk_times(table))
 
 
 def _answers(table: pa.Table) -> pa.ChunkedArray:

@@ -124,6 +124,7 @@ class Rows:
     ready_ns = _Stored[Floats]()
     started_ns = _Stored[Floats]()
     sent_ns = _Stored[Floats]()
+    first_byte_ns = _Stored[Floats]()
     first_token_ns = _Stored[Floats]()
     first_answer_ns = _Stored[Floats]()
     last_token_ns = _Stored[Floats]()
@@ -131,6 +132,8 @@ class Rows:
     connect_lag = _Stored[Floats]()
     session = _Stored[Floats]()
     session_wait = _Stored[Floats]()
+    server_queue = _Stored[Floats]()
+    server_prefill = _Stored[Floats]()
 
     status = _Stored[Codes]()
     answer = _Stored[Codes]()
@@ -194,6 +197,10 @@ class Rows:
 
     def __getitem__(self, name: Metric | Grouping) -> NDArray[Any]:
         return np.asarray(getattr(self, name))
+
+    def stored(self, name: str) -> NDArray[Any]:
+        """A stored column, which is not kept."""
+        return self._load(name)
 
     def where(self, label: Label, *texts: str) -> Mask:
         codes = self[label]

@@ -77,6 +77,18 @@ class Sections:
                 found[group].add(values[slice(*keys.searchsorted([group, group + 1]))])
         return found
 
+    def taken(self, which: Callable[[Rows], Mask]) -> Rows:
+        """Those rows as one section, so they must be few enough for memory."""
+        places = [np.flatnonzero(which(rows)) for rows in self]
+        if len(places) == 1 and len(places[0]) == self._count:
+            return self._only_section
+        parts = [(rows, own) for rows, own in zip(self, places, strict=True) if len(own)]
+
+        def load(name: str) -> NDArray[Any]:
+            return np.concatenate([rows.stored(name)[own] for rows, own in parts])
+
+        return Rows(load, self.labels, self._closed_loop)
+
     @cached_property
     def _only_section(self) -> Rows:
         return self._sections[0]()

@@ -20,6 +20,14 @@ def list_models(target: Target) -> list[Listing]:
     ]
 
 
+def engine_of(target: Target) -> str | None:
+    """vLLM, SGLang and llama.cpp each give their own name as the owner of their models."""
+    endpoint = target.endpoints[0]
+    (answer,) = fetch(target, [HttpRequest(endpoint, route_url(endpoint, "/v1/models"))], 1)
+    owners = [each.get("owned_by") for each in _models(answer.json())]
+    return next((name for name in ("vllm", "sglang", "llamacpp") if name in owners), None)
+
+
 def _models(listing: Json) -> list[Json]:
     listed = data if isinstance(data := listing.get("data"), list) else []
     return [each for each in listed if isinstance(each, dict) and isinstance(each.get("id"), str)]

@@ -18,6 +18,7 @@ from orchestrator.gate.levels import FLAGGED, MANY_TIMES, Change, Level, Reading
 from orchestrator.gate.likeness import lost_cache, same_workload, setup_changes, unlike_work
 from orchestrator.gate.noise import MEMORY, learn
 from orchestrator.gate.outcomes import Outcome, Sample
+from orchestrator.gate.work import WorkChange, work_changes
 from orchestrator.store.verdict import Verdict
 
 _TAIL_REQUESTS = 100  # beyond a percentile, so that one stall does not decide it
@@ -52,6 +53,7 @@ class Comparison:
     differences: list[Difference] = field(default_factory=list)
     problems: list[tuple[Exit, str]] = field(default_factory=list)
     changes: list[str] = field(default_factory=list)
+    work: list[WorkChange] = field(default_factory=list)  # behind the measures that changed
     unlike: bool = False  # it did other work or lost something, so it cannot join the baseline
 
     @property
@@ -172,6 +174,7 @@ class _Baseline:
                 result.differences.append(each)
         for point in points:
             _check_measures(result, point)
+            _explain(result, point)
         return result
 
 
@@ -305,6 +308,15 @@ def _check_measures(result: Comparison, point: str) -> None:
     else:  # a regression may be the cause, and must not be hidden
         code = Exit.MISSED if result.exit_code == Exit.MISSED else Exit.INVALID
         _problem(result, point, code, f"The new result lacks {'; '.join(old[n] for n in lost)}")
+
+
+def _explain(result: Comparison, point: str) -> None:
+    changed = [each for each in result.differences if each.point == point and each.verdict]
+    if changed or result.exit_code == Exit.MISSED:
+        crept = any(each.creep for each in changed)
+        earlier = result.baselines[:1] if crept else result.baselines[-result.rules.last :]
+        before = [sample for each in earlier for sample in each.points.get(point, [])]
+        result.work += work_changes(before, result.new.points[point], point, result.rules.tolerance)
 
 
 def _newly_broken(before: list[list[Sample]], after: list[Sample]) -> str | None:

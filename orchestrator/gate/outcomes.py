@@ -10,6 +10,7 @@ from orchestrator.findings import Severity
 from orchestrator.judge.intervals import SECTIONS, t_value
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.scenario.schema import limits_text
+from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
 from orchestrator.store.summary import (
@@ -75,6 +76,7 @@ class Sample:
     cached_unplanned: bool = False  # the server knew prompts that the plan does not repeat
     # The most of that share that the run itself explains; an earlier run may explain the rest.
     own_cache_share: float = 1
+    diagnosis: Diagnosis | None = None  # of a run; a search has that of its point at the capacity
     extent: tuple[str, float] | None = None  # the key that says how long it ran, and its value
 
 
@@ -181,6 +183,7 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         cache_share=cache_share,
         cached_unplanned=bool(summary.found("prompts_cached")),
         own_cache_share=_own_cache_share(summary, manifest),
+        diagnosis=summary.diagnosis,
         extent=_extent(summary, manifest),
     )
 
@@ -331,7 +334,9 @@ def _search_sample(folder: Folder) -> Sample:
     setup["load"][found.over] = None  # it only says where the search starts
     measures = _search_measures(found, found.capacity, run)
     extent = "search.budget", whole_time(series.scenario, replayed).left_s
-    return Sample(measures, setup, run.lengths, run.requests, extent=extent)
+    return Sample(
+        measures, setup, run.lengths, run.requests, diagnosis=run.diagnosis, extent=extent
+    )
 
 
 def _search_measures(found: Capacity, capacity: float, run: Sample) -> dict[str, Measure]:

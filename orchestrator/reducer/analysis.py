@@ -1,36 +1,52 @@
 """A run's rows and digest beside its manifest: what the figures, findings and charts are made from."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
+from orchestrator.columns.chunks import ChunkTimes, chunk_times
 from orchestrator.columns.digest import Digest, Piece, Setting
 from orchestrator.columns.percentiles import Floats, Mask, Samples
 from orchestrator.columns.rows import Metric
 from orchestrator.columns.sections import Sections
+from orchestrator.diagnosis.diagnose import Explanation
 from orchestrator.findings import Finding
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.summary import asked_of
 from workers.model.record import STATUSES, Status
 
+MOST_KEPT_CHUNKS = 1 << 22
+Reread = Callable[[int, int], Iterable[pa.Table]]
+
 
 class Analysis:
-    def __init__(self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece]) -> None:
+    def __init__(
+        self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece], reread: Reread
+    ) -> None:
         self.manifest, self.scenario, self.slo = manifest, manifest.scenario, manifest.scenario.slo
         self.asked = asked_of(self.scenario.load, steady=manifest.steady)
         self.telemetry: pd.DataFrame | None = None
+        self.explanation: Explanation | None = None  # once it has been summarised
         self.findings: list[Finding] = []  # about the folder's files
         self.requests = Sections(setting.labels, setting.closed_loop)  # the warm-up's included
         self._choices, self.digest = Sections(setting.labels, setting.closed_loop), Digest()
         self.records = 0  # counting those before the start, which have no row
+        self._reread, self._kept, chunks = reread, list[ChunkTimes](), 0
         for piece in pieces:
             self.records += piece.records
+            chunks += len(piece.chunk_times.offsets_ns)
+            self._kept = [*self._kept, piece.chunk_times] if chunks <= MOST_KEPT_CHUNKS else []
             self.requests.add(piece.requests)
             self._choices.add(piece.choices)
             self.digest = self.digest.plus(piece.digest)
+
+    def chunk_times(self, first: int, last: int) -> Iterable[ChunkTimes]:
+        """Of the requests with these indices and those between, and perhaps of others."""
+        return self._kept or map(chunk_times, self._reread(first, last))
 
     def rows_of(self, metric: Metric) -> Sections:
         return self._choices if metric == "tpot" else self.requests

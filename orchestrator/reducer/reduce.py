@@ -17,7 +17,7 @@ from orchestrator.console import waiting
 from orchestrator.errors import InputError, StorageError
 from orchestrator.findings import Finding
 from orchestrator.judge.verdict import with_verdict
-from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.analysis import Analysis, Reread
 from orchestrator.reducer.summarise import summarise
 from orchestrator.scenario.schema import Slo
 from orchestrator.store.folder import Folder
@@ -38,7 +38,7 @@ def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summar
         with suppress(InputError):  # a damaged one holds nothing to protect
             earlier = read_summary(folder)
     sources = Sources(folder, manifest)
-    run = analyse(manifest, sources.tables())
+    run = analyse(manifest, sources.tables(), sources.again)
     lacking = earlier.requests.recorded - run.measured if earlier else 0
     _refuse_a_loss(folder, manifest, sources, lacking)
     run.slo, run.findings = slo or run.slo, sources.findings()
@@ -60,8 +60,8 @@ def _kept_gpus(earlier: Summary, summary: Summary) -> GpuFigures | None:
 
 def analysis_of(folder: Folder) -> Analysis:
     """Unlike `reduce_run`, it writes nothing."""
-    manifest = read_manifest(folder)
-    _add_telemetry(run := analyse(manifest, Sources(folder, manifest).tables()), folder)
+    sources = Sources(folder, manifest := read_manifest(folder))
+    _add_telemetry(run := analyse(manifest, sources.tables(), sources.again), folder)
     return run
 
 
@@ -79,11 +79,14 @@ def summary_of(folder: Folder) -> Summary:
     return with_verdict(summary) if summary.verdict == Verdict() else summary
 
 
-def analyse(manifest: Manifest, tables: Iterable[pa.Table]) -> Analysis:
+def analyse(
+    manifest: Manifest, tables: Iterable[pa.Table], reread: Reread | None = None
+) -> Analysis:
+    """`reread` is needed unless `tables` can be gone through twice."""
     setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels())
     slices = chain.from_iterable(map(_slices, tables))
     pieces = ahead(partial(digest, setting=setting), chain([SCHEMA.empty_table()], slices), THREADS)
-    return Analysis(manifest, setting, pieces)
+    return Analysis(manifest, setting, pieces, reread or (lambda *_: tables))
 
 
 def _slices(table: pa.Table) -> Iterator[pa.Table]:

@@ -25,7 +25,7 @@ def attainments_of(run: Analysis) -> tuple[SloFigures | None, dict[str, SloFigur
     """The summary's `slo` and `tenants`. A run with no `dataset.mix` has one tenant, named ""."""
     if not run.slo.limits:
         return None, {}
-    undelayed = _without_our_delay(run)
+    undelayed = without_our_delay(run)
     whole = _attainment(run, run.slo, lambda r: np.ones_like(r.warmup), run.held_back, undelayed)
     names = {dataset.name for dataset in run.manifest.datasets if dataset.name}
     names |= run.requests.labels.codes["dataset"].keys()
@@ -109,7 +109,7 @@ def _good_share(ratios: Samples) -> float | None:
     return (count - int(ratios.above(1, np.array([count]))[0])) / count if count else None
 
 
-def _without_our_delay(run: Analysis) -> Latency:
+def without_our_delay(run: Analysis) -> Latency:
     """Latencies with our own delay taken out.
 
     Requests that we sent late arrive in a burst, and the wait that this caused others goes too.

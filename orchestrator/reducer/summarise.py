@@ -1,6 +1,7 @@
-"""Puts a run's measurements and warnings together, and hands them to the judge."""
+"""Puts a run's measurements and warnings together, has them judged, and adds the diagnosis."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from orchestrator.columns.rows import metrics_of
 from orchestrator.columns.sections import Values
@@ -11,6 +12,7 @@ from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.canaries import canaries_of
 from orchestrator.reducer.doubt import figures_and_doubt
 from orchestrator.reducer.events import events_of
+from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reducer.groups import groups_of, streams_of, throughput_of
 from orchestrator.reducer.observations import observations_of
 from orchestrator.reducer.rate_limit import rate_limit_of
@@ -85,7 +87,9 @@ def summarise(run: Analysis) -> Summary:
         findings=findings,
         observed=observed,
     )
-    return with_verdict(measured)
+    summary = with_verdict(measured)
+    run.explanation = explanation_of(run, summary)
+    return replace(summary, diagnosis=run.explanation.diagnosis)
 
 
 def _overdue(run: Analysis) -> int:

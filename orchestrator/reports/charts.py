@@ -44,6 +44,16 @@ def trace(
     }
 
 
+def bars(name: str, x: Iterable[Any], y: Iterable[Any], colour: str) -> Json:
+    points = {"x": list(map(_plain, x)), "y": list(map(_plain, y))}
+    return {
+        "type": "bar",
+        "name": escape(name),
+        "marker": {"color": colour, "line": {"width": 0}},
+        **points,
+    }
+
+
 def limit_line(name: str, x: Sequence[float], level: float) -> Json:
     return trace(name, [min(x), max(x)], [level, level], RED, dash="dash")
 

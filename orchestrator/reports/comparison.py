@@ -47,7 +47,9 @@ def conclusion(comparison: Comparison) -> str:
         return "FAILED: the server failed where it did not before."
     if code == Exit.MISSED:
         worse = [headline(d) for d in differences if d.verdict == "worse"]
-        return f"REGRESSION: {first_of(why + worse, 4, '; ')}."
+        parts = dict.fromkeys(each.part for each in comparison.work if each.is_worse)
+        told = f" What changed: {', '.join(parts)}." if parts else ""
+        return f"REGRESSION: {first_of(why + worse, 4, '; ')}.{told}"
     text = f"No regression beyond the noise and the tolerance of {percent(rules.tolerance)}."
     if wide := [d for d in differences if d.may_hide_step]:
         text += (
@@ -126,7 +128,8 @@ def table_of(comparison: Comparison) -> Table:
 
 def notes(comparison: Comparison) -> dict[str, list[str]]:
     problems = [one_line(text, 600) for _, text in comparison.problems]
-    titled = {"Problems": problems, "What changed": comparison.changes, "Notes": _hints(comparison)}
+    changes = [*map(str, comparison.work), *comparison.changes]
+    titled = {"Problems": problems, "What changed": changes, "Notes": _hints(comparison)}
     return {title: lines for title, lines in titled.items() if lines}
 
 

@@ -13,6 +13,7 @@ import msgspec
 
 from orchestrator.errors import StorageError
 from orchestrator.reports.tables import Table
+from orchestrator.store.diagnosis import Cause
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from workers.model.target import Json
@@ -36,10 +37,12 @@ class Section:
     lines: list[str] = field(default_factory=list)
     code: str | None = None
     folded: bool = False
+    causes: list[Cause] = field(default_factory=list)  # shown beside the charts
 
     @property
     def empty(self) -> bool:
-        return not (self.lines or self.code or any(self.charts) or any(t.rows for t in self.tables))
+        shown = self.lines, self.code, self.causes, *self.charts, *(t.rows for t in self.tables)
+        return not any(shown)
 
 
 @dataclass(frozen=True)

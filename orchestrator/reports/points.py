@@ -11,6 +11,7 @@ from orchestrator.findings import Finding, caveats
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
+from orchestrator.store.diagnosis import Cause
 from orchestrator.store.summary import Summary
 from orchestrator.study.points import PointResult
 from workers.model.target import Json
@@ -48,6 +49,19 @@ def result_text(row: PointResult) -> str:
         text = "WRONG ANSWERS" if found.wrong_answers_at else f"limited by {found.limited_by}"
         return _qualified(text, row.findings)
     return "failed" if row.point.error else "not run"
+
+
+def cause_text(causes: list[Cause]) -> str:
+    """The greatest, by its code."""
+    return " or ".join(filter(None, [causes[0].code, causes[0].rival])) if causes else ""
+
+
+def cause_lines(rows: list[PointResult]) -> Iterator[str]:
+    """Each point's greatest cause once, in the words of the first point that has it."""
+    for text in dict.fromkeys(cause_text(row.causes) for row in rows if row.causes):
+        first, *others = [row for row in rows if cause_text(row.causes) == text]
+        also = f" (and {counted(len(others), 'more point')})" if others else ""
+        yield f"{text} at {first.label}{also}: {first.causes[0]}"
 
 
 def problem_text(row: PointResult) -> str:
@@ -110,6 +124,8 @@ def show_point(summary: Summary) -> None:
         line += f", TPOT p99 {number(latency.tpot.p99)} ms"
     if summary.slo:
         line += f", attainment {percent(summary.slo.attainment)}"
+    if cause := cause_text(summary.diagnosis.causes if summary.diagnosis else []):
+        line += f"; cause: {cause}"
     reasons = [] if summary.verdict.can_use("slo") else summary.validity.reasons
     say("\n".join(f"  {text}" for text in [line, *reasons]))
 
@@ -119,6 +135,7 @@ def points_table(rows: list[PointResult]) -> Table:
     if not any(row.cells.get("cache_hit_share") for row in rows):
         known.discard("cache_hit_share")
     used = {name: column for name, column in _COLUMNS.items() if name in known}
+    explained = any(row.causes for row in rows)
 
     def cells(row: PointResult) -> list[str]:
         figures = {
@@ -127,9 +144,14 @@ def points_table(rows: list[PointResult]) -> Table:
         }
         for name, text in figures.items() if row.cells.get("unfinished") else ():
             figures[name] = f"≥{text}" if name.endswith("_ms") and text != "-" else text
-        return [row.label, *figures.values(), result_text(row)]
+        return [
+            row.label,
+            *figures.values(),
+            *[cause_text(row.causes) or "-"] * explained,
+            result_text(row),
+        ]
 
-    header = ["Point", *(title for title, _ in used.values()), "result"]
+    header = ["Point", *(title for title, _ in used.values()), *["cause"] * explained, "result"]
     links = [row.point.dir and f"{row.point.dir}/{REPORT}" for row in rows]
     return Table(header, list(map(cells, rows)), links, prose=True)
 
@@ -148,6 +170,7 @@ def _record(row: PointResult) -> Json:
     point = row.point
     about = {"point": point.name, **point.settings, "repeat": point.repeat}
     ending = {"dir": point.dir, "error": point.error and one_line(point.error, 400)}
+    ending["causes"] = " ".join(cause.code for cause in row.causes)
     ending["findings"] = " ".join(dict.fromkeys(finding.code for finding in row.findings))
     return about | {"exit_code": row.exit_code} | row.cells | {"best": row.best} | ending
 

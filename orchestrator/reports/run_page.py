@@ -15,6 +15,7 @@ from orchestrator.reducer.analysis import Analysis
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
+from orchestrator.reports.why import why_sections
 from orchestrator.scenario.read import all_keys, escaped
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
 from orchestrator.store.summary import Summary
@@ -35,7 +36,11 @@ def run_page(run: Analysis, summary: Summary) -> Page:
         f"Load test of {one_line(', '.join(models), 80)}",
         subtitle(manifest.start_ns, summary.labels, manifest.load),
         [_trust(summary), *_answers(summary), _slo(summary), *_events(summary), _limit(summary)],
-        _sections(run, summary) + scenario_sections("run", manifest.scenario),
+        [
+            *why_sections(run),
+            *_sections(run, summary),
+            *scenario_sections("run", manifest.scenario),
+        ],
         sentences.SIMULATED if summary.simulated else None,
     )
 
@@ -118,21 +123,17 @@ def _slo(summary: Summary) -> Conclusion:
 
 def _limit(summary: Summary) -> Conclusion:
     verdict = summary.verdict
-    parts = [_cause(summary)]
+    parts = [_limit_in_words(summary)]
     if verdict.load != "unknown":
         parts = [*sentences.overload_lines(summary), *parts]
     if verdict.recovery in ("recovered", "not_recovered"):
         parts.append("The events played a part; a run without them shows the server's own limit.")
-    if (server := summary.server) and server.kv_cache_use and server.kv_cache_use.max > 0.95:
-        parts.append(
-            f"The KV cache was full, with {counted(server.preemptions or 0, 'preemption')}."
-        )
     return Conclusion(
         "What limited it?", _TONES.get(verdict.load, "unsure"), " ".join(parts).strip()
     )
 
 
-def _cause(summary: Summary) -> str:
+def _limit_in_words(summary: Summary) -> str:
     limit, answers = summary.verdict.limited_by, summary.answers
     if limit in LIMIT_NAMES and summary.slo:
         late = counted(summary.slo.misses[limit], "request")

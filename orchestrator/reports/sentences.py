@@ -21,6 +21,8 @@ from orchestrator.store.summary import (
 )
 
 _OTHER_MISSES = {"held_back": "never got a slot"}
+PHASE_NAMES = {"queue": "queue", "prefill": "prefill", "others_prefill": "others' prefill"}
+PHASE_NAMES |= {"decoding": "decoding", "stalls": "stalls"}
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."
 
 
@@ -39,6 +41,11 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         totals = zip(astuple(tokens), ("in", "out", "cached", "reasoning"), strict=False)
         each = ", ".join(f"{number(total / ok)} {name}" for total, name in totals if total)
         yield "Tokens", f"{each or 'none'} per request (counts: {', '.join(tokens.sources)})"
+    if spent := summary.diagnosis and summary.diagnosis.time_ms:
+        phases = (
+            f"{number(ms)} {PHASE_NAMES[name]}" for name, ms in asdict(spent).items() if ms >= 0.05
+        )
+        yield "Time", f"{', '.join(phases)} (ms per request)"
     if sessions := summary.sessions:
         yield from _session_lines(sessions, stepped="turn" in summary.groups)
     if canaries := summary.canaries:

@@ -11,6 +11,7 @@ from orchestrator.errors import Exit
 from orchestrator.findings import caveats
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
 from orchestrator.reports.points import (
+    cause_lines,
     caveat_lines,
     points_csv,
     points_table,
@@ -80,9 +81,12 @@ def series_report(folder: Folder) -> SeriesReport:
     ]
     problems += caveat_lines([row for row in rows if row.usable and series.kind == "sweep"])
 
+    causes = list(cause_lines([row for row in rows if row.usable and series.kind == "sweep"]))
+
     runs, slo = list(_runs(folder, rows)), series.scenario.slo
     near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
     sections = [
+        Section("Why", lines=causes),
         Section(
             "Where is the limit?", near, charts=[limit_chart(rows, found, slo) if found else None]
         ),
@@ -102,7 +106,8 @@ def series_report(folder: Folder) -> SeriesReport:
     told = subtitle(series.start_ns, labels, counted(len(rows), "point"))
     page = Page(title, told, answers, sections, banner)
 
-    text = "\n\n".join(filter(None, [banner, aligned(table), "\n".join(problems), answers[0].text]))
+    parts = banner, aligned(table), "\n".join(problems), "\n".join(causes), answers[0].text
+    text = "\n\n".join(filter(None, parts))
     return SeriesReport(rows, page, f"\n{text}", exit_code_of_series(series, rows, found))
 
 

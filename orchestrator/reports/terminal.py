@@ -22,7 +22,13 @@ def run_text(summary: Summary) -> str:
     parts += [aligned(table, _MOST_ROWS) for table in group_tables(summary)]
     if (traced := traced_table(summary)).rows:
         parts.append(aligned(traced, _MOST_TRACES))
-    return "\n" + "\n\n".join([*parts, verdict_text(summary)])
+    return "\n" + "\n\n".join(filter(None, [*parts, verdict_text(summary), why_text(summary)]))
+
+
+def why_text(summary: Summary) -> str:
+    causes = summary.diagnosis.causes if summary.diagnosis else []
+    lines = [f"  {cause.code}: {cause.evidence}\n    {cause.remedy}" for cause in causes]
+    return "\n".join(["Why", *lines]) if lines else ""
 
 
 def verdict_text(summary: Summary) -> str:

@@ -9,6 +9,7 @@ from importlib import metadata
 from orchestrator.console import one_line, waiting
 from orchestrator.deployment import engines
 from orchestrator.deployment.files import served_files
+from orchestrator.deployment.models import engine_of
 from orchestrator.deployment.probe import Probed, probe
 from orchestrator.findings import Finding
 from orchestrator.plan.plan import Plan
@@ -48,6 +49,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         room_for_clients=scenario.cluster.clients or resources.room_for_clients(scenario.cluster),
         pace=probed.pace,
         versions=_versions(setup.replicas, ask_server=scenario.target.check),
+        engine=engine_of(setup.replicas) if scenario.target.check else None,
         findings=[Finding("probe", text) for text in probed.warnings],
     )
     if (servers := resources.servers) is None:

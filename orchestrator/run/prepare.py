@@ -102,6 +102,7 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         run_id=facts.run_id,
         scenario=masked(scenario),
         versions=facts.versions,
+        engine=facts.engine,
         simulated=scenario.serve.engine == "simulator",
         load=describe(plan, size),
         closed_loop=plan.closed_loop,

@@ -38,6 +38,7 @@ class Facts:
     pace: Pace | None = None  # of the probe
     weights: list[str | None] = field(default_factory=list)  # behind those models, if known
     versions: dict[str, str] = field(default_factory=dict)
+    engine: str | None = None
     servers: list[ServerEntry] = field(default_factory=list)
     served_files: dict[str, str] = field(default_factory=dict)
     router: ServerEntry | None = None

@@ -108,6 +108,7 @@ class Manifest(Struct, frozen=True, kw_only=True):
     stop_reason: StopReason | None = None
     scenario: Scenario  # with its secrets masked
     versions: dict[str, str] = {}
+    engine: str | None = None  # as the server named itself
     simulated: bool = False
     transport: str = "python"  # "compiled" if every client's was
     start_ns: int = 0

@@ -76,6 +76,7 @@ class Sources:
         self._taken, self._in_shards = _Seen(), _Seen()
         self._problems: dict[str, list[str]] = defaultdict(list)
         self._rows_in_shards = 0
+        self._indices: dict[str, tuple[int, int]] = {}  # the least and greatest in each shard
         shards = [e for e in (folder / "shards").entries() if e.is_file and e.extension == "arrow"]
         # macOS leaves a ._NAME beside each file that it copies.
         self._sizes = {e.base_name: e.size for e in shards if not e.base_name.startswith("._")}
@@ -89,6 +90,19 @@ class Sources:
                 self.rows += len(table)
                 if len(table):
                     yield table
+
+    def again(self, first: int, last: int) -> Iterator[pa.Table]:
+        """Once the tables have been read: those that may hold the requests from `first` to `last`.
+
+        A record may come twice.
+        """
+        checked, listed = self._manifest.batch_checksums, self._manifest.shards
+        for name, (least, greatest) in self._indices.items():
+            if least <= last and greatest >= first:
+                data = (self._folder / "shards").read(name)
+                yield self._of_this_run(read_shard(data, listed.get(name), checked=checked)[0])
+        if self.rows > self._rows_in_shards or not checked:
+            yield from self._read_merged()
 
     def findings(self) -> list[Finding]:
         """Once the tables have been read."""
@@ -128,6 +142,8 @@ class Sources:
         ours = self._of_this_run(table)
         new = _only(ours, self._in_shards.add(ours["request_index"].to_numpy()))
         self._rows_in_shards += len(new)
+        if len(indices := new["request_index"].to_numpy()):
+            self._indices[name] = int(indices.min()), int(indices.max())
         if len(ours) < len(table):
             self._problems["shard_foreign"].append(name)
         elif not whole:
@@ -137,8 +153,11 @@ class Sources:
         return new
 
     def _merged(self) -> Iterator[pa.Table]:
-        folder = self._folder
-        if self.rows == self._manifest.records or not folder.has(REQUESTS):
+        if self.rows != self._manifest.records:
+            yield from self._read_merged()
+
+    def _read_merged(self) -> Iterator[pa.Table]:
+        if not (folder := self._folder).has(REQUESTS):
             return
         try:
             with folder.filesystem.open_input_file(folder.file(REQUESTS)) as file:

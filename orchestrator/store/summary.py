@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Finding
 from orchestrator.scenario.schema import Load
+from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
 from orchestrator.store.upgrade import read_upgraded
@@ -460,6 +461,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     findings: list[Finding] = []
     observed: Observations | None = None
     verdict: Verdict = Verdict()
+    diagnosis: Diagnosis | None = None  # `report` adds it to a summary that has none
 
     @property
     def exit_code(self) -> Exit:

@@ -12,6 +12,7 @@ from orchestrator.findings import Finding, caveats
 from orchestrator.judge.intervals import requests_to_show
 from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
+from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
@@ -25,6 +26,7 @@ from orchestrator.study.stretches import confirmed, hardest_first
 from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 CAPACITY = "capacity.json"
+_FEWEST_MISSES = 5
 _WIDE = 1.25  # an interval's high end over its low one
 _UNITS = {"rate": "requests/s", "concurrency": "streams", "scale": "times the recorded traffic"}
 _MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.items()} | {
@@ -73,6 +75,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     high: float | int | None
     limited_by: str
     cause: Limit | None = None  # the `limited_by` of the verdict at `high`, which can say more
+    diagnosis: Diagnosis | None = None  # of the lowest load that was missed and shows a cause
     wrong_answers_at: float | int | None = None  # the lowest load at which they were seen
     limits: dict[str, float]
     attainment: float | None
@@ -152,6 +155,7 @@ def conclude(
         high=high,
         limited_by=limited_by,
         cause=above.verdict.limited_by if above else None,
+        diagnosis=_diagnosis(seen, summaries),
         wrong_answers_at=lowest_with_wrong_answers(trials),
         refused_share=best.refused_share if best else None,
         limits=scenario.slo.limits,
@@ -171,6 +175,22 @@ def conclude(
         exit_code=code,
     )
     return with_demand(scenario, found, best.throughput.requests_per_s if best else None)
+
+
+def _diagnosis(seen: Evidence, summaries: dict[Trial, Summary]) -> Diagnosis | None:
+    """A point just over the limit may have had too few misses to show their cause."""
+    least = seen.missed.load if seen.missed else math.inf
+    above = [
+        each for each in seen.trials if each.limit and each.load >= least and each in summaries
+    ]
+    found = [summaries[each].diagnosis for each in sorted(above, key=lambda each: each.load)]
+    named = [each for each in found if each and each.causes]
+    clear = [
+        each
+        for each in named
+        if each.requests >= _FEWEST_MISSES and each.causes[0].code != "unknown"
+    ]
+    return next(iter(clear or named), None)
 
 
 def _findings(
@@ -233,8 +253,23 @@ def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None)
         found = replace(found, demand=Demand(demand, math.ceil(needed), gpus, cost, by_estimate))
     warnings = [f"warning: {finding}" for finding in found.findings]
     replayed = found.replayed.meaning if found.replayed else None
-    lines = in_words(found), replayed, demand_words(found), _budget_words(found), *warnings
+    lines = (
+        in_words(found),
+        _cause_words(found),
+        replayed,
+        demand_words(found),
+        _budget_words(found),
+        *warnings,
+    )
     return replace(found, answer="\n".join(filter(None, lines)))
+
+
+def _cause_words(found: Capacity) -> str | None:
+    if not found.diagnosis or found.limited_by in NOT_LOAD:
+        return None
+    first, *others = found.diagnosis.causes
+    rival = [f"{each.code}: {each}" for each in others if each.code == first.rival]
+    return "\n".join([f"What limits it is {first.code}. Above the limit, {first}", *rival])
 
 
 def _budget_words(found: Capacity) -> str | None:

@@ -14,6 +14,7 @@ from orchestrator.findings import Finding
 from orchestrator.judge.ranking import Candidate, best
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.reducer.server_side import cost_per_million
+from orchestrator.store.diagnosis import Cause
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY
 from orchestrator.store.summary import Summary
@@ -48,6 +49,12 @@ class PointResult:
     def verdict(self) -> Verdict:
         """A run's. For any other point it vouches for nothing."""
         return self.summary.verdict if self.summary else Verdict()
+
+    @property
+    def causes(self) -> list[Cause]:
+        """Of a run's misses, or of those above a search's capacity."""
+        diagnosis = (result := self.summary or self.capacity) and result.diagnosis
+        return diagnosis.causes if diagnosis else []
 
     @property
     def exit_code(self) -> int | None:

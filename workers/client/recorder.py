@@ -121,6 +121,7 @@ class Recorder:
     def _set_counts(self, record: Record, reply: Reply, query: Query) -> None:
         record.input_tokens = reply.input_tokens
         record.cached_tokens, record.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
+        record.server_queue_ns, record.server_prefill_ns = reply.queue_ns, reply.prefill_ns
         total, each = reply.output_tokens()
         if total or (total == 0 and not reply.chunk_ns):
             record.output_tokens = total

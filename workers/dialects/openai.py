@@ -119,6 +119,7 @@ class _Event(Struct, gc=False):
     usage: _Usage | None = None
     x_groq: _Groq | None = None
     timings: Any = None  # only llama.cpp has these
+    metrics: Any = None  # vLLM's, with --enable-per-request-metrics
     error: Any = None
     message: Any = None  # older vLLM and some gateways put an error's message at the top
     detail: Any = None
@@ -146,8 +147,17 @@ def read_event(reply: Reply, data: bytes) -> None:
     if isinstance(event.timings, dict) and reply.cached_tokens is None:
         cached = event.timings.get("cache_n")
         reply.cached_tokens = cached if type(cached) is int and 0 <= cached < 2**31 else None
+    if isinstance(event.metrics, dict):
+        reply.queue_ns = _duration_ns(event.metrics.get("queue_time_ms"))
+        reply.prefill_ns = _duration_ns(event.metrics.get("time_to_first_token_ms"))
+    elif isinstance(event.timings, dict):
+        reply.prefill_ns = _duration_ns(event.timings.get("prompt_ms"))
     if event.error or not choices:
         _read_error(reply, event)
+
+
+def _duration_ns(ms: Any) -> int | None:
+    return round(ms * 1e6) if type(ms) in (int, float) and 0 <= ms < 1e9 else None
 
 
 def read_whole(reply: Reply, data: bytes) -> None:

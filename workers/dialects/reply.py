@@ -47,6 +47,8 @@ class Reply:
         self.input_tokens: int | None = None
         self.cached_tokens: int | None = None
         self.reasoning_tokens: int | None = None
+        self.queue_ns: int | None = None  # these two by the server's own clock
+        self.prefill_ns: int | None = None
         self.totals: list[tuple[int | None, int]] = []  # (the choice just finished, output tokens)
         self.totals_are_estimates = False
         self.last_finished: int | None = None

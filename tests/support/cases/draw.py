@@ -19,7 +19,7 @@ EXTRAS = ("none", "none", "quota_requests", "quota_tokens", "shedding", "collaps
 _SLACK = {"ttft_ms": (2, 10), "tpot_ms": (1.3, 3), "e2e_ms": (1.3, 3), "max_itl_ms": (1.5, 4)}
 
 
-class _Dice(Random):
+class Dice(Random):
     def scale(self, low, high):
         return math.exp(self.uniform(math.log(low), math.log(high)))
 
@@ -31,7 +31,7 @@ class _Dice(Random):
 
 def drawn(seed):
     """Returns the case, its traffic, and about the rate at which it runs out."""
-    dice = _Dice(f"case {seed}")
+    dice = Dice(f"case {seed}")
     kind, extra = dice.choice(TRAFFIC), dice.choice(EXTRAS)
     sessions = kind in ("chats", "agents", "mix")
     bound = dice.choice(["batch", "kv", "prefill", *["cache"] * 2 * sessions])
@@ -41,17 +41,17 @@ def drawn(seed):
         load = {"arrivals": "gamma", "burstiness": round(dice.scale(0.15, 0.5), 2)}
     about = {"seed": seed, "traffic": kind, "bound": bound, "extra": extra, "over": over}
     flags = {"replicas": 1, "routing": "round_robin"}
-    case = Case(**about, dataset=_dataset(dice, kind), load=load, flags=flags)
+    case = Case(**about, dataset=dataset_of(dice, kind), load=load, flags=flags)
     traffic, rate = Traffic(case), dice.scale(3, 12)
-    case = replace(case, flags=_engines(dice, case, traffic, rate))
+    case = replace(case, flags=engines_for(dice, case, traffic, rate))
     case, rate = _with_extra(dice, case, traffic, rate)
     return replace(case, slo=_slo(dice, case, traffic, rate)), traffic, rate
 
 
-def _dataset(dice, kind):
+def dataset_of(dice, kind):
     if kind == "mix":
-        other = _dataset(dice, dice.choice(["chats", "agents"])) | {"weight": dice.randint(1, 3)}
-        return {"mix": {"single": _dataset(dice, "single") | {"weight": 6}, "sessions": other}}
+        other = dataset_of(dice, dice.choice(["chats", "agents"])) | {"weight": dice.randint(1, 3)}
+        return {"mix": {"single": dataset_of(dice, "single") | {"weight": 6}, "sessions": other}}
     if kind == "agents":
         steps = dice.randint(5, 10)
         agent = {"steps": {"mean": steps, "std": steps / 3, "min": 2}, "max_context": 6000}
@@ -68,7 +68,7 @@ def _dataset(dice, kind):
     return {"input_tokens": dice.lengths(*inputs), "output_tokens": dice.lengths(*outputs)}
 
 
-def _engines(dice, case, traffic, rate):
+def engines_for(dice, case, traffic, rate):
     replicas, bound = dice.choice([1, 1, 1, 2, 3, 4, 8]), case.bound
     own_rate, sessions = rate / replicas, traffic.mean_steps > 1
     prefill = dice.uniform(0.7, 0.85) if bound == "prefill" else dice.uniform(0.1, 0.35)

@@ -16,7 +16,6 @@ from workers.engine.scheduler import NEVER, Engine, Job
 from workers.engine.settings import Settings
 from workers.model.corpus import Passage
 
-_POOL_REQUESTS = 150_000
 _SHARED = PREFIX, family("subagent")
 _QUEUE_GREW_MS = 60_000  # past the TTFT limit. A request that waits so long misses any SLO.
 
@@ -34,11 +33,11 @@ class _Step(NamedTuple):
 class Traffic:
     """A large pool of a case's sessions, and the means of their requests."""
 
-    def __init__(self, case):
+    def __init__(self, case, pool_requests=150_000):
         scenario, dice = case.scenario(), Random(0)
         datasets = Setup(scenario, Resources(), offline=True).datasets
         weights, self.sessions, requests = [each.weight for each in datasets], [], 0
-        while requests < _POOL_REQUESTS:
+        while requests < pool_requests:
             source = dice.choices(datasets, weights)[0].sessions
             self.sessions.append(_steps(source.session(len(self.sessions), None), scenario.load))
             requests += len(self.sessions[-1])

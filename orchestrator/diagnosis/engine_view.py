@@ -1,0 +1,149 @@
+"""The served requests of an excerpt as their engines saw them, with the steps where those show."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+from scipy.ndimage import percentile_filter
+
+from orchestrator.columns.percentiles import Floats
+from orchestrator.diagnosis.excerpt import Excerpt, Server
+from orchestrator.diagnosis.own_time import FirstTokens
+from orchestrator.diagnosis.slowdowns import StepTimes, Surroundings, step_times
+from orchestrator.steps.replicas import replicas_of
+from orchestrator.steps.table import Steps, no_pauses, pauses_of, steps_of
+from orchestrator.steps.timings import Spans, Timings
+
+_COARSE = 24  # tokens a chunk, at which chunks show no more than the first and the last do
+_FAR_SLOWER, _NEIGHBOURS = 1.7, 41
+
+
+class EngineView:
+    """`timings` begin when a request reached its engine, and have the replicas far apart."""
+
+    def __init__(self, excerpt: Excerpt, server: Server) -> None:
+        self.excerpt, self.server, timings = excerpt, server, excerpt.timings
+        self.buffered = excerpt.burst_share > 0.5
+        # For so long a request was held on its way in, and its first token on its way out.
+        self.front_s = self._front_s(timings)
+        self.buffered_s = self._buffered_s(timings)
+        if self.buffered or not timings.chunks.all() or timings.tokens_a_chunk > _COARSE:
+            timings = timings.without_chunks()
+            timings = replace(timings, first_s=timings.first_s - self.buffered_s)
+        self.replicas = replicas_of(timings)
+        self.shift_s = self.replicas.replica.astype(float) * timings.span_s
+        timings = replace(timings, sent_s=timings.sent_s + self.front_s).shifted(self.shift_s)
+
+        self.steps: Steps | None = None
+        self.times: StepTimes | None = None
+        self.hides_replicas = self.replicas.count > max(1, len(excerpt.addresses))
+        self.pauses = no_pauses(timings)
+        if self.replicas.is_sharp:
+            self.pauses = pauses_of(timings, may_be_mixed=self.hides_replicas)
+        self.hits_are_known = excerpt.tells_hits or not excerpt.ideal.any()
+        if not self.hits_are_known and (cached := _hits_by_metrics(excerpt, server)) is not None:
+            timings, self.hits_are_known = replace(timings, cached=cached), True
+        self.first_tokens = FirstTokens(timings)
+        if len(timings.chunks_s):
+            self.steps = steps_of(timings, self.pauses)
+            self.times = step_times(timings, self.steps, self._surroundings(timings))
+            if (self.times.cached != timings.cached).any():
+                self.first_tokens = FirstTokens(
+                    timings := replace(timings, cached=self.times.cached)
+                )
+        self.timings, self.ttft_s = timings, timings.first_s - timings.sent_s
+
+    @cached_property
+    def step_s(self) -> Floats:
+        """An engine's step around each request's first token."""
+        timings = self.timings
+        if not (self.steps and self.times):
+            return np.minimum(timings.pace_s, np.median(timings.pace_s))
+        step_s = np.maximum(self.times.decode_s[self.steps.first_step], self.times.decode.step_s)
+        return np.asarray(step_s / timings.tokens_a_chunk)
+
+    @cached_property
+    def slowness(self) -> Floats:
+        """Where no steps show: how many times slower each stream was than those beside it, if far."""
+        timings, found = self.timings, np.ones(len(self.timings))
+        long = np.flatnonzero(timings.chunks > 5)
+        if self.replicas.is_sharp or self.replicas.count > 1 or len(long) < _NEIGHBOURS:
+            return found
+        long = long[np.argsort(timings.first_s[long])]
+        spread = np.outer(timings.chunks[long] - 3, np.linspace(0, 1, 9)).astype(np.int64)
+        gaps_s = np.sort(timings.gaps_s[timings.starts[long, None] + 1 + spread])[:, 2]
+        ratios = gaps_s / percentile_filter(gaps_s, 25, _NEIGHBOURS).clip(1e-6)
+        if np.mean(slow := ratios > _FAR_SLOWER) > 0.05:
+            found[long[slow]] = ratios[slow]
+        return found
+
+    @property
+    def token_ms_per_stream(self) -> float:
+        """What one more stream of the usual length adds to each token."""
+        if not self.times:
+            return 0
+        cost, timings = self.times.decode, self.timings
+        context = np.average(timings.prompt + timings.output / 2, weights=timings.output)
+        return float(1000 * (cost.stream_s + cost.context_s * context) / timings.tokens_a_chunk)
+
+    def real_s(self, at_s: float) -> float:
+        """A time of `timings`, as a time of the run."""
+        span_s, start_s = self.excerpt.timings.span_s, self.excerpt.timings.sent_s.min()
+        return float(at_s - span_s * round((at_s - start_s) / span_s - 0.25))
+
+    def of_steps(self, amounts_s: Floats) -> Spans:
+        assert self.steps is not None
+        return Spans(self.steps.since_s, self.steps.until_s, amounts_s)
+
+    def _front_s(self, timings: Timings) -> Floats:
+        """By the server's own timings, or else by headers that come before the first token."""
+        rows, served = self.excerpt.rows, self.excerpt.served
+        waits_s = (rows.ttft - rows.server_queue - rows.server_prefill)[served] / 1000
+        if (known := ~np.isnan(waits_s)).mean() < 0.7:
+            header_s = rows.first_byte_ns[served] / 1e9
+            least_s = max(0.001, 0.3 * timings.gap_s / timings.tokens_a_chunk)
+            waits_s, known = header_s - timings.sent_s, timings.first_s - header_s > least_s
+        if known.mean() < 0.7:
+            return np.zeros(len(timings))
+        return np.where(known, waits_s - np.quantile(waits_s[known], 0.02), 0).clip(0)
+
+    def _buffered_s(self, timings: Timings) -> Floats:
+        """A first token waited for as long as the others in its burst took to make."""
+        if not (self.buffered and timings.chunks.all()):
+            return np.zeros(len(timings))
+        breaks = np.flatnonzero(timings.gaps_s > self.excerpt.burst_gap_s)
+        ends = np.append(breaks, len(timings.gaps_s))[breaks.searchsorted(timings.starts)]
+        burst = np.minimum(ends - timings.starts, timings.chunks)
+        several = burst < timings.chunks
+        pace_s = (timings.last_s - timings.first_s)[several] / (timings.chunks - burst)[several]
+        held_s = (burst - 1) * (float(np.median(pace_s)) if len(pace_s) else timings.span_s)
+        most_s = 0.95 * (timings.first_s - timings.sent_s - self.front_s)
+        return np.asarray(np.minimum(held_s, most_s))
+
+    def _surroundings(self, timings: Timings) -> Surroundings:
+        excerpt, rows = self.excerpt, self.excerpt.rows
+        unserved = ~excerpt.served & (rows.http_status < 400) & ~np.isnan(rows.sent_s)
+        tokens = np.fmax(rows.planned_input_tokens[unserved], excerpt.timings.prompt.mean())
+        return Surroundings(
+            group=self.replicas.group,
+            is_sharp=self.replicas.is_sharp,
+            alone_s=np.minimum(
+                self.first_tokens.entry_s + self.first_tokens.read_s,
+                timings.first_s - timings.sent_s,
+            ),
+            hidden_replicas=self.hides_replicas,
+            firsts_s=np.sort(excerpt.timings.first_s),
+            shift_s=self.shift_s,
+            ideal=None if self.hits_are_known else excerpt.ideal,
+            unserved_s=(rows.sent_s[unserved], rows.end_s[unserved]),
+            unserved_tokens=float(tokens.max(initial=0)),
+            span_s=excerpt.span_s,
+        )
+
+
+def _hits_by_metrics(excerpt: Excerpt, server: Server) -> Floats | None:
+    """Each request's cached tokens, if the server's total leaves little doubt of them."""
+    if not server.metrics or (share := server.metrics.prefix_cache_hit_share) is None:
+        return None
+    of_ideal = share * excerpt.timings.prompt.sum() / excerpt.ideal.sum()
+    return None if 0.15 < of_ideal < 0.85 else excerpt.ideal * round(min(1, of_ideal))

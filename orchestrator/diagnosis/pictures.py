@@ -1,0 +1,118 @@
+"""Where the requests' time went, as the summary and the page show it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.columns.percentiles import Floats, Ints
+from orchestrator.diagnosis.delays import Delays
+from orchestrator.steps.timings import open_at
+from orchestrator.store.diagnosis import Speeds, TimeSpent
+
+PHASES = TimeSpent.__struct_fields__
+_AROUND, _MOST_MARKS = 40, 60  # requests in a timeline, and held-up steps shown for each
+
+
+@dataclass(frozen=True)
+class Spent:
+    due_s: Floats  # of each served request
+    seconds: Floats  # a row for each, and a column for each of PHASES
+
+
+@dataclass(frozen=True)
+class Bar:
+    """A request in the timeline."""
+
+    index: int
+    is_blamed: bool
+    spans: list[tuple[str, float, float]]  # a phase and its times; later ones lie over earlier ones
+
+
+def spent_of(delays: Delays) -> Spent:
+    view, queue, timings = delays.view, delays.queue, delays.view.timings
+    rows, served = view.excerpt.rows, view.excerpt.served
+    ttft_s = rows.ttft_from_due[served] / 1000
+    stalled_s = np.minimum(
+        queue.stalls.between(timings.sent_s - view.front_s, timings.first_s), ttft_s
+    )
+    prefill_s = np.minimum(queue.own_s, ttft_s - stalled_s)
+    pauses, answer_s = view.pauses, timings.last_s - timings.first_s
+    paused_s = np.bincount(pauses.request, pauses.until_s - pauses.since_s, len(timings))
+    unpaused = 1 - paused_s / answer_s.clip(1e-9)
+    others_s, stopped_s = (
+        spans.between(timings.first_s, timings.last_s) * unpaused
+        for spans in (delays.others_prefill, queue.stalls)
+    )
+    waited_s = ttft_s - stalled_s - prefill_s + paused_s
+    decoding_s = answer_s - paused_s - others_s - stopped_s
+    columns = np.column_stack([waited_s, prefill_s, others_s, decoding_s, stalled_s + stopped_s])
+    chosen = view.excerpt.chosen[served]
+    return Spent(rows.due_s[served][chosen], columns[chosen].clip(0))
+
+
+def speeds_of(delays: Delays) -> Speeds:
+    view, timings = delays.view, delays.view.timings
+    several = timings.output > 1
+    tokens = (timings.output - 1)[several].sum()
+    streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
+    return Speeds(
+        prefill_ms=round(1000 * float(delays.queue.own_s.mean()), 3),
+        prompt_tokens=round(float(timings.prompt.mean()), 1),
+        fresh_tokens=round(float(timings.fresh.mean()), 1),
+        fresh_token_ms=round(1000 * float(delays.queue.read_s.sum() / timings.fresh.sum()), 6),
+        token_ms=round(1000 * float(delays.decoding_s[several].sum() / tokens), 4)
+        if tokens
+        else None,
+        streams=round(float(np.average(streams, weights=timings.output)), 2),
+        token_ms_per_stream=round(view.token_ms_per_stream, 5),
+    )
+
+
+def timeline_of(delays: Delays, shares: Floats, worst: Floats) -> list[Bar]:
+    """The requests around the worst of the blamed ones, and on its replica. Both are by row."""
+    view, excerpt, timings = delays.view, delays.view.excerpt, delays.view.timings
+    rows, blamed = excerpt.rows, shares[excerpt.served] > 0
+    if not blamed.any():
+        return []
+    centre = int(np.where(blamed, worst[excerpt.served], -1).argmax())
+    since_s, until_s = timings.sent_s[centre], timings.last_s[centre]
+    beside = np.flatnonzero((timings.last_s >= since_s) & (timings.sent_s <= until_s))
+    if view.times and view.times.slow_s.any():  # the other replicas are what it is slower than
+        real = excerpt.timings
+        beside = np.flatnonzero(
+            (real.last_s >= real.sent_s[centre]) & (real.sent_s <= real.last_s[centre])
+        )
+    first = int(
+        np.clip(beside.searchsorted(centre) - 2 * _AROUND // 3, 0, max(0, len(beside) - _AROUND))
+    )
+    indices, due_s = rows.request_index[excerpt.served], rows.due_s[excerpt.served]
+    return [
+        Bar(int(indices[each]), bool(blamed[each]), _spans(delays, each, float(due_s[each])))
+        for each in beside[first : first + _AROUND]
+    ]
+
+
+def _spans(delays: Delays, request: int, due_s: float) -> list[tuple[str, float, float]]:
+    view, timings, shift_s = delays.view, delays.view.timings, delays.view.shift_s[request]
+    admitted_s, first_s, last_s = (
+        s[request] for s in (delays.queue.admitted_s, timings.first_s, timings.last_s)
+    )
+    spans = [
+        ("queue", due_s + shift_s, admitted_s),
+        ("prefill", admitted_s, first_s),
+        ("decoding", first_s, last_s),
+    ]
+    marks = {
+        "others_prefill": (delays.others_prefill, first_s),
+        "stalls": (delays.queue.stalls, due_s + shift_s),
+    }
+    for phase, (own, since_s) in marks.items():
+        inside: Ints = np.flatnonzero((own.until_s > since_s) & (own.since_s < last_s))
+        for each in inside[np.argsort(-own.amounts[inside])[:_MOST_MARKS]]:
+            begin_s = max(since_s, own.until_s[each] - own.amounts[each])
+            spans.append((phase, begin_s, min(last_s, own.until_s[each])))
+    paused = np.flatnonzero(view.pauses.request == request)
+    spans += [("queue", view.pauses.since_s[each], view.pauses.until_s[each]) for each in paused]
+    return [
+        (phase, since - shift_s, until - shift_s) for phase, since, until in spans if until > since
+    ]

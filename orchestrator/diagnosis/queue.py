@@ -1,0 +1,140 @@
+"""Which requests waited in a queue, and what held it."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from orchestrator.columns.percentiles import Floats, Mask
+from orchestrator.diagnosis.ceilings import Ceiling, ceiling_of
+from orchestrator.diagnosis.engine_view import EngineView
+from orchestrator.diagnosis.own_time import OwnTime, reading_spans
+from orchestrator.steps.timings import Spans
+
+JOINING_STEPS = 2.5  # a request may wait so many for its turn, with no queue at all
+_PACE_LAG = 16
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Its arrays have a value for each served request."""
+
+    view: EngineView
+    own: OwnTime
+
+    @cached_property
+    def read_s(self) -> Floats:
+        return self.own.cost.of(self.view.timings.prompt, self.view.timings.fresh)
+
+    @cached_property
+    def own_s(self) -> Floats:
+        return np.minimum(self.own.entry_s + self.read_s, self.view.ttft_s)
+
+    @cached_property
+    def admitted_s(self) -> Floats:
+        return self.view.timings.first_s - self.own_s
+
+    @cached_property
+    def queued(self) -> Mask:
+        joining_s = 1.5 * JOINING_STEPS * self.view.step_s
+        return np.asarray(self.view.ttft_s > 1.2 * self.own_s + joining_s)
+
+    @cached_property
+    def stalls(self) -> Spans:
+        """Where requests are let in at a pace, one that waits for an idle engine is held before it."""
+        if not (times := self.view.times) or not (steps := self.view.steps):
+            return Spans.none()
+        return self.view.of_steps(times.stall_s * ((steps.streams > 0) | (self.pace_per_s is None)))
+
+    @cached_property
+    def busy(self) -> Spans:
+        """When an engine read a prompt, or stalled."""
+        steps, times = self.view.steps, self.view.times
+        if not (steps and times and self.view.replicas.is_sharp):
+            read = reading_spans(self.view.timings, self.read_s, self.read_s * self.own.in_turn)
+            stalls = self.stalls
+            return Spans.covering(
+                np.append(read.since_s, stalls.since_s), np.append(read.until_s, stalls.until_s)
+            )
+        took_s = steps.until_s - steps.since_s
+        idle_s = np.minimum(took_s, 2 * np.bincount(steps.first_step, self.own_s, len(steps)))
+        reading_s = np.where(steps.streams > 0, took_s * times.reads, idle_s) * self.own.in_turn
+        stalled_s = self.stalls.between(steps.since_s, steps.until_s)
+        return self.view.of_steps(np.minimum(took_s, reading_s + stalled_s))
+
+    @cached_property
+    def pace_per_s(self) -> float | None:
+        """The rate at which the requests that waited were let in, if it was far more even than chance."""
+        view = self.view
+        in_s = (self.admitted_s - view.shift_s)[self.queued]
+        if (held := view.front_s > self.own_s).sum() > self.queued.sum():
+            in_s = (view.timings.sent_s - view.shift_s)[held]
+        if len(in_s := np.sort(in_s)) < 2 * _PACE_LAG:
+            return None
+        low, middle, high = np.quantile(in_s[_PACE_LAG:] - in_s[:-_PACE_LAG], [0.2, 0.5, 0.7])
+        return float(_PACE_LAG / middle) if high - low < 0.07 * middle else None
+
+    @cached_property
+    def is_mixture(self) -> bool:
+        """Requests that waited were often overtaken, so one address hides several queues."""
+        view = self.view
+        order = np.argsort(view.timings.sent_s, kind="stable")
+        first_s, queued = view.timings.first_s[order], self.queued[order]
+        later_s = np.minimum.accumulate(first_s[::-1])[::-1]
+        overtaken = later_s < first_s - np.maximum(self.own_s, 0.2 * view.ttft_s)[order]
+        return bool(not view.replicas.is_sharp and overtaken[queued].sum() > 0.15 * queued.sum())
+
+    @cached_property
+    def prefill_load(self) -> float:
+        """The share of the time with a queue that its prompts need, if they are read in turn."""
+        timings, queued = self.view.timings, self.queued
+        queue_s = Spans.covering(timings.sent_s[queued], timings.first_s[queued]).amounts.sum()
+        return float(self.read_s[queued].sum() / queue_s) if queue_s else 0
+
+    @cached_property
+    def ceiling(self) -> Ceiling:
+        """What held the requests that had reached the engine, or may have."""
+        found = self._over(self.view.timings.sent_s[self.queued], self.admitted_s[self.queued])
+        if self.pace_per_s and not found.is_plain:
+            return self._paced(found)
+        if self.view.server.queue_is_outside:
+            return replace(found, code="frontend", rival=None)
+        if found.code == "unknown" and not self.own.in_turn and self.prefill_load > 0.7:
+            return replace(found, code="prefill_backlog")
+        return found
+
+    @cached_property
+    def front(self) -> Ceiling:
+        """What held requests before their headers. A server may send those once they have a place."""
+        held, sent_s = self.view.front_s > self.own_s, self.view.timings.sent_s
+        found = self._over((sent_s - self.view.front_s)[held], sent_s[held])
+        is_inside = self.queued.mean() < 0.1 and not self.view.server.queue_is_outside
+        if found.code == "batch_full" and found.is_plain and is_inside:
+            return found
+        return (
+            self._paced(found) if self.pace_per_s else replace(found, code="frontend", rival=None)
+        )
+
+    def _paced(self, found: Ceiling) -> Ceiling:
+        """People set round limits, and a busy process has whatever pace it has."""
+        rate = self.pace_per_s or 0
+        rounds = round(rate), float(f"{rate:.1g}"), float(f"{60 * rate:.1g}") / 60
+        if any(abs(rate - each) < 0.003 * rate for each in rounds):
+            return replace(found, code="rate_limit", rival="frontend")
+        return replace(found, code="frontend", rival="rate_limit")
+
+    def _over(self, since_s: Floats, until_s: Floats) -> Ceiling:
+        if not len(since_s) + len(self.view.pauses.chunk):
+            return Ceiling(Spans.none())
+        about = self.admitted_s, self.busy
+        return ceiling_of(self.view, (since_s, until_s), *about, is_mixture=self.is_mixture)
+
+
+def queue_of(view: EngineView, own: OwnTime) -> Queue:
+    """If even the quickest request waited for a place, that wait was taken for its own time."""
+    steps_s = JOINING_STEPS * float(np.median(view.step_s))
+    if own.entry_s > 4 * steps_s:
+        queue = Queue(view, replace(own, entry_s=steps_s / 2))
+        if queue.ceiling.is_plain:
+            return queue
+    return Queue(view, own)

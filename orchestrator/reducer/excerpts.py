@@ -1,0 +1,90 @@
+"""Chooses what a diagnosis reads: the whole run, or a few excerpts where that would not fit in memory.
+
+The excerpts of a large run lie at even steps through its misses, so each stands for as many of them.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from orchestrator.columns.percentiles import Floats, Ints, Mask, percentiles
+from orchestrator.columns.rows import Label, Rows
+from orchestrator.diagnosis.excerpt import Excerpt
+from orchestrator.reducer.analysis import MOST_KEPT_CHUNKS, Analysis
+
+MOST_REQUESTS = 40_000  # of a run that is read whole
+_EXCERPTS, _REQUESTS, _CHUNKS = 3, 4000, 400_000  # and the usual size of each
+_LIVES = 4  # an excerpt holds at least so many times the requests that are open at once
+_MOST_ADDRESSES = 256
+_ADDRESSES: tuple[Label, ...] = ("url", "header_value", "peer")
+
+
+def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -> Iterator[Excerpt]:
+    """`wanted` selects the requests that they should lie among."""
+    count, chunks = len(run.requests), run.requests.total(lambda r: r.chunks)
+    if count <= MOST_REQUESTS and chunks <= MOST_KEPT_CHUNKS:
+        yield _excerpt(run, -np.inf, np.inf)
+        return
+    size = max(min(_REQUESTS, int(_CHUNKS * count / max(1, chunks))), _LIVES * most_open, 100)
+    size = min(size, MOST_REQUESTS)
+    every = run.requests.samples(lambda r: r.due_s)
+    own = run.requests.samples(lambda r: r.due_s[wanted(r)]) or every
+    done = 0
+    for at_s in percentiles(own, (np.arange(_EXCERPTS) + 0.5) * 100 / _EXCERPTS):
+        place = run.requests.count(lambda r, at_s=at_s: r.due_s < at_s)  # type: ignore[misc]
+        # More comes before than after, since that is where a queue's cause lies.
+        first = max(done, min(place - 2 * size // 3, count - size))
+        if first <= place and first < count:
+            done = min(count, first + size)
+            since_s, until_s = every.at(np.array([first, done - 1]))
+            yield _excerpt(run, since_s if first else -np.inf, until_s if done < count else np.inf)
+
+
+def _excerpt(run: Analysis, since_s: float, until_s: float) -> Excerpt:
+    left = 2 * MOST_REQUESTS
+
+    def overlaps(rows: Rows) -> Mask:
+        nonlocal left
+        found = (rows.due_s <= until_s) & ((rows.due_s >= since_s) | (rows.end_s >= since_s))
+        found &= found.cumsum() <= left
+        left -= int(found.sum())
+        return np.asarray(found)
+
+    rows = run.requests.taken(overlaps)
+    chosen = rows.due_s >= since_s
+    # What ends later met prompts that the excerpt lacks.
+    if (within := chosen & (rows.end_s <= until_s)).sum() > chosen.sum() / 4:
+        chosen = within
+    span_s = since_s, until_s
+    return Excerpt(rows, chosen, span_s, *_addresses(run, rows), *_chunks(run, rows))
+
+
+def _addresses(run: Analysis, rows: Rows) -> tuple[Ints, list[str]]:
+    for label in _ADDRESSES:
+        codes, address = np.unique(rows[label], return_inverse=True)
+        if 1 < (codes >= 0).sum() <= min(_MOST_ADDRESSES, len(address) / 5):
+            names = [*run.requests.labels.codes[label], "no address"]
+            return address, [names[code] for code in codes]
+    return np.zeros(len(rows.warmup), np.int64), []
+
+
+def _chunks(run: Analysis, rows: Rows) -> tuple[Ints, Floats]:
+    """With too many chunks, only the first and last tokens' times are used."""
+    indices, served = rows.request_index, ~np.isnan(rows.first_token_ns)
+    counts, starts = np.zeros((2, len(indices)), np.int64)
+    if not served.any() or rows.chunks.sum() > MOST_KEPT_CHUNKS:
+        return counts, np.zeros(0)
+    order, parts, total = np.argsort(indices), [], 0
+    for piece in run.chunk_times(int(indices.min()), int(indices.max())):
+        places = order[indices[order].searchsorted(piece.request_index).clip(max=len(order) - 1)]
+        new = (indices[places] == piece.request_index) & (counts[places] == 0) & served[places]
+        own = piece.counts[new]
+        counts[places[new]], starts[places[new]] = own, total + own.cumsum() - own
+        whole = own.sum() == len(piece.offsets_ns)
+        parts.append(piece.offsets_ns if whole else piece.offsets_ns[np.repeat(new, piece.counts)])
+        total += int(own.sum())
+    moved = np.repeat(starts - (counts.cumsum() - counts), counts)
+    moved += np.arange(total)
+    chunks_s = np.concatenate(parts)[moved] * 1e-9
+    chunks_s += np.repeat(rows.sent_s, counts)
+    return counts, chunks_s

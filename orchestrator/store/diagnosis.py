@@ -1,0 +1,66 @@
+"""Why a run was slow, as summary.json has it. docs/diagnosis.md says what each code means."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Code = Literal[
+    "batch_full",
+    "kv_full",
+    "prefill_backlog",
+    "prefill_interference",
+    "long_prompts",
+    "slow_decode",
+    "cache_misses",
+    "slow_backend",
+    "stalls",
+    "cold_start",
+    "frontend",
+    "rate_limit",
+    "errors",
+    "clients",
+    "unknown",
+]
+
+
+class Cause(Struct, frozen=True):
+    code: Code
+    share: float  # of the requests explained
+    evidence: str
+    remedy: str
+    rival: Code | None = None  # fits the evidence as well; it is listed too, with the same share
+
+    def __str__(self) -> str:
+        return f"{self.evidence} {self.remedy}"
+
+
+class TimeSpent(Struct, frozen=True):
+    """The mean for a request that got a first token."""
+
+    queue: float
+    prefill: float
+    others_prefill: float
+    decoding: float
+    stalls: float
+
+
+class Speeds(Struct, frozen=True):
+    """What the server's work cost, apart from any waiting. The gate compares these."""
+
+    prefill_ms: float  # to the first token of the mean prompt, alone
+    prompt_tokens: float
+    fresh_tokens: float  # of that prompt: those that were not cached
+    fresh_token_ms: float  # what one more of those adds to `prefill_ms`
+    token_ms: float | None  # between a stream's tokens while no prompt is read
+    streams: float  # on one replica, on average
+    token_ms_per_stream: float  # what one more stream adds to `token_ms`
+
+
+class Diagnosis(Struct, frozen=True, kw_only=True):
+    causes: list[Cause] = []
+    explains: Literal["misses", "slow_requests"] | None = None  # None for a healthy run
+    requests: int = 0  # how many of those there were
+    examined_share: float = 1  # of the run's requests
+    replicas: int | None = None  # None if the streams showed no steps
+    time_ms: TimeSpent | None = None
+    speeds: Speeds | None = None
