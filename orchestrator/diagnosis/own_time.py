@@ -36,9 +36,15 @@ class FirstTokens:
         columns = [
             each[self._unqueued] for each in (*self._columns, self._read_meanwhile(fresh) - fresh)
         ]
-        self.entry_s, token_s, pair_s, _ = fit(
-            columns, self._ttft_s[self._unqueued], self._quantile
-        )
+        # A few that were no quicker than the rest may have queued after all, so they give no slope.
+        quick_s = self._ttft_s[self._unqueued]
+        if (
+            len(quick_s) < 2 * _FEWEST_QUICK
+            and quick_s.min() > 0.3 * np.median(self._ttft_s)
+            and len(fresh) > 3 * len(quick_s)
+        ):
+            columns[1:] = [np.zeros(len(quick_s))] * 3
+        self.entry_s, token_s, pair_s, _ = fit(columns, quick_s, self._quantile)
         self.cost = PrefillCost(0, token_s, pair_s)
         self.read_s = self.cost.of(timings.prompt, fresh)
 

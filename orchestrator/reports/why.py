@@ -43,7 +43,7 @@ def _time_spent(spent: list[Spent], end_s: float) -> Json | None:
         np.vstack([each.seconds for each in spent]),
     )
     bins = _MOST_BINS if len(spent) > 1 else int(np.clip(count // _REQUESTS_A_BIN, 1, _MOST_BINS))
-    width_s = max(due_s.max(), end_s if bins == 1 else 0, 1e-3) / bins
+    width_s = max(float(due_s.max()), end_s if bins == 1 else 0, 1e-3) / bins
     places = (due_s // width_s).astype(np.int64).clip(0, bins - 1)
     counts = np.bincount(places, minlength=bins)
     used, scale = np.flatnonzero(counts), 1 if seconds.sum(axis=1).mean() > 1 else 1000
