@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.diagnosis.engine_view import EngineView
-from orchestrator.steps.timings import Spans, Timings, open_at, sum_at
+from orchestrator.steps.timings import Spans, Timings, distinct, open_at, sum_at
 from orchestrator.store.diagnosis import Code
 
 _MOSTLY = 0.75  # of the time for which a queue was held
@@ -42,7 +42,7 @@ def ceiling_of(
     timings, pauses, server = view.timings, view.pauses, view.server
     paused_s = pauses.since_s[~pauses.caught_up], pauses.until_s[~pauses.caught_up]
     edges = *queued_s, *paused_s, admitted_s, timings.first_s, timings.last_s
-    edges_s = np.unique(np.concatenate(edges))
+    edges_s = distinct(np.concatenate(edges))
     since_s, until_s, cell_s = edges_s[:-1], edges_s[1:], np.diff(edges_s)
     at_s = (since_s + until_s) / 2
     paused, waiting = open_at(*paused_s, at_s), open_at(*queued_s, at_s)
@@ -114,7 +114,7 @@ def ceiling_of(
 
 def _levels(values: Floats | Ints, seconds: Floats, *for_s: float) -> list[float]:
     """The highest levels that the values reached for longer than each of those times."""
-    order = np.argsort(-values, kind="stable")
+    order = np.argsort(-values)
     places = seconds[order].cumsum().searchsorted(for_s, "right").clip(max=len(order) - 1)
     return list(map(float, values[order[places]]))
 

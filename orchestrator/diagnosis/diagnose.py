@@ -1,7 +1,8 @@
 """From excerpts of a run to its diagnosis."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -40,7 +41,7 @@ class Question:
 class Explanation:
     diagnosis: Diagnosis
     spent: list[Spent]
-    timeline: list[Bar]
+    timeline: Callable[[], list[Bar]]
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class _Examined:
     requests: int
     figures: Diagnosis
     spent: Spent | None
-    timeline: list[Bar]
+    timeline: Callable[[], list[Bar]]
 
 
 def diagnose(
@@ -63,7 +64,7 @@ def diagnose(
     seen = sum(each.requests for each in examined)
     diagnosis = replace(worst.figures, examined_share=round(min(1, seen / max(1, requests)), 4))
     if not (explained := [each for each in examined if each.causes]):
-        return Explanation(diagnosis, spent, [])
+        return Explanation(diagnosis, spent, list)
     shares = np.mean([each.blamed / each.blamed.sum() for each in explained], axis=0)
     noun, causes = "misses" if question.about == "misses" else "slow requests", dict[Code, Cause]()
     for place in np.argsort(-shares, kind="stable"):
@@ -99,7 +100,7 @@ def _examined(excerpt: Excerpt, server: Server, question: Question) -> _Examined
         )
     requests = int(excerpt.chosen.sum())
     if question.about is None:
-        return _Examined({}, np.zeros(len(CODES)), requests, figures, spent, [])
+        return _Examined({}, np.zeros(len(CODES)), requests, figures, spent, list)
     if question.about == "misses":
         blame = blame_misses(excerpt, server, delays, question.limits, question.undelayed)
         blamed = blame.shares.sum(axis=0)
@@ -108,9 +109,7 @@ def _examined(excerpt: Excerpt, server: Server, question: Question) -> _Examined
         blamed = _worth_naming(blame, int((excerpt.chosen & rows.measured).sum()), question)
     codes = [code for code, count in zip(CODES, blamed, strict=True) if count > 0.02 * blamed.sum()]
     causes = {code: list(_causes(code, excerpt, server, delays, blame, question)) for code in codes}
-    timeline = []
-    if delays and causes:
-        timeline = timeline_of(delays, blame.shares[:, blamed.argmax()], blame.worst)
+    timeline = partial(timeline_of, excerpt, delays, blame.shares[:, blamed.argmax()], blame.worst)
     return _Examined(causes, blamed, requests, figures, spent, timeline)
 
 

@@ -32,7 +32,7 @@ class EngineView:
             timings = replace(timings, first_s=timings.first_s - self.buffered_s)
         self.replicas = replicas_of(timings)
         self.shift_s = self.replicas.replica.astype(float) * timings.span_s
-        timings = replace(timings, sent_s=timings.sent_s + self.front_s).shifted(self.shift_s)
+        timings = timings.shifted(self.shift_s, self.front_s)
 
         self.steps: Steps | None = None
         self.times: StepTimes | None = None

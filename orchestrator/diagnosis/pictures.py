@@ -6,10 +6,12 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints
 from orchestrator.diagnosis.delays import Delays
+from orchestrator.diagnosis.excerpt import Excerpt
 from orchestrator.steps.timings import open_at
 from orchestrator.store.diagnosis import Speeds, TimeSpent
 
 PHASES = TimeSpent.__struct_fields__
+UNSEEN = "unseen"  # the phase of a request that streamed no token
 _AROUND, _MOST_MARKS = 40, 60  # requests in a timeline, and held-up steps shown for each
 
 
@@ -26,6 +28,7 @@ class Bar:
     index: int
     is_blamed: bool
     spans: list[tuple[str, float, float]]  # a phase and its times; later ones lie over earlier ones
+    failed_s: float | None
 
 
 def spent_of(delays: Delays) -> Spent:
@@ -68,28 +71,42 @@ def speeds_of(delays: Delays) -> Speeds:
     )
 
 
-def timeline_of(delays: Delays, shares: Floats, worst: Floats) -> list[Bar]:
-    """The requests around the worst of the blamed ones, and on its replica. Both are by row."""
-    view, excerpt, timings = delays.view, delays.view.excerpt, delays.view.timings
-    rows, blamed = excerpt.rows, shares[excerpt.served] > 0
-    if not blamed.any():
-        return []
-    centre = int(np.where(blamed, worst[excerpt.served], -1).argmax())
-    since_s, until_s = timings.sent_s[centre], timings.last_s[centre]
-    beside = np.flatnonzero((timings.last_s >= since_s) & (timings.sent_s <= until_s))
-    if view.times and view.times.slow_s.any():  # the other replicas are what it is slower than
-        real = excerpt.timings
-        beside = np.flatnonzero(
-            (real.last_s >= real.sent_s[centre]) & (real.sent_s <= real.last_s[centre])
+def timeline_of(
+    excerpt: Excerpt, delays: Delays | None, shares: Floats, worst: Floats
+) -> list[Bar]:
+    """The requests around the worst of those with a share, and on its replica. Both are by row."""
+    rows, blamed, served = excerpt.rows, shares > 0, excerpt.served
+    centre = int(np.where(blamed, worst, -1).argmax())
+    if rows.failed[centre]:  # none is worse than another, so it is where five lie closest
+        failed = np.flatnonzero(blamed & rows.failed)
+        spreads = np.append(failed[4:], np.full(4, 2 * len(served)))[: len(failed)] - failed
+        centre = int(failed[spreads.argmin()])
+    beside = np.ones(len(served), bool)
+    if served[centre]:
+        beside = (rows.end_s >= rows.due_s[centre]) & (rows.due_s <= rows.end_s[centre])
+    place = served.cumsum() - 1  # among the served
+    # A slow replica shows only beside the others.
+    if delays and served[centre] and not (delays.view.times and delays.view.times.slow_s.any()):
+        replica = delays.view.replicas.replica[place]
+        beside &= served & (replica == replica[centre])
+    shown = np.flatnonzero(beside)
+    first = np.clip(shown.searchsorted(centre) - 2 * _AROUND // 3, 0, max(0, len(shown) - _AROUND))
+
+    def bar(row: int) -> Bar:
+        due_s, end_s = float(rows.due_s[row]), float(rows.end_s[row])
+        spans = (
+            _spans(delays, place[row], due_s)
+            if delays and served[row]
+            else [(UNSEEN, due_s, end_s)]
         )
-    first = int(
-        np.clip(beside.searchsorted(centre) - 2 * _AROUND // 3, 0, max(0, len(beside) - _AROUND))
-    )
-    indices, due_s = rows.request_index[excerpt.served], rows.due_s[excerpt.served]
-    return [
-        Bar(int(indices[each]), bool(blamed[each]), _spans(delays, each, float(due_s[each])))
-        for each in beside[first : first + _AROUND]
-    ]
+        return Bar(
+            int(rows.request_index[row]),
+            bool(blamed[row]),
+            spans,
+            end_s if rows.failed[row] else None,
+        )
+
+    return list(map(bar, shown[first : first + _AROUND]))
 
 
 def _spans(delays: Delays, request: int, due_s: float) -> list[tuple[str, float, float]]:

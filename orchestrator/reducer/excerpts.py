@@ -6,6 +6,7 @@ The excerpts of a large run lie at even steps through its misses, so each stands
 from collections.abc import Callable, Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask, percentiles
 from orchestrator.columns.rows import Label, Rows
@@ -14,6 +15,7 @@ from orchestrator.reducer.analysis import MOST_KEPT_CHUNKS, Analysis
 
 MOST_REQUESTS = 40_000  # of a run that is read whole
 _EXCERPTS, _REQUESTS, _CHUNKS = 3, 4000, 400_000  # and the usual size of each
+_MOST_SHARE = 0.4  # of the run, beyond which there is no further excerpt
 _LIVES = 4  # an excerpt holds at least so many times the requests that are open at once
 _MOST_ADDRESSES = 256
 _ADDRESSES: tuple[Label, ...] = ("url", "header_value", "peer")
@@ -29,8 +31,8 @@ def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -
     size = min(size, MOST_REQUESTS)
     every = run.requests.samples(lambda r: r.due_s)
     own = run.requests.samples(lambda r: r.due_s[wanted(r)]) or every
-    done = 0
-    for at_s in percentiles(own, (np.arange(_EXCERPTS) + 0.5) * 100 / _EXCERPTS):
+    done, excerpts = 0, int(np.clip(_MOST_SHARE * count / size, 1, _EXCERPTS))
+    for at_s in percentiles(own, (np.arange(excerpts) + 0.5) * 100 / excerpts):
         place = run.requests.count(lambda r, at_s=at_s: r.due_s < at_s)  # type: ignore[misc]
         # More comes before than after, since that is where a queue's cause lies.
         first = max(done, min(place - 2 * size // 3, count - size))
@@ -71,20 +73,24 @@ def _addresses(run: Analysis, rows: Rows) -> tuple[Ints, list[str]]:
 def _chunks(run: Analysis, rows: Rows) -> tuple[Ints, Floats]:
     """With too many chunks, only the first and last tokens' times are used."""
     indices, served = rows.request_index, ~np.isnan(rows.first_token_ns)
-    counts, starts = np.zeros((2, len(indices)), np.int64)
+    counts, places = np.zeros((2, len(indices)), np.int64)
     if not served.any() or rows.chunks.sum() > MOST_KEPT_CHUNKS:
         return counts, np.zeros(0)
-    order, parts, total = np.argsort(indices), [], 0
+    order, found = np.argsort(indices), list[pa.Array]()
     for piece in run.chunk_times(int(indices.min()), int(indices.max())):
-        places = order[indices[order].searchsorted(piece.request_index).clip(max=len(order) - 1)]
-        new = (indices[places] == piece.request_index) & (counts[places] == 0) & served[places]
-        own = piece.counts[new]
-        counts[places[new]], starts[places[new]] = own, total + own.cumsum() - own
-        whole = own.sum() == len(piece.offsets_ns)
-        parts.append(piece.offsets_ns if whole else piece.offsets_ns[np.repeat(new, piece.counts)])
-        total += int(own.sum())
-    moved = np.repeat(starts - (counts.cumsum() - counts), counts)
-    moved += np.arange(total)
-    chunks_s = np.concatenate(parts)[moved] * 1e-9
-    chunks_s += np.repeat(rows.sent_s, counts)
+        own = order[indices[order].searchsorted(piece.request_index).clip(max=len(order) - 1)]
+        new = (indices[own] == piece.request_index) & (counts[own] == 0) & served[own]
+        counts[own[new]] = piece.counts[new]
+        places[own[new]] = sum(map(len, found)) + np.arange(new.sum())
+        if new.any():
+            bounds = np.append(0, piece.counts.cumsum())
+            lists = pa.LargeListArray.from_arrays(bounds, piece.offsets_ns)
+            found.append(lists if new.all() else lists.filter(new))
+    if not found:
+        return counts, np.zeros(0)
+    lists = found[0] if len(found) == 1 else pa.concat_arrays(found)
+    offsets_ns = lists.take(places[counts > 0]).flatten().to_numpy()
+    chunks_s = np.repeat(rows.sent_ns, counts)
+    chunks_s += offsets_ns
+    chunks_s /= 1e9
     return counts, chunks_s

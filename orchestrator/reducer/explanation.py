@@ -16,7 +16,7 @@ from orchestrator.store.summary import Summary
 
 def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     if not len(run.requests):
-        return Explanation(Diagnosis(), [], [])
+        return Explanation(Diagnosis(), [], list)
     manifest, slo, verdict, limits = run.manifest, summary.slo, summary.verdict, run.slo.limits
     shares = [
         each.attainment

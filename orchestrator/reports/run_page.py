@@ -15,7 +15,7 @@ from orchestrator.reducer.analysis import Analysis
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
-from orchestrator.reports.why import why_sections
+from orchestrator.reports.why import why_section, worst_moment_section
 from orchestrator.scenario.read import all_keys, escaped
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
 from orchestrator.store.summary import Summary
@@ -36,11 +36,7 @@ def run_page(run: Analysis, summary: Summary) -> Page:
         f"Load test of {one_line(', '.join(models), 80)}",
         subtitle(manifest.start_ns, summary.labels, manifest.load),
         [_trust(summary), *_answers(summary), _slo(summary), *_events(summary), _limit(summary)],
-        [
-            *why_sections(run),
-            *_sections(run, summary),
-            *scenario_sections("run", manifest.scenario),
-        ],
+        _sections(run, summary) + scenario_sections("run", manifest.scenario),
         sentences.SIMULATED if summary.simulated else None,
     )
 
@@ -55,8 +51,10 @@ def _sections(run: Analysis, summary: Summary) -> list[Section]:
     shading = "The shaded warm-up and drain lie outside the window."
     singles = [run_charts.ttft_by_length(run), run_charts.slowest(run)]
     return [
+        why_section(run),
         Section("Warnings", lines=summary.validity.warnings),
         Section("Errors", tables=[Table(["Kind", "count", "message"], errors, prose=True)]),
+        worst_moment_section(run),
         Section("Figures", tables=[Table(["", ""], facts, prose=True)]),
         Section("Latency", intervals, [latencies], run_charts.tails(run)),
         Section("By group", "Latencies are in ms.", list(group_tables(summary))),

@@ -6,18 +6,17 @@ server sends a chunk only every k steps, it stays at a multiple of 1/k. For stre
 engines it drifts.
 
 Each request is compared with a few that had a chunk at nearly the same instant. Those that keep
-step are joined, the surest first, into *groups*; but two groups are never joined if more of their
+step are joined into *groups*; but two groups are never joined if more of their
 streams were seen to drift than to keep step. A group ends when its engine falls idle, so groups that
 follow each other are then strung together as *replicas*.
 """
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
-from orchestrator.steps.timings import Timings
+from orchestrator.steps.timings import Timings, distinct
 
 _SAMPLES, _FEWEST_CHUNKS = 12, 4  # of two streams' common chunks
 _IN_STEP, _ADRIFT, _MOST_NOISE = 0.17, 0.3, 0.13  # errors, in steps
@@ -70,7 +69,8 @@ class _Pairs:
     def __init__(self, timings: Timings) -> None:
         self.timings = timings
         self._apart_s = np.arange(len(timings)) * timings.span_s
-        self._keys_s = timings.chunks_s + np.repeat(self._apart_s, timings.chunks)
+        self._keys_s = np.repeat(self._apart_s, timings.chunks)
+        self._keys_s += timings.chunks_s
 
     def errors(self, ones: Ints, others: Ints) -> tuple[Floats, Ints]:
         """How far each pair is from keeping step, and over how many chunks. NaN for too few."""
@@ -120,17 +120,21 @@ class _Pairs:
     def neighbours(self) -> tuple[Ints, Ints]:
         """Pairs of requests with chunks next to each other in time."""
         timings, count = self.timings, len(self.timings)
-        ticks = ((timings.chunks_s - timings.chunks_s.min()) * 1e5).astype(np.int64)
-        keys = ticks << _OWNER_BITS | np.repeat(np.arange(count), timings.chunks)
-        ordered, some = np.sort(keys), np.flatnonzero(timings.chunks)
+        keys, some = np.empty(len(timings.chunks_s), np.int64), np.flatnonzero(timings.chunks)
+        np.multiply(timings.chunks_s, 1e5, keys, casting="unsafe")
+        keys <<= _OWNER_BITS
+        keys |= np.repeat(np.arange(count, dtype=np.int32), timings.chunks)
         chosen = np.outer(timings.chunks[some] - 1, [0.1, 0.55, 1]).astype(np.int64)
-        places = ordered.searchsorted(keys[timings.starts[some, None] + chosen])
-        beside = np.hstack([places - 1, places + 1]).clip(0, len(ordered) - 1)
-        others = ordered[beside] & ((1 << _OWNER_BITS) - 1)
+        wanted = keys[timings.starts[some, None] + chosen]
+        keys.sort()
+        places = keys.searchsorted(wanted)
+        others = keys[np.hstack([places - 1, places + 1]).clip(0, len(keys) - 1)] & (
+            (1 << _OWNER_BITS) - 1
+        )
         if round(timings.tokens_a_chunk) > 1:  # those of other phases have no chunk nearby
             others = np.hstack([others, (some[:, None] + [1, 2, 3]).clip(max=count - 1)])
         pairs = np.minimum(some[:, None], others) * count + np.maximum(some[:, None], others)
-        ones, others = np.divmod(np.unique(pairs), count)
+        ones, others = np.divmod(distinct(pairs.ravel()), count)
         return ones, others
 
 
@@ -151,37 +155,30 @@ def _groups(pairs: _Pairs, address: Ints) -> Ints | None:
     doubt = (errors + 0.01) / np.minimum(common, 100).clip(1)
     votes = np.select([errors < sure, errors < likely, errors >= likely], [_ENOUGH, 1, -_ENOUGH], 0)
     voted = np.flatnonzero(votes)[np.argsort(doubt[votes != 0])]
-    group = _joined(len(address), *(each[voted].tolist() for each in (ones, others, votes)))
+    group = _joined(len(address), ones[voted], others[voted], votes[voted])
     _place_short_answers(pairs.timings, group, ones, others, np.isnan(errors))
     return np.unique(group, return_inverse=True)[1]
 
 
-def _joined(count: int, ones: list[int], others: list[int], votes: list[int]) -> Ints:
-    """Union-find, which keeps the sum of the votes between any two groups."""
-    parent, tallies = list(range(count)), [Counter[int]() for _ in range(count)]
-    for one, other, vote in zip(ones, others, votes, strict=True):
-        tallies[one][other] = tallies[other][one] = vote
-
-    def root(each: int) -> int:
-        while (above := parent[each]) != each:
-            parent[each], each = parent[above], above
-        return each
-
-    for one, other, vote in 2 * list(zip(ones, others, votes, strict=True)):
-        if (
-            vote < 0
-            or (kept := root(one)) == (gone := root(other))
-            or tallies[kept][gone] < _ENOUGH
-        ):
-            continue
-        if len(tallies[kept]) < len(tallies[gone]):
-            kept, gone = gone, kept
-        parent[gone] = kept
-        del tallies[kept][gone], tallies[gone][kept]
-        for third, tally in tallies[gone].items():
-            del tallies[third][gone]
-            tallies[kept][third] = tallies[third][kept] = tallies[kept][third] + tally
-    return np.array(list(map(root, range(count))))
+def _joined(count: int, ones: Ints, others: Ints, votes: Ints) -> Ints:
+    """In rounds, each group joins the larger one that it has most votes with. The surest come first."""
+    group = np.arange(count)
+    while (apart := group[ones] != group[others]).any():
+        ones, others, votes = ones[apart], others[apart], votes[apart]
+        ranks = (np.bincount(group) * count + np.arange(group.max() + 1))[group]
+        ends = ranks[ones], ranks[others]
+        pairs = np.minimum(*ends) % count * count + np.maximum(*ends) % count
+        pairs, surest, which = np.unique(pairs, return_index=True, return_inverse=True)
+        tallies = np.bincount(which, votes)
+        if not len(agreed := np.flatnonzero(tallies >= _ENOUGH)):
+            break
+        agreed = agreed[np.lexsort([-surest[agreed], tallies[agreed]])]
+        leader = np.arange(count)
+        leader[pairs[agreed] // count] = pairs[agreed] % count  # of several, the last stands
+        while (leader[leader] != leader).any():
+            leader = leader[leader]
+        group = leader[group]
+    return group
 
 
 def _place_short_answers(
@@ -195,12 +192,9 @@ def _place_short_answers(
     )
     wanted = alone[ones] & ~alone[others]
     ones, others = ones[wanted], others[wanted]
-    low, high = timings.starts[others], timings.starts[others] + timings.chunks[others] - 1
-    at_s = timings.last_s[ones]
-    while (high - low > 1).any():
-        middle = (low + high) // 2
-        early = timings.chunks_s[middle] < at_s
-        low, high = np.where(early, middle, low), np.where(early, high, middle)
+    at_s, starts = timings.last_s[ones], timings.starts[others]
+    high = timings.first_after(starts, starts + timings.chunks[others] - 1, at_s)
+    low = np.maximum(starts, high - 1)
     off_s = np.minimum(abs(timings.chunks_s[low] - at_s), abs(timings.chunks_s[high] - at_s))
     near = np.flatnonzero(off_s < _ADRIFT * timings.gap_s)
     near = near[np.argsort(-off_s[near])]

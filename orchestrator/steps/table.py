@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
-from orchestrator.steps.timings import Timings, open_at, sum_at
+from orchestrator.steps.timings import Timings, distinct, open_at, sum_at
 
 _LONG_GAP, _LEAST_PAUSE_S = 6, 0.03  # a multiple of the usual gap, and a floor
 _MISSED_CHUNKS = 2  # that each of the others got, in the middle half of a stream's pause
@@ -49,7 +49,7 @@ class Steps:
     @cached_property
     def round(self) -> Ints:
         """The rows after one with a first token, up to the next such row, have one number."""
-        return np.asarray(np.unique(self.first_step).searchsorted(np.arange(len(self))))
+        return np.asarray(distinct(self.first_step).searchsorted(np.arange(len(self))))
 
 
 def pauses_of(timings: Timings, *, may_be_mixed: bool) -> Pauses:
@@ -150,15 +150,16 @@ def _gaps_of_the_oldest(timings: Timings, pauses: Pauses) -> tuple[Floats, Float
     # The first to be sent of those that have yet to begin.
     wanted_s = np.minimum.accumulate(timings.sent_s[owners][::-1])[::-1]
     extends: Mask = times_s[lasts] > covered_s
-    firsts, lasts, owners, covered_s, wanted_s = (
-        each[extends] for each in (firsts, lasts, owners, covered_s, wanted_s)
-    )
+    firsts, lasts, owners = firsts[extends], lasts[extends], owners[extends]
+    covered_s, wanted_s = covered_s[extends], wanted_s[extends]
+    begins = times_s[firsts] > covered_s
+    firsts = timings.first_after(firsts, lasts, covered_s)
     counts = lasts - firsts + 1
     which = np.repeat(np.arange(len(counts)), counts)
     opens = counts.cumsum() - counts
     places = np.arange(len(which)) + (firsts - opens)[which]
     until_s = times_s[places]
     since_s = until_s - timings.gaps_s[places]
-    since_s[opens] = np.maximum(covered_s, wanted_s)
+    since_s[opens[begins]] = np.maximum(covered_s, wanted_s)[begins]
     new = (since_s + until_s) / 2 > covered_s[which]
     return since_s[new], until_s[new], owners[which[new]]

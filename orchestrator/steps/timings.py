@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 
@@ -54,7 +56,7 @@ class Timings:
     def some_gaps_s(self) -> Floats:
         """An even sample of those between chunks."""
         places = np.arange(0, len(self.gaps_s), 1 + 2 * (len(self.gaps_s) // _MOST_GAPS // 2))
-        return np.asarray(self.gaps_s[places[~np.isin(places, self.starts, kind="table")]])
+        return np.asarray(self.gaps_s[places[self.starts[self.owners(places)] != places]])
 
     @cached_property
     def gap_s(self) -> float:
@@ -77,12 +79,24 @@ class Timings:
         """The request of each of these places in `chunks_s`."""
         return np.asarray(self.starts.searchsorted(places, "right") - 1)
 
-    def shifted(self, by_s: Floats) -> "Timings":
-        """Each request moved in time. With engines moved far apart, one sweep serves them all."""
-        if not by_s.any():
-            return self
-        times = {name: getattr(self, name) + by_s for name in ("sent_s", "first_s", "last_s")}
-        return replace(self, chunks_s=self.chunks_s + np.repeat(by_s, self.chunks), **times)
+    def first_after(self, low: Ints, high: Ints, at_s: Floats) -> Ints:
+        """For each range of places in `chunks_s`, its first chunk after a time, or else its last."""
+        while (unsettled := low < high).any():
+            middle = (low + high) // 2
+            early = unsettled & (self.chunks_s[middle] <= at_s)
+            low, high = np.where(early, middle + 1, low), np.where(early, high, middle)
+        return low
+
+    def shifted(self, by_s: Floats, later_s: Floats) -> "Timings":
+        """Each request moved in time, and sent so much later besides.
+
+        With engines moved far apart, one sweep serves them all.
+        """
+        chunks_s = self.chunks_s + np.repeat(by_s, self.chunks) if by_s.any() else self.chunks_s
+        times = {"first_s": self.first_s + by_s, "last_s": self.last_s + by_s, "chunks_s": chunks_s}
+        moved = replace(self, sent_s=self.sent_s + by_s + later_s, **times)
+        moved.__dict__.update(gaps_s=self.gaps_s, gap_s=self.gap_s)  # costly, and the same
+        return moved
 
     def without_chunks(self) -> "Timings":
         return replace(self, chunks=np.zeros_like(self.chunks), chunks_s=np.zeros(0))
@@ -91,6 +105,12 @@ class Timings:
         """The tokens that the decoding streams hold. Each is taken to grow evenly."""
         per_s = self.output / np.maximum(self.last_s - self.first_s, 1e-3)
         return sum_at(self.first_s, self.last_s, self.prompt, at_s, per_s)
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """`np.unique`, which some releases of numpy make many times slower than a sort."""
+    ordered = np.sort(values)
+    return np.asarray(ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]])
 
 
 def open_at(since_s: Floats, until_s: Floats, at_s: Floats) -> Ints:

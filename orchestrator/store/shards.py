@@ -186,6 +186,15 @@ def read_shard(data: bytes, checksum: int | None = None, *, checked: bool) -> tu
     return pa.Table.from_batches(batches, SCHEMA).combine_chunks(), whole
 
 
+def read_columns(data: bytes, names: list[str], checksum: int | None, *, checked: bool) -> pa.Table:
+    """Some columns of the undamaged records. It is far quicker for a whole shard of today's format."""
+    if not (data.startswith(SHARD_HEADER) and checksum == zlib.crc32(data)):
+        return read_shard(data, checksum, checked=checked)[0].select(names)
+    fields = list(map(SCHEMA.get_field_index, names))
+    options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+    return pa.ipc.open_stream(data, options=options).read_all().combine_chunks()
+
+
 def _could_be_ours(schema: pa.Schema) -> bool:
     """No batch's checksum covers the header. Ours has today's columns, less any added since."""
     fields = list(schema)

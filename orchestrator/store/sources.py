@@ -20,13 +20,14 @@ from orchestrator.errors import StorageError
 from orchestrator.findings import Finding
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, Manifest
-from orchestrator.store.shards import read_shard
+from orchestrator.store.shards import read_columns, read_shard
 from orchestrator.store.upgrade import upgraded_records
 from workers.client.tuning import cores
 from workers.model.record import SCHEMA
 
 PIECE_BYTES = 8 << 20  # about 2 million token times
 THREADS = min(4, cores())
+_OF_CHUNKS = ["request_id", "request_index", "chunk_choice", "chunk_offset_ns"]
 _PROBLEMS = {
     "shard_missing": "Missing from shards/",
     "shard_damaged": "Damaged or cut off, in shards/",
@@ -92,15 +93,17 @@ class Sources:
                     yield table
 
     def again(self, first: int, last: int) -> Iterator[pa.Table]:
-        """Once the tables have been read: those that may hold the requests from `first` to `last`.
+        """Once the tables have been read: the chunks' columns of the requests from `first` to `last`.
 
-        A record may come twice.
+        Others may come with them, and a record may come twice.
         """
         checked, listed = self._manifest.batch_checksums, self._manifest.shards
         for name, (least, greatest) in self._indices.items():
             if least <= last and greatest >= first:
                 data = (self._folder / "shards").read(name)
-                yield self._of_this_run(read_shard(data, listed.get(name), checked=checked)[0])
+                yield self._of_this_run(
+                    read_columns(data, _OF_CHUNKS, listed.get(name), checked=checked)
+                )
         if self.rows > self._rows_in_shards or not checked:
             yield from self._read_merged()
 
