@@ -59,10 +59,10 @@ def speeds_of(delays: Delays) -> Speeds:
     tokens = (timings.output - 1)[several].sum()
     streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
     return Speeds(
-        prefill_ms=round(1000 * float(delays.queue.own_s.mean()), 3),
         prompt_tokens=round(float(timings.prompt.mean()), 1),
         fresh_tokens=round(float(timings.fresh.mean()), 1),
-        fresh_token_ms=round(1000 * float(delays.queue.read_s.sum() / timings.fresh.sum()), 6),
+        read_ms=round(1000 * float(delays.queue.read_s.mean()), 3),
+        entry_ms=round(1000 * float(delays.queue.own.entry_s), 3),
         token_ms=round(1000 * float(delays.decoding_s[several].sum() / tokens), 4)
         if tokens
         else None,

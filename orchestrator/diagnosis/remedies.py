@@ -164,5 +164,5 @@ def _beware(code: Code, server: Server, delays: Delays | None) -> str:
     if code == "batch_full" and delays and (stream_ms := delays.view.token_ms_per_stream) >= 0.01:
         told += f" Each further stream adds about {number(stream_ms)} ms to every token."
     if code in ("batch_full", "kv_full") and server.kv_peak is not None:
-        told += f" KV use peaked at {percent(round(server.kv_peak, 2))}."
+        told += f" KV use peaked at {percent(math.ceil(100 * server.kv_peak) / 100)}."
     return told + " A higher limit on the batch would gain nothing." * (code == "kv_full")

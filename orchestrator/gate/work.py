@@ -15,6 +15,7 @@ from orchestrator.gate.outcomes import Sample
 from orchestrator.store.diagnosis import Diagnosis, Speeds, TimeSpent
 
 Part = Literal["prefill", "decoding", "queueing", "the cache", "stalls"]
+_Found = tuple[Part, bool, str]  # whether it is worse, and how
 _LEAST_CHANGE = 0.1  # the figures are fitted, and move by some percent between runs
 _LEAST_HITS = 0.05  # of the prompts' tokens
 _LEAST_OF_TTFT, _LEAST_MS = 0.25, 2
@@ -46,7 +47,8 @@ def work_changes(
     old, new = _side(before), _side(after)
     if not (old.known and new.known):
         return []
-    costs = list(_costs(old, new, max(tolerance, _LEAST_CHANGE)))
+    least = max(tolerance, _LEAST_CHANGE)
+    costs = [*_cache(old, new), *_prefill(old, new, least), *_decoding(old, new, least)]
     found = [*costs, *_waits(old, new, alone=not costs)]
     return [WorkChange(point, *each) for each in found]
 
@@ -57,7 +59,7 @@ def _side(samples: list[Sample]) -> _Side:
     return _Side(known, each[-1] if each else None)
 
 
-def _costs(old: _Side, new: _Side, least: float) -> Iterator[tuple[Part, bool, str]]:
+def _cache(old: _Side, new: _Side) -> Iterator[_Found]:
     was, now = (
         side.usual(lambda s, _: 1 - s.fresh_tokens / s.prompt_tokens) for side in (old, new)
     )
@@ -65,39 +67,36 @@ def _costs(old: _Side, new: _Side, least: float) -> Iterator[tuple[Part, bool, s
         hits = (percent(round(max(0, share), 2)) for share in (was, now))
         yield "the cache", now < was, "it had {} of the prompt tokens, and now has {}".format(*hits)
 
+
+def _decoding(old: _Side, new: _Side, least: float) -> Iterator[_Found]:
     streams = min(side.usual(lambda s, _: s.streams) for side in (old, new))
-    paces = [
+    was, now = (
         side.usual(lambda s, _: (s.token_ms or 0) + s.token_ms_per_stream * (streams - s.streams))
         for side in (old, new)
-    ]
-    step_ms = 0.0
-    if min(paces) > 0 and max(paces) / min(paces) > 1 + least:
-        step_ms = paces[1] - paces[0]
-        told = f"in a batch of {max(1, streams):,.0f}, a token took {number(paces[0])} ms"
-        told += f", and now takes {number(paces[1])}"
-        yield "decoding", step_ms > 0, told
+    )
+    if 0 < min(was, now) < max(was, now) / (1 + least):
+        told = f"in a batch of {max(1, streams):,.0f}, a token took {number(was)} ms"
+        yield "decoding", now > was, f"{told}, and now takes {number(now)}"
 
+
+def _prefill(old: _Side, new: _Side, least: float) -> Iterator[_Found]:
     fresh = min(side.usual(lambda s, _: s.fresh_tokens) for side in (old, new))
-    was, now = (
-        side.usual(lambda s, _: s.prefill_ms + s.fresh_token_ms * (fresh - s.fresh_tokens))
-        for side in (old, new)
-    )
-    # A first token also takes a step or two, which are slower in a larger batch.
-    steps_ms = 2.5 * (
-        new.usual(lambda s, _: s.token_ms or 0) - old.usual(lambda s, _: s.token_ms or 0)
-    )
-    beyond_ms = (
-        now
-        - was
-        - min(max(0, steps_ms), max(0, now - was))
-        - max(min(0, steps_ms), min(0, now - was))
-    )
-    if abs(beyond_ms) > max(least * min(was, now), _LEAST_MS):
-        told = f"a prompt of {fresh:,.0f} tokens took {number(was)} ms, and now takes {number(now)}"
-        yield "prefill", now > was, told
+    reads = [side.usual(lambda s, _: s.read_ms * fresh / s.fresh_tokens) for side in (old, new)]
+    entries = [side.usual(lambda s, _: s.entry_ms) for side in (old, new)]
+    steps = [side.usual(lambda s, _: s.token_ms or 0) for side in (old, new)]
+    was, now = (read + entry for read, entry in zip(reads, entries, strict=True))
+    # The rest of a first token's time holds a step or two, and in a batch it is not known how many.
+    in_a_batch = max(side.usual(lambda s, _: s.streams) for side in (old, new)) > 1.5
+    doubt_ms = 2.5 * abs(steps[1] - steps[0]) + 1.2 * max(steps) * in_a_batch
+    if abs(reads[1] - reads[0]) > max(least * min(reads), least / 2 * min(was, now), _LEAST_MS):
+        was, now = reads
+    elif abs(now - was) < doubt_ms + max(least * min(was, now), _LEAST_MS):
+        return
+    told = f"a prompt of {fresh:,.0f} tokens took {number(was)} ms, and now takes {number(now)}"
+    yield "prefill", now > was, told
 
 
-def _waits(old: _Side, new: _Side, *, alone: bool) -> Iterator[tuple[Part, bool, str]]:
+def _waits(old: _Side, new: _Side, *, alone: bool) -> Iterator[_Found]:
     least_ms = max(
         _LEAST_MS, _LEAST_OF_TTFT * old.usual(lambda _, spent: spent.queue + spent.prefill)
     )

@@ -47,10 +47,10 @@ class TimeSpent(Struct, frozen=True):
 class Speeds(Struct, frozen=True):
     """What the server's work cost, apart from any waiting. The gate compares these."""
 
-    prefill_ms: float  # to the first token of the mean prompt, alone
-    prompt_tokens: float
-    fresh_tokens: float  # of that prompt: those that were not cached
-    fresh_token_ms: float  # what one more of those adds to `prefill_ms`
+    prompt_tokens: float  # of the mean prompt
+    fresh_tokens: float  # those of them that were not cached
+    read_ms: float  # for reading those
+    entry_ms: float  # what any first token takes besides, with no queue
     token_ms: float | None  # between a stream's tokens while no prompt is read
     streams: float  # on one replica, on average
     token_ms_per_stream: float  # what one more stream adds to `token_ms`
