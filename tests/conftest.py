@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def no_socket_where_none_is_needed(request, monkeypatch):
     """Ray cannot start without one either."""
-    if request.path.parent.name in ("judge", "reducer", "reports", "store", "study"):
+    if request.path.parent.name in ("judge", "reducer", "reports", "steps", "store", "study"):
         monkeypatch.setattr(
             socket.socket, "__init__", lambda *_, **__: pytest.fail("it opened a socket")
         )

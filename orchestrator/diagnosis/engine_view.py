@@ -99,7 +99,8 @@ class EngineView:
         """By the server's own timings, or else by headers that come before the first token."""
         rows, served = self.excerpt.rows, self.excerpt.served
         waits_s = (rows.ttft - rows.server_queue - rows.server_prefill)[served] / 1000
-        if (known := ~np.isnan(waits_s)).mean() < 0.7:
+        known = ~np.isnan(waits_s)
+        if not self.excerpt.tells_queue:
             header_s = rows.first_byte_ns[served] / 1e9
             least_s = max(0.001, 0.3 * timings.gap_s / timings.tokens_a_chunk)
             waits_s, known = header_s - timings.sent_s, timings.first_s - header_s > least_s

@@ -109,7 +109,7 @@ def _prefill_interference(delays: Delays, own: Mask) -> str:
     view, timings = delays.view, delays.view.timings
     share = (
         delays.after["prefill_interference"][own].sum()
-        / (timings.last_s - timings.first_s)[own].sum()
+        / max(1e-9, (timings.last_s - timings.first_s)[own].sum())
     )
     told = f"Those took {percent(round(share, 2))} of their time from first to last token"
     if not view.steps:

@@ -67,6 +67,11 @@ class Excerpt:
         return not np.isnan(self.rows.cached_tokens).all()
 
     @cached_property
+    def tells_queue(self) -> bool:
+        """The server gives its own figure for most requests' wait."""
+        return bool(np.mean(~np.isnan(self.rows.server_queue[self.served])) > 0.7)
+
+    @cached_property
     def timings(self) -> Timings:
         """Of the served requests. Where the server tells no cache hits, the ideal ones stand in."""
         rows, served = self.rows, self.served

@@ -108,8 +108,13 @@ class Queue:
         """What held requests before their headers. A server may send those once they have a place."""
         held, sent_s = self.view.front_s > self.own_s, self.view.timings.sent_s
         found = self._over((sent_s - self.view.front_s)[held], sent_s[held])
-        is_inside = self.queued.mean() < 0.1 and not self.view.server.queue_is_outside
-        if found.code == "batch_full" and found.is_plain and is_inside:
+        is_outside = self.view.server.queue_is_outside or self.view.excerpt.tells_queue
+        if (
+            found.code == "batch_full"
+            and found.is_plain
+            and self.queued.mean() < 0.1
+            and not is_outside
+        ):
             return found
         return (
             self._paced(found) if self.pace_per_s else replace(found, code="frontend", rival=None)

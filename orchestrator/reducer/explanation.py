@@ -17,7 +17,8 @@ from orchestrator.store.summary import Summary
 def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     if not len(run.requests):
         return Explanation(Diagnosis(), [], list)
-    manifest, slo, verdict, limits = run.manifest, summary.slo, summary.verdict, run.slo.limits
+    manifest, slo, verdict = run.manifest, summary.slo, summary.verdict
+    limits = slo.limits if slo else {}
     shares = [
         each.attainment
         for each in (slo, *summary.tenants.values())

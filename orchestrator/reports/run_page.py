@@ -12,6 +12,7 @@ import yaml
 from orchestrator.columns.percentiles import distribution
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
@@ -49,12 +50,13 @@ def _sections(run: Analysis, summary: Summary) -> list[Section]:
     facts = [list(fact) for fact in sentences.facts(summary)]
     latencies, intervals = latency_table(summary, full=True), sentences.intervals_note(summary)
     shading = "The shaded warm-up and drain lie outside the window."
+    explanation = run.explanation or explanation_of(run, summary)
     singles = [run_charts.ttft_by_length(run), run_charts.slowest(run)]
     return [
-        why_section(run),
+        why_section(run, explanation),
         Section("Warnings", lines=summary.validity.warnings),
         Section("Errors", tables=[Table(["Kind", "count", "message"], errors, prose=True)]),
-        worst_moment_section(run),
+        worst_moment_section(explanation),
         Section("Figures", tables=[Table(["", ""], facts, prose=True)]),
         Section("Latency", intervals, [latencies], run_charts.tails(run)),
         Section("By group", "Latencies are in ms.", list(group_tables(summary))),

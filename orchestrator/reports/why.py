@@ -5,6 +5,7 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, Ints
 from orchestrator.columns.sections import Values
 from orchestrator.console import percent
+from orchestrator.diagnosis.diagnose import Explanation
 from orchestrator.diagnosis.pictures import PHASES, UNSEEN, Bar, Spent
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reports.charts import (
@@ -30,9 +31,7 @@ _LAYERS = (UNSEEN, "decoding", "prefill", "others_prefill", "queue", "stalls")
 _MOST_BINS, _REQUESTS_A_BIN, _ROW_HEIGHT = 60, 8, 12
 
 
-def why_section(run: Analysis) -> Section:
-    if (found := run.explanation) is None:
-        return Section("Why")
+def why_section(run: Analysis, found: Explanation) -> Section:
     causes, share, note = found.diagnosis.causes, found.diagnosis.examined_share, None
     if share < 1:
         note = f"The run is too large to read whole, so this is from {percent(round(share, 3))} of it. "
@@ -43,10 +42,9 @@ def why_section(run: Analysis) -> Section:
     )
 
 
-def worst_moment_section(run: Analysis) -> Section:
+def worst_moment_section(found: Explanation) -> Section:
     note = "The requests around the worst one of the first cause. Those marked ● share that cause."
-    timeline = run.explanation.timeline() if run.explanation else []
-    return Section("The worst moment", note, charts=[_timeline(timeline)])
+    return Section("The worst moment", note, charts=[_timeline(found.timeline())])
 
 
 def _time_spent(run: Analysis, spent: list[Spent], *, whole: bool) -> Json | None:

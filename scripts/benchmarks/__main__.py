@@ -6,6 +6,7 @@ import psutil
 
 from scripts.benchmarks import (
     capacity,
+    diagnosis,
     fleet,
     gate,
     meter,
@@ -42,6 +43,9 @@ BENCHMARKS = {
         traffic.traffic,
         traffic.cases,
         searches.searches,
+        diagnosis.diagnosis,
+        diagnosis.remedies,
+        diagnosis.diagnosing,
         gate.gate,
         virtual.virtual,
         virtual.clocks,
@@ -68,7 +72,7 @@ parser.add_argument(
 )
 parser.add_argument("--seeds", type=int, default=100, help="for capacity and gate (default: 100)")
 parser.add_argument(
-    "--first-seed", type=int, default=0, help="for those, traffic, cases and searches"
+    "--first-seed", type=int, default=0, help="for those, traffic, cases, searches and diagnosis"
 )
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)

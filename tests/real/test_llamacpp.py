@@ -56,6 +56,22 @@ def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 
 
+def test_a_queue_for_its_four_slots_is_named_with_its_own_flag(llama, run):
+    lengths = "dataset={input_tokens: 8, output_tokens: {min: 20, max: 40}}"
+    result = run(
+        llama,
+        lengths,
+        "target.api=completions",
+        "load={concurrency: 16, requests: 24}",
+        "slo.ttft_ms=0.1",
+    )
+    cause = result.summary["diagnosis"]["causes"][0]
+    assert (cause["code"], "(-np, and -c with it)" in cause["remedy"]) == ("batch_full", True)
+    assert "Never more than 4 streams" in cause["evidence"]
+    records = result.records
+    assert (records["server_prefill_ns"] < records["first_token_ns"] - records["sent_ns"]).all()
+
+
 @pytest.mark.slow
 def test_200_streams_back_to_back(llama, run, tmp_path):
     (tmp_path / "one.txt").write_text("1")

@@ -1,0 +1,138 @@
+"""Made-up records: servers that are no batching engine, a server's own figures, and anything at all."""
+
+import warnings
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from orchestrator.reducer.summarise import summarise
+from orchestrator.reports.why import why_section, worst_moment_section
+from tests.support.folders import START_NS, analysis_of, judged, ns, record
+from tests.support.queues import slotted
+from tests.support.scripted import recorded
+
+
+def independent(seed, slots=10**3, first_ms=lambda prompt: 20 + prompt / 10, pace_ms=lambda _: 10):
+    """200 requests at 10 a second, each of which sleeps by itself once it has a slot."""
+    dice = np.random.default_rng(seed)
+    due_s, prompts = dice.exponential(0.1, 200).cumsum(), dice.integers(50, 1000, 200)
+    streams_ms = [
+        first_ms(prompt)
+        + np.append(0, dice.normal(pace_ms(dice), 0.3, dice.integers(20, 80)).cumsum())
+        for prompt in prompts
+    ]
+    waits_ms = 1000 * (
+        slotted(due_s, slots, np.array([each[-1] / 1000 for each in streams_ms])) - due_s
+    )
+    return [
+        record(stream_ms + wait_ms, 1000 * at_s, input_tokens=int(prompt))
+        for stream_ms, wait_ms, at_s, prompt in zip(
+            streams_ms, waits_ms, due_s, prompts, strict=True
+        )
+    ]
+
+
+def codes(records, *keys):
+    return [cause.code for cause in judged(records, *keys).diagnosis.causes]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_server_with_no_steps(seed):
+    assert codes(independent(seed)) == []
+    assert codes(independent(seed, slots=5), "slo.ttft_ms=300")[0] == "batch_full"
+    assert codes(independent(seed, first_ms=lambda prompt: prompt), "slo.ttft_ms=700") == [
+        "long_prompts"
+    ]
+    assert codes(independent(seed, first_ms=lambda _: 900), "slo.ttft_ms=700") == ["frontend"]
+    assert codes(independent(seed, pace_ms=lambda _: 30), "slo.tpot_ms=20") == ["slow_decode"]
+    uneven = independent(seed, pace_ms=lambda dice: dice.choice([10, 10, 30]))
+    assert codes(uneven, "slo.tpot_ms=20") == ["slow_backend"]
+
+
+def test_a_wait_that_the_engine_does_not_count_is_outside_it():
+    records = independent(0, slots=5)
+    for each in records:
+        each.server_prefill_ns = ns(20 + each.input_tokens / 10)
+        each.server_queue_ns = each.first_token_ns - each.sent_ns - each.server_prefill_ns
+    assert codes(records, "slo.ttft_ms=300")[0] == "batch_full"
+    for each in records:
+        each.server_queue_ns = 0
+    assert codes(records, "slo.ttft_ms=300")[0] == "frontend"
+
+
+@pytest.mark.parametrize(
+    ("told", "expected_ms"),
+    [
+        ('"metrics": {"queue_time_ms": 12.5, "time_to_first_token_ms": 80}', (12.5, 80)),
+        ('"timings": {"prompt_ms": 31.25}', (None, 31.25)),
+        ('"metrics": {"queue_time_ms": "soon", "time_to_first_token_ms": 1e300}', (None, None)),
+        ('"metrics": [1]', (None, None)),
+    ],
+)
+def test_a_servers_own_timings_are_recorded(told, expected_ms):
+    token = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
+    found = recorded(
+        [(100, token), (101, b'data: {"choices": [], %b}\n\ndata: [DONE]\n\n' % told.encode())]
+    )
+    assert found.status == "ok"
+    assert (found.server_queue_ns, found.server_prefill_ns) == tuple(
+        ms and ns(ms) for ms in expected_ms
+    )
+
+
+def test_streams_that_llamacpp_ends_for_want_of_room_have_a_full_kv_cache():
+    error = {
+        "status": "stream_error",
+        "http_status": 200,
+        "error": "Context size has been exceeded.",
+    }
+    records = [record([10, 20, 30], 100 * n, **error if n % 2 else {}) for n in range(20)]
+    assert codes(records) == ["kv_full"]
+
+
+def test_a_server_that_stops_for_good_has_stalled():
+    hung = {"status": "timeout", "end_ms": 30_000}
+    records = [record(range(20, 300, 10), 100 * n) for n in range(30)]
+    records += [record([], 4000 + 100 * n, **hung) for n in range(10)]
+    assert codes(records, "slo.ttft_ms=500") == codes(records) == ["stalls"]
+
+
+times_ms = st.one_of(st.sampled_from([0, 1, 10, 10, 10, 500]), st.floats(0, 20_000))
+requests = st.fixed_dictionaries(
+    {
+        "due_ms": times_ms,
+        "gaps_ms": st.lists(times_ms, max_size=8),
+        "status": st.sampled_from(
+            ["ok"] * 5 + ["unfinished", "timeout", "http_error", "cancelled"]
+        ),
+        "input_tokens": st.sampled_from([None, 0, 10, 5000]),
+        "cached_tokens": st.sampled_from([None, 0, 4000]),
+        "ideal_cached_tokens": st.sampled_from([None, 3000]),
+        "http_status": st.sampled_from([None, 200, 429, 503]),
+        "warmup": st.sampled_from([False] * 5 + [True]),
+        "url": st.sampled_from(["a", "a", "b"]),
+    }
+)
+limits = st.sampled_from(
+    [[], ["slo.ttft_ms=5"], ["slo.tpot_ms=5", "slo.e2e_ms=50"], ["slo.max_itl_ms=5"]]
+)
+
+
+@settings(max_examples=60)
+@given(st.lists(requests, max_size=14), limits)
+def test_any_records_give_a_diagnosis_that_adds_up(given, keys):
+    def made(gaps_ms, **fields):
+        return record(np.cumsum(gaps_ms), end_ms=sum(gaps_ms) + 1, **fields)
+
+    run = analysis_of([made(**each) for each in given], *keys, stop_ns=START_NS + ns(30_000))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        summary = summarise(run)
+        why_section(run, run.explanation), worst_moment_section(run.explanation)
+    causes = summary.diagnosis.causes
+    assert sum(each.share for each in causes if not each.evidence.startswith("Or else")) <= 1.01
+    assert not any("nan" in str(each).split() for each in causes)
+    if summary.slo and summary.slo.attainment is not None and summary.slo.attainment < 0.99:
+        assert causes
