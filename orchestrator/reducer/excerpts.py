@@ -66,7 +66,9 @@ def _addresses(run: Analysis, rows: Rows) -> tuple[Ints, list[str]]:
         codes, address = np.unique(rows[label], return_inverse=True)
         if 1 < (codes >= 0).sum() <= min(_MOST_ADDRESSES, len(address) / 5):
             names = [*run.requests.labels.codes[label], "no address"]
-            return address, [names[code] for code in codes]
+            # By name, since the codes follow the order in which threads happened to read the records.
+            ordered = sorted(names[code] for code in codes)
+            return np.array([ordered.index(names[code]) for code in codes])[address], ordered
     return np.zeros(len(rows.warmup), np.int64), []
 
 

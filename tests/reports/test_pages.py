@@ -89,10 +89,11 @@ def a_run(path, slower=1, hours=0, ok=300, state="complete"):
 
 def test_a_run(tmp_path):
     a_run(tmp_path / "run")
-    body = check(tmp_path / "run", tmp_path, charts=6)
+    body = check(tmp_path / "run", tmp_path, charts=7)
     assert (
         body.index("Can the measurement be trusted?")
         < body.index("SLO met:")
+        < body.index("Where the time went")
         < body.index("Latency, ms")
     )
     assert "&lt;/script&gt;&lt;img id=owned" in body
@@ -101,7 +102,7 @@ def test_a_run(tmp_path):
 
 def test_a_failed_run_and_an_empty_one(tmp_path):
     a_run(tmp_path / "failed", ok=0)
-    assert "No request succeeded" in check(tmp_path / "failed", tmp_path, charts=1)
+    assert "No request succeeded" in check(tmp_path / "failed", tmp_path, charts=2)
     summary_of(tmp_path / "empty", [], state="running")
     assert "The run is incomplete" in check(tmp_path / "empty", tmp_path, charts=0)
 
@@ -128,7 +129,7 @@ def test_a_sweep_draws_every_point_and_its_points_share_one_plotly(tmp_path):
     wanted = ['href="./2/report.html"', ">Pareto front<", ">SLO: TPOT", ">3/s<", ">in doubt<"]
     assert [text for text in wanted if text not in body] == []
     assert (tmp_path / "sweep/2/report.html").stat().st_size < 300_000
-    check(tmp_path / "sweep/2", tmp_path, charts=6)
+    check(tmp_path / "sweep/2", tmp_path, charts=7)
 
 
 def test_a_search(tmp_path):
