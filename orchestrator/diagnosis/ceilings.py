@@ -30,6 +30,19 @@ class Ceiling:
     most_waiting: int = 0  # at a replica
 
 
+@dataclass(frozen=True)
+class _Signs:
+    """The shares are of the time for which a queue was held."""
+
+    at_most: float  # with as many streams as there ever were
+    near_most: float
+    tight: float  # with the next prompt bringing the context near the most that there ever was
+    full: float  # or over it
+    steady_context: bool
+    fewer_when_longer: bool  # the context is steadier than the number of streams
+    pauses: int  # with the context near its most
+
+
 def ceiling_of(
     view: EngineView,
     queued_s: tuple[Floats, Floats],
@@ -39,77 +52,100 @@ def ceiling_of(
     is_mixture: bool,
 ) -> Ceiling:
     """`queued_s` is when requests waited, and `busy` when their engine read a prompt or stalled."""
-    timings, pauses, server = view.timings, view.pauses, view.server
-    paused_s = pauses.since_s[~pauses.caught_up], pauses.until_s[~pauses.caught_up]
-    edges = *queued_s, *paused_s, admitted_s, timings.first_s, timings.last_s
-    edges_s = distinct(np.concatenate(edges))
+    timings, server = view.timings, view.server
+    found, signs = _measured(view, queued_s, admitted_s, busy)
+    if signs is None:
+        return found
+    follows = _follow_endings(timings, *queued_s)
+    fewest_pauses = max(2, 0.03 * len(queued_s[0]) * view.hides_replicas)  # a few may be misplaced
+    preempted = signs.pauses >= fewest_pauses or bool(server.metrics and server.metrics.preemptions)
+    # llama.cpp keeps no request waiting for room: it fails them.
+    has_room = server.engine == "llamacpp" or (server.kv_peak or 1) < _KV_ROOM
+    # With no steps, a prompt that took some times longer than expected looks like a short wait.
+    waited_s, own_s = (queued_s[1] - queued_s[0]).sum(), timings.first_s - admitted_s
+    is_clear = (
+        view.replicas.is_sharp or waited_s > 2 * own_s.sum() or (signs.at_most > 0.9 and follows)
+    )
+    if not (is_clear or preempted):
+        return found
+
+    if signs.at_most > _MOSTLY and (
+        not preempted or (signs.at_most > 0.95 and signs.tight < _MOSTLY)
+    ):
+        may_reserve = server.engine in (None, "sglang")  # room for the answers, which we cannot see
+        lengths = timings.prompt + timings.output
+        alike = lengths.std() < 0.1 * lengths.mean() and (signs.full > 0.9 or may_reserve)
+        rival: Code | None = "kv_full" if alike and not has_room else None
+        return replace(
+            found, code="batch_full", rival=rival, is_plain=not is_mixture and found.streams[1] > 0
+        )
+    if preempted:
+        return replace(found, code="kv_full", is_plain=signs.pauses > 0 or follows)
+    if is_mixture or view.hides_replicas:  # so the counts are blurred
+        if not (follows or (is_mixture and signs.near_most > _MOSTLY)):
+            return found
+        if signs.tight > _MOSTLY > signs.at_most + 0.4 and not (has_room or is_mixture):
+            return replace(found, code="kv_full", rival="batch_full")
+        return replace(found, code="batch_full", rival=None if has_room else "kv_full")
+    if has_room:
+        return replace(found, code="batch_full") if follows else found
+    is_level = signs.tight > _MOSTLY or signs.steady_context
+    if is_level and (follows or signs.fewer_when_longer):
+        return replace(found, code="kv_full", is_plain=True)
+    # Where answers end all the time, any moment is near an end.
+    endless = np.ptp(timings.last_s) / len(timings) < 3 * np.median(own_s)
+    return replace(found, code="kv_full") if is_level and endless else found
+
+
+def _measured(
+    view: EngineView, queued_s: tuple[Floats, Floats], admitted_s: Floats, busy: Spans
+) -> tuple[Ceiling, _Signs | None]:
+    """Time is cut into cells at every change of a count, and each cell weighs the time that it held."""
+    timings, stopped = view.timings, ~view.pauses.caught_up
+    paused_s = view.pauses.since_s[stopped], view.pauses.until_s[stopped]
+    edges_s = distinct(
+        np.concatenate([*queued_s, *paused_s, admitted_s, timings.first_s, timings.last_s])
+    )
     since_s, until_s, cell_s = edges_s[:-1], edges_s[1:], np.diff(edges_s)
     at_s = (since_s + until_s) / 2
     paused, waiting = open_at(*paused_s, at_s), open_at(*queued_s, at_s)
     held_s = (cell_s - busy.between(since_s, until_s)).clip(0) * (waiting + paused > 0)
+    held = Spans(since_s, until_s, held_s)
+    held_s = held_s * (
+        at_s > admitted_s.min()
+    )  # until then it may have served requests before ours
     if (total_s := held_s.sum()) < 1e-3:
-        return Ceiling(Spans.none())
+        return Ceiling(held), None
 
     def share(cells: Mask) -> float:
         return float(held_s[cells].sum() / total_s)
 
     decoding = open_at(timings.first_s, timings.last_s, at_s) - paused
     running = open_at(admitted_s, timings.last_s, at_s) - paused
+    context = timings.context_at(at_s) - sum_at(*paused_s, view.pauses.context[stopped], at_s)
+    parts_s = [part * total_s for part in (0.15, 0.5, 0.85, 0.95)]
+    more, usual, fewer, fewest = _levels(running, held_s, *parts_s)
+    high, middle, low, _ = _levels(context, held_s, *parts_s)
     # Jitter can lift a count for an instant, so the most is one that lasted.
     brief_s = min(0.01 * total_s, 0.002 * cell_s[decoding > 0].sum())
-    fewest, usual = _levels(running, held_s, 0.95 * total_s, 0.5 * total_s)
-    most = max(*_levels(decoding, cell_s, brief_s), usual)
-    at_most = share(running >= most - most // 50)
-
-    context = timings.context_at(at_s) - sum_at(*paused_s, pauses.context[~pauses.caught_up], at_s)
-    (fullest,) = _levels(context, cell_s, brief_s)
-    order = np.argsort(admitted_s)
-    wanted = (
-        context
-        + timings.prompt[order[admitted_s[order].searchsorted(at_s).clip(max=len(order) - 1)]]
+    most, (fullest,) = (
+        max(*_levels(decoding, cell_s, brief_s), usual),
+        _levels(context, cell_s, brief_s),
     )
-    tight, full = (share((wanted > part * fullest) | (paused > 0)) for part in (0.88, 1))
-    high, middle, low = _levels(context, held_s, *(part * total_s for part in (0.15, 0.5, 0.85)))
-    lengths = timings.prompt + timings.output
-    at_pauses = timings.context_at(paused_s[0] - 1e-6) > 0.7 * fullest
-    preempted = at_pauses.sum() >= 2 or bool(server.metrics and server.metrics.preemptions)
-    has_room = (
-        server.engine == "llamacpp" or (server.kv_peak or 1) < _KV_ROOM
-    )  # that one fails instead
-    follows = _follow_endings(timings, *queued_s)
-    # With no steps, a prompt that took some times longer than expected looks like a short wait.
-    waited_s, own_s = (queued_s[1] - queued_s[0]).sum(), (timings.first_s - admitted_s).sum()
-    is_clear = view.replicas.is_sharp or waited_s > 2 * own_s or bool(at_most > 0.9 and follows)
-
-    figures = (int(fewest), int(most)), middle, int(waiting.max())
-    found = Ceiling(Spans(since_s, until_s, held_s), "unknown", None, False, *figures)
-    if not (is_clear or preempted):
-        return found
-    if at_most > _MOSTLY and (not preempted or (at_most > 0.95 and tight < _MOSTLY)):
-        may_reserve = server.engine in (None, "sglang")  # room for the answers, which we cannot see
-        alike = lengths.std() < 0.1 * lengths.mean() and (full > 0.9 or may_reserve)
-        rival: Code | None = "kv_full" if alike and not has_room else None
-        return replace(found, code="batch_full", rival=rival, is_plain=not is_mixture and most > 0)
-    if preempted:
-        return replace(found, code="kv_full", is_plain=bool(at_pauses.any()) or follows)
-    if is_mixture or view.hides_replicas:
-        if follows or (is_mixture and share(running > 0.7 * most) > _MOSTLY):
-            if tight > _MOSTLY > at_most + 0.4 and not (has_room or is_mixture):
-                return replace(found, code="kv_full", rival="batch_full")
-            return replace(found, code="batch_full", rival=None if has_room else "kv_full")
-        return found
-    if has_room:
-        return replace(found, code="batch_full") if follows else found
-    # Where answers end all the time, chance alone puts any moment near an end.
-    endings_s = np.ptp(timings.last_s) / len(timings)
-    more, fewer = _levels(running, held_s, 0.15 * total_s, 0.85 * total_s)
-    follows |= (high - low) * usual < 0.7 * (
-        more - fewer
-    ) * middle  # more streams, but shorter ones
-    may_follow = follows or endings_s < 3 * np.median(timings.first_s - admitted_s)
-    if may_follow and (tight > _MOSTLY or high - low < 0.25 * middle):
-        return replace(found, code="kv_full", is_plain=follows)
-    return found
+    order = np.argsort(admitted_s)
+    next_in = order[admitted_s[order].searchsorted(at_s).clip(max=len(order) - 1)]
+    wanted = np.where(paused > 0, np.inf, context + timings.prompt[next_in])
+    signs = _Signs(
+        at_most=share(running >= most - most // 50),
+        near_most=share(running > 0.7 * most),
+        tight=share(wanted > 0.88 * fullest),
+        full=share(wanted > fullest),
+        steady_context=high - low < 0.25 * middle,
+        fewer_when_longer=(high - low) * usual < 0.7 * (more - fewer) * middle,
+        pauses=int(np.count_nonzero(timings.context_at(paused_s[0] - 1e-6) > 0.7 * fullest)),
+    )
+    streams = int(fewest), int(most)
+    return Ceiling(held, streams=streams, context=middle, most_waiting=int(waiting.max())), signs
 
 
 def _levels(values: Floats | Ints, seconds: Floats, *for_s: float) -> list[float]:
@@ -120,14 +156,19 @@ def _levels(values: Floats | Ints, seconds: Floats, *for_s: float) -> list[float
 
 
 def _follow_endings(timings: Timings, sent_s: Floats, admitted_s: Floats) -> bool:
-    """Whether requests got in far nearer to another's end than chance would have it."""
+    """Whether requests got in far nearer to another's end than they do once moved by some time."""
     ends_s = np.sort(timings.last_s)
-    after = ends_s.searchsorted(admitted_s)
-    inside = (after > 0) & (after < len(ends_s))
-    if inside.sum() < 10:
+    if len(admitted_s) < 10 or len(ends_s) < 3:
         return False
-    before_s, after_s = ends_s[after[inside] - 1], ends_s[after[inside]]
-    places = (admitted_s[inside] - before_s) / (after_s - before_s).clip(1e-9)
-    # In a closed loop, the end that a request was sent upon says nothing.
-    near = ((places < 0.15) & (before_s > sent_s[inside])) | (places > 0.85)
-    return bool(near.mean() > 0.5 + 0.5 / np.sqrt(inside.sum()))
+    apart_s = float(np.quantile(np.diff(ends_s), 0.65))
+
+    def near_share(moved_s: float) -> float:
+        at_s = admitted_s + moved_s
+        after = ends_s.searchsorted(at_s).clip(1, len(ends_s) - 1)
+        before_s, after_s = ends_s[after - 1], ends_s[after]
+        # In a closed loop, the end that a request was sent upon says nothing.
+        follows = (abs(at_s - before_s) < 0.2 * apart_s) & (before_s > sent_s + moved_s)
+        return float(np.mean(follows | (abs(after_s - at_s) < 0.1 * apart_s)))
+
+    by_chance = np.mean([near_share(times * apart_s) for times in (-3.7, -1.6, 1.3, 2.9)])
+    return bool(near_share(0) > by_chance + 0.1 + 1 / np.sqrt(len(admitted_s)))

@@ -15,10 +15,10 @@ from orchestrator.columns.rows import or_zero
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.own_time import backlog_waits_s, reading_spans
 from orchestrator.diagnosis.queue import JOINING_STEPS, queue_of
+from orchestrator.diagnosis.shares import Parts, added
 from orchestrator.steps.timings import Spans
 from orchestrator.store.diagnosis import Code
 
-Parts = dict[Code, Floats]  # seconds of each request
 LOSSES: tuple[Code, ...] = ("stalls", "cold_start", "slow_backend", "cache_misses")
 _HELD_SHARE = 0.2  # of a wait. Prompts are read in a full batch too, as places come free.
 _MISSED_TOKENS, _MISSED_SHARE = 96, 0.15  # caches keep whole blocks, so smaller misses are none
@@ -141,7 +141,8 @@ class Delays:
 
     def _with_known_causes(self, parts: Parts, requests: Ints, took_s: Floats) -> Parts:
         """Moves time to a cause that is known by other means."""
-        if self.queue.ceiling.code == "kv_full" and self.view.timings.cached.any():
+        ceiling = self.queue.ceiling
+        if ceiling.code == "kv_full" and ceiling.is_plain and self.view.timings.cached.any():
             # The prefix cache is the free part of the KV cache.
             evicted_s = parts.pop("cache_misses")
             parts = added(parts, {"kv_full": evicted_s})
@@ -149,7 +150,3 @@ class Delays:
             parts = {code: seconds / slowness for code, seconds in parts.items()}
             parts = added(parts, {"slow_backend": took_s * (1 - 1 / slowness)})
         return defaultdict(lambda: np.zeros(len(requests)), parts)
-
-
-def added(first: Parts, second: Parts) -> Parts:
-    return first | second | {code: first[code] + second[code] for code in first.keys() & second}

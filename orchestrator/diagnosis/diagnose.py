@@ -11,13 +11,14 @@ from msgspec.structs import replace
 from orchestrator.columns import goodness
 from orchestrator.columns.percentiles import Floats
 from orchestrator.console import percent
-from orchestrator.diagnosis.blame import CODES, Blame, blame_misses, blame_slow_requests
+from orchestrator.diagnosis.blame import Blame, blame_misses, blame_slow_requests
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.evidence import HAPPENED, evidence_of
 from orchestrator.diagnosis.excerpt import Excerpt, Server
 from orchestrator.diagnosis.pictures import Bar, Spent, speeds_of, spent_of, timeline_of
 from orchestrator.diagnosis.remedies import remedy_of, run_that_would_tell
+from orchestrator.diagnosis.shares import CODES
 from orchestrator.store.diagnosis import Cause, Code, Diagnosis, TimeSpent
 
 _LEAST_SHARE = 0.08  # of the requests explained, for a cause to be named

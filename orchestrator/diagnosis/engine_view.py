@@ -8,13 +8,15 @@ from scipy.ndimage import percentile_filter
 
 from orchestrator.columns.percentiles import Floats
 from orchestrator.diagnosis.excerpt import Excerpt, Server
+from orchestrator.diagnosis.expected import Surroundings
 from orchestrator.diagnosis.own_time import FirstTokens
-from orchestrator.diagnosis.slowdowns import StepTimes, Surroundings, step_times
+from orchestrator.diagnosis.slowdowns import StepTimes, step_times
 from orchestrator.steps.replicas import replicas_of
 from orchestrator.steps.table import Steps, no_pauses, pauses_of, steps_of
 from orchestrator.steps.timings import Spans, Timings
 
-_COARSE = 24  # tokens a chunk, at which chunks show no more than the first and the last do
+# With more tokens a chunk, or fewer chunks an answer, they show no more than the first and last do.
+_COARSE, _FEWEST_CHUNKS = 24, 3
 _FAR_SLOWER, _NEIGHBOURS = 1.7, 41
 
 
@@ -27,7 +29,8 @@ class EngineView:
         # For so long a request was held on its way in, and its first token on its way out.
         self.front_s = self._front_s(timings)
         self.buffered_s = self._buffered_s(timings)
-        if self.buffered or not timings.chunks.all() or timings.tokens_a_chunk > _COARSE:
+        too_few = timings.tokens_a_chunk > _COARSE or timings.chunks.mean() < _FEWEST_CHUNKS
+        if self.buffered or too_few or not timings.chunks.all():
             timings = timings.without_chunks()
             timings = replace(timings, first_s=timings.first_s - self.buffered_s)
         self.replicas = replicas_of(timings)
@@ -76,6 +79,26 @@ class EngineView:
         if np.mean(slow := ratios > _FAR_SLOWER) > 0.05:
             found[long[slow]] = ratios[slow]
         return found
+
+    @cached_property
+    def token_s(self) -> float | None:
+        """Between a stream's tokens while no prompt is read, if steps show."""
+        if not (self.steps and self.times and self.replicas.is_sharp and self.steps.streams.any()):
+            return None
+        step_s, weights = self.times.decode_s * self.times.factors, self.steps.streams
+        return float((step_s @ weights) / (self.steps.part @ weights) / self.timings.tokens_a_chunk)
+
+    @cached_property
+    def token_alone_s(self) -> float | None:
+        """The same for a stream with at most one other, if the run had such times."""
+        if not (steps := self.steps) or not self.replicas.is_sharp:
+            return None
+        alone = (steps.streams > 0) & (steps.streams < 3) & (steps.waiting == 0)
+        return (
+            float(np.median(steps.took_s[alone])) / self.timings.tokens_a_chunk
+            if alone.sum() > 4
+            else None
+        )
 
     @property
     def token_ms_per_stream(self) -> float:
@@ -128,6 +151,8 @@ class EngineView:
         return Surroundings(
             group=self.replicas.group,
             is_sharp=self.replicas.is_sharp,
+            is_sure=self.replicas.is_sharp
+            and (timings.tokens_a_chunk < 1.5 or not self.hides_replicas),
             alone_s=np.minimum(
                 self.first_tokens.entry_s + self.first_tokens.read_s,
                 timings.first_s - timings.sent_s,

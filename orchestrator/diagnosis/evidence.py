@@ -40,7 +40,10 @@ def evidence_of(
     if code == "clients":
         return _clients(excerpt, blamed)
     failed = blamed & ~excerpt.rows.answered & ~excerpt.rows.where("status", "unfinished")
-    if code == "errors" or (code in ("rate_limit", "kv_full") and failed.sum() > blamed.sum() / 2):
+    queued = delays is not None and delays.queue.ceiling.code == code
+    if code == "errors" or (
+        code in ("rate_limit", "kv_full") and not queued and failed.sum() > blamed.sum() / 2
+    ):
         return _failures(excerpt, server, blamed)
     if delays is None:
         return "No answer was streamed, so waiting, prefill and decoding cannot be told apart."
@@ -65,12 +68,22 @@ def _on_a_replica(delays: Delays) -> str:
     return " on a replica" * (delays.view.replicas.count > 1)
 
 
+def _imbalance(delays: Delays) -> str:
+    replicas = delays.view.replicas
+    share = np.bincount(replicas.group).max() / len(replicas.group)
+    if replicas.count == 1 or share < min(0.7, 1.7 / replicas.count):
+        return ""
+    return (
+        f" One replica got {percent(round(share, 2))} of the requests, so look at the router too."
+    )
+
+
 def _batch_full(delays: Delays, own: Mask) -> str:
     ceiling = ceiling_for(delays, "batch_full")
     (fewest, most), waited = ceiling.streams, f"while up to {ceiling.most_waiting:,} waited"
     if ceiling.is_plain:
         told = f"Never more than {counted(most, 'stream')} decoded at once{_on_a_replica(delays)}"
-        return f"{told}, {waited}."
+        return f"{told}, {waited}.{_imbalance(delays)}"
     told = f"From {fewest:,} to {most:,} streams decoded{_on_a_replica(delays)}"
     return f"{told} {waited}, with no prompt being read."
 
@@ -107,17 +120,17 @@ def _prefill_backlog(delays: Delays, own: Mask) -> str:
 
 def _prefill_interference(delays: Delays, own: Mask) -> str:
     view, timings = delays.view, delays.view.timings
-    share = (
-        delays.after["prefill_interference"][own].sum()
-        / max(1e-9, (timings.last_s - timings.first_s)[own].sum())
+    share = delays.after["prefill_interference"][own].sum() / max(
+        1e-9, (timings.last_s - timings.first_s)[own].sum()
     )
     told = f"Those took {percent(round(share, 2))} of their time from first to last token"
     if not view.steps:
         return f"{told}."
     longest_s = or_zero(view.excerpt.rows.max_itl[view.excerpt.served]) / 1000
     return (
-        f"{told}. Their longest gap was {_usual(longest_s, own)}, where a step with no prompt takes "
-        f"{_usual(view.step_s, own)}. Prompts had up to {timings.fresh.max():,.0f} tokens to read."
+        f"{told}. Their longest gap was {_usual(longest_s, own)}, where one with no prompt is "
+        f"{_usual(view.step_s * timings.tokens_a_chunk, own)}. "
+        f"Prompts had up to {timings.fresh.max():,.0f} tokens to read."
     )
 
 
@@ -139,10 +152,8 @@ def _slow_decode(delays: Delays, own: Mask) -> str:
         f"With no prompt being read, each of their {np.median(timings.output[own]):,.0f} tokens took "
         f"{_usual(token_s, own)}, in a batch of {max(1, np.median(streams[own])):,.0f}."
     )
-    if (times := delays.view.times) and times.decode.stream_s + times.decode.context_s:
-        cost = times.decode
-        alone_s = cost.step_s + cost.stream_s + cost.context_s * np.median(timings.prompt[own])
-        told += f" A stream alone would take {time_text(alone_s / timings.tokens_a_chunk)}."
+    if (alone_s := delays.view.token_alone_s) and np.median(streams[own]) > 2:
+        told += f" With one or two streams it took {time_text(alone_s)}."
     return told
 
 
@@ -220,6 +231,8 @@ def _frontend(delays: Delays, own: Mask) -> str:
     if view.server.queue_is_outside:
         waited = _usual(delays.wait_s + view.front_s, own)
         return f"They waited {waited}, and the engine's metrics show next to no queue."
+    if queue.ceiling.code == "frontend" and np.median(delays.wait_s[own]) > queue.own.entry_s:
+        return f"They waited {_usual(delays.wait_s, own)}, while the engine served later requests at once."
     held, front_s = int(delays.kinds_of_pause["frontend"].sum()), np.median(view.front_s[own])
     if held and front_s < np.median(delays.own_s):
         return f"A stream stopped and then caught up {counted(held, 'time')}, while the others went on."

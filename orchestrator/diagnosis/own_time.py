@@ -38,11 +38,11 @@ class FirstTokens:
         ]
         # A few that were no quicker than the rest may have queued after all, so they give no slope.
         quick_s = self._ttft_s[self._unqueued]
-        if (
-            len(quick_s) < 2 * _FEWEST_QUICK
-            and quick_s.min() > 0.3 * np.median(self._ttft_s)
-            and len(fresh) > 3 * len(quick_s)
-        ):
+        few = len(quick_s) < min(2 * _FEWEST_QUICK, len(fresh) / 3)
+        self._varied = bool(fresh[self._unqueued].std() > 0.05 * fresh.mean())  # so a slope shows
+        self.may_all_have_queued = bool(few and quick_s.min() > 0.3 * np.median(self._ttft_s))
+        if self.may_all_have_queued:
+            self._varied = False
             columns[1:] = [np.zeros(len(quick_s))] * 3
         self.entry_s, token_s, pair_s, _ = fit(columns, quick_s, self._quantile)
         self.cost = PrefillCost(0, token_s, pair_s)
@@ -51,31 +51,34 @@ class FirstTokens:
     def own_time(self, reading: PrefillCost | None, told_s: Floats) -> OwnTime:
         """`reading` is what the steps showed, and `told_s` the server's own figure for each, or NaN."""
         timings, ttft_s = self._timings, self._ttft_s
-        varied = bool(timings.fresh.std() > 0.05 * timings.fresh.mean())
         if reading is None and (told := ~np.isnan(told_s)).sum() >= _FEWEST_QUICK:
             reading = PrefillCost(*fit([each[told] for each in self._columns], told_s[told], 0.15))
         if reading is None:
-            return self._without_steps(varied=varied)
+            return self._without_steps()
         read_s = reading.of(timings.prompt, timings.fresh)
         if read_s.mean() < 0.3 * self.read_s.mean():  # as when prefill has its own GPUs
             return OwnTime(self.entry_s, self.cost, in_turn=False, told_apart=True)
         entry_s = self._least(ttft_s - self._read_meanwhile(read_s))
         entry_s = max(0, min(entry_s, float(np.quantile(ttft_s - read_s, 0.1))))
-        told_apart = varied or bool(read_s.mean() > entry_s)
-        return OwnTime(entry_s, reading, in_turn=True, told_apart=told_apart)
+        shows = bool(read_s.mean() > 0.25 * timings.gap_s / timings.tokens_a_chunk)
+        return OwnTime(entry_s, reading, in_turn=True, told_apart=self._varied or shows)
 
-    def _without_steps(self, *, varied: bool) -> OwnTime:
+    def _without_steps(self) -> OwnTime:
         timings, ttft_s, entry_s, cost = self._timings, self._ttft_s, self.entry_s, self.cost
-        if self._unqueued.sum() < 8 * _FEWEST_QUICK or not varied:
+        if self._unqueued.sum() < 8 * _FEWEST_QUICK or not self._varied:
             most_s = float(np.quantile(ttft_s / timings.fresh, 0.05))
             if (token_s := min(_slowing_s(timings), most_s)) > 0.3 * cost.token_s:
                 entry_s, cost = (
                     self._least(ttft_s - token_s * timings.fresh),
                     PrefillCost(0, token_s, 0),
                 )
-        read_s = cost.of(timings.prompt, timings.fresh)
-        too_quick = backlog_waits_s(timings, read_s) + read_s > 2 * ttft_s
-        return OwnTime(entry_s, cost, in_turn=bool(too_quick.mean() < 0.1), told_apart=varied)
+        in_turn = fit_in_turn(timings, cost)
+        return OwnTime(
+            entry_s,
+            cost,
+            in_turn,
+            told_apart=self._varied or cost.token_s * timings.fresh.mean() > 0.1 * entry_s,
+        )
 
     def _least(self, seconds: Floats) -> float:
         return max(0, float(np.quantile(seconds[self._unqueued], self._quantile)))
@@ -86,6 +89,13 @@ class FirstTokens:
         totals, ordered_s = np.append(0, amounts[order].cumsum()), timings.first_s[order]
         until = ordered_s.searchsorted(timings.first_s + 0.3 * timings.gap_s, "right")
         return np.asarray(totals[until] - totals[ordered_s.searchsorted(timings.sent_s, "right")])
+
+
+def fit_in_turn(timings: Timings, cost: PrefillCost) -> bool:
+    """Whether the first tokens came late enough for their prompts to have been read one at a time."""
+    read_s = cost.of(timings.prompt, timings.fresh)
+    too_quick = backlog_waits_s(timings, read_s) + read_s > 2 * (timings.first_s - timings.sent_s)
+    return bool(too_quick.mean() < 0.1)
 
 
 def _slowing_s(timings: Timings) -> float:

@@ -57,15 +57,15 @@ def speeds_of(delays: Delays) -> Speeds:
     view, timings = delays.view, delays.view.timings
     several = timings.output > 1
     tokens = (timings.output - 1)[several].sum()
+    token_s = view.token_s or (float(delays.decoding_s[several].sum() / tokens) if tokens else None)
     streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
     return Speeds(
         prompt_tokens=round(float(timings.prompt.mean()), 1),
         fresh_tokens=round(float(timings.fresh.mean()), 1),
         read_ms=round(1000 * float(delays.queue.read_s.mean()), 3),
         entry_ms=round(1000 * float(delays.queue.own.entry_s), 3),
-        token_ms=round(1000 * float(delays.decoding_s[several].sum() / tokens), 4)
-        if tokens
-        else None,
+        told_apart=delays.queue.own.told_apart,
+        token_ms=round(1000 * token_s, 4) if token_s else None,
         streams=round(float(np.average(streams, weights=timings.output)), 2),
         token_ms_per_stream=round(view.token_ms_per_stream, 5),
     )

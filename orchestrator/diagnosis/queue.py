@@ -8,11 +8,12 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.diagnosis.ceilings import Ceiling, ceiling_of
 from orchestrator.diagnosis.engine_view import EngineView
-from orchestrator.diagnosis.own_time import OwnTime, reading_spans
+from orchestrator.diagnosis.own_time import OwnTime, fit_in_turn, reading_spans
 from orchestrator.steps.timings import Spans
 
 JOINING_STEPS = 2.5  # a request may wait so many for its turn, with no queue at all
 _PACE_LAG = 16
+_FEWEST_TOKENS = 100  # of a prompt that may well take most of the time to its first token
 
 
 @dataclass(frozen=True)
@@ -75,14 +76,19 @@ class Queue:
         return float(_PACE_LAG / middle) if high - low < 0.07 * middle else None
 
     @cached_property
-    def is_mixture(self) -> bool:
-        """Requests that waited were often overtaken, so one address hides several queues."""
+    def overtaken_share(self) -> float:
+        """Of the requests that waited: those that a later one passed."""
         view = self.view
         order = np.argsort(view.timings.sent_s, kind="stable")
         first_s, queued = view.timings.first_s[order], self.queued[order]
         later_s = np.minimum.accumulate(first_s[::-1])[::-1]
         overtaken = later_s < first_s - np.maximum(self.own_s, 0.2 * view.ttft_s)[order]
-        return bool(not view.replicas.is_sharp and overtaken[queued].sum() > 0.15 * queued.sum())
+        return float(overtaken[queued].sum() / max(1, queued.sum()))
+
+    @property
+    def is_mixture(self) -> bool:
+        """One address hides several queues."""
+        return not self.view.replicas.is_sharp and self.overtaken_share > 0.15
 
     @cached_property
     def prefill_load(self) -> float:
@@ -95,37 +101,50 @@ class Queue:
     def ceiling(self) -> Ceiling:
         """What held the requests that had reached the engine, or may have."""
         found = self._over(self.view.timings.sent_s[self.queued], self.admitted_s[self.queued])
-        if self.pace_per_s and not found.is_plain:
-            return self._paced(found)
-        if self.view.server.queue_is_outside:
+        view = self.view
+        if view.server.queue_is_outside:
             return replace(found, code="frontend", rival=None)
-        if found.code == "unknown" and not self.own.in_turn and self.prefill_load > 0.7:
-            return replace(found, code="prefill_backlog")
+        if found.is_plain:
+            return found
+        if self._reads_unseen(found):
+            return replace(found, code="prefill_backlog", rival=None)
+        if self.pace_per_s:
+            return self._paced(found)
+        if view.replicas.is_sharp and not view.hides_replicas and self.overtaken_share > 0.7:
+            return replace(
+                found, code="frontend", rival=None
+            )  # the engine took those that came later
         return found
 
     @cached_property
     def front(self) -> Ceiling:
         """What held requests before their headers. A server may send those once they have a place."""
-        held, sent_s = self.view.front_s > self.own_s, self.view.timings.sent_s
-        found = self._over((sent_s - self.view.front_s)[held], sent_s[held])
-        is_outside = self.view.server.queue_is_outside or self.view.excerpt.tells_queue
-        if (
-            found.code == "batch_full"
-            and found.is_plain
-            and self.queued.mean() < 0.1
-            and not is_outside
-        ):
+        view, held = self.view, self.view.front_s > self.own_s
+        found = self._over((view.timings.sent_s - view.front_s)[held], view.timings.sent_s[held])
+        is_inside = not (view.server.queue_is_outside or view.excerpt.tells_queue)
+        if is_inside and found.code == "batch_full" and found.is_plain and self.queued.mean() < 0.1:
             return found
-        return (
-            self._paced(found) if self.pace_per_s else replace(found, code="frontend", rival=None)
+        if self.pace_per_s:
+            return self._paced(found)
+        return replace(found, code="frontend", rival=None)
+
+    def _reads_unseen(self, found: Ceiling) -> bool:
+        """Prompts hardly show in the steps under a small token budget, or with GPUs of their own."""
+        if not self.own.in_turn and 0.7 < self.prefill_load < 1.3:
+            return True
+        steps, times = self.view.steps, self.view.times
+        if not (steps and times and self.view.replicas.is_sharp):
+            return False
+        held = (found.held.between(steps.since_s, steps.until_s) > steps.took_s / 2) & (
+            steps.streams > 0
         )
+        slower = steps.took_s[held] > 1.04 * (times.decode_s * times.factors)[held]
+        return bool(len(slower) > 20 and slower.mean() > 0.85)
 
     def _paced(self, found: Ceiling) -> Ceiling:
-        """People set round limits, and a busy process has whatever pace it has."""
-        rate = self.pace_per_s or 0
-        rounds = round(rate), float(f"{rate:.1g}"), float(f"{60 * rate:.1g}") / 60
-        if any(abs(rate - each) < 0.003 * rate for each in rounds):
-            return replace(found, code="rate_limit", rival="frontend")
+        """A busy frontend takes its time over a request that comes alone too. A limit lets it pass."""
+        if self.own.entry_s * (self.pace_per_s or 0) < 0.7:
+            return replace(found, code="rate_limit", rival=None)
         return replace(found, code="frontend", rival="rate_limit")
 
     def _over(self, since_s: Floats, until_s: Floats) -> Ceiling:
@@ -136,10 +155,22 @@ class Queue:
 
 
 def queue_of(view: EngineView, own: OwnTime) -> Queue:
-    """If even the quickest request waited for a place, that wait was taken for its own time."""
-    steps_s = JOINING_STEPS * float(np.median(view.step_s))
-    if own.entry_s > 4 * steps_s:
-        queue = Queue(view, replace(own, entry_s=steps_s / 2))
-        if queue.ceiling.is_plain:
+    """Settles what the time that every first token takes consists of."""
+    step_s, fresh = float(np.median(view.step_s)), float(view.timings.fresh.mean())
+    if own.entry_s > 4 * JOINING_STEPS * step_s:  # even the quickest may have waited for a place
+        queue = Queue(view, replace(own, entry_s=step_s))
+        # A delay on the way is the same for all, and a wait in a queue is not.
+        quickest_s, usual_s = np.quantile(view.ttft_s, [0, 0.5])
+        is_long = usual_s > 1.25 * quickest_s and own.entry_s > 40 * step_s
+        if queue.ceiling.is_plain or (
+            is_long and view.first_tokens.may_all_have_queued and not queue.pace_per_s
+        ):
             return queue
+    if not own.told_apart and fresh >= _FEWEST_TOKENS and own.entry_s > step_s:
+        cost = replace(own.cost, token_s=own.cost.token_s + (own.entry_s - step_s) / fresh)
+        in_turn = not view.replicas.is_sharp and fit_in_turn(view.timings, cost)
+        if np.mean(cost.of(view.timings.prompt, view.timings.fresh) > 1.15 * view.ttft_s) < 0.05:
+            own = OwnTime(step_s, cost, in_turn, told_apart=False)
+        else:  # the longer prompts were too quick for that
+            own = replace(own, told_apart=True)
     return Queue(view, own)

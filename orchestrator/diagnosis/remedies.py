@@ -15,7 +15,7 @@ from orchestrator.store.diagnosis import Code
 
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
 # The advice for any engine, and then the flags of vLLM, SGLang, llama.cpp and the simulator.
-_FLAGS: dict[Code, tuple[str, tuple[str, str, str, str]]] = {
+_FLAGS: dict[str, tuple[str, tuple[str, str, str, str]]] = {
     "batch_full": (
         "Raise the limit on the batch{to}",
         ("--max-num-seqs", "--max-running-requests", "-np, and -c with it", "--max-batch"),
@@ -30,8 +30,25 @@ _FLAGS: dict[Code, tuple[str, tuple[str, str, str, str]]] = {
         ),
     ),
     "prefill_backlog": (
-        "Add a replica, send fewer prompt tokens, or let a step read more of them",
+        "Add a replica, send fewer prompt tokens, or read them faster",
+        ("a higher --tensor-parallel-size", "a higher --tp-size", "-ngl all", "--prefill-ms"),
+    ),
+    "small_budget": (
+        "If prefill has GPUs of its own, add to them. Otherwise let a step read more prompt tokens",
         ("--max-num-batched-tokens", "--chunked-prefill-size", "-b and -ub", "--batch-tokens"),
+    ),
+    "slow_alone": (
+        "Less load will hardly help. Ask for shorter answers, or make each step quicker",
+        (
+            "--quantization, --speculative-config or --tensor-parallel-size",
+            "--quantization, --speculative-algorithm or --tp-size",
+            "-ngl all or --spec-type",
+            "--step-ms",
+        ),
+    ),
+    "saturated_batch": (
+        "Add a replica: steps slow down nearly in proportion to the batch, so a higher limit gains little",
+        ("--max-num-seqs", "--max-running-requests", "-np, and -c with it", "--max-batch"),
     ),
     "prefill_interference": (
         "Let a step read fewer prompt tokens{to}",
@@ -111,7 +128,7 @@ def remedy_of(
         return "Turn off buffering and compression in any proxy (nginx: proxy_buffering off)."
     if code in _WITHOUT_A_FLAG:
         return _WITHOUT_A_FLAG[code]
-    advice, flags = _FLAGS[code]
+    advice, flags = _FLAGS[_variant(code, delays, blamed[excerpt.served])]
     advice = advice.format(to=_amount(code, delays, limits))
     by_engine = dict(zip((*_NAMES, "simulator"), flags, strict=True))
     if (own := by_engine.get(server.engine or "")) is None:
@@ -119,6 +136,23 @@ def remedy_of(
             f"{name}: {by_engine[key]}" for key, name in _NAMES.items() if by_engine[key]
         )
     return f"{advice}{f' ({own})' * bool(own)}.{_beware(code, server, delays)}"
+
+
+def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
+    """The key in _FLAGS. The same cause can call for different remedies."""
+    if delays is None or not own.any():
+        return code
+    view, queue, timings = delays.view, delays.queue, delays.view.timings
+    if code == "prefill_backlog" and view.times and view.replicas.is_sharp:
+        spent_s = view.times.prefill.of(timings.prompt, timings.fresh).sum()
+        return "small_budget" if queue.read_s.sum() > 1.25 * spent_s else code
+    if code == "slow_decode" and (alone_s := view.token_alone_s):
+        token_s = (delays.decoding_s / np.maximum(1, timings.output - 1))[own]
+        return "slow_alone" if alone_s > 0.85 * np.median(token_s) else code
+    if code == "batch_full" and view.token_s:
+        by_streams_s = view.token_ms_per_stream / 1000 * queue.ceiling.streams[1]
+        return "saturated_batch" if by_streams_s > 0.85 * view.token_s else code
+    return code
 
 
 def run_that_would_tell(code: Code, server: Server, delays: Delays | None) -> str:

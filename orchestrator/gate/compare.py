@@ -311,7 +311,9 @@ def _check_measures(result: Comparison, point: str) -> None:
 
 
 def _explain(result: Comparison, point: str) -> None:
-    changed = [each for each in result.differences if each.point == point and each.verdict]
+    changed = [
+        each for each in result.differences if each.point == point and (each.verdict or each.doubt)
+    ]
     if changed or result.exit_code == Exit.MISSED:
         crept = any(each.creep for each in changed)
         earlier = result.baselines[:1] if crept else result.baselines[-result.rules.last :]

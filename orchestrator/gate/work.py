@@ -14,7 +14,7 @@ from orchestrator.console import number, percent
 from orchestrator.gate.outcomes import Sample
 from orchestrator.store.diagnosis import Diagnosis, Speeds, TimeSpent
 
-Part = Literal["prefill", "decoding", "queueing", "the cache", "stalls"]
+Part = Literal["prefill", "decoding", "queueing", "the cache", "the frontend", "stalls"]
 _Found = tuple[Part, bool, str]  # whether it is worse, and how
 _LEAST_CHANGE = 0.1  # the figures are fitted, and move by some percent between runs
 _LEAST_HITS = 0.05  # of the prompts' tokens
@@ -37,6 +37,10 @@ class _Side:
     known: list[tuple[Speeds, TimeSpent]]
     latest: Diagnosis | None
 
+    @property
+    def had_steps(self) -> bool:
+        return bool(self.latest and self.latest.replicas)
+
     def usual(self, of: Callable[[Speeds, TimeSpent], float]) -> float:
         return median(of(*each) for each in self.known)
 
@@ -47,8 +51,11 @@ def work_changes(
     old, new = _side(before), _side(after)
     if not (old.known and new.known):
         return []
+    if (buffers := after[0].buffered) != before[-1].buffered:  # which hides all the rest
+        told = "tokens now come in bursts" if buffers else "tokens no longer come in bursts"
+        return [WorkChange(point, "the frontend", buffers, told)]
     least = max(tolerance, _LEAST_CHANGE)
-    costs = [*_cache(old, new), *_prefill(old, new, least), *_decoding(old, new, least)]
+    costs = [*_cache(old, new), *_first_token(old, new, least), *_decoding(old, new, least)]
     found = [*costs, *_waits(old, new, alone=not costs)]
     return [WorkChange(point, *each) for each in found]
 
@@ -79,21 +86,30 @@ def _decoding(old: _Side, new: _Side, least: float) -> Iterator[_Found]:
         yield "decoding", now > was, f"{told}, and now takes {number(now)}"
 
 
-def _prefill(old: _Side, new: _Side, least: float) -> Iterator[_Found]:
-    fresh = min(side.usual(lambda s, _: s.fresh_tokens) for side in (old, new))
-    reads = [side.usual(lambda s, _: s.read_ms * fresh / s.fresh_tokens) for side in (old, new)]
-    entries = [side.usual(lambda s, _: s.entry_ms) for side in (old, new)]
-    steps = [side.usual(lambda s, _: s.token_ms or 0) for side in (old, new)]
-    was, now = (read + entry for read, entry in zip(reads, entries, strict=True))
+def _first_token(old: _Side, new: _Side, least: float) -> Iterator[_Found]:
+    sides = old, new
+    fresh = min(side.usual(lambda s, _: s.fresh_tokens) for side in sides)
+    reads = [side.usual(lambda s, _: s.read_ms * fresh / s.fresh_tokens) for side in sides]
+    entries = [side.usual(lambda s, _: s.entry_ms) for side in sides]
+    totals = [read + entry for read, entry in zip(reads, entries, strict=True)]
     # The rest of a first token's time holds a step or two, and in a batch it is not known how many.
-    in_a_batch = max(side.usual(lambda s, _: s.streams) for side in (old, new)) > 1.5
+    steps = [side.usual(lambda s, _: s.token_ms or 0) for side in sides]
+    in_a_batch = max(side.usual(lambda s, _: s.streams) for side in sides) > 1.5
     doubt_ms = 2.5 * abs(steps[1] - steps[0]) + 1.2 * max(steps) * in_a_batch
-    if abs(reads[1] - reads[0]) > max(least * min(reads), least / 2 * min(was, now), _LEAST_MS):
-        was, now = reads
-    elif abs(now - was) < doubt_ms + max(least * min(was, now), _LEAST_MS):
-        return
-    told = f"a prompt of {fresh:,.0f} tokens took {number(was)} ms, and now takes {number(now)}"
-    yield "prefill", now > was, told
+    least_ms = max(least * min(totals), _LEAST_MS)
+    # The two parts can be compared only if both results measured them, and in the same way.
+    apart = (
+        min(side.usual(lambda s, _: s.told_apart) for side in sides)
+        and old.had_steps == new.had_steps
+    )
+    was, now = reads if apart else totals
+    if abs(now - was) > (max(least * min(reads), least_ms / 2) if apart else least_ms + doubt_ms):
+        told = f"a prompt of {fresh:,.0f} tokens took {number(was)} ms, and now takes {number(now)}"
+        yield "prefill", now > was, told
+    was, now = entries
+    if apart and abs(now - was) > least_ms + doubt_ms:
+        told = f"apart from its prompt, a first token took {number(was)} ms, and now takes {number(now)}"
+        yield "the frontend", now > was, told
 
 
 def _waits(old: _Side, new: _Side, *, alone: bool) -> Iterator[_Found]:

@@ -58,7 +58,7 @@ class DecodeCost:
 
 
 def decode_cost(steps: Steps, usable: Mask) -> DecodeCost:
-    """Steps beside a waiting request may have read its prompt, so only the quickest of them count."""
+    """Steps beside a waiting request may have read its prompt, so they count only if need be."""
     usable = usable & (steps.streams > 0) & (steps.part == 1)
     quiet = usable & (steps.waiting == 0)
 
@@ -69,6 +69,11 @@ def decode_cost(steps: Steps, usable: Mask) -> DecodeCost:
         step_s, stream_s, context_s = fit(columns, steps.took_s[chosen], quantile)
         return DecodeCost(step_s, stream_s, context_s, 0)
 
+    # With a small token budget, a step that reads a prompt is hardly slower than one that does not.
+    if quiet.sum() >= _FEWEST_QUIET and steps.streams[quiet].max() >= 0.7 * np.quantile(
+        steps.streams[usable], 0.95
+    ):
+        usable = quiet
     rough_s = fitted(usable, 0.15).of(steps).clip(1e-9)
     ratios = steps.took_s / rough_s
     spread = ratios[quiet] if quiet.sum() >= _FEWEST_QUIET else np.ones(1)
@@ -107,7 +112,7 @@ class Rounds:
         usable = self.of_steps(~usable | (resumed > 0)) == 0
         self._usable = usable & (np.arange(self.count) < self.count - 1)
         # From idle, a round includes the way to the engine and back.
-        if (beside_streams := self._usable & ~self.from_idle).sum() >= 8:
+        if (beside_streams := self._usable & ~self.from_idle).sum() >= max(8, self.count / 4):
             self._usable = beside_streams
 
     def of_steps(self, amounts: Floats | Mask) -> Floats:

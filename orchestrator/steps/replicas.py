@@ -41,7 +41,7 @@ def replicas_of(timings: Timings) -> Replicas:
     if not len(timings.chunks_s):
         return Replicas(address, address, False)
     pairs = _Pairs(timings)
-    if pairs.share_in_step(address) > (0.6 if _is_one_queue(timings, address) else 0.93):
+    if pairs.share_in_step(address, sure=True) > (0.6 if _is_one_queue(timings, address) else 0.93):
         return Replicas(address, address, True)
     if (group := _groups(pairs, address)) is None:
         return Replicas(address, address, False)
@@ -104,7 +104,7 @@ class _Pairs:
         errors[enough] = np.where(counted >= _SAMPLES // 2, error, np.nan)
         return errors, common
 
-    def share_in_step(self, replica: Ints) -> float:
+    def share_in_step(self, replica: Ints, *, sure: bool = False) -> float:
         """Of some streams, each beside the one that had most of its time left on its replica."""
         timings = self.timings
         order = np.lexsort([timings.first_s, replica])
@@ -113,8 +113,10 @@ class _Pairs:
         holder = np.maximum.accumulate(np.where(last_s == longest, np.arange(len(order)), 0))
         tried = np.arange(1, len(order), 1 + len(order) // _MOST_TRIED)
         ones, others = order[tried], order[holder[tried - 1]]
-        errors = self.errors(ones, others)[0][replica[ones] == replica[others]]
-        known = errors[~np.isnan(errors)]
+        errors, common = self.errors(ones, others)
+        # What looks like a pause of the other stream may be a slower engine.
+        judged = common >= _FEWEST_CHUNKS if sure else ~np.isnan(errors)
+        known = errors[judged & (replica[ones] == replica[others])]
         return float(np.mean(known < _ADRIFT)) if len(known) else 1
 
     def neighbours(self) -> tuple[Ints, Ints]:

@@ -51,6 +51,7 @@ class Speeds(Struct, frozen=True):
     fresh_tokens: float  # those of them that were not cached
     read_ms: float  # for reading those
     entry_ms: float  # what any first token takes besides, with no queue
+    told_apart: bool  # or else the split between those two is a guess
     token_ms: float | None  # between a stream's tokens while no prompt is read
     streams: float  # on one replica, on average
     token_ms_per_stream: float  # what one more stream adds to `token_ms`

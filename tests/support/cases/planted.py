@@ -70,6 +70,10 @@ def _kv_full(dice, it, was):
 
 
 def _prefill_backlog(dice, it, was):
+    if dice.random() < 0.3:  # the token budget is too small
+        tokens = was.rate / it.flags["replicas"] * was.traffic.fresh * it.flags["step_ms"] / 1000
+        budget = round(tokens * dice.uniform(0.8, 1.3) + 2 * was.streams + 4)
+        return _flags(it, batch_tokens=budget, max_batch=budget - 1, scheduling="mixed")
     busy = was.rate / it.flags["replicas"] * was.traffic.fresh * it.flags["prefill_ms"] / 1000
     prefill_ms = it.flags["prefill_ms"] * dice.uniform(0.85, 1.3) / busy
     return _flags(it, prefill_ms=prefill_ms)
@@ -116,7 +120,7 @@ def _frontend(dice, it, was):
 
 def _rate_limit(dice, it, was):
     if dice.random() < 0.2:
-        return replace(it, paced_per_s=float(f"{was.rate * dice.uniform(0.6, 0.9):.1g}"))
+        return replace(it, paced_per_s=was.rate * dice.uniform(0.6, 0.9))
     unit, each = dice.choice([("requests", 1), ("tokens", was.traffic.prompt + was.traffic.output)])
     quota = {f"quota_{unit}": was.rate * each * dice.uniform(0.5, 0.9)}
     return _flags(it, quota_burst_s=dice.scale(1, 20), **quota)
@@ -192,7 +196,8 @@ def _tried(codes, name):
 
     if "prefill_backlog" in codes:  # so that no prompt is too long for the limit by itself
         longest = np.quantile([r.input_tokens - (r.ideal_cached_tokens or 0) for r in sample], 0.99)
-        alone_ms = longest * with_faults(["prefill_backlog"]).flags["prefill_ms"]
+        flags = with_faults(["prefill_backlog"]).flags
+        alone_ms = longest * (flags["prefill_ms"] + 2 * flags["step_ms"] / flags["batch_tokens"])
         slo["ttft_ms"] = round(max(slo["ttft_ms"], alone_ms * dice.uniform(1.5, 3)))
     runs = {
         which: records_of(case, traffic, with_faults(which))
@@ -204,6 +209,14 @@ def _tried(codes, name):
     least = max(least, _FEWEST_MISSES / len(runs[codes]))
     if missed[()] > 1 - attainment or (codes and min(*alone, missed[codes]) < least):
         return None
+    # One fault can cure another, as a rate limit does a queue.
+    if len(codes) == 2 and missed[codes] / 1.1 < max(alone) < 0.8:
+        return None
+    # If free prefill would end the misses too, that is as true a cause.
+    if codes == ("slow_decode",):
+        free = records_of(case, traffic, _flags(with_faults(codes), prefill_ms=0))
+        if _missed(free, slo) < missed[codes] / 2:
+            return None
     case = replace(case, slo=slo | {"attainment": attainment})
     return Planted(codes, case, with_faults(codes), runs[codes])
 
@@ -215,7 +228,10 @@ def _deployment(dice, codes):
         load = {"burstiness": round(dice.scale(0.15, 0.5), 2), "arrivals": "gamma"}
     about = {"seed": 0, "traffic": kind, "bound": "nothing", "extra": "none", "over": "rate"}
     flags = {"replicas": 1, "routing": "round_robin"}
-    case = Case(**about, dataset=dataset_of(dice, kind), load=load, flags=flags)
+    dataset = dataset_of(dice, kind)
+    for name in dice.choice([[]] * 6 + [["input_tokens"], ["input_tokens", "output_tokens"]]):
+        dataset |= {name: dataset[name]["mean"]} if name in dataset else {}
+    case = Case(**about, dataset=dataset, load=load, flags=flags)
     traffic, rate = Traffic(case, _POOL), dice.scale(3, 12)
     flags = engines_for(dice, case, traffic, rate)
     while "slow_backend" in codes and flags["replicas"] == 1:
@@ -229,7 +245,7 @@ def _deployment(dice, codes):
     deployment = Deployment(
         flags=flags,
         seed=dice.randrange(2**32),
-        duration_s=dice.randint(60, 150),
+        duration_s=round(dice.scale(20, 150)),
         rate=round(rate, 2),
         labelled=dice.random() < 0.25,
         tells_hits=dice.random() < 0.7,
