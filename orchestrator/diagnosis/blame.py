@@ -18,7 +18,7 @@ from orchestrator.diagnosis.unanswered import completed
 from orchestrator.store.diagnosis import Code
 
 _USUAL: tuple[Code, ...] = ("prefill_interference", "prefill_backlog", "slow_decode", "unknown")
-_MOST_OF_THE_LIMIT, _ALL_OF_THE_LIMIT = 0.75, 0.95
+MOST_OF_THE_LIMIT, _ALL_OF_THE_LIMIT = 0.75, 0.95
 # With no limit, a request is slow if it was delayed by so much of its own times, or for so long.
 _TIMES_ITS_TTFT, _OF_ITS_WORK, _NOTICED_S, _LONG_S = 4, 0.5, 0.2, 2
 _JERK_S, _JERK_STEPS = 1, 20
@@ -123,7 +123,7 @@ def _late(delays: Delays, name: str, late: Ints, ratios: Floats) -> Floats:
     delay_s, own_s = matrix_of(parts), matrix_of(own)
     taken_s = delay_s.sum(axis=1) + own_s.sum(axis=1)
     faults_s = delay_s * [code not in _USUAL for code in CODES]
-    most = _MOST_OF_THE_LIMIT if name == "ttft_ms" else _ALL_OF_THE_LIMIT
+    most = MOST_OF_THE_LIMIT if name == "ttft_ms" else _ALL_OF_THE_LIMIT
     limit_s, alone_s = taken_s / ratios, own_s.sum(axis=1)
     by_itself = alone_s > np.maximum(most * limit_s, delay_s.max(axis=1))
     codes = np.where(by_itself, own_s.argmax(axis=1), delay_s.argmax(axis=1))
@@ -134,7 +134,7 @@ def _late(delays: Delays, name: str, late: Ints, ratios: Floats) -> Floats:
     rest_s[every, codes] = 0
     # So is its own work, if that left the first cause little room.
     needed = (rest_s.sum(axis=1) > limit_s) | (
-        ~decisive & ~by_itself & (alone_s > _MOST_OF_THE_LIMIT * limit_s)
+        ~decisive & ~by_itself & (alone_s > MOST_OF_THE_LIMIT * limit_s)
     )
     seconds = np.where(needed, rest_s.argmax(axis=1), codes)
     if name in ("ttft_ms", "e2e_ms") and (ceiling := delays.queue.ceiling).is_plain:

@@ -136,7 +136,8 @@ def _measured(
     next_in = order[admitted_s[order].searchsorted(at_s).clip(max=len(order) - 1)]
     wanted = np.where(paused > 0, np.inf, context + timings.prompt[next_in])
     signs = _Signs(
-        at_most=share(running >= most - most // 50),
+        # If all the requests that were ever open once decoded together, that most was our own.
+        at_most=share((running >= most - most // 50) & (running + waiting + paused > most)),
         near_most=share(running > 0.7 * most),
         tight=share(wanted > 0.88 * fullest),
         full=share(wanted > fullest),

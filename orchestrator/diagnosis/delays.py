@@ -2,7 +2,8 @@
 
 A queue is often a consequence. While an engine never catches up, all the time that it has lost is
 added to every later wait. So a wait goes first to the stalls, the cold start, the slow backend and
-the cache misses since its queue formed, and only the rest to whatever held the queue.
+the cache misses since its queue formed, and only the rest to whatever held the queue. A closed loop
+carries no such debt: its queue can last for the whole run, and is never longer for an old stall.
 """
 
 from collections import defaultdict
@@ -114,8 +115,13 @@ class Delays:
         sent_s, first_s = timings.sent_s, timings.first_s
         formed_s = np.append(sent_s.min(), Spans.covering(sent_s, first_s).since_s)
         formed_s = formed_s[formed_s.searchsorted(sent_s, "right") - 1]
+        answer_s, rows = float(np.mean(timings.last_s - first_s)), self.view.excerpt.rows
+        if (
+            rows.closed_loop or np.mean(rows.cap_wait > 0) > 0.5
+        ):  # which sends less when time is lost
+            formed_s = np.maximum(formed_s, sent_s - answer_s * ~self.is_held)
         # Slow steps fill a batch for about an answer's time before any queue shows.
-        since_s = formed_s - self.is_held * float(np.mean(timings.last_s - first_s))
+        since_s = formed_s - self.is_held * answer_s
         for code, spans in self._lost.items():
             lost_s = spans.between(since_s, queue.admitted_s if code == "cache_misses" else first_s)
             parts[code] = np.minimum(left_s, lost_s)

@@ -9,20 +9,26 @@ import numpy as np
 from msgspec.structs import replace
 
 from orchestrator.columns import goodness
-from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.console import percent
-from orchestrator.diagnosis.blame import Blame, blame_misses, blame_slow_requests
+from orchestrator.diagnosis.blame import MOST_OF_THE_LIMIT, Blame, blame_misses, blame_slow_requests
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.evidence import HAPPENED, evidence_of
 from orchestrator.diagnosis.excerpt import Excerpt, Server
-from orchestrator.diagnosis.pictures import Bar, Spent, speeds_of, spent_of, timeline_of
+from orchestrator.diagnosis.pictures import (
+    Bar,
+    Spent,
+    mean_time_ms,
+    speeds_of,
+    spent_of,
+    timeline_of,
+)
 from orchestrator.diagnosis.remedies import remedy_of, run_that_would_tell
 from orchestrator.diagnosis.shares import CODES
-from orchestrator.store.diagnosis import Cause, Code, Diagnosis, TimeSpent
+from orchestrator.store.diagnosis import Cause, Code, Diagnosis
 
 _LEAST_SHARE = 0.08  # of the requests explained, for a cause to be named
-_LONG_PROMPT = 0.75  # of the limit on TTFT
 # With no SLO, so many of all requests must be slow for a cause: fewer if it is plainly a fault.
 _SLOW_SHARE, _SLOW_SHARE_OF_A_FAULT, _FEWEST_SLOW = 0.1, 0.01, 3
 _FAULTS: tuple[Code, ...] = ("stalls", "cold_start", "rate_limit", "errors")
@@ -63,7 +69,8 @@ def diagnose(
     spent = [each.spent for each in examined if each.spent]
     worst = max(examined, key=lambda each: (each.blamed.sum(), each.requests))
     seen = sum(each.requests for each in examined)
-    diagnosis = replace(worst.figures, examined_share=round(min(1, seen / max(1, requests)), 4))
+    examined_share = round(min(1, seen / max(1, requests)), 4)
+    diagnosis = replace(worst.figures, examined_share=examined_share, time_ms=mean_time_ms(spent))
     if not (explained := [each for each in examined if each.causes]):
         return Explanation(diagnosis, spent, list)
     shares = np.mean([each.blamed / each.blamed.sum() for each in explained], axis=0)
@@ -88,16 +95,11 @@ def diagnose(
 def _examined(excerpt: Excerpt, server: Server, question: Question) -> _Examined:
     rows, delays, figures, spent = excerpt.rows, None, Diagnosis(), None
     if excerpt.served.sum() > max(0, rows.answered.sum() / 2):
-        long_prompt_s = question.limits.get("ttft_ms", 0) / 1000 * _LONG_PROMPT
+        long_prompt_s = question.limits.get("ttft_ms", 0) / 1000 * MOST_OF_THE_LIMIT
         delays = Delays(EngineView(excerpt, server), long_prompt_s)
         spent, replicas = spent_of(delays), delays.view.replicas
-        measured = spent.seconds[rows.measured[excerpt.served & excerpt.chosen]]
         figures = Diagnosis(
-            replicas=replicas.count if replicas.is_sharp else None,
-            time_ms=TimeSpent(*(1000 * measured.mean(axis=0)).round(3).tolist())
-            if len(measured)
-            else None,
-            speeds=speeds_of(delays),
+            replicas=replicas.count if replicas.is_sharp else None, speeds=speeds_of(delays)
         )
     requests = int(excerpt.chosen.sum())
     if question.about is None:
@@ -142,7 +144,7 @@ def _causes(
         )
 
 
-def _rival(code: Code, delays: Delays, blamed: np.ndarray) -> Code | None:
+def _rival(code: Code, delays: Delays, blamed: Mask) -> Code | None:
     if not blamed.any():
         return None
     queue = delays.queue

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.columns.percentiles import Floats, Ints
+from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.excerpt import Excerpt
 from orchestrator.steps.timings import open_at
@@ -19,6 +19,7 @@ _AROUND, _MOST_MARKS = 40, 60  # requests in a timeline, and held-up steps shown
 class Spent:
     due_s: Floats  # of each served request
     seconds: Floats  # a row for each, and a column for each of PHASES
+    measured: Mask
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,14 @@ def spent_of(delays: Delays) -> Spent:
     decoding_s = answer_s - paused_s - others_s - stopped_s
     columns = np.column_stack([waited_s, prefill_s, others_s, decoding_s, stalled_s + stopped_s])
     chosen = view.excerpt.chosen[served]
-    return Spent(rows.due_s[served][chosen], columns[chosen].clip(0))
+    return Spent(rows.due_s[served][chosen], columns[chosen].clip(0), rows.measured[served][chosen])
+
+
+def mean_time_ms(spent: list[Spent]) -> TimeSpent | None:
+    if not any(each.measured.any() for each in spent):
+        return None
+    seconds = np.vstack([each.seconds[each.measured] for each in spent])
+    return TimeSpent(*(1000 * seconds.mean(axis=0)).round(3).tolist())
 
 
 def speeds_of(delays: Delays) -> Speeds:

@@ -119,7 +119,9 @@ def _factors(steps: Steps, fitted: Expected, group: Ints, usable: Mask) -> Float
     """For each group, the median of its steps' times over their costs. NaN if it has too few."""
     rows = np.flatnonzero(usable & (steps.streams > 0))
     ratios = steps.took_s[rows] / fitted.expected_s[rows].clip(1e-9)
-    ordered = np.sort(group[rows] * 1000 + ratios.clip(0, 999)) % 1000
+    ordered = (
+        np.sort(group[rows] * 1000 + ratios.clip(0, 999)) % 1000
+    )  # by group, and then by ratio
     counts = np.bincount(group[rows], minlength=group.max() + 1)
     medians = np.append(ordered, 1)[counts.cumsum() - (counts + 1) // 2]
     return np.where(counts >= _FEWEST_STEPS, medians, np.nan)

@@ -36,6 +36,8 @@ def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     def wanted(rows: Rows) -> Mask:
         if missed:
             return np.asarray(judged(rows) & (worst_ratio_to_limit(rows, limits) > 1))
+        if question.about is None:
+            return rows.measured
         return np.asarray(rows.measured & (rows.failed | (rows.ttft_from_due >= slow_ms)))
 
     engine = "simulator" if manifest.simulated else manifest.engine or run.scenario.serve.engine

@@ -41,11 +41,13 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
         totals = zip(astuple(tokens), ("in", "out", "cached", "reasoning"), strict=False)
         each = ", ".join(f"{number(total / ok)} {name}" for total, name in totals if total)
         yield "Tokens", f"{each or 'none'} per request (counts: {', '.join(tokens.sources)})"
-    if spent := summary.diagnosis and summary.diagnosis.time_ms:
+    if (diagnosis := summary.diagnosis) and (spent := diagnosis.time_ms):
         phases = (
             f"{number(ms)} {PHASE_NAMES[name]}" for name, ms in asdict(spent).items() if ms >= 0.05
         )
-        yield "Time", f"{', '.join(phases)} (ms per request)"
+        share = diagnosis.examined_share
+        which = f", in {percent(round(share, 3))} of the run" * (share < 1)
+        yield "Time", f"{', '.join(phases)} (ms per request{which})"
     if sessions := summary.sessions:
         yield from _session_lines(sessions, stepped="turn" in summary.groups)
     if canaries := summary.canaries:

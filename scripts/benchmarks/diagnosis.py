@@ -13,7 +13,7 @@ from typing import NamedTuple
 from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reducer.reduce import reduce_run
 from scripts.benchmarks.meter import TOKENSTORM
-from tests.support.cases.case import Case
+from tests.support.cases.case import single_requests
 from tests.support.cases.deployment import Deployment, records_of
 from tests.support.cases.long_run import Traffic
 from tests.support.cases.planted import FAULTS, planted
@@ -134,9 +134,7 @@ def _on_llamacpp(flag: str, value: int, keys: list[str]) -> str:
 
 def diagnosing(options: Namespace) -> None:
     """The diagnosis's time beside that of the rest of the summary, and of all of `report`."""
-    lengths = {"input_tokens": {"min": 100, "max": 900}, "output_tokens": {"min": 50, "max": 450}}
-    about = {"seed": 0, "traffic": "single", "bound": "batch", "extra": "none", "over": "rate"}
-    case = Case(**about, dataset=lengths, load={}, flags={"replicas": 1, "routing": "round_robin"})
+    case = single_requests((100, 900), (50, 450))
     traffic = Traffic(case, 2500)
     for replicas, seconds in (
         (1, 60),

@@ -1,14 +1,21 @@
 """Made-up records: servers that are no batching engine, a server's own figures, and anything at all."""
 
 import warnings
+from array import array
+from functools import cache
 
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from orchestrator.gate.outcomes import Sample
+from orchestrator.gate.work import work_changes
 from orchestrator.reducer.summarise import summarise
 from orchestrator.reports.why import why_section, worst_moment_section
+from tests.support.cases.case import single_requests
+from tests.support.cases.deployment import Deployment, records_of
+from tests.support.cases.long_run import Traffic
 from tests.support.folders import START_NS, analysis_of, judged, ns, record
 from tests.support.queues import slotted
 from tests.support.scripted import recorded
@@ -60,6 +67,53 @@ def test_a_wait_that_the_engine_does_not_count_is_outside_it():
     for each in records:
         each.server_queue_ns = 0
     assert codes(records, "slo.ttft_ms=300")[0] == "frontend"
+
+
+def delayed(records, by_ms):
+    """As if each had been sent earlier, and held before it reached the engine."""
+    for each in records:
+        by_ns = ns(by_ms(each))
+        each.due_ns = each.ready_ns = each.started_ns = each.sent_ns = each.sent_ns - by_ns
+        each.first_byte_ns = each.first_token_ns
+        each.chunk_offset_ns = array("q", (offset + by_ns for offset in each.chunk_offset_ns))
+    return [each for each in records if each.due_ns >= START_NS]
+
+
+def batched(**settings):
+    """The records of a healthy engine at 6 requests a second."""
+    flags = {"replicas": 1, "cache_tokens": 0} | settings.pop("flags", {})
+    it = Deployment(flags=flags, seed=0, duration_s=25, rate=6, **settings)
+    return records_of(_CASE, _traffic(), it)
+
+
+_CASE = single_requests((100, 900), (20, 80))
+_traffic = cache(lambda: Traffic(_CASE, 500))
+
+
+def test_requests_that_later_ones_overtake_were_held_before_the_engine():
+    records = delayed(batched(), lambda each: 800 * (each.conversation % 3 == 0))
+    (cause,) = judged(records, "slo.ttft_ms=300").diagnosis.causes
+    assert (cause.code, "served later requests at once" in cause.evidence) == ("frontend", True)
+
+
+def test_a_limiter_lets_a_lone_request_pass_and_a_busy_frontend_does_not():
+    assert codes(batched(paced_per_s=4.7), "slo.ttft_ms=500") == ["rate_limit"]
+    assert codes(batched(frontend_ms=200), "slo.ttft_ms=500") == ["frontend", "rate_limit"]
+
+
+def test_the_gate_tells_a_delay_and_a_buffer_from_prefill():
+    def sample(records):
+        summary = judged(records)
+        return [
+            Sample(diagnosis=summary.diagnosis, buffered=bool(summary.found("stream_buffered")))
+        ]
+
+    base = sample(batched())
+    for records in (delayed(batched(), lambda _: 100), batched(flush_ms=150)):
+        assert [each.part for each in work_changes(base, sample(records), "", 0.05)] == [
+            "the frontend"
+        ]
+    assert work_changes(base, sample(batched(jitter_ms=0.3, network_ms=1)), "", 0.05) == []
 
 
 @pytest.mark.parametrize(

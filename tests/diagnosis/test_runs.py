@@ -96,6 +96,56 @@ def test_a_fault_is_named_with_no_slo_and_no_metrics(run_virtual, code, flags, e
     assert evidence in first.evidence
 
 
+ALIKE = "dataset={input_tokens: 512, output_tokens: {min: 10, max: 40}}"
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "remedy"),
+    [
+        ([ALIKE], {"batch_tokens": 48}, "let a step read more prompt tokens (--batch-tokens)"),
+        ([ALIKE], {"prefill_ms": 0.2}, "Add a replica"),
+        ([ALIKE, "dataset.output_tokens=1"], {"prefill_ms": 0.2}, "Add a replica"),
+    ],
+    ids=["a small budget", "slow prefill", "one token"],
+)
+def test_a_backlog_of_equal_prompts_is_no_even_pace(run_virtual, keys, flags, remedy):
+    first = without_metrics(run_virtual(None, *keys, LOAD, "slo.ttft_ms=400", engine(**flags)))[0]
+    assert (first.code, remedy in first.remedy) == ("prefill_backlog", True)
+
+
+def test_one_stream_of_equal_prompts_cannot_tell_them_from_a_delay(run_virtual):
+    result = run_virtual(None, ALIKE, "load.requests=10", "slo.ttft_ms=20")
+    assert [(each["code"], each["rival"]) for each in causes(result)] == [
+        ("long_prompts", "frontend"),
+        ("frontend", "long_prompts"),
+    ]
+
+
+def test_refusals_from_a_full_batch_go_first_to_the_batch(run_virtual):
+    result = run_virtual(None, VARIED, LOAD, "slo.ttft_ms=5000", engine(max_batch=2, max_queue=2))
+    assert codes(result) == ["batch_full", "rate_limit"]
+
+
+@pytest.mark.parametrize(
+    ("limit", "code", "remedy"),
+    [
+        ("slo.tpot_ms=12", "prefill_interference", "fewer prompt tokens"),
+        ("slo.e2e_ms=300", "slow_decode", "hardly help"),
+    ],
+)
+def test_decoding_is_blamed_only_if_it_misses_by_itself(run_virtual, limit, code, remedy):
+    first = causes(run_virtual(None, ALIKE, LOAD, limit))[0]
+    assert (first["code"], remedy in first["remedy"]) == (code, True)
+
+
+def test_an_early_stall_does_not_explain_a_closed_loops_lasting_queue(run_virtual):
+    pause = "events=[{at: 1, action: pause, duration: 2, replica: 0}]"
+    result = run_virtual(
+        None, VARIED, "load={concurrency: 12, duration: 20}", SLO, pause, engine(max_batch=4)
+    )
+    assert (codes(result)[0], causes(result)[0]["share"] > 0.85) == ("batch_full", True)
+
+
 def test_a_wait_for_our_own_cap_is_not_the_servers(run_virtual):
     (cause,) = causes(run_virtual(None, VARIED, LOAD, SLO, "load.concurrency=3"))
     assert (cause["code"], cause["remedy"]) == (

@@ -72,6 +72,14 @@ class _Service(Service):
         return response
 
 
+def single_requests(prompt, output):
+    """Only traffic, with lengths between those bounds."""
+    lengths = {"input_tokens": prompt, "output_tokens": output}
+    dataset = {name: {"min": low, "max": high} for name, (low, high) in lengths.items()}
+    about = {"seed": 0, "traffic": "single", "bound": "nothing", "extra": "none", "over": "rate"}
+    return Case(**about, dataset=dataset, load={}, flags={"replicas": 1, "routing": "round_robin"})
+
+
 def stored_cases():
     cases = msgspec.json.Decoder(Case).decode_lines(STORED.read_bytes())
     return {case.seed: case for case in cases}
