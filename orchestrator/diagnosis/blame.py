@@ -18,7 +18,7 @@ from orchestrator.diagnosis.unanswered import completed
 from orchestrator.store.diagnosis import Code
 
 _USUAL: tuple[Code, ...] = ("prefill_interference", "prefill_backlog", "slow_decode", "unknown")
-MOST_OF_THE_LIMIT, _ALL_OF_THE_LIMIT = 0.75, 0.95
+MOST_OF_THE_LIMIT = 0.75
 # With no limit, a request is slow if it was delayed by so much of its own times, or for so long.
 _TIMES_ITS_TTFT, _OF_ITS_WORK, _NOTICED_S, _LONG_S = 4, 0.5, 0.2, 2
 _JERK_S, _JERK_STEPS = 1, 20
@@ -123,7 +123,7 @@ def _late(delays: Delays, name: str, late: Ints, ratios: Floats) -> Floats:
     delay_s, own_s = matrix_of(parts), matrix_of(own)
     taken_s = delay_s.sum(axis=1) + own_s.sum(axis=1)
     faults_s = delay_s * [code not in _USUAL for code in CODES]
-    most = MOST_OF_THE_LIMIT if name == "ttft_ms" else _ALL_OF_THE_LIMIT
+    most = MOST_OF_THE_LIMIT if name == "ttft_ms" else 1
     limit_s, alone_s = taken_s / ratios, own_s.sum(axis=1)
     by_itself = alone_s > np.maximum(most * limit_s, delay_s.max(axis=1))
     codes = np.where(by_itself, own_s.argmax(axis=1), delay_s.argmax(axis=1))
@@ -168,13 +168,7 @@ def _before(delays: Delays, requests: Ints) -> Parts:
     parts = {code: seconds[requests] for code, seconds in delays.before.items()}
     lag_s = or_zero(rows.charged_lag[places]) / 1000
     connect_s = (or_zero(rows.connect[places]) - or_zero(rows.connect_lag[places])).clip(0) / 1000
-    refused = rows.refusals[places] > 0
-    ours: Parts = {
-        "clients": lag_s,
-        "rate_limit": connect_s * refused,
-        "frontend": connect_s * ~refused,
-    }
-    parts = added(parts, ours)
+    parts = added(parts, {"clients": lag_s, "frontend": connect_s})
     # A wait for load.concurrency is the server's doing if the request then queued there too.
     matrix, cap_s = matrix_of(parts), or_zero(rows.cap_wait[places]) / 1000
     queued = matrix.max(axis=1) > 0.5 * (delays.own_s + delays.decoding_s)[requests]

@@ -68,23 +68,25 @@ def ceiling_of(
     )
     if not (is_clear or preempted):
         return found
+    lengths = timings.prompt + timings.output
+    alike = lengths.std() < 0.1 * lengths.mean()
 
     if signs.at_most > _MOSTLY and (
         not preempted or (signs.at_most > 0.95 and signs.tight < _MOSTLY)
     ):
         may_reserve = server.engine in (None, "sglang")  # room for the answers, which we cannot see
-        lengths = timings.prompt + timings.output
-        alike = lengths.std() < 0.1 * lengths.mean() and (signs.full > 0.9 or may_reserve)
-        rival: Code | None = "kv_full" if alike and not has_room else None
+        may_be_kv = alike and not has_room and (signs.full > 0.9 or may_reserve)
+        rival: Code | None = "kv_full" if may_be_kv else None
         return replace(
             found, code="batch_full", rival=rival, is_plain=not is_mixture and found.streams[1] > 0
         )
     if preempted:
         return replace(found, code="kv_full", is_plain=signs.pauses > 0 or follows)
-    if is_mixture or view.hides_replicas:  # so the counts are blurred
+    several_choices = view.excerpt.rows.several_choices.mean() > 0.1  # of which we count one
+    if is_mixture or view.hides_replicas or several_choices or alike:  # so the counts are blurred
         if not (follows or (is_mixture and signs.near_most > _MOSTLY)):
             return found
-        if signs.tight > _MOSTLY > signs.at_most + 0.4 and not (has_room or is_mixture):
+        if signs.tight > _MOSTLY > signs.at_most + 0.4 and not (has_room or is_mixture or alike):
             return replace(found, code="kv_full", rival="batch_full")
         return replace(found, code="batch_full", rival=None if has_room else "kv_full")
     if has_room:
@@ -116,6 +118,10 @@ def _measured(
     )  # until then it may have served requests before ours
     if (total_s := held_s.sum()) < 1e-3:
         return Ceiling(held), None
+    # Replicas may have different limits, so only those with a queue count.
+    replica = view.replica_at(at_s)
+    by_replica_s = np.bincount(replica, held_s)
+    cell_s = cell_s * (by_replica_s > 0.1 * by_replica_s.max())[replica]
 
     def share(cells: Mask) -> float:
         return float(held_s[cells].sum() / total_s)

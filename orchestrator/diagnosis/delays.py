@@ -141,7 +141,9 @@ class Delays:
         view, sent_s = self.view, self.view.timings.sent_s
         stalled_s = self.queue.stalls.between(sent_s - view.front_s, sent_s)
         parts = added(self._waits, {"stalls": stalled_s, "cache_misses": self._needless_s})
-        parts = added(parts, {self.queue.front.code: (view.front_s - stalled_s).clip(0)})
+        front_s = (view.front_s - stalled_s).clip(0)
+        parts = added(parts, {self.queue.front.code: front_s * ~view.refused})
+        parts = added(parts, {"rate_limit": front_s * view.refused})
         parts = added(parts, {"frontend": view.buffered_s})
         return self._with_known_causes(parts, np.arange(len(sent_s)), view.ttft_s - self.own_s)
 

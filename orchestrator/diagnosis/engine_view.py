@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.ndimage import percentile_filter
 
-from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.percentiles import Floats, Ints
 from orchestrator.diagnosis.excerpt import Excerpt, Server
 from orchestrator.diagnosis.expected import Surroundings
 from orchestrator.diagnosis.own_time import FirstTokens
@@ -17,6 +17,7 @@ from orchestrator.steps.timings import Spans, Timings
 
 # With more tokens a chunk, or fewer chunks an answer, they show no more than the first and last do.
 _COARSE, _FEWEST_CHUNKS = 24, 3
+_BURST = 5  # chunks
 _FAR_SLOWER, _NEIGHBOURS = 1.7, 41
 
 
@@ -27,10 +28,11 @@ class EngineView:
         self.excerpt, self.server, timings = excerpt, server, excerpt.timings
         self.buffered = excerpt.burst_share > 0.5
         # For so long a request was held on its way in, and its first token on its way out.
-        self.front_s = self._front_s(timings)
+        self.refused = excerpt.rows.refusals[excerpt.served] > 0  # and sent again, within `front_s`
+        self.front_s = np.maximum(self._front_s(timings), self._retrying_s(timings))
         self.buffered_s = self._buffered_s(timings)
         too_few = timings.tokens_a_chunk > _COARSE or timings.chunks.mean() < _FEWEST_CHUNKS
-        if self.buffered or too_few or not timings.chunks.all():
+        if self.buffered or self.buffered_s.any() or too_few or not timings.chunks.all():
             timings = timings.without_chunks()
             timings = replace(timings, first_s=timings.first_s - self.buffered_s)
         self.replicas = replicas_of(timings)
@@ -109,10 +111,16 @@ class EngineView:
         context = np.average(timings.prompt + timings.output / 2, weights=timings.output)
         return float(1000 * (cost.stream_s + cost.context_s * context) / timings.tokens_a_chunk)
 
-    def real_s(self, at_s: float) -> float:
-        """A time of `timings`, as a time of the run."""
-        span_s, start_s = self.excerpt.timings.span_s, self.excerpt.timings.sent_s.min()
-        return float(at_s - span_s * round((at_s - start_s) / span_s - 0.25))
+    def replica_at(self, at_s: Floats) -> Ints:
+        """Whose these times of `timings` are."""
+        real = self.excerpt.timings
+        return np.asarray(
+            ((at_s - real.sent_s.min()) / real.span_s + 0.25).astype(np.int64).clip(0)
+        )
+
+    def real_s(self, at_s: Floats) -> Floats:
+        """Times of `timings`, as times of the run."""
+        return np.asarray(at_s - self.excerpt.timings.span_s * self.replica_at(at_s))
 
     def of_steps(self, amounts_s: Floats) -> Spans:
         assert self.steps is not None
@@ -131,9 +139,17 @@ class EngineView:
             return np.zeros(len(timings))
         return np.where(known, waits_s - np.quantile(waits_s[known], 0.02), 0).clip(0)
 
+    def _retrying_s(self, timings: Timings) -> Floats:
+        ttft_s = timings.first_s - timings.sent_s
+        usual_s = np.median(ttft_s[~self.refused]) if not self.refused.all() else 0
+        return np.asarray((ttft_s - usual_s).clip(0) * self.refused)
+
     def _buffered_s(self, timings: Timings) -> Floats:
         """A first token waited for as long as the others in its burst took to make."""
-        if not (self.buffered and timings.chunks.all()):
+        long = timings.starts[timings.chunks > _BURST]
+        opening_s = timings.chunks_s[long + _BURST - 1] - timings.chunks_s[long]
+        opens_with_one = np.sum(opening_s < self.excerpt.burst_gap_s) > len(timings) / 2
+        if not ((self.buffered or opens_with_one) and timings.chunks.all()):
             return np.zeros(len(timings))
         breaks = np.flatnonzero(timings.gaps_s > self.excerpt.burst_gap_s)
         ends = np.append(breaks, len(timings.gaps_s))[breaks.searchsorted(timings.starts)]

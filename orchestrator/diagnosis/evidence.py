@@ -10,7 +10,7 @@ from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.diagnosis.ceilings import Ceiling
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.excerpt import Excerpt, Server
-from orchestrator.steps.timings import open_at
+from orchestrator.steps.timings import Spans, open_at
 from orchestrator.store.diagnosis import Code
 
 # Each follows "78% of the misses".
@@ -110,11 +110,14 @@ def _kv_full(delays: Delays, own: Mask) -> str:
 def _prefill_backlog(delays: Delays, own: Mask) -> str:
     view, queue = delays.view, delays.queue
     waiting = open_at(view.timings.sent_s, view.timings.first_s, view.timings.sent_s).max()
-    rate = view.timings.fresh.sum() / queue.read_s.sum().clip(1e-9)
+    timings, waited = view.timings, queue.queued | own
+    rate = timings.fresh[waited].sum() / Spans.covering(
+        timings.sent_s[waited], timings.first_s[waited]
+    ).amounts.sum().clip(1e-9)
     return (
         f"They waited {_usual(delays.wait_s, own)}, where their own first token takes "
         f"{_usual(delays.own_s, own)}. Up to {counted(int(waiting), 'prompt')} stood in line"
-        f"{_on_a_replica(delays)}, and it reads about {float(f'{rate:.2g}'):,.0f} tokens/s."
+        f"{_on_a_replica(delays)}, and meanwhile it read about {float(f'{rate:.2g}'):,.0f} tokens/s."
     )
 
 
@@ -183,14 +186,15 @@ def _slow_backend(delays: Delays, own: Mask) -> str:
             "times as long for a token as others at the same moment."
         )
     slow = view.times.slow_s > 0
-    which = "Streams fall into groups that step together, and the steps of some"
+    steps = "steps that read a prompt" if view.times.reads_slowly else "steps"
+    which = f"Streams fall into groups that step together, and on some the {steps}"
     if excerpt.addresses:
         lost_s = np.bincount(view.timings.address[view.steps.request], view.times.slow_s)
         names = [
             one_line(excerpt.addresses[each], 80)
             for each in np.flatnonzero(lost_s > lost_s.max() / 3)
         ]
-        which = f"The steps of {first_of(names, 3)}"
+        which = f"On {first_of(names, 3)}, the {steps}"
     return f"{which} took {np.median(view.times.factors[slow]):.1f} times as long at an equal load."
 
 
@@ -199,7 +203,7 @@ def _stalls(delays: Delays, own: Mask) -> str:
     if not len(stalls):
         return "Their streams stopped, or never began, and had not gone on when we gave up on them."
     longest = int(stalls.amounts.argmax())
-    at_s, real_s = view.real_s(stalls.since_s[longest]), stalls.until_s - stalls.since_s
+    at_s, real_s = view.real_s(stalls.since_s)[longest], stalls.until_s - stalls.since_s
     count = int(np.count_nonzero(stalls.amounts > 0.2 * stalls.amounts[longest]))
     whose = "A replica" if view.replicas.count > 1 else "It"
     told = f"{whose} sent nothing for {time_text(float(real_s[longest]))} from {at_s:.1f} s on, "
@@ -226,6 +230,11 @@ def _frontend(delays: Delays, own: Mask) -> str:
             f"{percent(round(view.excerpt.burst_share, 2))} of the chunks came right behind another, "
             "so something collects tokens and passes them on in bursts."
         )
+    if view.buffered_s.any():
+        held_for = _usual(view.buffered_s, own)
+        return (
+            f"Their first token came in one burst with later ones, so it was held for {held_for}."
+        )
     if queue.pace_per_s:
         return _paced(delays, own)
     if view.server.queue_is_outside:
@@ -250,7 +259,7 @@ def _frontend(delays: Delays, own: Mask) -> str:
 
 
 def _paced(delays: Delays, own: Mask) -> str:
-    if not (rate := delays.queue.pace_per_s):
+    if not (rate := delays.queue.pace_per_s) or delays.view.refused[own].mean() > 0.5:
         rows = delays.view.excerpt.rows
         return f"They were refused {int(rows.refusals.clip(0).sum()):,} times, and sent again."
     return f"Requests were let in at an even {number(rate)} a second, while the engine had room."

@@ -33,6 +33,12 @@ class Server:
         return covered and unseen > 1.5 and (theirs.waiting.mean or 0) < 0.1 * unseen
 
     @property
+    def queue_is_inside(self) -> bool:
+        """The metrics show most of the requests that waited."""
+        theirs, ours = self.metrics and self.metrics.waiting, self.streams and self.streams.waiting
+        return bool(theirs and ours and (theirs.mean or 0) > 0.5 * (ours.mean or 0))
+
+    @property
     def kv_peak(self) -> float | None:
         """Of the fullest replica."""
         if self.metrics is None:
@@ -77,7 +83,9 @@ class Excerpt:
         rows, served = self.rows, self.served
         cached = rows.cached_tokens[served]
         # A server that tells its hits may leave out a 0, and tells none for an unfinished answer.
-        untold = np.where(self.tells_hits & rows.where("status", "ok")[served], 0, self.ideal)
+        told, untold = rows.where("status", "ok")[served], self.ideal
+        if self.tells_hits and self.ideal[told].any():
+            untold = self.ideal * ~told * min(1, np.nansum(cached[told]) / self.ideal[told].sum())
         return Timings(
             rows.sent_s[served],
             rows.first_token_s[served],

@@ -41,6 +41,10 @@ class Queue:
         return np.asarray(self.view.ttft_s > 1.2 * self.own_s + joining_s)
 
     @cached_property
+    def _held_in_front(self) -> Mask:
+        return np.asarray((self.view.front_s > self.own_s) & ~self.view.refused)
+
+    @cached_property
     def stalls(self) -> Spans:
         """Where requests are let in at a pace, one that waits for an idle engine is held before it."""
         if not (times := self.view.times) or not (steps := self.view.steps):
@@ -68,7 +72,7 @@ class Queue:
         """The rate at which the requests that waited were let in, if it was far more even than chance."""
         view = self.view
         in_s = (self.admitted_s - view.shift_s)[self.queued]
-        if (held := view.front_s > self.own_s).sum() > self.queued.sum():
+        if (held := self._held_in_front).sum() > self.queued.sum():
             in_s = (view.timings.sent_s - view.shift_s)[held]
         if len(in_s := np.sort(in_s)) < 2 * _PACE_LAG:
             return None
@@ -104,10 +108,14 @@ class Queue:
         view = self.view
         if view.server.queue_is_outside:
             return replace(found, code="frontend", rival=None)
+        if self._reads_a_little_each_step(found):
+            return replace(found, code="prefill_backlog", rival=None, is_plain=False)
         if found.is_plain:
             return found
-        if self._reads_unseen(found):
+        if not self.own.in_turn and 0.7 < self.prefill_load < 1.3:  # as on GPUs of their own
             return replace(found, code="prefill_backlog", rival=None)
+        if view.server.queue_is_inside:
+            return found
         if self.pace_per_s:
             return self._paced(found)
         if view.replicas.is_sharp and not view.hides_replicas and self.overtaken_share > 0.7:
@@ -119,7 +127,7 @@ class Queue:
     @cached_property
     def front(self) -> Ceiling:
         """What held requests before their headers. A server may send those once they have a place."""
-        view, held = self.view, self.view.front_s > self.own_s
+        view, held = self.view, self._held_in_front
         found = self._over((view.timings.sent_s - view.front_s)[held], view.timings.sent_s[held])
         is_inside = not (view.server.queue_is_outside or view.excerpt.tells_queue)
         if is_inside and found.code == "batch_full" and found.is_plain and self.queued.mean() < 0.1:
@@ -128,18 +136,23 @@ class Queue:
             return self._paced(found)
         return replace(found, code="frontend", rival=None)
 
-    def _reads_unseen(self, found: Ceiling) -> bool:
-        """Prompts hardly show in the steps under a small token budget, or with GPUs of their own."""
-        if not self.own.in_turn and 0.7 < self.prefill_load < 1.3:
-            return True
-        steps, times = self.view.steps, self.view.times
-        if not (steps and times and self.view.replicas.is_sharp):
+    def _reads_a_little_each_step(self, found: Ceiling) -> bool:
+        """Under a small token budget every step is a little slower, and a first token's no more so."""
+        view, steps, times = self.view, self.view.steps, self.view.times
+        if not (steps and times and view.replicas.is_sharp and len(found.held)):
             return False
-        held = (found.held.between(steps.since_s, steps.until_s) > steps.took_s / 2) & (
-            steps.streams > 0
+        held = found.held.between(steps.since_s, steps.until_s) > steps.took_s / 2
+        if (
+            held := held & (steps.streams > 0)
+        ).sum() < 20 or view.timings.fresh.mean() < _FEWEST_TOKENS:
+            return False
+        extras = steps.took_s / (times.decode_s * times.factors).clip(1e-9) - 1
+        at_firsts = (
+            np.median(extras[steps.first_step[self.queued]]) if self.queued.any() else np.inf
         )
-        slower = steps.took_s[held] > 1.04 * (times.decode_s * times.factors)[held]
-        return bool(len(slower) > 20 and slower.mean() > 0.85)
+        is_even = at_firsts < 2 * np.median(extras[held])
+        takes_steps = np.median(self.own_s) > 2.5 * np.median(view.step_s)
+        return bool(np.mean(extras[held] > 0.04) > 0.85 and is_even and takes_steps)
 
     def _paced(self, found: Ceiling) -> Ceiling:
         """A busy frontend takes its time over a request that comes alone too. A limit lets it pass."""

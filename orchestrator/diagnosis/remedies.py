@@ -145,7 +145,8 @@ def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
     view, queue, timings = delays.view, delays.queue, delays.view.timings
     if code == "prefill_backlog" and view.times and view.replicas.is_sharp:
         spent_s = view.times.prefill.of(timings.prompt, timings.fresh).sum()
-        return "small_budget" if queue.read_s.sum() > 1.25 * spent_s else code
+        hardly_shows = queue.ceiling.code == code or queue.read_s.sum() > 1.25 * spent_s
+        return "small_budget" if hardly_shows else code
     if code == "slow_decode" and (alone_s := view.token_alone_s):
         token_s = (delays.decoding_s / np.maximum(1, timings.output - 1))[own]
         return "slow_alone" if alone_s > 0.85 * np.median(token_s) else code
@@ -198,5 +199,5 @@ def _beware(code: Code, server: Server, delays: Delays | None) -> str:
     if code == "batch_full" and delays and (stream_ms := delays.view.token_ms_per_stream) >= 0.01:
         told += f" Each further stream adds about {number(stream_ms)} ms to every token."
     if code in ("batch_full", "kv_full") and server.kv_peak is not None:
-        told += f" KV use peaked at {percent(math.ceil(100 * server.kv_peak) / 100)}."
+        told += f" KV use peaked at {percent(float(f'{server.kv_peak:.2g}'))}."
     return told + " A higher limit on the batch would gain nothing." * (code == "kv_full")

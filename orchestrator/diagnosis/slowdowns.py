@@ -12,7 +12,7 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.diagnosis.expected import Expected, Surroundings
 from orchestrator.diagnosis.stalls import are_prompts, stalls_s
-from orchestrator.steps.costs import DecodeCost, PrefillCost
+from orchestrator.steps.costs import DecodeCost, PrefillCost, decode_cost
 from orchestrator.steps.table import Steps
 from orchestrator.steps.timings import Spans, Timings
 
@@ -35,6 +35,7 @@ class StepTimes:
     cold_s: Floats
     slow_s: Floats
     stall_s: Floats
+    reads_slowly: bool  # the slow backend is slow only with prompts
     factors: Floats  # how many times slower each step was, by a cold start or a slow backend
 
 
@@ -52,6 +53,8 @@ def step_times(timings: Timings, steps: Steps, around: Surroundings) -> StepTime
     fitted = Expected(timings, steps, known & ~cold, around)
     group = around.group[steps.request]
     slow = _slow_steps(steps, fitted, around, real_s, known & ~cold)
+    if around.is_sure and not slow.any():
+        slow = _slow_by_own_costs(steps, group, known & ~cold)
     if slow.any():
         fitted = Expected(timings, steps, known & ~cold & ~slow, around)
         slow = _slow_steps(steps, fitted, around, real_s, known & ~cold)
@@ -85,13 +88,15 @@ def step_times(timings: Timings, steps: Steps, around: Surroundings) -> StepTime
         cold_s, stall_s = cold_s + stall_s * opening, stall_s * ~opening
     prefill_s *= steps.streams > 0
     costs = fitted.decode, fitted.prefill, fitted.reading, fitted.cached
-    return StepTimes(*costs, fitted.decode_s, prefill_s, reads, cold_s, slow_s, stall_s, factors)
+    return StepTimes(
+        *costs, fitted.decode_s, prefill_s, reads, cold_s, slow_s, stall_s, not slow.any(), factors
+    )
 
 
 def _opens_slowly(steps: Steps, real_s: Floats, late: Mask) -> bool:
     """The first steps have the fewest streams, so on a warm engine they are among the quickest."""
     decodes = steps.streams > 0
-    if not len(later_s := steps.took_s[decodes & late & (steps.part == 1)]):
+    if not len(later_s := steps.took_s[decodes & late & steps.is_whole]):
         return False
     firsts = np.argpartition(real_s[decodes], min(_FEWEST_COLD_STEPS, decodes.sum()) - 1)
     opening_s = np.median(steps.took_s[decodes][firsts[:_FEWEST_COLD_STEPS]])
@@ -125,6 +130,27 @@ def _factors(steps: Steps, fitted: Expected, group: Ints, usable: Mask) -> Float
     counts = np.bincount(group[rows], minlength=group.max() + 1)
     medians = np.append(ordered, 1)[counts.cumsum() - (counts + 1) // 2]
     return np.where(counts >= _FEWEST_STEPS, medians, np.nan)
+
+
+def _slow_by_own_costs(steps: Steps, group: Ints, usable: Mask) -> Mask:
+    """A slow replica gathers streams, and one fit to all replicas then blames its pace on those."""
+    found, quiet = (
+        np.zeros(len(steps), bool),
+        usable & steps.is_whole & (steps.waiting == 0) & (steps.streams > 0),
+    )
+    large = np.flatnonzero(np.bincount(group[quiet]) > max(5 * _FEWEST_STEPS, 0.03 * quiet.sum()))
+    if len(large) < 2:
+        return found
+    rows = [quiet & (group == each) for each in large]
+    usual_s = np.array([np.median(steps.took_s[own]) for own in rows])
+    quickest = rows[usual_s.argmin()]
+    for place in np.flatnonzero(usual_s > _SLOWER * usual_s.min()):
+        # Each must differ at the other's load too.
+        quick_s = np.median(decode_cost(steps, quickest).of(steps)[rows[place]])
+        slow_s = np.median(decode_cost(steps, rows[place]).of(steps)[quickest])
+        if usual_s[place] > _SLOWER * quick_s and slow_s > _SLOWER * usual_s.min():
+            found |= usable & (group == large[place])
+    return found
 
 
 def _slow_steps(

@@ -16,6 +16,8 @@ _MOST_BARS = 60
 
 
 def _change(ratio: float) -> str:
+    if ratio > 1e6:  # as for the interval of a share that is 0
+        return "no bound"
     return f"{ratio - 1:+z.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 

@@ -59,7 +59,7 @@ class DecodeCost:
 
 def decode_cost(steps: Steps, usable: Mask) -> DecodeCost:
     """Steps beside a waiting request may have read its prompt, so they count only if need be."""
-    usable = usable & (steps.streams > 0) & (steps.part == 1)
+    usable = usable & (steps.streams > 0) & steps.is_whole
     quiet = usable & (steps.waiting == 0)
 
     def fitted(rows: Mask, quantile: float) -> DecodeCost:

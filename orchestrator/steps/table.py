@@ -36,6 +36,7 @@ class Steps:
     until_s: Floats
     took_s: Floats  # as one stream saw it, so jitter can set it apart from the other two
     request: Ints  # that stream
+    is_whole: Mask  # it is all of a gap, and no chunk that had only been held back
     part: Floats  # of that stream's gap. With prefill first, several steps give only first tokens.
     streams: Ints  # that were decoding; with none, the row lasts until a first token
     context: Floats  # the tokens that they held
@@ -114,6 +115,7 @@ def steps_of(timings: Timings, pauses: Pauses) -> Steps:
         until_s,
         took_s,
         request,
+        (part == 1) & (took_s > 0.1 * timings.gap_s),
         part,
         streams=(open_at(timings.first_s, timings.last_s, early_s) - paused).clip(0),
         context=(timings.context_at(early_s) - lost).clip(0),

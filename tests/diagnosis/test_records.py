@@ -82,7 +82,7 @@ def delayed(records, by_ms):
 def batched(**settings):
     """The records of a healthy engine at 6 requests a second."""
     flags = {"replicas": 1, "cache_tokens": 0} | settings.pop("flags", {})
-    it = Deployment(flags=flags, seed=0, duration_s=25, rate=6, **settings)
+    it = Deployment(flags=flags, duration_s=25, rate=6, **{"seed": 0} | settings)
     return records_of(_CASE, _traffic(), it)
 
 
@@ -99,6 +99,49 @@ def test_requests_that_later_ones_overtake_were_held_before_the_engine():
 def test_a_limiter_lets_a_lone_request_pass_and_a_busy_frontend_does_not():
     assert codes(batched(paced_per_s=4.7), "slo.ttft_ms=500") == ["rate_limit"]
     assert codes(batched(frontend_ms=200), "slo.ttft_ms=500") == ["frontend", "rate_limit"]
+
+
+def at(url, records):
+    for each in records:
+        each.url = url
+    return records
+
+
+def test_replicas_may_have_different_limits():
+    records = at("a", batched(flags={"max_batch": 3})) + at("b", batched(seed=1))
+    cause = judged(records, "slo.ttft_ms=300").diagnosis.causes[0]
+    assert (cause.code, "Never more than 3 streams" in cause.evidence) == ("batch_full", True)
+
+
+def test_a_slow_replica_is_not_excused_by_the_streams_that_it_gathers():
+    records = at("slow", batched(streams=6, slow_factor=3)) + at("quick", batched(streams=2))
+    cause = judged(records, "slo.tpot_ms=20", closed_loop=True).diagnosis.causes[0]
+    assert (cause.code, "On slow, the steps took" in cause.evidence) == ("slow_backend", True)
+
+
+def held(records, until_ms):
+    """Each chunk comes no sooner than `until_ms` of its record and its offset in ms."""
+    for each in records:
+        offsets_ms = np.array(each.chunk_offset_ns) / 1e6
+        each.chunk_offset_ns = array(
+            "q", map(ns, np.maximum(offsets_ms, until_ms(each, offsets_ms)))
+        )
+        each.first_token_ns = each.sent_ns + each.chunk_offset_ns[0]
+        each.last_token_ns = each.end_ns = each.sent_ns + each.chunk_offset_ns[-1]
+    return records
+
+
+def test_a_pause_after_which_every_stream_catches_up_is_a_stall():
+    def resumed_ms(each, offsets_ms):
+        sent_ms = (each.sent_ns - START_NS) / 1e6
+        return (15_000 - sent_ms) * (sent_ms + offsets_ms > 10_000)
+
+    assert codes(held(batched(), resumed_ms), "slo.e2e_ms=1500")[0] == "stalls"
+
+
+def test_an_opening_that_is_held_back_is_the_frontends():
+    records = held(batched(), lambda _, offsets_ms: offsets_ms[15])
+    assert codes(records, "slo.ttft_ms=150") == ["frontend"]
 
 
 def test_the_gate_tells_a_delay_and_a_buffer_from_prefill():

@@ -84,7 +84,7 @@ def test_equal_lengths_leave_two_causes_until_the_metrics_tell(run_virtual):
         ("stalls", {"stall_ms": 2000, "stall_every_s": 5, "seed": 1}, "sent nothing for 2.0"),
         ("cold_start", {"cold_s": 3, "cold_factor": 8}, "steps took 8.0 times as long"),
         ("rate_limit", {"quota_requests": 6}, "ended with HTTP 429"),
-        ("prefill_backlog", {"prefill_ms": 0.5}, "reads about 2,000 tokens/s"),
+        ("prefill_backlog", {"prefill_ms": 0.5}, "it read about 1,900 tokens/s"),
     ],
 )
 def test_a_fault_is_named_with_no_slo_and_no_metrics(run_virtual, code, flags, evidence):
@@ -103,10 +103,11 @@ ALIKE = "dataset={input_tokens: 512, output_tokens: {min: 10, max: 40}}"
     ("keys", "flags", "remedy"),
     [
         ([ALIKE], {"batch_tokens": 48}, "let a step read more prompt tokens (--batch-tokens)"),
+        ([ALIKE, "dataset.output_tokens=64"], {"batch_tokens": 56}, "read more prompt tokens"),
         ([ALIKE], {"prefill_ms": 0.2}, "Add a replica"),
         ([ALIKE, "dataset.output_tokens=1"], {"prefill_ms": 0.2}, "Add a replica"),
     ],
-    ids=["a small budget", "slow prefill", "one token"],
+    ids=["a small budget", "that, and equal answers", "slow prefill", "one token"],
 )
 def test_a_backlog_of_equal_prompts_is_no_even_pace(run_virtual, keys, flags, remedy):
     first = without_metrics(run_virtual(None, *keys, LOAD, "slo.ttft_ms=400", engine(**flags)))[0]
@@ -144,6 +145,20 @@ def test_an_early_stall_does_not_explain_a_closed_loops_lasting_queue(run_virtua
         None, VARIED, "load={concurrency: 12, duration: 20}", SLO, pause, engine(max_batch=4)
     )
     assert (codes(result)[0], causes(result)[0]["share"] > 0.85) == ("batch_full", True)
+
+
+def test_waits_between_retries_are_the_rate_limits(run_virtual):
+    result = run_virtual(None, VARIED, LOAD, SLO, "load.retries=5", engine(quota_requests=9))
+    assert codes(result) == ["rate_limit"]
+
+
+def test_unfinished_answers_add_no_cache_hits(run_virtual):
+    shared = "dataset={input_tokens: 2200, prefix_tokens: 2000, output_tokens: 40}"
+    result = run_virtual(
+        None, shared, LOAD, SLO, "load.drain=1", engine(cache_tokens=0, prefill_ms=0.05)
+    )
+    assert result.summary["requests"]["unfinished"]
+    assert "The server had 0% of the prompt tokens cached" in causes(result)[0]["evidence"]
 
 
 def test_a_wait_for_our_own_cap_is_not_the_servers(run_virtual):
