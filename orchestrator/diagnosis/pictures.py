@@ -72,7 +72,7 @@ def speeds_of(delays: Delays) -> Speeds:
         fresh_tokens=round(float(timings.fresh.mean()), 1),
         read_ms=round(1000 * float(delays.queue.read_s.mean()), 3),
         entry_ms=round(1000 * float(delays.queue.own.entry_s), 3),
-        told_apart=delays.queue.own.told_apart,
+        told_apart=bool(delays.queue.own.told_apart),
         token_ms=round(1000 * token_s, 4) if token_s else None,
         streams=round(float(np.average(streams, weights=timings.output)), 2),
         token_ms_per_stream=round(view.token_ms_per_stream, 5),

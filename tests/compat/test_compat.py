@@ -17,6 +17,7 @@ def translated(line):
     return build(read_settings(vllm_scenario.translate(flags), overrides))
 
 
+@pytest.mark.slow
 def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
     server = serve(lambda exchange: exchange.stream(3, first_s=0.6, gap_s=0.1))
     (tmp_path / "sonnet.txt").write_text((ROOT / "orchestrator/prompts/prose.txt").read_text())

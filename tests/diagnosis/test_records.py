@@ -4,6 +4,7 @@ import warnings
 from array import array
 from functools import cache
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -227,7 +228,8 @@ def test_any_records_give_a_diagnosis_that_adds_up(given, keys):
     with warnings.catch_warnings():
         warnings.simplefilter("error", RuntimeWarning)
         summary = summarise(run)
-        why_section(run, run.explanation), worst_moment_section(run.explanation)
+        sections = why_section(run, run.explanation), worst_moment_section(run.explanation)
+    assert msgspec.json.decode(msgspec.json.encode([summary, *sections]))[0]["diagnosis"]
     causes = summary.diagnosis.causes
     assert sum(each.share for each in causes if not each.evidence.startswith("Or else")) <= 1.01
     assert not any("nan" in str(each).split() for each in causes)

@@ -56,6 +56,7 @@ def test_the_llm_load_test_file_from_the_command_line(llama, tmp_path):
     assert list(records["output_tokens"]) == list(records["planned_output_tokens"])
 
 
+@pytest.mark.slow
 def test_a_queue_for_its_four_slots_is_named_with_its_own_flag(llama, run):
     lengths = "dataset={input_tokens: 8, output_tokens: {min: 20, max: 40}}"
     result = run(

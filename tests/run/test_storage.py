@@ -85,6 +85,7 @@ def test_a_run_from_and_to_s3_and_a_report_from_it(s3, serve, run):
         run(server, f"output.dir={uri('a')}")
 
 
+@pytest.mark.slow
 def test_a_store_that_goes_away_for_a_while_loses_nothing(s3, serve, run):
     process, uri = s3
 

@@ -81,6 +81,7 @@ def test_a_sweep_reuses_its_clients_and_outlives_a_failed_point(resources, serve
     )
 
 
+@pytest.mark.slow
 def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
     grid = "sweep.grid={load.concurrency: [1, 2], serve.args: [[--max-batch, 1], [--max-batch, 2]]}"
     sweep(

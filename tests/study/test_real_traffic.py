@@ -72,6 +72,7 @@ def test_the_engines_alone_agree_with_a_long_virtual_run(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_sessions_searched_by_rate_give_what_the_server_can_finish(searching):
     """Eight slots of 0.5 s finish 16 requests/s."""
     keys = "dataset={turns: 8, input_tokens: 8, output_tokens: 5}", "load.think_time=10"
