@@ -85,6 +85,11 @@ def _noticed(delays: Delays) -> tuple[Floats, Floats]:
         jerky & (parts["prefill_interference"] > 2 * work_s)
     )
     del parts["slow_decode"]
+    rows = view.excerpt.rows
+    if rows.closed_loop:  # its streams all begin at once
+        parts["prefill_backlog"] = parts["prefill_backlog"] * (
+            rows.due_s[view.excerpt.served] > 0.001
+        )
     if delays.missed_tokens.sum() < 0.3 * view.timings.fresh.sum():
         del parts["cache_misses"]
     least_s = np.maximum(_TIMES_ITS_TTFT * delays.own_s, np.minimum(_OF_ITS_WORK * work_s, _LONG_S))

@@ -84,6 +84,8 @@ def ceiling_of(
         return replace(found, code="kv_full", is_plain=signs.pauses > 0 or follows)
     several_choices = view.excerpt.rows.several_choices.mean() > 0.1  # of which we count one
     if is_mixture or view.hides_replicas or several_choices or alike:  # so the counts are blurred
+        if signs.pauses >= 2 and signs.at_most < 0.06 and not has_room:
+            return replace(found, code="kv_full", rival="batch_full")
         if not (follows or (is_mixture and signs.near_most > _MOSTLY)):
             return found
         if signs.tight > _MOSTLY > signs.at_most + 0.4 and not (has_room or is_mixture or alike):

@@ -44,8 +44,8 @@ class Delays:
         self.is_long = self.own_s > (long_prompt_s or max(1, 8 * float(np.median(self.own_s))))
 
         self.wait_s = view.ttft_s - self.queue.own_s
-        held_s = self.queue.ceiling.held.between(timings.sent_s, self.queue.admitted_s)
-        self.is_held = held_s > _HELD_SHARE * self.wait_s
+        self._held_s = self.queue.ceiling.held.between(timings.sent_s, self.queue.admitted_s)
+        self.is_held = self._held_s > _HELD_SHARE * self.wait_s
         self._waits = self._divided_waits()
         self.before = self._before_first_token()
         self.after = self.during(np.arange(len(timings)), timings.first_s, timings.last_s)
@@ -124,6 +124,9 @@ class Delays:
         since_s = formed_s - self.is_held * answer_s
         for code, spans in self._lost.items():
             lost_s = spans.between(since_s, queue.admitted_s if code == "cache_misses" else first_s)
+            # Prompts do not explain a wait in which none was read.
+            if code == "cache_misses" and queue.ceiling.code == "unknown":
+                lost_s = np.minimum(lost_s, left_s - self._held_s * self.is_held).clip(0)
             parts[code] = np.minimum(left_s, lost_s)
             left_s = left_s - parts[code]
 
@@ -150,7 +153,10 @@ class Delays:
     def _with_known_causes(self, parts: Parts, requests: Ints, took_s: Floats) -> Parts:
         """Moves time to a cause that is known by other means."""
         ceiling = self.queue.ceiling
-        if ceiling.code == "kv_full" and ceiling.is_plain and self.view.timings.cached.any():
+        is_full = ceiling.code == "kv_full" and (
+            ceiling.is_plain or len(self.view.pauses.chunk) > 2
+        )
+        if is_full and self.view.timings.cached.any():
             # The prefix cache is the free part of the KV cache.
             evicted_s = parts.pop("cache_misses")
             parts = added(parts, {"kv_full": evicted_s})

@@ -31,7 +31,8 @@ from orchestrator.store.diagnosis import Cause, Code, Diagnosis
 _LEAST_SHARE = 0.08  # of the requests explained, for a cause to be named
 # With no SLO, so many of all requests must be slow for a cause: fewer if it is plainly a fault.
 _SLOW_SHARE, _SLOW_SHARE_OF_A_FAULT, _FEWEST_SLOW = 0.1, 0.01, 3
-_FAULTS: tuple[Code, ...] = ("stalls", "cold_start", "rate_limit", "errors")
+_FAILURES: tuple[Code, ...] = ("rate_limit", "errors")
+_FAULTS: tuple[Code, ...] = ("stalls", "cold_start", *_FAILURES)
 
 
 @dataclass(frozen=True)
@@ -109,16 +110,19 @@ def _examined(excerpt: Excerpt, server: Server, question: Question) -> _Examined
         blamed = blame.shares.sum(axis=0)
     else:
         blame = blame_slow_requests(excerpt, server, delays, overloaded=question.overloaded)
-        blamed = _worth_naming(blame, int((excerpt.chosen & rows.measured).sum()), question)
+        faults = _FAILURES if delays and delays.view.may_misplace else _FAULTS
+        blamed = _worth_naming(blame, int((excerpt.chosen & rows.measured).sum()), faults, question)
     codes = [code for code, count in zip(CODES, blamed, strict=True) if count > 0.02 * blamed.sum()]
     causes = {code: list(_causes(code, excerpt, server, delays, blame, question)) for code in codes}
     timeline = partial(timeline_of, excerpt, delays, blame.shares[:, blamed.argmax()], blame.worst)
     return _Examined(causes, blamed, requests, figures, spent, timeline)
 
 
-def _worth_naming(blame: Blame, requests: int, question: Question) -> Floats:
+def _worth_naming(
+    blame: Blame, requests: int, faults: tuple[Code, ...], question: Question
+) -> Floats:
     blamed = blame.shares.sum(axis=0)
-    least = np.where(np.isin(CODES, _FAULTS), _SLOW_SHARE_OF_A_FAULT, _SLOW_SHARE) * requests
+    least = np.where(np.isin(CODES, faults), _SLOW_SHARE_OF_A_FAULT, _SLOW_SHARE) * requests
     worth = question.overloaded or (blamed >= np.maximum(least, min(_FEWEST_SLOW, requests))).any()
     return np.asarray(blamed * worth)
 

@@ -42,6 +42,8 @@ class EngineView:
         self.steps: Steps | None = None
         self.times: StepTimes | None = None
         self.hides_replicas = self.replicas.count > max(1, len(excerpt.addresses))
+        # With several tokens a chunk, a request is easily put with the wrong hidden replica.
+        self.may_misplace = self.hides_replicas and timings.tokens_a_chunk > 1.5
         self.pauses = no_pauses(timings)
         if self.replicas.is_sharp:
             self.pauses = pauses_of(timings, may_be_mixed=self.hides_replicas)
@@ -167,8 +169,7 @@ class EngineView:
         return Surroundings(
             group=self.replicas.group,
             is_sharp=self.replicas.is_sharp,
-            is_sure=self.replicas.is_sharp
-            and (timings.tokens_a_chunk < 1.5 or not self.hides_replicas),
+            is_sure=self.replicas.is_sharp and not self.may_misplace,
             alone_s=np.minimum(
                 self.first_tokens.entry_s + self.first_tokens.read_s,
                 timings.first_s - timings.sent_s,

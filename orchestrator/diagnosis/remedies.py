@@ -46,10 +46,6 @@ _FLAGS: dict[str, tuple[str, tuple[str, str, str, str]]] = {
             "--step-ms",
         ),
     ),
-    "saturated_batch": (
-        "Add a replica: steps slow down nearly in proportion to the batch, so a higher limit gains little",
-        ("--max-num-seqs", "--max-running-requests", "-np, and -c with it", "--max-batch"),
-    ),
     "prefill_interference": (
         "Let a step read fewer prompt tokens{to}",
         (
@@ -150,9 +146,6 @@ def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
     if code == "slow_decode" and (alone_s := view.token_alone_s):
         token_s = (delays.decoding_s / np.maximum(1, timings.output - 1))[own]
         return "slow_alone" if alone_s > 0.85 * np.median(token_s) else code
-    if code == "batch_full" and view.token_s:
-        by_streams_s = view.token_ms_per_stream / 1000 * queue.ceiling.streams[1]
-        return "saturated_batch" if by_streams_s > 0.85 * view.token_s else code
     return code
 
 
@@ -198,6 +191,8 @@ def _beware(code: Code, server: Server, delays: Delays | None) -> str:
     told = ""
     if code == "batch_full" and delays and (stream_ms := delays.view.token_ms_per_stream) >= 0.01:
         told += f" Each further stream adds about {number(stream_ms)} ms to every token."
+        if stream_ms * delays.queue.ceiling.streams[1] > 850 * (delays.view.token_s or np.inf):
+            told += " That is nearly in proportion, so only another replica adds much throughput."
     if code in ("batch_full", "kv_full") and server.kv_peak is not None:
         told += f" KV use peaked at {percent(float(f'{server.kv_peak:.2g}'))}."
     return told + " A higher limit on the batch would gain nothing." * (code == "kv_full")
