@@ -81,7 +81,7 @@ def diagnosis(options: Namespace) -> None:
 def remedies(_: Namespace) -> None:
     """Three faults of a real llama.cpp. Two are run again with the value that the remedy gives."""
     short = "input_tokens: {min: 8, max: 24}, output_tokens: {min: 30, max: 60}"
-    mix = f"dataset.mix={{short: {{weight: 6, {short}}}, long: {{input_tokens: 900, output_tokens: 10}}}}"
+    mix = f"dataset.mix={{short: {{weight: 3, {short}}}, long: {{input_tokens: 600, output_tokens: 10}}}}"
     pause = "events=[{at: 20, action: pause, duration: 4, replica: 0}]"
     for name, flag, value, keys in (
         (
@@ -112,8 +112,8 @@ def remedies(_: Namespace) -> None:
 def _on_llamacpp(flag: str, value: int, keys: list[str]) -> str:
     """Returns the first remedy."""
     serve = {"engine": "llamacpp", "model": f"{CACHE}/smol/model.gguf", "venv": f"{CACHE}/conda"}
-    # With flash attention on a CPU, the last piece of a long prompt takes seconds at any -b.
-    serve |= {"args": ["-t", 1, "-c", 8192, "-fa", "off", flag, value]}
+    # With an f16 cache, this CPU build takes seconds over a long prompt's last piece at any -b.
+    serve |= {"args": ["-t", 1, "-c", 8192, "-ctk", "f32", "-ctv", "f32", flag, value]}
     with tempfile.TemporaryDirectory() as scratch:
         own = [
             f"serve={json.dumps(serve)}",
