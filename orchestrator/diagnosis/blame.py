@@ -79,8 +79,7 @@ def _noticed(delays: Delays) -> tuple[Floats, Floats]:
     """Each request's delays, less those that any busy server has, and the least that make it slow."""
     view, work_s = delays.view, delays.own_s + delays.decoding_s
     parts = added(_before(delays, np.arange(len(work_s))), delays.after)
-    longest_s = or_zero(view.excerpt.rows.max_itl[view.excerpt.served]) / 1000
-    jerky = longest_s > np.maximum(_JERK_S, _JERK_STEPS * view.step_s)
+    jerky = view.excerpt.longest_gap_s > np.maximum(_JERK_S, _JERK_STEPS * view.step_s)
     parts["prefill_interference"] = parts["prefill_interference"] * (
         jerky & (parts["prefill_interference"] > 2 * work_s)
     )

@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
-from orchestrator.columns.rows import or_zero
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.own_time import backlog_waits_s, reading_spans
 from orchestrator.diagnosis.queue import JOINING_STEPS, queue_of
@@ -66,7 +65,7 @@ class Delays:
         for code in LOSSES[:3]:
             parts[code] = self._lost[code].between(since_s, until_s) * unpaused
         if not view.replicas.is_sharp:  # a stall may have been another replica's
-            longest_s = or_zero(view.excerpt.rows.max_itl[view.excerpt.served])[requests] / 1000
+            longest_s = view.excerpt.longest_gap_s[requests]
             parts["stalls"] *= longest_s > 0.7 * self.queue.stalls.amounts.min(initial=np.inf)
         prefill_s = self.others_prefill.between(since_s, until_s) * unpaused
         parts["cache_misses"] = np.zeros(len(requests))
@@ -75,6 +74,11 @@ class Delays:
             prefill_s = prefill_s - taken_s
         parts["prefill_interference"] = prefill_s
         return self._with_known_causes(parts, requests, until_s - since_s)
+
+    @property
+    def token_s(self) -> Floats:
+        """Between each one's tokens, less its delays."""
+        return np.asarray(self.decoding_s / np.maximum(1, self.view.timings.output - 1))
 
     @cached_property
     def kinds_of_pause(self) -> dict[Code, Mask]:

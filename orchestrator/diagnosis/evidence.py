@@ -129,10 +129,9 @@ def _prefill_interference(delays: Delays, own: Mask) -> str:
     told = f"Those took {percent(round(share, 2))} of their time from first to last token"
     if not view.steps:
         return f"{told}."
-    longest_s = or_zero(view.excerpt.rows.max_itl[view.excerpt.served]) / 1000
     return (
-        f"{told}. Their longest gap was {_usual(longest_s, own)}, where one with no prompt is "
-        f"{_usual(view.step_s * timings.tokens_a_chunk, own)}. "
+        f"{told}. Their longest gap was {_usual(view.excerpt.longest_gap_s, own)}, where one with no "
+        f"prompt is {_usual(view.step_s * timings.tokens_a_chunk, own)}. "
         f"Prompts had up to {timings.fresh.max():,.0f} tokens to read."
     )
 
@@ -149,13 +148,12 @@ def _long_prompts(delays: Delays, own: Mask) -> str:
 
 def _slow_decode(delays: Delays, own: Mask) -> str:
     timings = delays.view.timings
-    token_s = delays.decoding_s / np.maximum(1, timings.output - 1)
-    streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
+    streams = np.median(timings.streams[own])
     told = (
         f"With no prompt being read, each of their {np.median(timings.output[own]):,.0f} tokens took "
-        f"{_usual(token_s, own)}, in a batch of {max(1, np.median(streams[own])):,.0f}."
+        f"{_usual(delays.token_s, own)}, in a batch of {max(1, streams):,.0f}."
     )
-    if (alone_s := delays.view.token_alone_s) and np.median(streams[own]) > 2:
+    if (alone_s := delays.view.token_alone_s) and streams > 2:
         told += f" With one or two streams it took {time_text(alone_s)}."
     return told
 

@@ -69,6 +69,11 @@ class Excerpt:
         return np.asarray(or_zero(rows.ideal_cached_tokens) * scale)[self.served]
 
     @cached_property
+    def longest_gap_s(self) -> Floats:
+        """Of each served request."""
+        return or_zero(self.rows.max_itl[self.served]) / 1000
+
+    @cached_property
     def tells_hits(self) -> bool:
         return not np.isnan(self.rows.cached_tokens).all()
 

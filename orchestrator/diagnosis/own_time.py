@@ -103,8 +103,7 @@ def _slowing_s(timings: Timings) -> float:
     order = np.argsort(timings.first_s)
     totals, firsts_s = np.append(0, timings.fresh[order].cumsum()), timings.first_s[order]
     since, until = (firsts_s.searchsorted(s, "right") for s in (timings.first_s, timings.last_s))
-    streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
-    columns = [timings.output, timings.output * streams, totals[until] - totals[since]]
+    columns = [timings.output, timings.output * timings.streams, totals[until] - totals[since]]
     return float(fit(columns, timings.last_s - timings.first_s, 0.4)[2])
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.excerpt import Excerpt
-from orchestrator.steps.timings import open_at
 from orchestrator.store.diagnosis import Speeds, TimeSpent
 
 PHASES = TimeSpent.__struct_fields__
@@ -66,7 +65,6 @@ def speeds_of(delays: Delays) -> Speeds:
     several = timings.output > 1
     tokens = (timings.output - 1)[several].sum()
     token_s = view.token_s or (float(delays.decoding_s[several].sum() / tokens) if tokens else None)
-    streams = open_at(timings.first_s, timings.last_s, (timings.first_s + timings.last_s) / 2)
     return Speeds(
         prompt_tokens=round(float(timings.prompt.mean()), 1),
         fresh_tokens=round(float(timings.fresh.mean()), 1),
@@ -74,7 +72,7 @@ def speeds_of(delays: Delays) -> Speeds:
         entry_ms=round(1000 * float(delays.queue.own.entry_s), 3),
         told_apart=bool(delays.queue.own.told_apart),
         token_ms=round(1000 * token_s, 4) if token_s else None,
-        streams=round(float(np.average(streams, weights=timings.output)), 2),
+        streams=round(float(np.average(timings.streams, weights=timings.output)), 2),
         token_ms_per_stream=round(view.token_ms_per_stream, 5),
     )
 

@@ -144,8 +144,7 @@ def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
         hardly_shows = queue.ceiling.code == code or queue.read_s.sum() > 1.25 * spent_s
         return "small_budget" if hardly_shows else code
     if code == "slow_decode" and (alone_s := view.token_alone_s):
-        token_s = (delays.decoding_s / np.maximum(1, timings.output - 1))[own]
-        return "slow_alone" if alone_s > 0.85 * np.median(token_s) else code
+        return "slow_alone" if alone_s > 0.85 * np.median(delays.token_s[own]) else code
     return code
 
 

@@ -71,6 +71,11 @@ class Timings:
         return np.asarray((self.last_s - self.first_s) / np.maximum(1, self.output - 1))
 
     @cached_property
+    def streams(self) -> Ints:
+        """How many were decoding halfway through each answer."""
+        return open_at(self.first_s, self.last_s, (self.first_s + self.last_s) / 2)
+
+    @cached_property
     def tokens_a_chunk(self) -> float:
         several = self.chunks > 1
         return max(1, (self.output - 1)[several].sum() / max(1, (self.chunks - 1)[several].sum()))
