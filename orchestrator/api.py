@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from os import PathLike
 from time import sleep
@@ -11,28 +11,36 @@ from typing import Any, Literal, Self
 import pandas as pd
 
 from orchestrator import results
+from orchestrator.calibration import command as calibration
+from orchestrator.clock import now_ns
 from orchestrator.console import say, waiting
 from orchestrator.deployment.probe import await_idle
 from orchestrator.errors import Exit, InputError
 from orchestrator.gate import compare as gate
 from orchestrator.gate import outcomes
+from orchestrator.gate.confirm import confirmed
 from orchestrator.gate.levels import Rules
 from orchestrator.readers.own import lent
+from orchestrator.reports.calibration import twin_page
+from orchestrator.reports.page import write_page
 from orchestrator.reports.points import show_point
 from orchestrator.reports.publish import publish
 from orchestrator.reports.series import publish_series
 from orchestrator.results import Result
 from orchestrator.run.execute import Conclude, execute
-from orchestrator.run.output import choose_folder, folder_at
+from orchestrator.run.output import choose_folder, folder_at, twin_of
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.sizing.replicas import size
+from orchestrator.sizing.search import search as search_twin
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.store.summary import Summary
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
+from orchestrator.study.capacity import Capacity
 from orchestrator.study.series import Runner
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
@@ -71,6 +79,15 @@ def sweep(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> R
         return run_study(settings, "sweep")
 
 
+def calibrate(scenario: Given = None, *overrides: str) -> Result:
+    """Probe a server, which saturates it, and write its twin to output.dir. It is called like `run`.
+
+    Exit code 4 means that the twin does not fit the server, and so will predict nothing.
+    """
+    with _settings(scenario, overrides, None) as settings:
+        return run_calibration(settings)
+
+
 def compare(
     base: Result | str | PathLike[str],
     new: Result | str | PathLike[str],
@@ -96,7 +113,7 @@ def _folder_of(result: Result | str | PathLike[str]) -> Folder:
 
 
 def load(path: str | PathLike[str]) -> Result:
-    """Open the folder of a run, a search or a sweep, local or by URI."""
+    """Open the folder of a run, a search, a sweep or a twin, local or by URI."""
     return results.opened(folder_at(str(path)))
 
 
@@ -130,10 +147,20 @@ def connect(address: str | None = None) -> Connection:
 def run_once(settings: Settings, show: Callable[[Summary], None] | None = None) -> Result:
     _note_unused_sweep(scenario := build(settings), "run")
     folder = choose_folder(scenario.output.dir)
+    conclude = partial(publish, show=show)
+    if scenario.predicts:
+        with closing(_twin_world()) as world:
+            return results.of_run(world.run(scenario, folder, conclude), folder)
     with _resources() as resources:
-        return results.of_run(
-            execute(resources, scenario, folder, partial(publish, show=show)), folder
-        )
+        return results.of_run(execute(resources, scenario, folder, conclude), folder)
+
+
+def run_calibration(settings: Settings) -> Result:
+    folder = choose_folder((scenario := build(settings)).output.dir)
+    with _resources() as resources:
+        twin = calibration.calibrate(resources, scenario, folder)
+    write_page(folder, twin_page(twin))
+    return results.of_twin(twin, folder)
 
 
 def run_study(
@@ -141,14 +168,15 @@ def run_study(
 ) -> Result:
     """If it is interrupted, `tell` gets the answer so far."""
     folder = choose_folder((scenario := build(settings)).output.dir)
+    first = sweeping.points_of(settings)[0][1] if kind == "sweep" else scenario
     try:
-        with _resources() as resources:
+        with _runner(first) as runner:
             if kind == "sweep":
-                sweeping.sweep(runner_of(resources), settings, folder)
+                sweeping.sweep(runner, settings, folder, any_search)
             else:
                 searching.check_searchable(scenario)
                 _note_unused_sweep(scenario, kind)
-                searching.search(runner_of(resources), scenario, folder)
+                any_search(runner, scenario, folder)
     except KeyboardInterrupt:
         if folder.has(SERIES):
             tell(f"{publish_series(folder).text}\nTo resume: output.dir={folder}")
@@ -156,10 +184,18 @@ def run_study(
     return results.of_study(publish_series(folder), folder)
 
 
+def any_search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
+    if not scenario.predicts:
+        return searching.search(runner, scenario, folder)
+    return (size if scenario.search.over == "replicas" else search_twin)(runner, scenario, folder)
+
+
 def compared(base: Folder, new: Folder, rules: Rules) -> gate.Comparison:
     outcome = outcomes.read_outcome(new)
     if outcomes.is_result(base):
         baselines = [outcomes.read_outcome(base)]
+        if baselines[0].predicted != outcome.predicted:
+            return confirmed(baselines[0], outcome, rules)
     elif history := outcomes.read_history(base):
         baselines = gate.baselines_for(outcome, history)
     else:
@@ -210,6 +246,21 @@ def _settings(scenario: Given, overrides: tuple[str, ...], prompts: Prompts) -> 
         return
     with lent(prompts) as name:
         yield merge(settings, {"dataset": {"source": name, "path": None}})
+
+
+@contextmanager
+def _runner(scenario: Scenario) -> Iterator[Runner]:
+    if scenario.predicts:
+        twin_of(scenario)  # so that a wrong path shows before a folder is made
+        with closing(_twin_world()) as world:
+            yield virtual_runner(world)
+    else:
+        with _resources() as resources:
+            yield runner_of(resources)
+
+
+def _twin_world() -> VirtualWorld:
+    return VirtualWorld(start_ns=now_ns())
 
 
 @contextmanager

@@ -12,11 +12,13 @@ import msgspec
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from msgspec.structs import asdict
 
 from orchestrator.gate.compare import Comparison
 from orchestrator.reducer.reduce import analysis_of, summary_of
 from orchestrator.reducer.table import request_table
 from orchestrator.reports import exports
+from orchestrator.reports.calibration import exit_code_of, twin_page, twin_text
 from orchestrator.reports.comparison import comparison_page, comparison_text
 from orchestrator.reports.page import Page
 from orchestrator.reports.points import points_csv
@@ -28,6 +30,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SERIES, read_manifest
 from orchestrator.store.sources import read_requests
 from orchestrator.store.summary import Summary
+from orchestrator.store.twin import PROBES, TWIN, Twin, read_twin
 from orchestrator.study.capacity import read_capacity
 from orchestrator.study.series import read_series
 from workers.model.target import Json
@@ -43,6 +46,7 @@ _NOT_FIGURES = (
     "replicas",
     "limits",
     "observed",
+    "scenario",
     "verdict",
     "",
 )
@@ -50,12 +54,12 @@ _NOT_FIGURES = (
 
 @dataclass(frozen=True)
 class Result:
-    """`summary` is a run's summary.json, a search's capacity.json, or `compare --json`."""
+    """`summary` is a run's summary.json, a search's capacity.json, twin.json or `compare --json`."""
 
     summary: dict[str, Any] = field(repr=False)
     _folder: Folder = field(repr=False)
     exit_code: int  # what the command line would have exited with
-    kind: Literal["run", "search", "sweep", "comparison"]
+    kind: Literal["run", "search", "sweep", "comparison", "twin"]
     text: str = field(repr=False)  # what it would have printed
     _page: Callable[[], Page] = field(repr=False, compare=False)
     _table: Callable[[], pd.DataFrame] = field(repr=False, compare=False)
@@ -126,11 +130,14 @@ def _flat(value: Any, name: str) -> Iterator[tuple[str, float]]:
 
 def records_of(folder: Folder) -> pd.DataFrame:
     nullable = {pa.int64(): pd.Int64Dtype()}
-    return cast(pd.DataFrame, read_requests(folder).to_pandas(types_mapper=nullable.get))
+    table = read_requests(folder, name=PROBES if folder.has(TWIN) else REQUESTS)
+    return cast(pd.DataFrame, table.to_pandas(types_mapper=nullable.get))
 
 
 def opened(folder: Folder) -> Result:
     """A run that was never reduced is reduced first."""
+    if folder.has(TWIN):
+        return of_twin(read_twin(folder), folder)
     if folder.has(SERIES):
         return of_study(series_report(folder), folder)
     read_manifest(folder)
@@ -158,12 +165,28 @@ def of_study(report: SeriesReport, folder: Folder) -> Result:
         | {"findings": [finding.code for finding in row.findings]}
         for row in report.rows
     ]
-    fields = found or {"answer": report.page.answers[0].text, "points": points}
+    predicted = any(row.cells.get("predicted") for row in report.rows)
+    fields = found or {
+        "answer": report.page.answers[0].text,
+        "predicted": predicted,
+        "points": points,
+    }
     summary: Json = msgspec.json.decode(msgspec.json.encode(fields))
     kind = read_series(folder).kind
     return Result(
         summary, folder, int(report.exit_code), kind, report.text, lambda: report.page, table
     )
+
+
+def of_twin(twin: Twin, folder: Folder) -> Result:
+    rows = [
+        {"check": check.name, "figure": name, **asdict(each), "error": each.error}
+        for check in twin.checks
+        for name, each in check.figures.items()
+    ]
+    fields, code = msgspec.json.decode(msgspec.json.encode(twin)), int(exit_code_of(twin))
+    page, table = partial(twin_page, twin), partial(pd.DataFrame, rows)
+    return Result(fields, folder, code, "twin", twin_text(twin, folder), page, table)
 
 
 def of_comparison(comparison: Comparison) -> Result:

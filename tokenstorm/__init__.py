@@ -12,7 +12,17 @@ for _package in ("orchestrator", "workers"):
             "tokenstorm from another folder."
         )
 
-from orchestrator.api import Connection, accept, compare, connect, load, run, search, sweep  # noqa: E402
+from orchestrator.api import (  # noqa: E402
+    Connection,
+    accept,
+    calibrate,
+    compare,
+    connect,
+    load,
+    run,
+    search,
+    sweep,
+)
 from orchestrator.errors import InputError, TargetError, TokenstormError  # noqa: E402
 from orchestrator.readers.own import Session, Step  # noqa: E402
 from orchestrator.recording.anonymize import anonymize  # noqa: E402
@@ -29,6 +39,7 @@ __all__ = [
     "TokenstormError",
     "accept",
     "anonymize",
+    "calibrate",
     "compare",
     "connect",
     "load",

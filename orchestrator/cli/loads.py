@@ -1,10 +1,11 @@
-"""The commands that send load: `demo`, `run`, `sweep` and `search`."""
+"""The commands that send load: `demo`, `run`, `sweep`, `search` and `calibrate`."""
 
 from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from orchestrator.api import run_once, run_study
+from orchestrator.api import run_calibration, run_once, run_study
+from orchestrator.calibration.command import check_calibrable, plan_words
 from orchestrator.cli.compat import run_llm_load_test
 from orchestrator.compat.llm_load_test import is_config
 from orchestrator.console import show
@@ -60,12 +61,28 @@ def sweep(options: Namespace) -> Exit:
 def search(options: Namespace) -> Exit:
     settings = read_settings(*_file_and_overrides(options.settings))
     searching.check_searchable(scenario := build(settings))
+    if options.dry_run and scenario.predicts:
+        show(
+            dry_run_text(
+                scenario, ["Search: on the twin, which sizes its own points. No load is sent."]
+            )
+        )
+        return Exit.OK
     if options.dry_run:
         first = replace(scenario.load)
         setattr(first, scenario.search.over, first_load(scenario))
         show(dry_run_text(scenario, list(search_lines(scenario)), first))
         return Exit.OK
     return _shown(run_study(settings, "search", show))
+
+
+def calibrate(options: Namespace) -> Exit:
+    settings = read_settings(*_file_and_overrides(options.settings))
+    if options.dry_run:
+        check_calibrable(scenario := build(settings))
+        show(plan_words(scenario))
+        return Exit.OK
+    return _shown(run_calibration(settings))
 
 
 def _file_and_overrides(words: list[str]) -> tuple[Settings, list[str]]:

@@ -14,6 +14,8 @@ _EXAMPLES = """examples:
   tokenstorm demo
   tokenstorm run target.url=localhost:8000 load.rate=20 load.duration=60
   tokenstorm search target.url=localhost:8000 slo.ttft_ms=500 slo.tpot_ms=50
+  tokenstorm calibrate target.url=localhost:8000 output.dir=runs/twin
+  tokenstorm search twin.path=runs/twin slo.ttft_ms=500 search.over=replicas search.demand=200
   tokenstorm run conf/chat.yaml dataset.path=prompts.jsonl --dry-run
 
 exit codes: 0 fine, 1 a bug of ours, 2 bad input, 3 SLO missed or a regression,
@@ -55,6 +57,7 @@ def _parser() -> argparse.ArgumentParser:
         ("run", "one run", _SCENARIO),
         ("sweep", "a grid of runs", _SCENARIO),
         ("search", "the highest load that meets the SLO", _SCENARIO),
+        ("calibrate", "probe a server, to predict from its twin", _SCENARIO),
     ):
         sub = command(name, "loads", summary, f"{usage} [--dry-run]")
         sub.add_argument("settings", nargs="*", metavar="key=value", help="see docs/scenario.md")

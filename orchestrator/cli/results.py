@@ -11,6 +11,7 @@ from orchestrator.findings import exit_code_of
 from orchestrator.gate import outcomes
 from orchestrator.gate.levels import Rules
 from orchestrator.gate.outcomes import is_result, read_history
+from orchestrator.reports import calibration
 from orchestrator.reports.comparison import comparison_page, comparison_text
 from orchestrator.reports.exports import EXPORTS
 from orchestrator.reports.history import history_report
@@ -25,12 +26,19 @@ from orchestrator.scenario.schema import Slo
 from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
+from orchestrator.store.twin import TWIN, read_twin
 from orchestrator.study.hardware import HARDWARE_KEYS, give, hardware_in
 from orchestrator.study.series import pass_hardware_down, read_series
 
 
 def report(options: Namespace) -> Exit:
     folder, given = folder_at(options.dir), read_settings(None, options.settings)
+    if folder.has(TWIN):
+        if given:
+            raise InputError("a twin's report takes no keys; give them to a run or a search on it.")
+        write_page(folder, calibration.twin_page(twin := read_twin(folder)))
+        show(f"{calibration.twin_text(twin, folder)}\nResults: {folder}")
+        return calibration.exit_code_of(twin)
     given = _give_hardware(folder, given)
     if folder.has(SERIES):
         rebuilt = _rebuild_series(folder, given)

@@ -33,7 +33,16 @@ _TOKENS = (
     "planned_output",
     "ideal_cached",
 )
-_NUMBERS = ("request_index", "client", "http_status", "stage", "turn", "retries", "refusals")
+_NUMBERS: tuple[str, ...] = (
+    "request_index",
+    "client",
+    "http_status",
+    "stage",
+    "turn",
+    "retries",
+    "refusals",
+)
+_NUMBERS += ("conversation",)
 _LABELS: tuple[Label, ...] = get_args(Label)
 _RATE_LIMITS = ("requests_left", "tokens_left", "requests_limit", "tokens_limit")
 _OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)

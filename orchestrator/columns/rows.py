@@ -105,6 +105,7 @@ class Rows:
     request_index = _Stored[Ints]()
     client = _Stored[Ints]()
     stage = _Stored[Ints]()
+    conversation = _Stored[Ints]()
     turn = _Stored[Ints]()
     http_status = _Stored[Ints]()
     retries = _Stored[Ints]()

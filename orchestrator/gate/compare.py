@@ -45,6 +45,27 @@ class Difference:
     may_hide_step: bool = False  # that spread is so wide that a step could pass
 
 
+@dataclass(frozen=True)
+class Miss:
+    """By how much a prediction missed a measurement."""
+
+    point: str
+    measure: str
+    title: str
+    predicted: float
+    interval: tuple[float, float]
+    measured: float
+    chief: bool
+
+    @property
+    def error(self) -> float:
+        return self.predicted / self.measured - 1
+
+    @property
+    def held(self) -> bool:
+        return self.interval[0] <= self.measured <= self.interval[1]
+
+
 @dataclass
 class Comparison:
     baselines: list[Outcome]
@@ -55,6 +76,8 @@ class Comparison:
     changes: list[str] = field(default_factory=list)
     work: list[WorkChange] = field(default_factory=list)  # behind the measures that changed
     unlike: bool = False  # it did other work or lost something, so it cannot join the baseline
+    of_prediction: bool = False  # with a measurement, so it has `misses` and no `differences`
+    misses: list[Miss] = field(default_factory=list)
 
     @property
     def undecided(self) -> list[Difference]:
@@ -64,7 +87,7 @@ class Comparison:
 
     @property
     def exit_code(self) -> Exit:
-        if self.undecided:
+        if self.undecided or any(miss.chief and not miss.held for miss in self.misses):
             return Exit.INVALID
         worse = any(difference.verdict == "worse" for difference in self.differences)
         return max([Exit.MISSED if worse else Exit.OK, *(code for code, _ in self.problems)])
@@ -76,6 +99,7 @@ def baselines_for(new: Outcome, history: Sequence[Outcome]) -> list[Outcome]:
     If there is none, the latest of its kind, so that the comparison can say how they differ.
     """
     earlier = [o for o in history if o.start_ns < new.start_ns and o.kind == new.kind and o.usable]
+    earlier = [outcome for outcome in earlier if outcome.predicted == new.predicted]
     return [outcome for outcome in earlier if same_workload(outcome, new)] or earlier[-1:]
 
 
@@ -99,7 +123,8 @@ def compare_each(history: Sequence[Outcome], rules: Rules) -> list[Comparison]:
     for outcome in history:
         alike = (each for each in baselines if same_workload(each.results[-1], outcome))
         if not outcome.usable:  # it may have failed before its model was known
-            fallback = baselines[-1] if baselines else _Baseline(rules)
+            own = [each for each in baselines if each.results[-1].predicted == outcome.predicted]
+            fallback = own[-1] if own else _Baseline(rules)
             judged.append(next(alike, fallback).judge(outcome))
             continue
         if (baseline := next(alike, None)) is None:

@@ -34,7 +34,8 @@ def setup_changes(before: Sample, after: Sample) -> tuple[list[str], list[str]]:
 
 def same_workload(first: Outcome, second: Outcome) -> bool:
     """A point that has no set-up, since it was never run, agrees with any."""
-    if first.kind != second.kind or first.points.keys() != second.points.keys():
+    kinds = {(each.kind, each.predicted) for each in (first, second)}
+    if len(kinds) > 1 or first.points.keys() != second.points.keys():
         return False
     pairs = ((samples[0], second.points[point][0]) for point, samples in first.points.items())
     return not any(setup_changes(a, b)[0] for a, b in pairs if a.setup and b.setup)

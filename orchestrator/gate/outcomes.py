@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, field, replace
-from itertools import product
+from itertools import islice, product
 
 from orchestrator.console import shown
 from orchestrator.errors import Exit, InputError
@@ -25,7 +25,7 @@ from orchestrator.store.verdict import Verdict
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.points import look_alike_marks
 from orchestrator.study.search import whole_time
-from orchestrator.study.series import read_series
+from orchestrator.study.series import read_series, runs_in
 from workers.model.target import Json
 
 ACCEPTED = "accepted.json"  # marks a result as the reference for those after it
@@ -35,6 +35,7 @@ _FEWEST_SAMPLES, _MOST_TURNS = 5, 8
 # one because its requests are too correlated; one with stages or a trace never has one.
 _CORRELATION_IF_STEADY, _CORRELATION = 50, 5
 _FEWEST_FOR_P99_9 = 5000
+_PREDICTED_NOISE = 0.015  # of a twin's capacity, from its seed
 _MISSES_PER_LATENCY = 10  # latencies that are 1% higher give about 10% more misses
 
 
@@ -78,6 +79,7 @@ class Sample:
     own_cache_share: float = 1
     diagnosis: Diagnosis | None = None  # of a run; a search has that of its point at the capacity
     extent: tuple[str, float] | None = None  # the key that says how long it ran, and its value
+    intervals: dict[str, tuple[float, float]] = field(default_factory=dict)  # of predicted measures
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,7 @@ class Outcome:
     labels: dict[str, str]
     points: dict[str, list[Sample]]  # a sample for each repeat
     accepted: bool = False
+    predicted: bool = False
 
     @property
     def usable(self) -> bool:
@@ -105,7 +108,8 @@ def read_outcome(folder: Folder) -> Outcome:
     if folder.has(MANIFEST):
         manifest = read_manifest(folder)
         labels = manifest.scenario.output.labels
-        return Outcome(folder, "run", manifest.start_ns, labels, {"": [_sample(folder)]}, accepted)
+        only = {"": [_sample(folder)]}
+        return Outcome(folder, "run", manifest.start_ns, labels, only, accepted, manifest.predicted)
     series = read_series(folder)
     points: dict[str, list[Sample]] = {"": [_sample(folder)]} if series.kind == "search" else {}
     swept = series.points if series.kind == "sweep" else []
@@ -117,11 +121,14 @@ def read_outcome(folder: Folder) -> Outcome:
         points.setdefault(name + mark, []).append(sample)
     points = points or {"": [Sample(problem="it was not run")]}
     labels = series.scenario.output.labels
-    return Outcome(folder, series.kind, series.start_ns, labels, points, accepted)
+    predicted = any(read_manifest(run).predicted for run in islice(runs_in(folder), 1))
+    return Outcome(folder, series.kind, series.start_ns, labels, points, accepted, predicted)
 
 
 def accept(folder: Folder) -> None:
-    samples = [each for repeats in read_outcome(folder).points.values() for each in repeats]
+    if (outcome := read_outcome(folder)).predicted:
+        raise InputError(f"{folder} cannot be a reference: it is a prediction.")
+    samples = [each for repeats in outcome.points.values() for each in repeats]
     if problem := next((sample.problem for sample in samples if sample.problem), None):
         raise InputError(f"{folder} cannot be a reference: {problem.rstrip('.')}.")
     folder.write_json(ACCEPTED, {"accepted": True})
@@ -185,7 +192,23 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         own_cache_share=_own_cache_share(summary, manifest),
         diagnosis=summary.diagnosis,
         extent=_extent(summary, manifest),
+        intervals=_predicted_intervals(summary),
     )
+
+
+def _predicted_intervals(summary: Summary) -> dict[str, tuple[float, float]]:
+    if (prediction := summary.prediction) is None:
+        return {}
+    found = {
+        f"{metric}.{column}": interval
+        for metric, columns in prediction.latency_ms.items()
+        for column, interval in columns.items()
+    }
+    if tokens := prediction.throughput.get("output_tokens_per_s"):
+        found["tokens"] = tokens
+    if (slo := summary.slo) and slo.interval:
+        found[f"attainment.{slo.limits}"] = slo.interval
+    return found
 
 
 def _own_cache_share(summary: Summary, manifest: Manifest) -> float:
@@ -214,7 +237,9 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
     correlation: float = _CORRELATION_IF_STEADY if manifest.steady else _CORRELATION
     if verdict.server == "queue_grew":
         correlation = math.inf if manifest.steady else _CORRELATION_IF_STEADY
-    measures = latency_measures(summary.latency_ms, summary.intervals_ms, correlation)
+    # A prediction's intervals hold the twin's error, which is no noise between two predictions.
+    intervals = Headline(*[Intervals()] * 5) if summary.predicted else summary.intervals_ms
+    measures = latency_measures(summary.latency_ms, intervals, correlation)
     # A growing queue makes latencies grow with the run. The server's speed then shows in its output.
     queued = verdict.server == "queue_grew" and manifest.steady
     for name, measure in measures.items():
@@ -245,7 +270,9 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
         measures["streamed"] = _served_share("Streamed", streamed, noise)
     if slo and slo.attainment is not None:
         share = max(slo.attainment, 1e-3)
-        width = slo.interval[1] - slo.interval[0] if slo.interval else None
+        width = (
+            slo.interval[1] - slo.interval[0] if slo.interval and not summary.predicted else None
+        )
         measures[f"attainment.{slo.limits}"] = Measure(
             f"Attainment of {limits_text(slo.limits)}",
             share,
@@ -325,8 +352,7 @@ def _search_sample(folder: Folder) -> Sample:
         return Sample(setup=setup, problem=found.answer, exit_code=_exit_code(failed=failed))
     tried = [p for p in series.points if p.dir and found.capacity in p.settings.values()]
     hardest = [p for p in tried if found.replayed and p.since_s == found.replayed.since_s]
-    best = (hardest or tried)[-1]
-    run = _sample(folder / (best.dir or ""))
+    run = _sample(folder / (found.confirm_dir or (hardest or tried or series.points)[-1].dir or ""))
     setup |= {name: run.setup.get(name) for name in ("versions", "nodes", "models")}
     setup["searched"] = {"over": found.over, "slo": setup["slo"]}
     if replayed := found.replayed:  # a busiest stretch is judged more strictly than a whole trace
@@ -334,12 +360,29 @@ def _search_sample(folder: Folder) -> Sample:
     setup["load"][found.over] = None  # it only says where the search starts
     measures = _search_measures(found, found.capacity, run)
     extent = "search.budget", whole_time(series.scenario, replayed).left_s
+    intervals = {"estimate": found.interval} if found.predicted and found.interval else {}
     return Sample(
-        measures, setup, run.lengths, run.requests, diagnosis=run.diagnosis, extent=extent
+        measures,
+        setup,
+        run.lengths,
+        run.requests,
+        diagnosis=run.diagnosis,
+        extent=extent,
+        intervals=intervals,
     )
 
 
 def _search_measures(found: Capacity, capacity: float, run: Sample) -> dict[str, Measure]:
+    if found.predicted:  # its interval is the twin's error, and no noise between two searches
+        return {
+            "estimate": Measure(
+                "Estimate",
+                found.estimate or capacity,
+                _PREDICTED_NOISE,
+                found.over != "replicas",
+                chief=True,
+            )
+        }
     most = found.interval[1] if found.interval else found.high or capacity
     measures = {"capacity": Measure("Capacity", capacity, math.log(most / capacity) / 2, True)}
     chief: str | None = "capacity"

@@ -45,7 +45,7 @@ def is_within_allowance(summary: Summary, share: float) -> bool:
     return allows(summary.slo.target if summary.slo else None, share)
 
 
-def with_result(slo: SloFigures, summary: Summary) -> SloFigures:
+def with_result(slo: SloFigures, summary: Summary, tenant: str = "") -> SloFigures:
     """It is judged with and without our own delay, and has a result only if the two agree."""
     found = _result(slo, summary, slo.attainment, slo.interval, slo.judged)
     undelayed = (
@@ -55,6 +55,9 @@ def with_result(slo: SloFigures, summary: Summary) -> SloFigures:
     )
     if _result(slo, summary, *undelayed).result != found.result:
         found = SloVerdict("inconclusive", "our_delay")
+    ends = summary.prediction and summary.prediction.attainment.get(tenant)
+    if ends and ends[0] < slo.target <= ends[1] and found.reason in (None, "too_short"):
+        found = SloVerdict("inconclusive", "twin_error")
     needed = math.inf
     if found.reason == "too_short" and slo.attainment and slo.interval:
         needed = intervals.requests_to_settle(

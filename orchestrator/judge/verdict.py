@@ -74,7 +74,7 @@ def _checked(summary: Summary) -> Summary:
     summary = replace(
         summary,
         slo=with_result(summary.slo, summary) if summary.slo else None,
-        tenants={name: with_result(slo, summary) for name, slo in summary.tenants.items()},
+        tenants={name: with_result(slo, summary, name) for name, slo in summary.tenants.items()},
     )
     findings = [
         *(finding for finding in summary.findings if finding.code not in _CHECKED),

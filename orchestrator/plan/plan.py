@@ -23,7 +23,7 @@ from orchestrator.errors import InputError
 from orchestrator.plan import schedule
 from orchestrator.plan.datasets import Dataset
 from orchestrator.plan.replay import Replay, recorded_times
-from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator
+from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator, unit_gaps
 from orchestrator.prompts.graphs import primer_of, resumed, timeline_s
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.scenario.schema import MOST_REQUESTS, Load, Scenario
@@ -282,7 +282,7 @@ class Plan:
             due_s = np.pad(times_s, (0, BLOCK - len(times_s)), constant_values=np.inf)
         elif not self.closed_loop:
             # The rate counts requests, so the gaps between sessions are `mean_steps` times as long.
-            gaps = schedule.unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
+            gaps = unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
             ends = before.arrival + gaps.cumsum() * self.mean_steps
             due_s = schedule.due_s(self.stages, np.concatenate([[before.arrival], ends[:-1]]))
             arrival = float(ends[-1])

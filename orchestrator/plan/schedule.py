@@ -32,14 +32,6 @@ def stages_of(load: Load, level: float, ramp_s: float = 0) -> list[Stage]:
     return [Stage(0, load.warmup, spans[0].last, spans[0].last), *spans] if load.warmup else spans
 
 
-def unit_gaps(load: Load, rng: np.random.Generator, count: int) -> Floats:
-    """Gaps with a mean of 1."""
-    if load.arrivals == "constant":
-        return np.ones(count)
-    shape = load.burstiness or 1.0
-    return rng.gamma(shape, 1 / shape, count)
-
-
 def due_s(stages: Sequence[Stage], arrivals: Floats) -> Floats:
     """When the integral of the rate reaches each of `arrivals`; infinite if it never does."""
     due, passed = np.full(len(arrivals), np.inf), 0.0

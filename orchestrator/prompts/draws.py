@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
+from orchestrator.scenario.schema import Load
 from orchestrator.scenario.values import MOST_PROMPT_TOKENS
 
 BLOCK = 4096
@@ -23,6 +25,14 @@ class Recent(dict[K, V]):
         if len(self) >= self._most:
             del self[next(iter(self))]
         return self.setdefault(key, self._make(key))
+
+
+def unit_gaps(load: Load, rng: np.random.Generator, count: int) -> NDArray[np.float64]:
+    """Gaps between arrivals, with a mean of 1."""
+    if load.arrivals == "constant":
+        return np.ones(count)
+    shape = load.burstiness or 1.0
+    return rng.gamma(shape, 1 / shape, count)
 
 
 def generator(seed: int, purpose: str, block: int = 0) -> np.random.Generator:

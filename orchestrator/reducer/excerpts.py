@@ -25,7 +25,7 @@ def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -
     """`wanted` selects the requests that they should lie among."""
     count, chunks = len(run.requests), run.requests.total(lambda r: r.chunks)
     if count <= MOST_REQUESTS and chunks <= MOST_KEPT_CHUNKS:
-        yield _excerpt(run, -np.inf, np.inf)
+        yield excerpt_of(run, -np.inf, np.inf)
         return
     size = max(min(_REQUESTS, int(_CHUNKS * count / max(1, chunks))), _LIVES * most_open, 100)
     size = min(size, MOST_REQUESTS)
@@ -39,10 +39,12 @@ def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -
         if first <= place and first < count:
             done = min(count, first + size)
             since_s, until_s = every.at(np.array([first, done - 1]))
-            yield _excerpt(run, since_s if first else -np.inf, until_s if done < count else np.inf)
+            yield excerpt_of(
+                run, since_s if first else -np.inf, until_s if done < count else np.inf
+            )
 
 
-def _excerpt(run: Analysis, since_s: float, until_s: float) -> Excerpt:
+def excerpt_of(run: Analysis, since_s: float, until_s: float) -> Excerpt:
     left = 2 * MOST_REQUESTS
 
     def overlaps(rows: Rows) -> Mask:

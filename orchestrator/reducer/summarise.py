@@ -15,6 +15,7 @@ from orchestrator.reducer.events import events_of
 from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reducer.groups import groups_of, streams_of, throughput_of
 from orchestrator.reducer.observations import observations_of
+from orchestrator.reducer.prediction import Replayed
 from orchestrator.reducer.rate_limit import rate_limit_of
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
@@ -52,6 +53,7 @@ def summarise(run: Analysis) -> Summary:
         state_detail=manifest.state_detail,
         stop_reason=manifest.stop_reason,
         simulated=manifest.simulated,
+        predicted=manifest.predicted,
         start_ns=manifest.start_ns,
         labels=run.scenario.output.labels,
         requests=Requests(sum(counts), *counts),
@@ -87,9 +89,15 @@ def summarise(run: Analysis) -> Summary:
         findings=findings,
         observed=observed,
     )
+    twin = manifest.twin if manifest.twin and run.ok else None
+    if twin and manifest.predicted:
+        measured = Replayed(run, twin, measured).with_intervals(measured)
     summary = with_verdict(measured)
     run.explanation = explanation_of(run, summary)
-    return replace(summary, diagnosis=run.explanation.diagnosis)
+    summary = replace(summary, diagnosis=(diagnosis := run.explanation.diagnosis))
+    if twin and diagnosis.causes:
+        return Replayed(run, twin, summary).with_gains(summary, diagnosis)
+    return summary
 
 
 def _overdue(run: Analysis) -> int:

@@ -270,7 +270,7 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
 def _truncated(run: Analysis) -> Iterator[Finding]:
     """A server may cut a prompt to its context, answer 200, and count only what it kept."""
     least = run.manifest.least_prompt_tokens
-    if not least or run.manifest.simulated:  # the simulator counts words
+    if not least or run.manifest.simulated or run.manifest.predicted:  # those have no tokenizer
         return
     indices, tokens = np.array(sorted(least.items())).T
 

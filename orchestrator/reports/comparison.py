@@ -7,7 +7,9 @@ from orchestrator.errors import Exit
 from orchestrator.gate.compare import Comparison, Difference
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Conclusion, Page, Section
+from orchestrator.reports.prediction import misses_chart, misses_conclusion, misses_table
 from orchestrator.reports.run_page import subtitle
+from orchestrator.reports.sentences import PREDICTED
 from orchestrator.reports.tables import Table, aligned
 from workers.model.target import Json
 
@@ -40,6 +42,8 @@ def tone(comparison: Comparison) -> str:
 
 def conclusion(comparison: Comparison) -> str:
     differences, code, rules = comparison.differences, comparison.exit_code, comparison.rules
+    if comparison.of_prediction and not comparison.problems:
+        return misses_conclusion(comparison)
     if comparison.undecided:
         return f"UNDECIDED: {' '.join(doubts(comparison))}"
     why = [one_line(text, 300).rstrip(".") for each, text in comparison.problems if each == code]
@@ -114,10 +118,15 @@ def against(comparison: Comparison) -> str:
     baselines = comparison.baselines
     base = baselines[0].folder if len(baselines) == 1 else counted(len(baselines), "earlier result")
     since = f", since {baselines[0].folder}" if len(baselines) > 1 else ""
-    return f"{comparison.new.folder} against {base}{since}"
+    new_is, base_is = (
+        " (predicted)" * any(o.predicted for o in side) for side in ([comparison.new], baselines)
+    )
+    return f"{comparison.new.folder}{new_is} against {base}{base_is}{since}"
 
 
 def table_of(comparison: Comparison) -> Table:
+    if comparison.of_prediction:
+        return misses_table(comparison)
     rows = []
     for d in comparison.differences:
         levels = map(percent if d.is_share else number, (d.base, d.new))
@@ -143,28 +152,37 @@ def _hints(comparison: Comparison) -> list[str]:
             f"{percent(comparison.rules.noise)} (--noise). A folder of earlier results shows it."
         )
     changed = comparison.unlike or comparison.exit_code == Exit.MISSED
-    if changed and comparison.new.usable and not comparison.new.accepted:
+    new = comparison.new
+    if changed and new.usable and not (new.accepted or new.predicted):
         hints.append(f"If this change is meant: tokenstorm accept {comparison.new.folder}")
     return hints
 
 
 def comparison_text(comparison: Comparison) -> str:
-    parts = [against(comparison), aligned(table_of(comparison)) if comparison.differences else ""]
+    parts = [against(comparison), aligned(table) if (table := table_of(comparison)).rows else ""]
     parts += ["\n  ".join([title, *lines]) for title, lines in notes(comparison).items()]
     return "\n\n".join(filter(None, [*parts, conclusion(comparison)]))
 
 
 def comparison_page(comparison: Comparison) -> Page:
     legend = "Grey is within the noise or the tolerance."
+    question = "Did it get worse?"
+    changes = Section("Changes, with their intervals", legend, charts=[_chart(comparison)])
+    if comparison.of_prediction:
+        question = "Was the prediction right?"
+        changes = Section(
+            "Measured, within the predicted intervals", charts=[misses_chart(comparison)]
+        )
     return Page(
         "Comparison",
         subtitle(comparison.new.start_ns, comparison.new.labels, against(comparison)),
-        [Conclusion("Did it get worse?", tone(comparison), conclusion(comparison))],
+        [Conclusion(question, tone(comparison), conclusion(comparison))],
         [
-            Section("Changes, with their intervals", legend, charts=[_chart(comparison)]),
+            changes,
             *(Section(title, lines=lines) for title, lines in notes(comparison).items()),
             Section("Figures", tables=[table_of(comparison)]),
         ],
+        PREDICTED if comparison.new.predicted and not comparison.of_prediction else None,
     )
 
 

@@ -17,6 +17,7 @@ from orchestrator.reports.comparison import (
     notes,
     table_of,
 )
+from orchestrator.reports.prediction import miss_name
 
 _VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
 _UNJUDGED = {
@@ -63,8 +64,20 @@ def as_json(comparison: Comparison) -> str:
         }
         for d in comparison.differences
     ]
+    measures += [
+        {"point": miss.point or None, "measure": miss.measure, "title": miss.title}
+        | {
+            name: getattr(miss, name)
+            for name in ("predicted", "interval", "measured", "error", "held")
+        }
+        for miss in comparison.misses
+    ]
+    verdict = _VERDICTS.get(comparison.exit_code, "failed")
+    if comparison.of_prediction and not comparison.problems:
+        verdict = "not_confirmed" if comparison.exit_code else "confirmed"
     fields = {
-        "verdict": _VERDICTS.get(comparison.exit_code, "failed"),
+        "verdict": verdict,
+        "predicted": comparison.new.predicted or comparison.of_prediction,
         "exit_code": comparison.exit_code,
         "message": conclusion(comparison),
         "new": str(comparison.new.folder),
@@ -84,6 +97,11 @@ def as_junit(comparison: Comparison) -> str:
         why = _why_not_judged(d)
         ending = "failure" if d.verdict == "worse" else "skipped" if why else None
         cases.append((name_of(d), ending, why or headline(d)))
+    for miss in comparison.misses:
+        ending = None if miss.held else "error" if miss.chief else "skipped"
+        cases.append(
+            (miss_name(miss), ending, f"outside the predicted interval: {miss.error:+z.1%}")
+        )
     if comparison.undecided:
         cases.append(("Undecided", "error", conclusion(comparison)))
     for code, text in comparison.problems:

@@ -55,7 +55,8 @@ def _table(folder: Folder, judged: list[Comparison], names: dict[str, str]) -> T
         place = posixpath.relpath(outcome.folder.path, folder.path)
         labels = " ".join(f"{name}={value}" for name, value in outcome.labels.items())
         figures = [number(next(iter(_levels(outcome, name).values()), None)) for name in names]
-        rows.append([place, _when(outcome)[:16], one_line(labels, 50), *figures, _mark(comparison)])
+        mark = "predicted; " * outcome.predicted + _mark(comparison)
+        rows.append([place, _when(outcome)[:16], one_line(labels, 50), *figures, mark])
     header = ["Result", "UTC", "labels", *names.values(), "change"]
     return Table(header, rows, [f"{row[0]}/{REPORT}" for row in rows], prose=True)
 
@@ -105,7 +106,9 @@ def _chart(name: str, title: str, judged: list[Comparison]) -> Json | None:
     for comparison in judged:
         when, models = _when(comparison.new), _models(comparison.new) if several else ""
         for point, level in _levels(comparison.new, name).items():
-            lines[f"{models} {point}".strip()].append((when, level))
+            lines[f"{'predicted ' * comparison.new.predicted}{models} {point}".strip()].append(
+                (when, level)
+            )
         for difference in comparison.differences:
             if difference.measure == name and difference.verdict:
                 marks[difference.verdict].append((when, difference.new))

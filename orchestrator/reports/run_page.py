@@ -4,9 +4,7 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import UTC, datetime
-from operator import attrgetter
 
-import msgspec
 import yaml
 
 from orchestrator.columns.percentiles import distribution
@@ -15,15 +13,15 @@ from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reports import run_charts, sentences
 from orchestrator.reports.page import Conclusion, Page, Section
+from orchestrator.reports.prediction import confirm_section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
 from orchestrator.reports.why import why_section, worst_moment_section
-from orchestrator.scenario.read import all_keys, escaped
+from orchestrator.scenario.arguments import arguments_of
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario
 from orchestrator.store.summary import Summary
 from orchestrator.store.verdict import CLIENT_LIMITS
 
 _MOST_CLIENTS = 200
-_NOT_REPEATED = ("output.dir", "dataset.salt")
 _NO_SLO = "No SLO was set. Judge this run against one with: tokenstorm report DIR slo.ttft_ms=500"
 _SEARCH = "A search finds the server's own limit."
 _TONES = dict.fromkeys(("pass", "right", "met"), "good")
@@ -34,11 +32,11 @@ def run_page(run: Analysis, summary: Summary) -> Page:
     manifest = run.manifest
     models = dict.fromkeys(dataset.model or "the target" for dataset in manifest.datasets)
     return Page(
-        f"Load test of {one_line(', '.join(models), 80)}",
+        f"{'Prediction for' if summary.predicted else 'Load test of'} {one_line(', '.join(models), 80)}",
         subtitle(manifest.start_ns, summary.labels, manifest.load),
         [_trust(summary), *_answers(summary), _slo(summary), *_events(summary), _limit(summary)],
         _sections(run, summary) + scenario_sections("run", manifest.scenario),
-        sentences.SIMULATED if summary.simulated else None,
+        sentences.banner_of(summary),
     )
 
 
@@ -55,6 +53,7 @@ def _sections(run: Analysis, summary: Summary) -> list[Section]:
     return [
         why_section(run, explanation),
         Section("Warnings", lines=summary.validity.warnings),
+        confirm_section(summary.confirm),
         Section("Errors", tables=[Table(["Kind", "count", "message"], errors, prose=True)]),
         worst_moment_section(explanation),
         Section("Figures", tables=[Table(["", ""], facts, prose=True)]),
@@ -62,7 +61,7 @@ def _sections(run: Analysis, summary: Summary) -> list[Section]:
         Section("By group", "Latencies are in ms.", list(group_tables(summary))),
         Section("Over time", shading, charts=[run_charts.over_time(run, summary)]),
         Section("Prompt length, and the slowest requests", None, [traced_table(summary)], singles),
-        Section("Clients", tables=[_clients(run)]),
+        Section("Clients", tables=[] if summary.predicted else [_clients(run)]),
     ]
 
 
@@ -73,26 +72,25 @@ def subtitle(start_ns: int, labels: dict[str, str], *more: str) -> str:
 
 
 def scenario_sections(command: str, scenario: Scenario) -> list[Section]:
-    words, defaults = ["tokenstorm", command], Scenario()
-    for key in all_keys():
-        value, default = (attrgetter(key)(each) for each in (scenario, defaults))
-        if value != default and key not in _NOT_REPEATED:
-            words.append(f"{key}={_as_argument(value)}")
+    words = ["tokenstorm", command, *arguments_of(scenario)]
     note = "Secrets stand as ***." if "***" in str(words) else None
     repeat = Section("To repeat it", note, code=shlex.join(words))
     whole = yaml.safe_dump(asdict(scenario), sort_keys=False)
     return [repeat, Section("The whole scenario", code=whole, folded=True)]
 
 
-def _as_argument(value: object) -> str:
-    value = msgspec.to_builtins(value)
-    value = escaped(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
-
-
 def _trust(summary: Summary) -> Conclusion:
     tone = "good" if summary.verdict.valid and summary.verdict.usable != "none" else "bad"
     text = "\n".join(sentences.trust_lines(summary))
+    if summary.predicted:
+        beyond = list(map(str, summary.found("beyond_probes")))
+        told = [
+            text,
+            sentences.intervals_note(summary),
+            *(beyond or ["It lies within what was probed."]),
+        ]
+        tone = "unsure" if beyond and tone == "good" else tone
+        return Conclusion("How sure is the prediction?", tone, "\n".join(filter(None, told)))
     return Conclusion("Can the measurement be trusted?", tone, text)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from itertools import product
+from typing import Protocol
 
 from msgspec.structs import asdict, astuple
 
@@ -24,12 +25,37 @@ _OTHER_MISSES = {"held_back": "never got a slot"}
 PHASE_NAMES = {"queue": "queue", "prefill": "prefill", "others_prefill": "others' prefill"}
 PHASE_NAMES |= {"decoding": "decoding", "stalls": "stalls"}
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."
+PREDICTED = "PREDICTED: these figures come from a twin, and were not measured."
+
+
+class Marked(Protocol):
+    @property
+    def simulated(self) -> bool: ...
+
+    @property
+    def predicted(self) -> bool: ...
+
+
+def banner_of(*results: Marked) -> str | None:
+    """What to know of these results before any figure."""
+    simulated = any(each.simulated for each in results)
+    if any(each.predicted for each in results):
+        return (
+            PREDICTED + " It is a twin of the built-in simulator, not of a real model." * simulated
+        )
+    return SIMULATED if simulated else None
 
 
 def facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Requests", _requests_line(summary)
     offered, done, inputs, outputs = map(number, astuple(summary.throughput))
     tokens_per_s = f"{inputs} tokens/s in, {outputs} out"
+    if summary.prediction and (ends := summary.prediction.throughput).get("output_tokens_per_s"):
+        done, outputs = (
+            f"{value} ({' to '.join(map(number, ends[name]))})"
+            for value, name in ((done, "requests_per_s"), (outputs, "output_tokens_per_s"))
+        )
+        tokens_per_s = f"{inputs} tokens/s in, {outputs} out"
     yield "Throughput", f"{done} requests/s of {offered} offered; {tokens_per_s}"
     streams, tokens = summary.streams, summary.tokens
     means = f"{number(streams.waiting.mean)} waiting and {number(streams.decoding.mean)} decoding"
@@ -142,6 +168,9 @@ def _gpu_line(gpus: GpuFigures) -> str:
 
 
 def intervals_note(summary: Summary) -> str | None:
+    if summary.prediction:
+        error = percent(round(math.expm1(summary.prediction.speed_error), 2))
+        return f"Brackets are 95% intervals, for chance and for an error of ±{error} in the twin's speed."
     notes = []
     if any(any(astuple(each)) for each in astuple(summary.intervals_ms)):
         notes.append("Brackets are 95% intervals.")
@@ -184,6 +213,7 @@ def slo_line(summary: Summary) -> str:
         return ""
     results = {"pass": "SLO met", "fail": "SLO MISSED"}
     result = results.get(verdict.result, f"SLO inconclusive, since {slo.why}")
+    result = f"Predicted: {result}" if summary.predicted else result
     if slo.interval is None or verdict.reason == "key_refused":
         return f"{result}."
     low, high = map(percent, slo.interval)
@@ -214,6 +244,8 @@ def trust_lines(summary: Summary) -> list[str]:
         some = summary.verdict.can_use("slo") and summary.verdict.in_doubt
         which = "the figures marked ±" if some else "these figures"
         return [*lines, f"INVALID measurement: do not rely on {which}.", *reasons]
+    if summary.predicted:
+        return lines
     but = " but those marked ±" if summary.verdict.in_doubt else ""
     return lines or [f"Valid measurement: our own delay changed no figure{but}."]
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
 from orchestrator.findings import caveats
+from orchestrator.reducer.reduce import summary_of
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
 from orchestrator.reports.points import (
     cause_lines,
@@ -18,19 +19,22 @@ from orchestrator.reports.points import (
     problem_text,
     result_text,
 )
+from orchestrator.reports.prediction import confirm_section, confirm_text
 from orchestrator.reports.publish import publish
 from orchestrator.reports.run_page import scenario_sections, subtitle
-from orchestrator.reports.sentences import SIMULATED
+from orchestrator.reports.sentences import banner_of
 from orchestrator.reports.series_charts import (
     capacity_chart,
     latency_charts,
     limit_chart,
     pareto_chart,
 )
+from orchestrator.reports.sizing import fleets_table, hours_table, sizing_page
 from orchestrator.reports.tables import aligned
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import SERIES
+from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import SLO_REASONS
+from orchestrator.store.twin import Confirmation
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.points import (
     PointResult,
@@ -73,8 +77,19 @@ def series_report(folder: Folder) -> SeriesReport:
     rows = read_points(folder, series, found)
     if series.kind == "search":
         rows.sort(key=lambda row: list(row.point.settings.values()))
-    simulated = any(each.simulated for row in rows if (each := row.summary or row.capacity))
-    banner = SIMULATED if simulated else None
+    banner = banner_of(*(each for row in rows if (each := row.summary or row.capacity)))
+    confirm = found.confirm if found else _confirmation(rows)
+    code = exit_code_of_series(series, rows, found)
+    if found and (sizing := found.sizing) and found.confirm_dir:
+        sample = folder / found.confirm_dir
+        twin = read_manifest(sample).twin
+        assert twin is not None
+        tables = [
+            aligned(each) for each in (fleets_table(sizing), hours_table(sizing)) if each.rows
+        ]
+        text = "\n\n".join(filter(None, [banner, *tables, found.answer, confirm_text(confirm)]))
+        page = sizing_page(series, found, sizing, twin, summary_of(sample))
+        return SeriesReport(rows, page, f"\n{text}", code)
     table, answers = points_table(rows), _answers(series, rows, found)
     problems = [
         f"{row.label}: {one_line(problem_text(row), 400)}" for row in rows if not row.usable
@@ -87,8 +102,11 @@ def series_report(folder: Folder) -> SeriesReport:
     near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
     sections = [
         Section("Why", lines=causes),
+        confirm_section(confirm),
         Section(
-            "Where is the limit?", near, charts=[limit_chart(rows, found, slo) if found else None]
+            "Where is the limit?",
+            near,
+            charts=[limit_chart(rows, found, slo) if found and found.over != "replicas" else None],
         ),
         Section("Capacity of each layout", charts=[capacity_chart(rows)]),
         Section(
@@ -107,8 +125,16 @@ def series_report(folder: Folder) -> SeriesReport:
     page = Page(title, told, answers, sections, banner)
 
     parts = banner, aligned(table), "\n".join(problems), "\n".join(causes), answers[0].text
-    text = "\n\n".join(filter(None, parts))
-    return SeriesReport(rows, page, f"\n{text}", exit_code_of_series(series, rows, found))
+    text = "\n\n".join(filter(None, [*parts, confirm_text(confirm)]))
+    return SeriesReport(rows, page, f"\n{text}", code)
+
+
+def _confirmation(rows: list[PointResult]) -> Confirmation | None:
+    """Of a predicted sweep's best point."""
+    for row in (row for row in rows if row.best):
+        own = row.capacity or row.summary
+        return own.confirm if own else None
+    return None
 
 
 def _runs(folder: Folder, rows: list[PointResult]) -> Iterator[PointResult]:
@@ -120,6 +146,7 @@ def _runs(folder: Folder, rows: list[PointResult]) -> Iterator[PointResult]:
         inner = folder / (row.point.dir or "")
         points = read_series(inner).points
         usual_s = median(point.seconds or 0 for point in points)
+        points = [] if row.capacity.over == "replicas" else points  # which are searches
         for point in [point for point in points if (point.seconds or 0) >= usual_s]:
             settings = row.point.settings | point.settings
             yield read_point(inner, replace(point, settings=settings), row.mark)
@@ -134,6 +161,8 @@ def _answers(series: Series, rows: list[PointResult], found: Capacity | None) ->
         told += f" {warned} of those had warnings, which are under Problems."
     tone = "good" if len(usable) == len(rows) and not warned else "unsure"
     trust = Conclusion("Can the measurement be trusted?", tone, told)
+    if any(row.cells.get("predicted") for row in rows):
+        trust = _sureness(rows, found)
     advice = f"The {series.kind} is unfinished; run it again with this output.dir to resume it."
     if found:
         tone = "good" if found.load == "met" else "bad"
@@ -148,6 +177,16 @@ def _answers(series: Series, rows: list[PointResult], found: Capacity | None) ->
     if short := [_shortfall(row) for row in rows if row.load == "missed"]:
         answers.append(Conclusion("Where did it fall short?", "unsure", first_of(short, 4, "\n")))
     return answers
+
+
+def _sureness(rows: list[PointResult], found: Capacity | None) -> Conclusion:
+    findings = found.findings if found else [finding for row in rows for finding in row.findings]
+    beyond = [str(finding) for finding in findings if finding.code == "beyond_probes"][:1]
+    told = beyond or ["It lies within what the calibration probed."]
+    told += [] if found else ["sweep.csv and each point's report have the intervals."]
+    return Conclusion(
+        "How sure is the prediction?", "unsure" if beyond else "good", "\n".join(told)
+    )
 
 
 def _shortfall(row: PointResult) -> str:
@@ -184,10 +223,12 @@ def _best(rows: list[PointResult]) -> Conclusion:
     if first.capacity is not None:
         others = [row for row in rows if row.load == "met" and not row.best]
         rivals = _rivals(first, others, per_gpu)
-        told = f"{first.label} takes the most{for_each}.{rivals}\n{first.capacity.answer}"
+        does = "needs the fewest" if first.capacity.sizing else f"takes the most{for_each}"
+        rivals = "" if first.capacity.sizing else rivals
+        told = f"{first.label} {does}.{rivals}\n{first.capacity.answer}"
         return _with_doubts(told, rows)
     rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
-    told = f"The most output{' that met the SLO' if first.verdict.slo else ''} "
+    told = f"The most {'predicted ' * bool(first.cells['predicted'])}output{' that met the SLO' if first.verdict.slo else ''} "
     told += f"was {number(rate)} tokens/s{for_each}, at {first.label}."
     if any(row.verdict.slo and row.verdict.slo.result != "pass" for row in best):
         whys = {row.verdict.slo and row.verdict.slo.reason for row in best}

@@ -7,7 +7,7 @@ from orchestrator.console import number, one_line, percent
 from orchestrator.reports.sentences import in_doubt
 from orchestrator.store.summary import COLUMNS, METRIC_NAMES, Group, ReplicaFigures, Summary
 
-_TWINS = {"first_answer": "ttft", "ttft_from_due": "ttft", "e2e_from_due": "e2e"}
+_SIMILAR = {"first_answer": "ttft", "ttft_from_due": "ttft", "e2e_from_due": "e2e"}
 _MAIN_COLUMNS = ("mean", "p50", "p90", "p99", "max")
 
 
@@ -22,12 +22,13 @@ class Table:
 def latency_table(summary: Summary, *, full: bool) -> Table:
     """The short form leaves out the rows that only repeat another."""
     latencies, columns = summary.latency_ms, COLUMNS if full else _MAIN_COLUMNS
+    columns = columns[:-1] if summary.predicted and not full else columns  # its cells are wide
 
     def tells_more(metric: str) -> bool:
-        twin = latencies.figure(_TWINS[metric], "mean") if metric in _TWINS else None
+        similar = latencies.figure(_SIMILAR[metric], "mean") if metric in _SIMILAR else None
         if any(in_doubt(summary, metric, column) for column in columns):
             return True
-        repeats = twin and (latencies.figure(metric, "mean") or 0) < 1.05 * twin
+        repeats = similar and (latencies.figure(metric, "mean") or 0) < 1.05 * similar
         return metric != "connect" and not repeats
 
     def cell(metric: str, column: str) -> str:
@@ -36,14 +37,19 @@ def latency_table(summary: Summary, *, full: bool) -> Table:
             text = f"≥{text}"
         if summary.doubt_ms and in_doubt(summary, metric, column):
             text += f" ±{number(summary.doubt_ms.figure(metric, column))}"
-        if interval := getattr(getattr(summary.intervals_ms, metric, None), column, None):
+        predicted = summary.prediction and summary.prediction.latency_ms.get(metric, {}).get(column)
+        if interval := predicted or getattr(
+            getattr(summary.intervals_ms, metric, None), column, None
+        ):
             text += f" ({number(interval[0])} to {number(interval[1])})"
         return text
 
     rows = [
         [name, *(cell(metric, column) for column in columns)]
         for metric, name in METRIC_NAMES.items()
-        if latencies.figure(metric, "count") and (full or tells_more(metric))
+        if latencies.figure(metric, "count")
+        and (full or tells_more(metric))
+        and not (summary.predicted and metric in ("send_lag", "connect"))
     ]
     return Table(["Latency, ms", *(column.replace("_", ".") for column in columns)], rows)
 

@@ -2,6 +2,7 @@
 
 from orchestrator.console import one_line, show
 from orchestrator.reports import sentences
+from orchestrator.reports.prediction import confirm_text
 from orchestrator.reports.tables import aligned, group_tables, latency_table, traced_table
 from orchestrator.store.summary import Summary
 
@@ -13,7 +14,7 @@ def show_run(summary: Summary) -> None:
 
 
 def run_text(summary: Summary) -> str:
-    parts = [sentences.SIMULATED] if summary.simulated else []
+    parts = [sentences.banner_of(summary)]
     parts += sentences.wrong_answer_lines(summary)[:1]
     parts.append("\n".join(f"{name:<11} {text}" for name, text in sentences.facts(summary)))
     if summary.requests.ok or summary.latency_ms.ttft.count:
@@ -22,12 +23,17 @@ def run_text(summary: Summary) -> str:
     parts += [aligned(table, _MOST_ROWS) for table in group_tables(summary)]
     if (traced := traced_table(summary)).rows:
         parts.append(aligned(traced, _MOST_TRACES))
-    return "\n" + "\n\n".join(filter(None, [*parts, verdict_text(summary), why_text(summary)]))
+    parts += [verdict_text(summary), why_text(summary)]
+    parts.append(confirm_text(summary.confirm))
+    return "\n" + "\n\n".join(filter(None, parts))
 
 
 def why_text(summary: Summary) -> str:
     causes = summary.diagnosis.causes if summary.diagnosis else []
-    lines = [f"  {cause.code}: {cause.evidence}\n    {cause.remedy}" for cause in causes]
+    lines = [
+        "\n    ".join([f"  {cause.code}: {cause.evidence}", cause.remedy, *map(str, cause.gains)])
+        for cause in causes
+    ]
     return "\n".join(["Why", *lines]) if lines else ""
 
 

@@ -133,7 +133,10 @@ class _Load:
         claim(folder, manifest)
         for finding in manifest.findings:
             say(f"warning: {finding}")
-        say(f"Sending {manifest.load}, from {counted(clients, 'client')}.\nResults go to {folder}")
+        doing = f"Sending {manifest.load}, from {counted(clients, 'client')}"
+        say(
+            f"{f'Predicting {manifest.load}' if manifest.predicted else doing}.\nResults go to {folder}"
+        )
         self._fleet.open(folder, manifest.run_id)
         if manifest.start.sessions:
             manifest = self._primed(manifest, stop_rule, interrupted)

@@ -14,6 +14,7 @@ from orchestrator.deployment.probe import Probed, probe
 from orchestrator.findings import Finding
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import size_of
+from orchestrator.run.output import twin_of
 from orchestrator.run.prepare import example_length, salted
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
@@ -26,7 +27,7 @@ from workers.transport.fetch import HttpRequest, fetch
 
 def gather(resources: Resources, scenario: Scenario) -> Facts:
     scenario = salted(scenario, run_id := secrets.token_hex(4))
-    setup = Setup(scenario, resources)
+    setup, twin = Setup(scenario, resources), twin_of(scenario)
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)
     with waiting("Trying the target with one request"):
@@ -48,6 +49,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         tokenizer=tokenizer,
         room_for_clients=scenario.cluster.clients or resources.room_for_clients(scenario.cluster),
         pace=probed.pace,
+        twin=twin,
         versions=_versions(setup.replicas, ask_server=scenario.target.check),
         engine=engine_of(setup.replicas) if scenario.target.check else None,
         findings=[Finding("probe", text) for text in probed.warnings],

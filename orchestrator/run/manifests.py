@@ -54,7 +54,7 @@ def joined(start: Manifest, prepared: Prepared, end: End) -> Manifest:
         state=end.ending.state,
         state_detail=end.ending.detail,
         stop_reason=end.ending.stop_reason,
-        simulated=start.simulated or total.simulated,
+        simulated=start.simulated or (total.simulated and not start.predicted),
         stop_ns=None if counted_out else start.stop_ns,
         halted_ns=collected.halted_ns,
         records=collected.written.rows if collected.all_nodes else None,

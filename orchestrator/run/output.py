@@ -10,8 +10,10 @@ import msgspec
 
 from orchestrator.cluster.connect import in_job, on_kubernetes
 from orchestrator.errors import InputError, StorageError
+from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, REQUESTS, SERIES, SUMMARY, Manifest
+from orchestrator.store.twin import TWIN, Twin, usable_twin
 from workers.model.record import SHARD_HEADER
 
 
@@ -24,6 +26,10 @@ def resolved(location: str) -> str:
 
 def folder_at(location: str) -> Folder:
     return Folder.at(resolved(location))
+
+
+def twin_of(scenario: Scenario) -> Twin | None:
+    return usable_twin(folder_at(scenario.twin.path)) if scenario.twin.path else None
 
 
 def choose_folder(given: str | None) -> Folder:
@@ -52,7 +58,7 @@ def check_vacant(folder: Folder) -> None:
         taken = {entry.base_name for entry in folder.entries()}
     except StorageError as error:
         raise InputError(f"{error}. Check output.dir.") from None
-    if taken & {MANIFEST, SERIES, "shards", SUMMARY, REQUESTS}:
+    if taken & {MANIFEST, SERIES, "shards", SUMMARY, REQUESTS, TWIN}:
         raise _occupied(folder)
 
 

@@ -103,7 +103,10 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         scenario=masked(scenario),
         versions=facts.versions,
         engine=facts.engine,
-        simulated=scenario.serve.engine == "simulator",
+        simulated=scenario.serve.engine == "simulator"
+        or bool(scenario.predicts and facts.twin and facts.twin.simulated),
+        predicted=scenario.predicts,
+        twin=facts.twin,
         load=describe(plan, size),
         closed_loop=plan.closed_loop,
         stages=plan.stages if scenario.load.stages else [],

@@ -1,6 +1,6 @@
 """What is slow to get, and so is kept from run to run: Ray, the servers, the clients and loaded inputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
 
@@ -14,9 +14,13 @@ from orchestrator.fleet.clients import Clients, room_for_clients
 from orchestrator.fleet.collector import Inputs
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.watch.exporter import Exporter
+from workers.client.polling import ticker_for
 from workers.client.request import Request
+from workers.client.timers import Timers
+from workers.client.tuning import raise_file_limit
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Json, Target
+from workers.transport.build import BuildError
 from workers.transport.fetch import fetch, run_async
 
 T = TypeVar("T")
@@ -52,6 +56,23 @@ class Resources(ExitStack):
         self, target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None
     ) -> Request:
         return run_async(send_one(target, endpoint, query, name, fields))
+
+    def with_timers(self, work: Callable[[Timers], Coroutine[Any, Any, T]]) -> T:
+        """For load that this process sends by itself."""
+
+        async def timed() -> T:
+            try:
+                timers = ticker_for(compiled=True)
+            except BuildError:
+                timers = ticker_for(compiled=False)
+            with closing(timers.transport):
+                try:
+                    return await work(timers)
+                finally:
+                    timers.stop()
+
+        raise_file_limit()
+        return run_async(timed())
 
     def start_servers(self, scenario: Scenario) -> Servers:
         layouts_of(scenario)  # so that a mistake in it shows before Ray starts

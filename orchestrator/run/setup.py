@@ -55,8 +55,8 @@ class Setup:
             return self._resolved(urls, engines.api_key(scenario.serve))
         if not scenario.target.urls:
             raise InputError(
-                "no target. Name a server with target.url=http://localhost:8000, or have one "
-                "started with serve.engine. `tokenstorm demo` needs neither."
+                "no target. Name a server with target.url=http://localhost:8000, have one "
+                "started with serve.engine, or ask a twin with twin.path. `tokenstorm demo` needs none."
             )
         self.resources.stop_servers()
         return self._resolved(scenario.target.urls)

@@ -13,6 +13,7 @@ from orchestrator.plan.size import Size
 from orchestrator.prompts.tokenizer import Tokenizer
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.manifest import ServerEntry
+from orchestrator.store.twin import Twin
 from orchestrator.watch.exporter import Exporter
 from workers.client.request import Request
 from workers.dialects.query import Query
@@ -43,6 +44,7 @@ class Facts:
     served_files: dict[str, str] = field(default_factory=dict)
     router: ServerEntry | None = None
     gpus: int | None = None
+    twin: Twin | None = None
     findings: list[Finding] = field(default_factory=list)
 
 

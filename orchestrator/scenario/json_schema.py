@@ -21,6 +21,7 @@ _OF_PARSERS: dict[Any, Json] = {
     v.mapping: {"type": "object"},
     v.image_sizes: {"type": "object", "additionalProperties": _COUNT},
     v.ramp: {"type": _SCALAR},
+    v.demand: {"type": ["number", "string", "array"], "exclusiveMinimum": 0, "items": _COUNT},
     **{parser: {"type": _SCALAR} for parser in (v.text, v.encoding, v.listening_address)},
     **dict.fromkeys((v.texts, v.text_or_texts, v.header_names), _TEXTS),
     **dict.fromkeys((v.text_mapping, v.headers), _TEXT_MAPPING),

@@ -1,5 +1,6 @@
 """What one key implies about another, and which keys cannot go together."""
 
+import math
 from typing import Any
 
 from orchestrator.errors import InputError
@@ -7,10 +8,13 @@ from orchestrator.scenario.endpoints import chat_settings
 from orchestrator.scenario.schema import (
     AGENT_LENGTHS,
     SLO_PRESETS,
+    Audio,
+    Images,
     Load,
     Scenario,
     Source,
     TargetKeys,
+    TwinKeys,
 )
 from orchestrator.scenario.shapes import check_events, check_shape
 from workers.dialects import DIALECTS, api_of
@@ -79,6 +83,40 @@ def check(scenario: Scenario) -> None:
     search = scenario.search
     if search.min and search.max and search.min > search.max:
         raise InputError("search.min is above search.max.")
+    _check_twin(scenario)
+
+
+def _check_twin(scenario: Scenario) -> None:
+    search, target = scenario.search, scenario.target
+    if search.over != "replicas" and isinstance(search.demand, list | str):
+        raise InputError(
+            "a day's search.demand needs search.over=replicas. For any other search, give the "
+            "requests/s at the peak."
+        )
+    if not scenario.twin.path and scenario.twin != TwinKeys():
+        raise InputError("twin.path is missing: the folder that `tokenstorm calibrate` wrote.")
+    if (scenario.twin.part_of or math.inf) < scenario.twin.replicas:
+        raise InputError("twin.part_of is the whole fleet, so it cannot be below twin.replicas.")
+    if not scenario.predicts:
+        return
+    unknown = {
+        f"target.api={target.api}": not DIALECTS[target.api].talks,
+        "target.n": target.n > 1,
+        "load.canaries": scenario.load.canaries,
+        "telemetry.profile": scenario.telemetry.profile,
+        "telemetry.metrics_urls": scenario.telemetry.metrics_urls,
+        "telemetry.otlp_endpoint": scenario.telemetry.otlp_endpoint,
+        "an event with the action http": any(event.url for event in scenario.events),
+        "dataset.images or dataset.audio": any(
+            (source.images, source.audio) != (Images(), Audio())
+            for source in scenario.dataset.sources.values()
+        ),
+    }
+    for what in (what for what, given in unknown.items() if given):
+        raise InputError(
+            f"a twin knows only how long text takes to read and write, so it has no use for {what}. "
+            "Remove that, or measure a server with target.url."
+        )
 
 
 def _check_target(scenario: Scenario) -> None:

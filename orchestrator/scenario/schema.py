@@ -6,10 +6,11 @@ from typing import Any
 
 from orchestrator.scenario import values as v
 from workers.dialects import DIALECTS
+from workers.engine.routing import ROUTINGS
 
 ENGINES = ("vllm", "sglang", "llamacpp", "simulator", "command")
 USUAL_KEY_ENV = "OPENAI_API_KEY"
-MOST_REQUESTS, MOST_SCALE = 10**9, 100_000
+MOST_REQUESTS, MOST_SCALE, MOST_REPLICAS = 10**9, 100_000, 100_000
 TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
 LIMIT_NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "max_itl_ms": "longest ITL"}
 LIMIT_NAMES["e2e_ms"] = "end to end"
@@ -377,12 +378,31 @@ class Sweep:
 
 @dataclass
 class Search:
-    over: str = key("rate", v.one_of("rate", "concurrency", "scale"))
+    over: str = key("rate", v.one_of("rate", "concurrency", "scale", "replicas"))
     min: float | None = key(None, v.rate)
     max: float | None = key(None, v.positive)
     precision: float = key(0.03, v.number(0.001, 1))
     budget: float | None = key(None, v.time(zero=False))
-    demand: float | None = key(None, v.positive)
+    demand: Any = key(None, v.demand)
+    spare: int = key(0, v.count_up_to(10_000, 0))
+
+
+@dataclass
+class TwinKeys:
+    path: str | None = key(None, v.text)
+    replicas: int = key(1, v.count_up_to(4096))
+    part_of: int | None = key(None, v.count_up_to(MOST_REPLICAS))
+    routing: str = key("round_robin", v.one_of(*ROUTINGS))
+    max_streams: int | None = key(None, v.count)
+    batch_tokens: int | None = key(None, v.count)
+    kv_tokens: int | None = key(None, v.number(128, whole=True, limit=v.MOST_COUNT))
+    cache_tokens: int | None = key(None, v.count_or_zero)
+
+
+@dataclass
+class Calibrate:
+    budget: float = key(240.0, v.time(zero=False))
+    runs: list[str] = key([], v.texts)
 
 
 @dataclass
@@ -405,8 +425,15 @@ class Scenario:
     telemetry: Telemetry = section(Telemetry)
     sweep: Sweep = section(Sweep)
     search: Search = section(Search)
+    twin: TwinKeys = section(TwinKeys)
+    calibrate: Calibrate = section(Calibrate)
     output: Output = section(Output)
     seed: int = key(0, v.number(0, 2**63, whole=True))
+
+    @property
+    def predicts(self) -> bool:
+        """Whether a twin takes the load, and no server."""
+        return bool(self.twin.path) and not (self.target.urls or self.serve.engine)
 
     @property
     def named_models(self) -> list[str | None]:

@@ -32,7 +32,8 @@ def check_shape(scenario: Scenario) -> None:
 def replicas_of_events(scenario: Scenario) -> list[int | None]:
     """The replica that each event is for. `add` brings back one that was killed, or else a new one."""
     found: dict[int, int | None] = {}
-    count, dead = len(scenario.serve.roles), list[int]()
+    count = scenario.twin.replicas if scenario.predicts else len(scenario.serve.roles)
+    dead = list[int]()
     for place, event in sorted(enumerate(scenario.events), key=lambda pair: pair[1].at or 0):
         key, number = f"events[{place}]", event.replica
         if event.action == "add":
@@ -41,7 +42,7 @@ def replicas_of_events(scenario: Scenario) -> list[int | None]:
                 raise InputError(
                     f"{key} cannot add replica {number}: only a killed one, or the next new one ({count})."
                 )
-            if number == count and not scenario.serve.routed:
+            if number == count and not (scenario.serve.routed or scenario.predicts):
                 raise InputError(
                     f"{key} adds a new replica, which only a router can use; set serve.router."
                 )
@@ -71,7 +72,7 @@ def check_events(scenario: Scenario) -> None:
             raise InputError(f"{key}: the action http needs a url, and no other takes one.")
         if (event.action == "pause") != (event.duration is not None):
             raise InputError(f"{key}: the action pause needs a duration, and no other takes one.")
-        if event.action != "http" and scenario.serve.engine is None:
+        if event.action != "http" and not (scenario.serve.engine or scenario.predicts):
             raise InputError(
                 f"{key}: we {event.action} only replicas that we started (serve.engine). For others, "
                 "use the action http with a url that does it."

@@ -105,6 +105,19 @@ def text(value: Any) -> str:
     return str(value)
 
 
+def demand(value: Any) -> float | list[float] | str:
+    """Requests a second, those through a day, or a file of them."""
+    try:
+        if isinstance(value, list):
+            if not any(rates := list(map(number(), value))):
+                raise ValueError
+            return rates
+        is_path = isinstance(value, str) and re.search(r"/.*\w\w|\.[a-zA-Z]+$", value)
+        return str(value) if is_path else float(positive(value))
+    except ValueError:
+        raise ValueError("requests/s above 0, a list of them through a day, or a file") from None
+
+
 def encoding(value: Any) -> str:
     try:
         "".encode(str(value))

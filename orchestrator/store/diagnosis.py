@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from orchestrator.console import number, percent
+
 Code = Literal[
     "batch_full",
     "kv_full",
@@ -21,6 +23,33 @@ Code = Literal[
     "clients",
     "unknown",
 ]
+_FIGURES = {
+    "attainment": ("attainment from", percent, ""),
+    "ttft_p99_ms": ("TTFT p99 from", number, " ms"),
+    "tpot_p99_ms": ("TPOT p99 from", number, " ms"),
+    "requests_per_s": ("throughput from", number, " requests/s"),
+}
+
+
+class Changed(Struct, frozen=True):
+    now: float
+    then: float
+    interval: tuple[float, float]  # for `then`
+
+
+class Gain(Struct, frozen=True):
+    """What a twin predicts of a remedy."""
+
+    change: str
+    figures: dict[str, Changed]
+
+    def __str__(self) -> str:
+        told = []
+        for name, each in self.figures.items():
+            title, form, unit = _FIGURES[name]
+            low, high = map(form, each.interval)
+            told.append(f"{title} {form(each.now)} to {form(each.then)}{unit} ({low} to {high})")
+        return f"Predicted with {self.change}: {'; '.join(told)}."
 
 
 class Cause(Struct, frozen=True):
@@ -29,6 +58,7 @@ class Cause(Struct, frozen=True):
     evidence: str
     remedy: str
     rival: Code | None = None  # fits the evidence as well; it is listed too, with the same share
+    gains: list[Gain] = []  # with a twin
 
     def __str__(self) -> str:
         return f"{self.evidence} {self.remedy}"

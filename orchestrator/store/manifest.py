@@ -9,6 +9,7 @@ from orchestrator.errors import InputError
 from orchestrator.findings import Finding
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
+from orchestrator.store.twin import Twin
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from workers.model.assignment import Stage
 from workers.model.start import Start
@@ -110,6 +111,8 @@ class Manifest(Struct, frozen=True, kw_only=True):
     versions: dict[str, str] = {}
     engine: str | None = None  # as the server named itself
     simulated: bool = False
+    predicted: bool = False  # the twin took its load
+    twin: Twin | None = None  # that twin.path named
     transport: str = "python"  # "compiled" if every client's was
     start_ns: int = 0
     stop_ns: int | None = None  # when a timed run's sending was to end

@@ -188,13 +188,16 @@ def _only(table: pa.Table, rows: NDArray[np.bool_]) -> pa.Table:
 def write_requests(folder: Folder, manifest: Manifest) -> None:
     texts = [field.name for field in SCHEMA if pa.types.is_string(field.type)]
     options = {"compression": "zstd", "use_dictionary": texts, "write_page_checksum": True}
-    with folder.writer(REQUESTS) as file, pq.ParquetWriter(file, SCHEMA, **options) as writer:
+    schema = SCHEMA.with_metadata({"predicted": "true"}) if manifest.predicted else SCHEMA
+    with folder.writer(REQUESTS) as file, pq.ParquetWriter(file, schema, **options) as writer:
         for table in Sources(folder, manifest).tables():
             writer.write_table(table.sort_by("request_index"))
 
 
-def read_requests(folder: Folder, columns: list[str] | None = None) -> pa.Table:
-    with folder.errors("read"), folder.filesystem.open_input_file(folder.file(REQUESTS)) as file:
+def read_requests(
+    folder: Folder, columns: list[str] | None = None, name: str = REQUESTS
+) -> pa.Table:
+    with folder.errors("read"), folder.filesystem.open_input_file(folder.file(name)) as file:
         try:
             table = pq.read_table(file, columns=columns, page_checksum_verification=True)
         except (OSError, pa.ArrowException):

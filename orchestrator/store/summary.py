@@ -10,12 +10,13 @@ from orchestrator.scenario.schema import Load
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
+from orchestrator.store.twin import Interval as Interval
+from orchestrator.store.twin import Confirmation, Prediction
 from orchestrator.store.upgrade import read_upgraded
 from orchestrator.store.verdict import SloReason, SloResult, Verdict
 from workers.model.record import FAILURES, STATUSES, TOO_BUSY
 
 T = TypeVar("T")
-Interval = tuple[float, float]
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99_9": 99.9, "max": 100}
 COLUMNS = ("mean", *PERCENTILES)
 SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
@@ -25,6 +26,7 @@ SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "not_steady": "the load had not built up",
     "in_one_piece": "too many answers came in one piece, with no time between tokens to judge",
     "our_delay": "our own delay decides it",
+    "twin_error": "the twin's own error decides it",
     "unfinished_run": "the run did not finish",
     "no_requests": "no request was judged",
     "key_refused": "the server refused our key",
@@ -424,6 +426,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     state_detail: str | None
     stop_reason: StopReason | None = None
     simulated: bool
+    predicted: bool = False
     start_ns: int
     labels: dict[str, str]
     validity: Validity = Validity()
@@ -462,10 +465,15 @@ class Summary(Struct, frozen=True, kw_only=True):
     observed: Observations | None = None
     verdict: Verdict = Verdict()
     diagnosis: Diagnosis | None = None  # `report` adds it to a summary that has none
+    prediction: Prediction | None = None
 
     @property
     def exit_code(self) -> Exit:
         return self.verdict.exit_code
+
+    @property
+    def confirm(self) -> Confirmation | None:
+        return self.prediction.confirm if self.prediction else None
 
     @property
     def answered(self) -> int:

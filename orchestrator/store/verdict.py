@@ -25,6 +25,7 @@ SloReason = Literal[
     "not_steady",
     "in_one_piece",
     "our_delay",
+    "twin_error",
     "unfinished_run",
     "no_requests",
     "key_refused",

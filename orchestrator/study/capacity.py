@@ -15,12 +15,14 @@ from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
+from orchestrator.store.twin import Confirmation
 from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from orchestrator.store.verdict import Limit, LoadResult
 from orchestrator.study.ceilings import by_rate_limit
 from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers
 from orchestrator.study.replayed import Replayed
 from orchestrator.study.series import Series
+from orchestrator.study.sizing import UNITS, Sizing
 from orchestrator.study.steps import within
 from orchestrator.study.stretches import confirmed, hardest_first
 from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
@@ -28,7 +30,6 @@ from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 CAPACITY = "capacity.json"
 _FEWEST_MISSES = 5
 _WIDE = 1.25  # an interval's high end over its low one
-_UNITS = {"rate": "requests/s", "concurrency": "streams", "scale": "times the recorded traffic"}
 _MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.items()} | {
     "throughput": "throughput stopped following the load",
     "errors": "requests failed",
@@ -53,8 +54,8 @@ _STOPS = {
 _EXITS = {"clients": Exit.INVALID, "invalid": Exit.INVALID, "target_died": Exit.TARGET_FAILED}
 _EXITS |= dict.fromkeys(NOT_LOAD, Exit.TARGET_FAILED)
 # A search allows for these, which are about how long a point was or how near the limit.
-_ALLOWED_FOR = {"short_window", "still_filling", "rate_not_reached", "rate_limit_falling"}
-_ALLOWED_FOR |= {"turns_abandoned", "streams_queued", "cold_start", "latency_drifted"}
+ALLOWED_FOR = {"short_window", "still_filling", "rate_not_reached", "rate_limit_falling"}
+ALLOWED_FOR |= {"turns_abandoned", "streams_queued", "cold_start", "latency_drifted"}
 
 
 class Demand(Struct, frozen=True):
@@ -63,6 +64,8 @@ class Demand(Struct, frozen=True):
     gpus: int | None
     cost_per_hour: float | None
     replicas_by_estimate: int | None
+    spare: int = 0  # of those replicas
+    replicas_at_most: int | None = None  # within a twin's error
 
 
 class Capacity(Struct, frozen=True, kw_only=True):
@@ -92,6 +95,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     budget_needed_s: float | None = None  # if the search was too short to rely on
     findings: list[Finding] = []  # of its points, where they change what the answer means
     simulated: bool
+    predicted: bool = False
+    confirm: Confirmation | None = None  # these four are a twin's
+    confirm_dir: str | None = None  # the predicted run to compare that with, within its folder
+    streams: float | None = None  # open on a replica at the capacity
+    sizing: Sizing | None = None
     points: int
     exit_code: Exit
     answer: str = ""
@@ -107,7 +115,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
     @property
     def unit(self) -> str:
-        return _UNITS[self.over]
+        return UNITS.get(self.over, self.over)
 
 
 def read_capacity(folder: Folder) -> Capacity | None:
@@ -171,6 +179,7 @@ def conclude(
         budget_needed_s=None if code else budget_needed_s,
         findings=_findings(trials, seen, summaries),
         simulated=any(summary.simulated for summary in summaries.values()),
+        predicted=scenario.predicts,
         points=len(series.points),
         exit_code=code,
     )
@@ -202,7 +211,7 @@ def _findings(
     points += [trial for trial in trials if trial.limit in NOT_LOAD]
     found = [finding for t in points if t in summaries for finding in summaries[t].findings]
     stops = {finding.code: finding for finding in found if finding.code in NOT_LOAD}
-    return [each for code, each in (stops | caveats(found)).items() if code not in _ALLOWED_FOR]
+    return [each for code, each in (stops | caveats(found)).items() if code not in ALLOWED_FOR]
 
 
 def _rate_limit_per_s(scenario: Scenario, seen: Evidence) -> float | None:
@@ -234,6 +243,8 @@ def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: E
 
 def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None) -> Capacity:
     """Assumes that load spreads evenly over replicas, and that each takes what one took here."""
+    if found.over == "replicas":
+        return with_answer(found)
     demand, served = (
         scenario.search.demand,
         found.capacity if found.over == "rate" else found.peak_requests_per_s or served_per_s,
@@ -244,24 +255,77 @@ def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None)
             scenario.serve.replicas if scenario.serve.engine else len(scenario.target.urls) or 1
         )
         tested = 1 if scenario.serve.split else tested  # both pools together are one replica
-        needed = round(demand / served * tested, 9)
-        gpus = found.gpus and math.ceil(math.ceil(needed) * found.gpus / tested)
+        tested = scenario.twin.replicas if found.predicted else tested
+        needed, spare = round(demand / served * tested, 9), scenario.search.spare
+        replicas = math.ceil(needed) + spare
+        gpus = found.gpus and math.ceil(replicas * found.gpus / tested)
         price = scenario.telemetry.price_per_gpu_hour
         hoped = found.over != "concurrency" and found.estimate
-        by_estimate = math.ceil(needed * found.capacity / hoped) if hoped else None
+        by_estimate = math.ceil(needed * found.capacity / hoped) + spare if hoped else None
+        least = found.predicted and found.interval and found.interval[0]
+        at_most = math.ceil(needed * found.capacity / least) + spare if least else None
         cost = gpus * price if gpus and price else None
-        found = replace(found, demand=Demand(demand, math.ceil(needed), gpus, cost, by_estimate))
+        found = replace(
+            found, demand=Demand(demand, replicas, gpus, cost, by_estimate, spare, at_most)
+        )
+    return with_answer(found)
+
+
+def priced_sizing(found: Capacity, gpus_each: int | None, price: float | None) -> Capacity:
+    """A number of replicas, with their GPUs and their cost."""
+    assert found.sizing is not None
+    price_each = gpus_each * price if gpus_each and price else None
+    sizing = replace(found.sizing, gpus_each=gpus_each, price_each=price_each)
+    replicas, at_most = sizing.replicas, int(found.interval[1]) if found.interval else None
+    gpus, cost = gpus_each and gpus_each * replicas, price_each and price_each * replicas
+    demand = Demand(sizing.load, replicas, gpus, cost, replicas, sizing.spare, at_most)
+    return replace(
+        found, sizing=sizing, gpus=gpus, demand=demand if sizing.over == "rate" else None
+    )
+
+
+def with_answer(found: Capacity) -> Capacity:
     warnings = [f"warning: {finding}" for finding in found.findings]
     replayed = found.replayed.meaning if found.replayed else None
     lines = (
-        in_words(found),
+        _sizing_words(found) if found.over == "replicas" else in_words(found),
         _cause_words(found),
         replayed,
-        demand_words(found),
+        None if found.sizing else demand_words(found),
         _budget_words(found),
         *warnings,
     )
     return replace(found, answer="\n".join(filter(None, lines)))
+
+
+def _sizing_words(found: Capacity) -> str:
+    if (sizing := found.sizing) is None:
+        return f"Predicted: no number of replicas serves this traffic{goal_words(found)}."
+    spare = f", and keep that with {sizing.spare:,} of them lost" * bool(sizing.spare)
+    lines = [
+        f"Predicted: {sizing.order_words(sizing.replicas)}. They take {sizing.load_words}{goal_words(found)}{spare}.",
+        sureness_words(found),
+        sizing.day_words,
+        sizing.scaling_words,
+    ]
+    return "\n".join(filter(None, lines))
+
+
+def sureness_words(found: Capacity) -> str:
+    """Of a number of replicas."""
+    if found.interval is None:
+        return "The SLO is so near an idle server's latency that, within the twin's error, no number may do."
+    fewest, most = found.interval
+    if fewest == most:
+        return "The count is the same over the whole of the twin's error."
+    safe = f"; {most:,} is the safe order" * (most != found.capacity)
+    return f"Within the twin's error it is {fewest:,} to {most:,} (95% interval){safe}."
+
+
+def goal_words(found: Capacity) -> str:
+    if not found.limits:
+        return ""
+    return f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
 
 
 def _cause_words(found: Capacity) -> str | None:
@@ -299,10 +363,7 @@ def in_words(found: Capacity) -> str:
     def load(amount: float) -> str:
         return counted(amount, "stream") if by_streams else f"{amount:,g} {found.unit}"
 
-    goal = ""
-    if found.limits:
-        goal = f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
-    ending = _STOPS.get(cause, "")
+    goal, ending = goal_words(found), _STOPS.get(cause, "")
     if high is not None and cause not in NOT_LOAD:
         ending = f"At {load(high)}, {_MISSES[found.cause or cause]}."
     if rate := found.rate_limit_per_s:
@@ -315,7 +376,9 @@ def in_words(found: Capacity) -> str:
             "canaries to show them, so fix the server before you rely on this search."
         )
     if low is None:
-        return f"No load was met{goal}. {ending}"
+        return (
+            f"{'Predicted: no load is' if found.predicted else 'No load was'} met{goal}. {ending}"
+        )
     if found.unconfirmed_s and found.replayed:
         unsure = (each for each in found.replayed.stretches if each.since_s in found.unconfirmed_s)
         parts = [
@@ -334,7 +397,9 @@ def in_words(found: Capacity) -> str:
         peak = found.peak_requests_per_s
         at_peak = f", {number(peak)} requests/s at its peak{',' * bool(goal)}" if peak else ""
         alone = " of one stretch alone" * bool(found.replayed and found.replayed.doubt)
-        parts = [f"Capacity{alone}: {'' if high else 'at least '}{load(capacity)}{at_peak}{goal}."]
+        title = "Predicted capacity" if found.predicted else "Capacity"
+        bound = "at least " * (not high and (not found.predicted or cause in _STOPS))
+        parts = [f"{title}{alone}: {bound}{load(capacity)}{at_peak}{goal}."]
     if found.output_tokens_per_s:
         mean = ", on average over what was replayed" * bool(found.replayed)
         parts.append(f"That is {number(found.output_tokens_per_s)} output tokens/s{mean}.")
@@ -343,7 +408,12 @@ def in_words(found: Capacity) -> str:
     if found.capacity_per_gpu:
         parts.append(f"Per GPU, of {found.gpus}: {load(round(found.capacity_per_gpu, 3))}.")
     limit = []
-    if found.estimate and found.interval:
+    if found.predicted and found.interval:
+        between = " to ".join(map(_amount, found.interval))
+        limit = [
+            f"With the twin's own error it is {between} (95% interval); plan with the low end."
+        ]
+    elif found.estimate and found.interval:
         least, most = found.interval
         between = f"{_amount(least)} to {_amount(most)}"
         kind = "95% interval" if found.limits or not by_streams else "the points allow"
@@ -359,6 +429,8 @@ def demand_words(found: Capacity) -> str | None:
         return None
     when = " at the peak" * bool(found.replayed)
     text = f"{demand.requests_per_s:,g} requests/s{when} take {counted(demand.replicas, 'replica')}"
+    if demand.spare:
+        text += f" with {demand.spare:,} to spare"
     if demand.gpus:
         text += f", or {counted(demand.gpus, 'GPU')}"
     if demand.cost_per_hour:
@@ -366,4 +438,8 @@ def demand_words(found: Capacity) -> str | None:
     if (hoped := demand.replicas_by_estimate) and hoped < demand.replicas:
         text += f"; by the estimate, {counted(hoped, 'replica')} might be enough"
     hint = "" if demand.gpus else " Set telemetry.gpus to count GPUs."
+    if found.predicted:
+        at_most = demand.replicas_at_most or 0
+        text += f"; up to {at_most:,} within the twin's error" * (at_most > demand.replicas)
+        hint += " That is by division; search.over=replicas also counts what the router does."
     return f"{text}.{hint}"

@@ -1,5 +1,6 @@
 """The points of a sweep or a search with their results, and which of them is best."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,12 +20,20 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY
 from orchestrator.store.summary import Summary
 from orchestrator.store.verdict import LoadResult, Verdict
-from orchestrator.study.capacity import CAPACITY, Capacity, read_capacity, with_demand
+from orchestrator.study.capacity import (
+    CAPACITY,
+    Capacity,
+    priced_sizing,
+    read_capacity,
+    with_answer,
+    with_demand,
+)
 from orchestrator.study.series import Point, Series, read_series
 from workers.model.target import Json
 
 _OF_A_SEARCH = ["capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu"]
 _OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens", "wrong_answers_at"]
+_OF_A_SEARCH += ["predicted"]
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
 
 
@@ -99,6 +108,16 @@ class PointResult:
 def reprice_search(folder: Folder, series: Series) -> None:
     """Bring capacity.json in line with a GPU count or a price that was given after the search."""
     keys, found = series.scenario.telemetry, read_capacity(folder)
+    if found and found.sizing:
+        each = (
+            math.ceil(keys.gpus / series.scenario.twin.replicas)
+            if keys.gpus
+            else found.sizing.gpus_each
+        )
+        folder.write_json(
+            CAPACITY, with_answer(priced_sizing(found, each, keys.price_per_gpu_hour))
+        )
+        return
     if not (found and found.capacity and (gpus := keys.gpus or found.gpus)):
         return
     cost = cost_per_million(keys.price_per_gpu_hour, gpus, found.output_tokens_per_s)
@@ -157,6 +176,8 @@ def read_points(folder: Folder, series: Series, found: Capacity | None) -> list[
 
 
 def _candidate(row: PointResult) -> Candidate:
+    if row.capacity and (sizing := row.capacity.sizing):  # which wins by needing little
+        return Candidate(row.load, None, sizing.load / (row.capacity.gpus or sizing.replicas))
     return Candidate(row.load, *map(row.cells.get, Candidate._fields[1:]))
 
 
@@ -225,6 +246,7 @@ def _run_cells(summary: Summary) -> Json:
     if tokens.cached is not None and tokens.input:
         hits = tokens.cached / tokens.input
     return {
+        "predicted": summary.predicted,
         "valid": summary.validity.valid,
         "planned": summary.requests.planned,
         "ok": summary.requests.ok,
@@ -244,4 +266,23 @@ def _run_cells(summary: Summary) -> Json:
         "unfinished": summary.requests.unfinished,
         "sustained_per_s": summary.overload and summary.overload.sustained_per_s,
         **_economy_cells(summary),
+        **_interval_cells(summary),
+    }
+
+
+def _interval_cells(summary: Summary) -> Json:
+    """The ends of a prediction's intervals."""
+    if (prediction := summary.prediction) is None:
+        return {}
+    ends = prediction.throughput | {
+        f"{metric}_{percentile}_ms": interval
+        for metric in _LATENCIES
+        for percentile in ("p50", "p99")
+        if (interval := prediction.latency_ms.get(metric, {}).get(percentile))
+    }
+    ends |= {"attainment": summary.slo.interval} if summary.slo and summary.slo.interval else {}
+    return {
+        f"{name}_{end}": value
+        for name, both in ends.items()
+        for end, value in zip(("low", "high"), both, strict=True)
     }

@@ -13,6 +13,7 @@ from orchestrator.console import shown
 from orchestrator.deployment.files import served_files
 from orchestrator.plan.datasets import content_digest
 from orchestrator.readers.files.origins import shown_name
+from orchestrator.run.output import twin_of
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import leaves
@@ -32,6 +33,7 @@ _FREE_TO_CHANGE = (
     "telemetry.listen",
     "search.budget",
     "search.demand",
+    "search.spare",
     "target.api_key_env",
     "target.ca_file",
     "target.cert_file",
@@ -87,6 +89,8 @@ def changed_inputs(kept: Iterable[tuple[Scenario, Manifest]], served: Served) ->
         asked = scenario.target, scenario.named_models, scenario.serve
         changes += _changed_models(scenario, met, once(asked, partial(served, scenario)))
         changes += _changed_datasets(scenario, met, once)
+        if met.predicted and once(scenario.twin.path, partial(twin_of, scenario)) != met.twin:
+            changes.append("twin.path holds another calibration")
         for name, digest in once(scenario.serve, partial(served_files, scenario.serve)).items():
             if met.served_files.get(name, digest) != digest:
                 changes.append(f"the content of the server's {name} has changed")

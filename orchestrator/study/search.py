@@ -41,6 +41,13 @@ _REFILL_REQUESTS, _LONGEST_REST_S = 30, 15
 
 def check_searchable(scenario: Scenario) -> None:
     load = scenario.load
+    if scenario.search.over == "replicas":
+        if scenario.predicts:
+            return  # the search of each fleet is checked
+        raise InputError(
+            "search.over=replicas asks a twin, and no server. Make one with `tokenstorm calibrate`, "
+            "and give twin.path in place of target.url or serve."
+        )
     if scenario.search.over == "scale":
         if load.requests:
             raise InputError(

@@ -81,7 +81,7 @@ def opened(
         check_vacant(folder)
     with locked(folder):
         # Until a point has been run there is nothing to protect, so a typo can still be put right.
-        earlier = read_series(folder) if folder.has(SERIES) and any(_runs(folder)) else None
+        earlier = read_series(folder) if folder.has(SERIES) and any(runs_in(folder)) else None
         series.start_ns = earlier.start_ns if earlier else series.start_ns
         series.hidden = hidden_digests(scenario, salt=str(series.start_ns))
         if earlier:
@@ -123,15 +123,15 @@ def _kept(
 
 
 def _finished(folder: Folder) -> Iterator[Manifest]:
-    return (read_manifest(run) for run in _runs(folder) if finished(run))
+    return (read_manifest(run) for run in runs_in(folder) if finished(run))
 
 
-def _runs(folder: Folder) -> Iterator[Folder]:
+def runs_in(folder: Folder) -> Iterator[Folder]:
     if folder.has(MANIFEST):
         yield folder
     else:
         for inner in _folders(folder):
-            yield from _runs(inner)
+            yield from runs_in(inner)
 
 
 def _folders(folder: Folder) -> list[Folder]:
@@ -141,6 +141,8 @@ def _folders(folder: Folder) -> list[Folder]:
 def pass_hardware_down(folder: Folder, series: Series) -> list[Folder]:
     """Give each point the GPU count and price in series.json. Returns those to which they are new."""
     hardware = hardware_in(asdict(series.scenario))
+    if series.scenario.search.over == "replicas":  # whose points each have another GPU count
+        hardware.pop((None, "telemetry.gpus"), None)
     return [
         folder / point.dir
         for point in series.points

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -13,15 +14,16 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked_setting
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
-from orchestrator.study.capacity import read_capacity
+from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.search import check_searchable, search
 from orchestrator.study.series import Point, Runner, opened, run_point
 
+Search = Callable[[Runner, Scenario, Folder], Capacity]
 _MOST_POINTS = 10_000
 _FIXED = ("sweep.", "output.dir", "cluster.address")
 
 
-def sweep(runner: Runner, settings: Settings, folder: Folder) -> None:
+def sweep(runner: Runner, settings: Settings, folder: Folder, search: Search = search) -> None:
     """Run or resume the sweep in `folder`. A point that fails is noted, and the rest go on."""
     scenario, points = build(settings), points_of(settings)
     with opened(runner, folder, "sweep", scenario, points) as series:
@@ -30,7 +32,7 @@ def sweep(runner: Runner, settings: Settings, folder: Folder) -> None:
             folder.write_json(SERIES, series)
             say(f"\nPoint {number} of {len(points)}: {point.name.partition('-')[2]}")
             if scenario.sweep.search:
-                _search_at(runner, own, folder, point)
+                _search_at(partial(search, runner, own), runner, folder, point)
             else:
                 run_point(runner, own, folder, point)
         series.finished = True
@@ -70,6 +72,11 @@ def points_of(settings: Settings) -> list[tuple[Point, Scenario]]:
         for repeat in range(1, keys.repeats + 1):
             words = [f"{len(points) + 1:03}", slug, f"repeat-{repeat}" if keys.repeats > 1 else ""]
             points.append((Point("-".join(filter(None, words)), apart, repeat), scenario))
+    if len({scenario.predicts for _, scenario in points}) > 1:
+        raise InputError(
+            "some of the sweep's points ask a twin and others a server, and predictions are never "
+            "ranked with measurements. Make two sweeps."
+        )
     return points
 
 
@@ -85,9 +92,11 @@ def _axes(grid: dict[str, Any], prefix: str) -> Iterator[tuple[str, list[Any]]]:
             raise InputError(f"sweep.grid.{key} must be a list of values, like [5, 10].")
 
 
-def _search_at(runner: Runner, scenario: Scenario, folder: Folder, point: Point) -> None:
+def _search_at(
+    search_in: Callable[[Folder], Capacity], runner: Runner, folder: Folder, point: Point
+) -> None:
     try:
-        capacity = search(runner, scenario, folder / point.name)
+        capacity = search_in(folder / point.name)
     except TokenstormError as error:
         point.error, point.exit_code = str(error), error.exit_code
         say(f"error: {error}")

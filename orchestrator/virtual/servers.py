@@ -10,6 +10,7 @@ from yarl import URL
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
+from orchestrator.store.twin import Twin, settings_of
 from orchestrator.virtual.clock import VirtualLoop
 from workers.engine.response import OnNews, Response
 from workers.engine.routing import ROUTINGS
@@ -63,14 +64,22 @@ class VirtualServers:
     """`serve.args` are the simulator's flags. With a router, the replicas are those of one service."""
 
     def __init__(
-        self, loop: VirtualLoop, scenario: Scenario, new_service: Callable[[Settings], Service]
+        self,
+        loop: VirtualLoop,
+        scenario: Scenario,
+        new_service: Callable[[Settings], Service],
+        twin: Twin | None = None,
     ) -> None:
-        serve, settings = scenario.serve, _settings(scenario)
+        serve, settings = (
+            scenario.serve,
+            settings_of(twin, scenario.twin) if twin else _settings(scenario),
+        )
         self.keys, self.node_ids, self.changed = serve, set[str](), False
-        if serve.routed:
-            router = Site(loop, new_service(replace(settings, replicas=serve.replicas)))
+        if serve.routed or twin:
+            replicas = settings.replicas if twin else serve.replicas
+            router = Site(loop, new_service(replace(settings, replicas=replicas)))
             self._places = {ROUTER_URL: _Place(router, None)}
-            self._places |= {replica_url(n): _Place(router, n) for n in range(serve.replicas)}
+            self._places |= {replica_url(n): _Place(router, n) for n in range(replicas)}
         else:
             each = (replace(settings, seed=settings.seed + n) for n in range(serve.replicas))
             sites = (Site(loop, new_service(own)) for own in each)

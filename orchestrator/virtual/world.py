@@ -1,10 +1,10 @@
 """The `World` of runs in virtual time. Its clock and its servers last from one run to the next."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from hashlib import blake2b
-from typing import Any
+from typing import Any, TypeVar
 
 from orchestrator.deployment.probe import pace_of, send_one
 from orchestrator.deployment.servers import layouts_of
@@ -13,7 +13,7 @@ from orchestrator.fleet.collector import Collector, Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import size_of
 from orchestrator.run.execute import Conclude, carry_out
-from orchestrator.run.output import check_vacant
+from orchestrator.run.output import check_vacant, twin_of
 from orchestrator.run.prepare import salted
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
@@ -22,13 +22,16 @@ from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
+from orchestrator.store.twin import Twin
 from orchestrator.virtual.clock import VirtualClock, VirtualLoop, VirtualTimers
 from orchestrator.virtual.servers import ROUTER_URL, VirtualServers, replica_url
 from orchestrator.virtual.transport import VirtualTransport
+from orchestrator.virtual.twin import as_heard_by, check_lengths
 from orchestrator.watch.early_stop import StopRule
 from orchestrator.watch.exporter import Exporter
 from workers.client.host import ClientHost
 from workers.client.request import Request
+from workers.client.timers import Timers
 from workers.dialects.query import Query
 from workers.engine.service import Service
 from workers.engine.settings import Settings
@@ -36,6 +39,7 @@ from workers.engine.wording import MODEL
 from workers.model.target import Endpoint, Json, Target
 from workers.transport.fetch import Fetch
 
+T = TypeVar("T")
 _START_NS = 946_684_800 * 10**9  # the year 2000, so that nobody takes a record's times for real
 _NODE, _PROBE_TOKENS = "virtual", 16
 
@@ -43,9 +47,11 @@ _NODE, _PROBE_TOKENS = "virtual", 16
 class VirtualWorld:
     servers: VirtualServers  # once a run has begun
 
-    def __init__(self, new_service: Callable[[Settings], Service] = Service) -> None:
+    def __init__(
+        self, new_service: Callable[[Settings], Service] = Service, start_ns: int = _START_NS
+    ) -> None:
         self._loop, self._new_service = VirtualLoop(), new_service
-        self.clock = VirtualClock(self._loop, _START_NS)
+        self.clock = VirtualClock(self._loop, start_ns)
         self._loaded = Resources()  # it keeps datasets and tokenizers, and never starts Ray
         self._runs = 0
 
@@ -53,10 +59,21 @@ class VirtualWorld:
         self, scenario: Scenario, folder: Folder, conclude: Conclude, rule: StopRule | None = None
     ) -> Summary:
         check_vacant(folder)
-        if not self._runs or self.servers.changed or self.servers.keys != scenario.serve:
-            self.servers = VirtualServers(self._loop, scenario, self._new_service)
-        self._runs += 1
-        return carry_out(self, self._facts(scenario), folder, conclude, rule)
+        twin = twin_of(scenario) if scenario.predicts else None
+        if twin or not self._runs or self.servers.changed or self.servers.keys != scenario.serve:
+            self.start_servers(scenario, twin)
+        self._runs = 1 if twin else self._runs + 1  # a prediction owes nothing to earlier ones
+        return carry_out(self, self._facts(scenario, twin), folder, conclude, rule)
+
+    def start_servers(self, scenario: Scenario, twin: Twin | None = None) -> None:
+        self.servers = VirtualServers(self._loop, scenario, self._new_service, twin)
+
+    def with_timers(self, work: Callable[[Timers], Coroutine[Any, Any, T]]) -> T:
+        timers = self._new_timers()
+        try:
+            return self._loop.run_until_complete(work(timers))
+        finally:
+            timers.stop()
 
     def close(self) -> None:
         self._loop.close()
@@ -98,13 +115,18 @@ class VirtualWorld:
     def _new_timers(self) -> VirtualTimers:
         return VirtualTimers(self._loop, VirtualTransport(self._loop, self.servers))
 
-    def _facts(self, scenario: Scenario) -> Facts:
+    def _facts(self, scenario: Scenario, twin: Twin | None) -> Facts:
         run_id = blake2b(f"{scenario.seed}/{self._runs}".encode(), digest_size=4).hexdigest()
-        setup = Setup(scenario := salted(scenario, run_id), self._loaded, offline=True)
+        scenario = salted(scenario, run_id)
+        setup = Setup(
+            heard := as_heard_by(twin, scenario) if twin else scenario, self._loaded, offline=True
+        )
         plan, serve = Plan(scenario, setup.datasets), scenario.serve
-        urls = list(map(replica_url, range(len(layouts_of(scenario)))))
-        replicas = resolve_target(scenario, urls[: serve.replicas])
-        target = resolve_target(scenario, [ROUTER_URL]) if serve.routed else replicas
+        if twin:
+            check_lengths(setup.datasets)
+        urls = [ROUTER_URL] if twin else list(map(replica_url, range(len(layouts_of(scenario)))))
+        replicas = resolve_target(heard, urls[: serve.replicas])
+        target = resolve_target(heard, [ROUTER_URL]) if serve.routed else replicas
         models: list[str | None] = [model or MODEL for model in setup.models]
         pace = None
         if scenario.target.check and plan.duration_s and scenario.load.start == "steady":
@@ -119,7 +141,10 @@ class VirtualWorld:
             size=size_of(plan, 1),
             target=target,
             replicas=replicas,
-            scraped=resolve_target(scenario, urls),
+            scraped=resolve_target(heard, urls),
+            twin=twin,
+            engine=twin.engine if twin else None,
+            gpus=twin.gpus * scenario.twin.replicas if twin and twin.gpus else None,
             models=models,
             pace=pace,
             tokenizer=setup.tokenizer_if_loaded,

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from time import monotonic
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
@@ -118,6 +119,30 @@ class Progress:
             f"{now.headroom:.0%} headroom on the busiest",
             "red" * (now.headroom < _LOW_HEADROOM),
         )
+
+
+class PredictingProgress:
+    """Virtual seconds pass too quickly to watch, and their figures are not yet marked as predicted."""
+
+    def __init__(self, seconds: float | None, requests: int | None) -> None:
+        self._seconds, self._requests = seconds, requests
+        self._next_line_s = monotonic() + _PLAIN_EVERY_S
+
+    def update(self, now: Moment) -> None:
+        if monotonic() >= self._next_line_s:
+            self._next_line_s = monotonic() + _PLAIN_EVERY_S
+            done = (
+                now.elapsed_s / self._seconds
+                if self._seconds
+                else now.counters.ended / (self._requests or 1)
+            )
+            say(f"{min(1, done):4.0%} predicted")
+
+    def announce(self, news: str) -> None:
+        """The summary says it."""
+
+    def close(self) -> None:
+        """It holds nothing."""
 
 
 def _line(now: Moment) -> str:

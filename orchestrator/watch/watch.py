@@ -10,7 +10,7 @@ from orchestrator.watch.exporter import Exporter
 from orchestrator.watch.falling_behind import FallingBehind
 from orchestrator.watch.live import Live
 from orchestrator.watch.liveness import Liveness
-from orchestrator.watch.progress import Progress
+from orchestrator.watch.progress import PredictingProgress, Progress
 from orchestrator.watch.refused_key import RefusedKey
 from workers.client.counters import Counters
 
@@ -33,7 +33,11 @@ class Watch:
         self._behind = FallingBehind(plan, start.start_ns, last_due_s, start.scenario.slo)
         total = size.end_index if size and start.stop_ns is None else None
         slo, seconds = start.scenario.slo, plan.stop_s if total is None else None
-        self._progress = Progress(seconds, total, plan.load.warmup, slo.attainment)
+        self._progress = (
+            PredictingProgress(seconds, total)
+            if start.predicted
+            else Progress(seconds, total, plan.load.warmup, slo.attainment)
+        )
         self._live, self._key = Live(has_slo=bool(slo.limits)), RefusedKey(start.start_ns)
 
     def event_began(self, news: str) -> None:

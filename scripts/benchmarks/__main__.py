@@ -19,6 +19,7 @@ from scripts.benchmarks import (
     speed,
     traffic,
     transport,
+    twin,
     validity,
     virtual,
     workloads,
@@ -46,6 +47,8 @@ BENCHMARKS = {
         diagnosis.diagnosis,
         diagnosis.remedies,
         diagnosis.diagnosing,
+        twin.twins,
+        twin.predicting,
         gate.gate,
         virtual.virtual,
         virtual.clocks,
@@ -72,7 +75,10 @@ parser.add_argument(
 )
 parser.add_argument("--seeds", type=int, default=100, help="for capacity and gate (default: 100)")
 parser.add_argument(
-    "--first-seed", type=int, default=0, help="for those, traffic, cases, searches and diagnosis"
+    "--first-seed",
+    type=int,
+    default=0,
+    help="for those, traffic, cases, searches, diagnosis and twins",
 )
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)

@@ -145,7 +145,7 @@ def test_running_jobs_share_the_blocks_of_a_prefix():
 
 
 def test_a_prompt_that_another_server_computed_costs_one_token():
-    assert played(PROMPTS, (0, job(500, 1, prefilled=True)))[0] == [[101]]
+    assert played(PROMPTS, (0, job(500, 1, prefilled=500)))[0] == [[101]]
 
 
 def test_an_abort_frees_the_place_but_does_not_shorten_the_step():

@@ -141,8 +141,8 @@ def _gate(folder, summary):
     (sample,) = new.points[""]
     fine = Verdict(exit_code=0, slo=verdict.slo and SloVerdict("pass"), load="met")
     fine = msgspec.structs.replace(fine, tenants=dict.fromkeys(verdict.tenants, SloVerdict("pass")))
-    twin = replace(sample, verdict=fine, problem=None, exit_code=4)
-    code = compare([replace(new, points={"": [twin]})], new, 0.05).exit_code
+    passed = replace(sample, verdict=fine, problem=None, exit_code=4)
+    code = compare([replace(new, points={"": [passed]})], new, 0.05).exit_code
     medians = [f"latency_ms.{name}.p50" for name in ("ttft_from_due", "tpot", "e2e_from_due")]
     if verdict.ending == "incomplete":
         assert code == 4

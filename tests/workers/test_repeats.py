@@ -1,4 +1,4 @@
-"""The fast path, in both twins, against a decoder that reads every event whole."""
+"""The fast path, in both implementations, against a decoder that reads every event whole."""
 
 import json
 import re
@@ -20,7 +20,7 @@ END = b"0\r\n\r\n"
 
 
 @cache
-def twins():
+def skimmers():
     need_compiled()
     return repeats.skim, compiled.Skimmer()
 
@@ -47,7 +47,7 @@ def decoded(reads, skim, api="chat", at_once=1000):
 
 def agree(reads, api="chat", at_once=1000):
     whole, _ = decoded(reads, lambda *_: None, api)
-    python, native = (decoded(reads, skim, api, at_once) for skim in twins())
+    python, native = (decoded(reads, skim, api, at_once) for skim in skimmers())
     assert python == native
     assert python[0] == whole
     return python[1]
@@ -220,7 +220,7 @@ def test_any_damage_to_a_repeat(shape, place, new, gone, framing_too):
     )
 
 
-def test_a_run_longer_than_the_compiled_twins_room():
+def test_a_run_longer_than_the_compiled_skimmers_room():
     reads = [
         HEAD,
         *[framed(token("x" * 900))] * 300,
@@ -228,4 +228,4 @@ def test_a_run_longer_than_the_compiled_twins_room():
         framed(DONE),
         END,
     ]
-    assert decoded(reads, twins()[1])[0] == decoded(reads, lambda *_: None)[0]
+    assert decoded(reads, skimmers()[1])[0] == decoded(reads, lambda *_: None)[0]

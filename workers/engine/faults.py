@@ -13,6 +13,12 @@ from workers.engine.settings import Settings
 Fault = Iterator[int]
 
 
+def entering(replica: Replica, response: Generation, at_ns: int) -> Fault:
+    """The network and the frontend hold a request up until then."""
+    yield at_ns
+    replica.enter(response, at_ns)
+
+
 def stalls(replica: Replica, settings: Settings, now_ns: int) -> Fault:
     random = Random(f"{settings.seed}/stalls/{replica.number}")
     while True:

@@ -53,10 +53,13 @@ class Replica:
             self._held.clear()
         self.pauses = max(0, self.pauses - 1)
 
-    def add(self, response: Generation, now_ns: int) -> None:
+    def accept(self, response: Generation) -> None:
+        """It counts as load from now on, though its jobs reach the engine only with `enter`."""
         self.used = self.ever_used = True
-        for job in response.jobs:
-            self._responses[job] = response
+        self._responses |= dict.fromkeys(response.jobs, response)
+
+    def enter(self, response: Generation, now_ns: int) -> None:
+        for job in filter(self._responses.__contains__, response.jobs):
             if self.pauses:
                 self._held[job] = None
             else:

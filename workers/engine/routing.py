@@ -39,3 +39,4 @@ ROUTINGS: dict[str, Routing] = {
     "session": _session,
     "prefix": _prefix,
 }
+BLIND_ROUTINGS = ("round_robin", "least_busy")  # to what the caches hold

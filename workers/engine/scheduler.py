@@ -8,7 +8,8 @@ An engine works in steps. A step is planned when it begins, and its tokens come 
    jobs in order, while the batch has room and the whole prompt fits. A step that preempted admits
    none. The step that ends a prompt gives its first token.
 
-With `prefill_first`, a step reads prompts if it can, and decodes only otherwise.
+With `prefill_first`, a step reads prompts if it can, and decodes only otherwise. With `reserves`, a
+job is admitted only if its whole answer fits too.
 
 Most steps only decode, and those cost no work for each job. Decoding jobs move together, so one
 count of decode steps tells how long each job is, when it needs a block and when it ends; and one
@@ -21,10 +22,12 @@ although a token of context costs only some nanoseconds.
 from array import array
 from bisect import bisect_left, bisect_right, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from itertools import accumulate, count, islice
 
+import numpy as np
 from msgspec import Struct
 
 from workers.engine.kv_cache import KvCache
@@ -42,6 +45,17 @@ class Costs(Struct, frozen=True):
     context_ns: float = 0  # a token that a decoding sequence attends to
     prefill_ns: float = 0  # a prompt token
     attention_ns: float = 0  # a pair of a prompt token and a token that it attends to
+    # What a step of so many tokens takes besides. It is straight between these, and level beyond.
+    bends: tuple[tuple[int, float], ...] = ()
+
+    def bend_ns(self, tokens: float) -> float:
+        knots, extras_ns = np.transpose(self.bends or [(0, 0)])
+        return float(np.interp(tokens, knots, extras_ns))
+
+    def decoding_ns(self, streams: float, context: float) -> float:
+        """Of a step that reads no prompt."""
+        straight_ns = self.step_ns + self.decode_ns * streams + self.context_ns * context
+        return straight_ns + self.bend_ns(streams)
 
 
 class Limits(Struct, frozen=True):
@@ -52,6 +66,7 @@ class Limits(Struct, frozen=True):
     block_tokens: int = 16
     late_steps: int = 1  # steps that are already planned when a request comes, and go without it
     prefill_first: bool = False
+    reserves: bool = False
 
     @property
     def caching(self) -> bool:
@@ -70,7 +85,7 @@ class Job:
     prompt_tokens: int
     output_tokens: int
     hashes: Sequence[int] = ()  # of the blocks of its prompt and answer
-    prefilled: bool = False  # another server has computed its prompt
+    prefilled: int = 0  # tokens of its prompt that were computed elsewhere
     admitted_ns: int | None = None  # the first time
     cached_tokens: int = 0
     ended: bool = False  # with all its tokens
@@ -78,6 +93,7 @@ class Job:
     joins_at: int = 0  # the first step that may admit it
     computed: int = 0  # its tokens in the KV cache, not counting those of its present decoding
     named: int = 0  # its blocks that others can share
+    reserved: int = 0  # blocks that it may come to hold alone
     # While it decodes:
     ending: "tuple[int, int, Job] | None" = None  # its last decode step, and a tie-breaker
     origin: int = 0  # the count of decode steps, less its tokens in the KV cache
@@ -91,6 +107,13 @@ class Totals:
     queried_tokens: int = 0
     cached_tokens: int = 0
     preemptions: int = 0
+
+
+@lru_cache(maxsize=64)
+def _fixed_costs_ps(step_ns: float, bends: tuple[tuple[int, float], ...]) -> Callable[[int], int]:
+    """By the tokens in a step."""
+    costs = Costs(step_ns, bends=bends)
+    return cache(lambda tokens: round(costs.decoding_ns(tokens, 0) * _PS_PER_NS))
 
 
 class Engine:
@@ -111,6 +134,8 @@ class Engine:
         self._prompts: list[Job] = []  # that it reads. Only the last can be left partly read.
         self._head_fits = True  # False once the first waiting job is known not to
         self._quiet = 0  # steps that can follow this one without being planned
+        self._read = 0  # prompt tokens in the step that is being planned
+        self._reserved = 0  # blocks, by the running jobs
 
         self._step_times_ns = array("q")  # of decode steps
         self._endings: list[tuple[int, int, Job]] = []  # of the decoding jobs, soonest first
@@ -188,7 +213,7 @@ class Engine:
 
     def set_costs(self, costs: Costs) -> None:
         """They hold from the next step on."""
-        self._step_ps = round(costs.step_ns * _PS_PER_NS)
+        self._step_ps = _fixed_costs_ps(costs.step_ns, costs.bends)
         self._decode_ps = round(costs.decode_ns * _PS_PER_NS)
         self._context_ps = round(costs.context_ns * _PS_PER_NS)
         self._prefill_ps = round(costs.prefill_ns * _PS_PER_NS)
@@ -199,7 +224,7 @@ class Engine:
 
     def _begin_step(self) -> None:
         limits, preemptions = self.limits, self.totals.preemptions
-        self._head_fits = True
+        self._head_fits, self._read = True, 0
         if limits.prefill_first:
             cost_ps = self._plan_prompts(limits.batch_tokens, admit=True)
             cost_ps += 0 if self._prompts else self._plan_decodes()
@@ -211,7 +236,7 @@ class Engine:
             self._decodes = bool(self._endings)
         self._busy = bool(self.running)
         self._steps += 1
-        self._end_ps += self._step_ps + cost_ps
+        self._end_ps += self._step_ps(self._read + self._decodes * len(self._endings)) + cost_ps
 
     def _plan_decodes(self) -> int:
         """Returns what they cost, as the next two methods do."""
@@ -247,6 +272,7 @@ class Engine:
         filled = job.hashes[job.named : (known + tokens) // self._block]
         self.kv.take(self._blocks(known + tokens) - self._blocks(job.computed), filled)
         job.computed, job.named = known + tokens, job.named + len(filled)
+        self._read += tokens
         pairs = tokens * known + tokens * (tokens + 1) // 2
         return self._decode_ps + self._prefill_ps * tokens + self._attention_ps * pairs
 
@@ -255,9 +281,14 @@ class Engine:
         tokens = job.prompt_tokens + len(job.times_ns)
         # The last token is always computed, since the next token comes from it.
         hits = self.kv.hits(job.hashes[: (tokens - 1) // self._block])
-        if self._blocks(tokens) - self.kv.held(job.hashes[:hits]) > self.kv.free:
+        shared = self.kv.held(job.hashes[:hits])
+        whole = self._blocks(job.prompt_tokens + job.output_tokens) - shared
+        promised = self.limits.reserves and self._reserved + whole > self.kv.blocks
+        if promised or self._blocks(tokens) - shared > self.kv.free:
             self._head_fits = False
             return None
+        job.reserved = whole
+        self._reserved += whole
         del self.waiting[job]
         self.running[job] = None
         self._prompts.append(job)
@@ -265,8 +296,7 @@ class Engine:
             job.admitted_ns, job.cached_tokens = self._end_ps // _PS_PER_NS, hits * self._block
             self.totals.queried_tokens += tokens * self.limits.caching
             self.totals.cached_tokens += job.cached_tokens
-            if job.prefilled:
-                return tokens - 1
+            return max(job.cached_tokens, min(job.prefilled, tokens - 1))
         return hits * self._block
 
     def _preempt(self, job: Job) -> None:
@@ -301,6 +331,7 @@ class Engine:
 
     def _remove(self, job: Job) -> None:
         del self.running[job]
+        self._reserved -= job.reserved
         if job.ending:
             self.times_ns(job)
             del self._endings[bisect_left(self._endings, job.ending)]
@@ -352,7 +383,7 @@ class Engine:
         """What the first quiet step takes, and how much more each takes than the one before."""
         batch = len(self._endings)
         context_ps = self._context_ps * (self._context + batch)
-        return self._step_ps + self._decode_ps * batch + context_ps, self._context_ps * batch
+        return self._step_ps(batch) + self._decode_ps * batch + context_ps, self._context_ps * batch
 
     def _run_quiet_steps(self, now_ns: int) -> None:
         first_ps, growth_ps = self._quiet_costs_ps()

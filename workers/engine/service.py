@@ -7,6 +7,9 @@ only on when things happened, and not on how often `advance` was called in betwe
 from collections.abc import Mapping
 from heapq import heappop, heappush
 from itertools import count
+from random import Random
+
+from msgspec.structs import replace
 
 from workers.engine import faults, wording
 from workers.engine.kv_cache import block_hashes
@@ -14,11 +17,10 @@ from workers.engine.metrics import prometheus_text
 from workers.engine.quota import Quota
 from workers.engine.replica import Replica
 from workers.engine.response import Generation, OnNews, Response
-from workers.engine.routing import ROUTINGS
+from workers.engine.routing import BLIND_ROUTINGS, ROUTINGS
 from workers.engine.scheduler import NEVER, Job
 from workers.engine.settings import Settings
 
-_MOST_CONTEXT_TOKENS = 10**7  # bounds the memory that one request can ask for
 _IS_CHAT = {"/v1/chat/completions": True, "/v1/completions": False}
 
 
@@ -27,7 +29,7 @@ class Service:
 
     def __init__(self, settings: Settings) -> None:
         self.settings, self._limits = settings, settings.limits()
-        self.context_tokens = min(self._limits.longest, _MOST_CONTEXT_TOKENS)
+        self.context_tokens = min(self._limits.longest, settings.context_tokens)
         self.replicas: list[Replica] = []
         for _ in range(settings.replicas):
             self.add_replica()
@@ -36,6 +38,7 @@ class Service:
         self._faults: list[tuple[int, int, faults.Fault]] = []  # a heap, by when each goes on
         self._tie_breakers, self._turns = count(), count()
         self._news: list[Generation] = []
+        self._dice = Random(settings.seed)
 
     @property
     def alive(self) -> bool:
@@ -132,10 +135,11 @@ class Service:
         self, chat: bool, headers: Mapping[str, str], body: bytes, now_ns: int, on_news: OnNews
     ) -> Response:
         try:
-            ask, words = wording.read_request(body, chat=chat)
+            ask, text = wording.read_request(body, chat=chat, tools=bool(self.settings.counting))
         except ValueError as error:
             return _error(400, str(error), now_ns)
-        prompt, output = ask.prompt_tokens, ask.output_tokens
+        (prompt, hashes), output = self._read(ask, text), ask.output_tokens
+        ask = replace(ask, prompt_tokens=prompt)
         if prompt + output > self.context_tokens:
             message = (
                 f"This model's maximum context length is {self.context_tokens} tokens. The prompt "
@@ -147,24 +151,40 @@ class Service:
             response.headers["Retry-After"] = str(-(-wait_ns // 10**9))
             return response
 
-        hashes, block = list[int](), self._limits.block_tokens
-        if self._limits.caching:  # with the answer, which the next turn of a chat sends back
-            words += wording.answer_words(ask.code, output)
-            hashes = block_hashes(words, block, ask.cache_salt)
+        block = self._limits.block_tokens
         replica = self._route(headers.get("x-session-id"), hashes[: prompt // block])
         if replica.queued >= self.settings.max_queue:
             return _error(503, "the queue is full", now_ns)
         if not replica.used:
             self._begin_faults(replica, now_ns)
         opening = self._wrong_answers.opening(ask.code, alone=not replica.load)
-        jobs = [Job(prompt, output, hashes, ask.prefilled) for _ in range(ask.choices)]
+        jobs = [Job(prompt, output, hashes, prompt * ask.prefilled) for _ in range(ask.choices)]
         generation = Generation(ask, opening, jobs, replica.engine, now_ns, on_news)
-        replica.add(generation, now_ns)
+        replica.accept(generation)
+        if entry_ns := self.settings.entry_ns(prompt):
+            self._go_on(faults.entering(replica, generation, now_ns + entry_ns))
+        else:
+            replica.enter(generation, now_ns)
         return generation
+
+    def _read(self, ask: wording.Ask, text: str) -> tuple[int, list[int]]:
+        """The prompt's tokens, and its blocks with those of the answer, which a chat sends back."""
+        settings, salt, caching = self.settings, ask.cache_salt, self._limits.caching
+        if settings.routing in BLIND_ROUTINGS and settings.stands_for > 1:
+            # In the larger fleet, it would as seldom meet the replica that has its context.
+            salt += int(self._dice.random() * settings.stands_for)
+        most = min(ask.output_tokens, self.context_tokens)
+        answer = wording.answer_words(ask.code, most) if caching else []
+        if settings.counting:
+            return settings.counting.read(text, " ".join(answer), settings.block_tokens, salt)
+        words = text.split() or [""]
+        return len(words), block_hashes(
+            words + answer, settings.block_tokens, salt
+        ) if caching else []
 
     def _answer_at_once(self, path: str, now_ns: int) -> Response:
         if path in ("/v1/models", "/health"):
-            return Response(200, now_ns, wording.models(self.context_tokens))
+            return Response(200, now_ns, wording.models(self.settings.model, self.context_tokens))
         if path == "/metrics":
             return Response(200, now_ns, self.metrics().encode(), "text/plain; version=0.0.4")
         if path == "/reset_prefix_cache":

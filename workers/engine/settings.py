@@ -1,13 +1,15 @@
-"""Everything that can be set about a simulated server. Each field is a flag of `simulate`."""
+"""Everything that can be set about a simulated server. Most fields are flags of `simulate`."""
 
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from workers.engine.counting import Counting
 from workers.engine.routing import ROUTINGS
 from workers.engine.scheduler import Costs, Limits
+from workers.engine.wording import MODEL
 
 _MOST = 10**9
 
@@ -18,6 +20,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     context_ns: float = 0.0
     prefill_ms: float = 0.03
     attention_ns: float = 0.0
+    entry_ms: float = 0.0
+    entry_token_ns: float = 0.0
 
     max_batch: int = 64
     batch_tokens: int = 8192
@@ -26,6 +30,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     block_tokens: int = 16
     late_steps: int = 1
     scheduling: str = "mixed"
+    admission: str = "prompt"
 
     replicas: int = 1
     routing: str = "round_robin"
@@ -44,6 +49,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     swap: float = 0.0
     seed: int = 0
 
+    # Only a twin sets these:
+    bends: tuple[tuple[int, float], ...] = ()  # as in `Costs`
+    counting: Counting | None = None  # with none, a word is a token
+    context_tokens: int = 10**7  # which bounds the memory that one request can ask for
+    model: str = MODEL
+    stands_for: float = 1  # how many replicas of a larger fleet each one here stands for
+
     def __post_init__(self) -> None:
         if self.kv_tokens < 2 * self.block_tokens:
             raise ValueError(f"--kv-tokens must hold two blocks, which is {2 * self.block_tokens}")
@@ -53,12 +65,17 @@ class Settings(Struct, frozen=True, kw_only=True):
     def costs(self, factor: float = 1) -> Costs:
         step, decode, prefill = self.step_ms * 1e6, self.decode_ms * 1e6, self.prefill_ms * 1e6
         each_ns = step, decode, self.context_ns, prefill, self.attention_ns
-        return Costs(*(factor * cost_ns for cost_ns in each_ns))
+        step, decode, context, prefill, attention = (factor * cost_ns for cost_ns in each_ns)
+        bends = tuple((tokens, factor * cost_ns) for tokens, cost_ns in self.bends)
+        return Costs(step, decode, context, prefill, attention, bends)
+
+    def entry_ns(self, prompt_tokens: int) -> int:
+        return round(self.entry_ms * 1e6 + self.entry_token_ns * prompt_tokens)
 
     def limits(self) -> Limits:
         sizes = self.max_batch, self.batch_tokens, self.kv_tokens, self.cache_tokens
-        prefill_first = self.scheduling == "prefill_first"
-        return Limits(*sizes, self.block_tokens, self.late_steps, prefill_first)
+        prefill_first, reserves = self.scheduling == "prefill_first", self.admission == "answer"
+        return Limits(*sizes, self.block_tokens, self.late_steps, prefill_first, reserves)
 
 
 _HELP = {
@@ -67,6 +84,8 @@ _HELP = {
     "context_ns": "added for each token of context that the decoding sequences hold",
     "prefill_ms": "added for each prompt token",
     "attention_ns": "added for each pair of a prompt token and a token that it attends to",
+    "entry_ms": "how long a request takes to reach the engine",
+    "entry_token_ns": "added to that for each token of its prompt",
     "max_batch": "sequences that run at once",
     "batch_tokens": "the token budget of a step; a longer prompt is read in chunks",
     "kv_tokens": "the size of the KV cache; when it is full, the newest request is preempted",
@@ -74,6 +93,7 @@ _HELP = {
     "block_tokens": "the unit of both caches",
     "late_steps": "steps that are already planned when a request comes, and go without it",
     "scheduling": "whether a step holds both prompts and decodes, or prompts go first",
+    "admission": "whether a request's prompt must fit in the KV cache, or its answer too",
     "replicas": "engines behind the one address",
     "routing": "how a request's replica is chosen",
     "max_queue": "waiting requests at a replica; more get a 503",
@@ -91,6 +111,7 @@ _HELP = {
     "seed": "of the stalls and the wrong answers",
 }
 _CHOICES = {"scheduling": ("mixed", "prefill_first"), "routing": tuple(ROUTINGS)}
+_CHOICES["admission"] = ("prompt", "answer")
 _RANGES: dict[str, tuple[float, float]] = {  # the rest are from 0 to _MOST
     **dict.fromkeys(("max_batch", "batch_tokens", "kv_tokens", "max_queue"), (1, _MOST)),
     **dict.fromkeys(("block_tokens", "replicas"), (1, 4096)),
@@ -101,13 +122,15 @@ _RANGES: dict[str, tuple[float, float]] = {  # the rest are from 0 to _MOST
 
 
 def add_flags(parser: ArgumentParser) -> None:
-    for name, default in structs.asdict(Settings()).items():
-        flag, about = "--" + name.replace("_", "-"), f"{_HELP[name]} ({default})"
+    """A flag that is not given is left out of what the parser returns."""
+    for name, told in _HELP.items():
+        default = getattr(Settings(), name)
+        flag, about = "--" + name.replace("_", "-"), f"{told} ({default})"
         if name in _CHOICES:
-            parser.add_argument(flag, choices=_CHOICES[name], default=default, help=about)
+            parser.add_argument(flag, choices=_CHOICES[name], default=SUPPRESS, help=about)
         else:
             kind = number_within(type(default), *_RANGES.get(name, (0, _MOST)))
-            parser.add_argument(flag, type=kind, default=default, metavar="N", help=about)
+            parser.add_argument(flag, type=kind, default=SUPPRESS, metavar="N", help=about)
 
 
 def number_within(

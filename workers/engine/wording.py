@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from zlib import crc32
 
 import msgspec
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from workers.model.canary import ASKING
 from workers.model.target import Json
@@ -28,6 +28,7 @@ class _Part(Struct, gc=False):
 
 class _Message(Struct, gc=False):
     content: str | list[str | _Part] | None = None
+    tool_calls: Raw = Raw()
 
 
 class _StreamOptions(Struct, gc=False):
@@ -36,6 +37,7 @@ class _StreamOptions(Struct, gc=False):
 
 class _Body(Struct, gc=False):
     messages: list[_Message] = []
+    tools: Raw = Raw()
     prompt: str | list[str | int] | None = None
     max_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
@@ -56,7 +58,7 @@ class Ask(Struct, frozen=True, gc=False):
     chat: bool
     stream: bool
     include_usage: bool
-    prompt_tokens: int
+    prompt_tokens: int  # 0 until they have been counted
     output_tokens: int  # of each choice
     choices: int
     finish_reason: str
@@ -66,27 +68,32 @@ class Ask(Struct, frozen=True, gc=False):
     prefilled: bool  # it comes to that second server
 
 
-def read_request(data: bytes, *, chat: bool) -> tuple[Ask, list[str]]:
-    """Returns the words of the prompt too. Raises ValueError for a request that is not valid."""
+def read_request(data: bytes, *, chat: bool, tools: bool) -> tuple[Ask, str]:
+    """Returns its prompt too, with any `tools` and calls. Raises ValueError if it is not valid."""
     try:
         body = _decode(data)
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ValueError(f"this is not a request of the OpenAI API: {error}") from None
     if chat and body.messages:
         texts = [_text(message.content) for message in body.messages]
+        if tools:
+            extras = body.tools, *(message.tool_calls for message in body.messages[:-1])
+            texts = [
+                bytes(extra).decode(errors="replace") + text
+                for extra, text in zip(extras, texts, strict=True)
+            ]
     elif not chat and body.prompt is not None:
         texts = [body.prompt] if isinstance(body.prompt, str) else list(map(str, body.prompt))
     else:
         raise ValueError(f"the request has no {'messages' if chat else 'prompt'}")
-    text = " ".join(texts)
-    words, asked = text.split() or [""], texts and ASKING.search(texts[-1][-200:])
+    asked = texts and ASKING.search(texts[-1][-200:])
     cap = body.max_completion_tokens or body.max_tokens
     tokens = 1 if asked and not body.ignore_eos else cap or _UNCAPPED_TOKENS
     return Ask(
         chat=chat,
         stream=bool(body.stream),
         include_usage=bool(body.stream_options and body.stream_options.include_usage),
-        prompt_tokens=len(words),
+        prompt_tokens=0,
         output_tokens=tokens,
         choices=body.n or 1,
         finish_reason="length" if tokens == cap else "stop",
@@ -94,7 +101,7 @@ def read_request(data: bytes, *, chat: bool) -> tuple[Ask, list[str]]:
         cache_salt=crc32((body.cache_salt or "").encode()),
         hands_on=bool(body.kv_transfer_params),
         prefilled=bool((body.kv_transfer_params or {}).get("do_remote_prefill")),
-    ), words
+    ), " ".join(texts)
 
 
 def _text(content: str | list[str | _Part] | None) -> str:
@@ -139,8 +146,8 @@ def error(status: int, message: str) -> bytes:
     return _encode({"error": {"message": message, "code": status}})
 
 
-def models(context_tokens: int) -> bytes:
-    listed = {"id": MODEL, "object": "model", "max_model_len": context_tokens}
+def models(name: str, context_tokens: int) -> bytes:
+    listed = {"id": name, "object": "model", "max_model_len": context_tokens}
     return _encode({"object": "list", "data": [listed]})
 
 

@@ -10,11 +10,12 @@ import select
 import selectors
 import signal
 from argparse import ArgumentParser
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from time import monotonic_ns
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from workers.engine.response import Response
 from workers.engine.service import Service
@@ -116,7 +117,9 @@ def serve(host: str, port: int, settings: Settings) -> None:
         runner.run(_listen(host, port, settings))
 
 
-def read_flags(arguments: Sequence[str] | None) -> tuple[str, int, Settings]:
+def read_flags(
+    arguments: Sequence[str] | None, twin_at: Callable[[str], Settings] | None = None
+) -> tuple[str, int, Settings]:
     """The host, the port and the rest. Exits with a message if they are not valid."""
     parser = ArgumentParser(
         "tokenstorm simulate", "%(prog)s [flags]", description="Serve a simulated LLM."
@@ -124,10 +127,14 @@ def read_flags(arguments: Sequence[str] | None) -> tuple[str, int, Settings]:
     parser.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
     port = number_within(int, 0, 65535)
     parser.add_argument("--port", type=port, default=8000, help="0 picks a free one")
+    if twin_at:
+        about = "a calibration, whose settings replace the defaults of the flags below"
+        parser.add_argument("--twin", metavar="DIR", type=twin_at, help=about)
     add_flags(parser)
     flags = vars(parser.parse_args(arguments))
+    host, port, base = flags.pop("host"), flags.pop("port"), flags.pop("twin", None) or Settings()
     try:
-        return flags.pop("host"), flags.pop("port"), Settings(**flags)
+        return host, port, Settings(**asdict(base) | flags)
     except ValueError as error:
         parser.error(str(error))
 

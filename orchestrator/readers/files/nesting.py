@@ -54,10 +54,10 @@ class Tree:
             within = defaultdict[str, list[Json]](list)
             for name, (_, _, row) in calls.items():
                 within[next((each for each in above[name] if each in calls), "")].append(row)
-            twins = defaultdict[object, list[Json]](list)
+            alike = defaultdict[object, list[Json]](list)
             for name in sorted(calls, key=lambda name: len(above[name])):
                 place, number, row = calls[name]
-                if _wraps(row, within[name]) or _has_twin(row, twins):
+                if _wraps(row, within[name]) or _has_duplicate(row, alike):
                     self._left_out["with the same call as another"] += 1
                     continue
                 named = ((trace, each) for each in (name, *above[name], ""))
@@ -101,7 +101,7 @@ def _wraps(outer: Json, within: list[Json]) -> bool:
     return bool(same)
 
 
-def _has_twin(row: Json, earlier: dict[object, list[Json]]) -> bool:
+def _has_duplicate(row: Json, earlier: dict[object, list[Json]]) -> bool:
     """Two instrumentations may each trace a call, side by side, with its times and its usage."""
     counts = [next((v for n, v in row.items() if ours in ranks(n)), None) for ours in _COUNTS]
     if not (all(counts) and row.get("span.end_time")):

@@ -6,7 +6,9 @@ import msgspec
 from msgspec import Struct
 
 from orchestrator.scenario.read import build, read_settings
+from tests.support.cases.shapes import ShapedEngine
 from tests.support.virtual import engine
+from workers.engine.scheduler import Engine
 from workers.engine.service import Service
 from workers.engine.settings import Settings
 
@@ -24,6 +26,7 @@ class Case(Struct, frozen=True, kw_only=True):
     flags: dict  # of the simulator
     collapse_at: int = 0  # with more waiting than this, a replica slows down
     shows_quota: bool = True
+    shape: tuple[str, float, float] | None = None  # its name and size, and a usual batch
     slo: dict = {}
     # From long runs at the limit of the SLO:
     truth: float = 0  # the highest rate or concurrency that meets it
@@ -49,6 +52,11 @@ class Case(Struct, frozen=True, kw_only=True):
     def new_service(self, settings: Settings):
         return _Service(settings, self)
 
+    def new_engine(self, settings):
+        if self.shape:
+            return ShapedEngine(settings, *self.shape)
+        return Engine(settings.costs(), settings.limits())
+
     def collapse(self, replica, settings):
         """Called at each arrival. A replica is at a third of its speed with three times the queue."""
         if self.collapse_at:
@@ -60,6 +68,8 @@ class _Service(Service):
     def __init__(self, settings, case):
         super().__init__(settings)
         self._case = case
+        for replica in self.replicas:
+            replica.engine = case.new_engine(settings)
 
     def _route(self, session, hashes):
         self._case.collapse(replica := super()._route(session, hashes), self.settings)

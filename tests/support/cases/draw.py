@@ -29,10 +29,11 @@ class Dice(Random):
         return {"mean": mean, "std": std, "distribution": "lognormal", "min": 2, "max": 8 * mean}
 
 
-def drawn(seed):
+def drawn(seed, *, extra=None, shape=None):
     """Returns the case, its traffic, and about the rate at which it runs out."""
     dice = Dice(f"case {seed}")
-    kind, extra = dice.choice(TRAFFIC), dice.choice(EXTRAS)
+    kind, drawn_extra = dice.choice(TRAFFIC), dice.choice(EXTRAS)
+    extra = extra or drawn_extra
     sessions = kind in ("chats", "agents", "mix")
     bound = dice.choice(["batch", "kv", "prefill", *["cache"] * 2 * sessions])
     over = "rate" if kind == "bursts" or dice.random() < 0.65 else "concurrency"
@@ -44,6 +45,9 @@ def drawn(seed):
     case = Case(**about, dataset=dataset_of(dice, kind), load=load, flags=flags)
     traffic, rate = Traffic(case), dice.scale(3, 12)
     case = replace(case, flags=engines_for(dice, case, traffic, rate))
+    if shape:
+        most = case.flags["max_batch"]
+        case = replace(case, shape=(*shape, most if bound == "batch" else max(2, (most - 32) / 4)))
     case, rate = _with_extra(dice, case, traffic, rate)
     return replace(case, slo=_slo(dice, case, traffic, rate)), traffic, rate
 

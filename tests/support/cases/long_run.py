@@ -12,7 +12,7 @@ from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from workers.engine.quota import Quota
 from workers.engine.routing import ROUTINGS
-from workers.engine.scheduler import NEVER, Engine, Job
+from workers.engine.scheduler import NEVER, Job
 from workers.engine.settings import Settings
 from workers.model.corpus import Passage
 
@@ -77,8 +77,8 @@ class LongRun(NamedTuple):
 
 
 class _Replica:
-    def __init__(self, number, settings):
-        self.number, self.engine, self.load = number, Engine(settings.costs(), settings.limits()), 0
+    def __init__(self, number, engine):
+        self.number, self.engine, self.load = number, engine, 0
 
 
 def long_run(case, traffic, load, requests, *, seed, names=()):
@@ -101,7 +101,9 @@ class _Run:
     def __init__(self, case, traffic, load, seed, names):
         self._case, self._traffic, self._load, self._names = case, traffic, load, names
         self._settings = settings = Settings(**case.flags)
-        self._replicas = [_Replica(number, settings) for number in range(settings.replicas)]
+        self._replicas = [
+            _Replica(number, case.new_engine(settings)) for number in range(settings.replicas)
+        ]
         self._quota = Quota(settings.quota_requests, settings.quota_tokens, settings.quota_burst_s)
         self._dice, self._serials, self._turns = Random(seed), count(1), count()
         self._due, self._jobs, self._rows, self._backoff_ns = [], {}, [], 0

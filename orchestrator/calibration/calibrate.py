@@ -1,0 +1,137 @@
+"""From a server, or from runs of it, to its twin."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from msgspec.structs import replace
+
+from orchestrator.calibration.ceilings import ceilings_of
+from orchestrator.calibration.check import checked, judged
+from orchestrator.calibration.fit import Fitted, fitted, replayed
+from orchestrator.calibration.probes import Probes
+from orchestrator.calibration.runs import split, with_own_limit
+from orchestrator.calibration.session import Session
+from orchestrator.calibration.text import counting_of
+from orchestrator.calibration.trial import Trial
+from orchestrator.console import counted, percent, say, waiting
+from orchestrator.errors import TargetError
+from orchestrator.scenario.schema import Scenario
+from orchestrator.store.twin import Model, Size, Twin
+from workers.engine.counting import Counting
+from workers.engine.scheduler import Costs
+
+_USUAL_BUDGET = 2048
+_MOST_DISAGREEMENT = 0.4  # of a run with the probes, as a logarithm
+_TEXT_COUNTING = Counting(space=0.9, byte=0.02, mark=0.6)  # about that of a usual tokenizer
+
+
+def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()) -> Twin:
+    start_ns = session.sender.clock.now_ns()
+    (probes := Probes(session)).run()
+    if not any(trial.kind == "alone" and not trial.failed for trial in session.trials):
+        raise TargetError(" ".join(["no probe was answered in time.", *session.warnings[:1]]))
+    session.allow(1)
+    counting, trials, warnings = counting_of(session), session.trials, session.warnings
+    if problem := _unreadable(session):
+        raise TargetError(problem)
+    with waiting("Fitting the twin"):
+        fit = fitted(trials, _start(trials))
+        if agreeing := [run for run in map(with_own_limit, runs) if _agrees(fit, run, warnings)]:
+            fit = fitted([*trials, *agreeing], fit.model)
+    model = _with_cache(fit.model, probes.cache_tokens, warnings)
+    say("  Checking it on mixed traffic that the fit has not seen.")
+    probed, held_back = ceilings_of([*trials, *agreeing])[2], list(checked(session, model))
+    checks, error, problems = judged(fit, probed, held_back, trials)
+    if session.rate_limited > 1 or len(held_back) < 2 <= session.failed_trials:
+        problems.append(
+            "The server kept refusing or failing requests, which a twin cannot foresee. Calibrate it "
+            "past any rate limit, or within a lower load.concurrency."
+        )
+    return Twin(
+        start_ns=start_ns,
+        took_s=round(session.spent_s, 1),
+        scenario=scenario,
+        simulated=session.sender.simulated,
+        context_tokens=session.refused_tokens and session.refused_tokens - 1,
+        counting=counting,
+        model=model,
+        probed=probed,
+        error=error,
+        checks=checks,
+        problems=problems,
+        warnings=warnings,
+    )
+
+
+def from_runs(runs: Sequence[Trial], scenario: Scenario, start_ns: int) -> Twin:
+    """The end of each run is its check."""
+    start, probed = _start(runs), ceilings_of([*runs])[2]
+    parts, held_back = zip(*map(split, map(with_own_limit, runs)), strict=True)
+    with waiting("Fitting the twin"):
+        fit = fitted(parts, start)
+    checks, error, problems = judged(fit, probed, held_back, [])
+    cached = max(int(run.traffic.cached.max()) for run in runs)
+    return Twin(
+        start_ns=start_ns,
+        scenario=scenario,
+        counting=_TEXT_COUNTING,
+        model=replace(fit.model, cache_tokens=Size(cached and max(cached, probed.context_tokens))),
+        probed=probed,
+        # Its check was of the very traffic that it was fitted to, which flatters it.
+        error=replace(error, speed=round(1.5 * error.speed, 4), ttft=round(2 * error.ttft, 4)),
+        checks=checks,
+        problems=problems,
+        warnings=["It was fitted to runs alone. Probes of the server itself give a better twin."],
+    )
+
+
+def _start(trials: Sequence[Trial]) -> Model:
+    streams, kv_tokens, _ = ceilings_of([*trials])
+    budget = Size(max(_USUAL_BUDGET, 2 * streams.value))
+    return Model(costs=Costs(0), max_streams=streams, batch_tokens=budget, kv_tokens=kv_tokens)
+
+
+def _unreadable(session: Session) -> str | None:
+    whole = [
+        r for r in session.sender.records if r.status == "ok" and (r.planned_output_tokens or 0) > 8
+    ]
+    if np.median([(r.output_tokens or 0) / (r.planned_output_tokens or 1) for r in whole]) < 0.5:
+        return (
+            "the server ends its answers long before the length asked for, so its batch cannot be "
+            "filled. Calibrating needs a server that takes ignore_eos, or target.min_tokens=true."
+        )
+    spans = [(o[-1] - o[0]) / o[-1] for r in whole if (o := r.chunk_offset_ns) and o[-1]]
+    if np.quantile(spans, 0.75) < 0.05:
+        return (
+            "the answers come in one piece, so they show no steps. Calibrate the engine at its own "
+            "address, or turn off buffering in the proxy."
+        )
+    return None
+
+
+def _agrees(fit: Fitted, run: Trial, warnings: list[str]) -> bool:
+    own, real = (
+        np.nanmean(t.ms["tpot_ms"][run.counted]) for t in (replayed(fit.model, run), run.times)
+    )
+    if agrees := abs(math.log(real / own)) < _MOST_DISAGREEMENT:
+        return bool(agrees)
+    warnings.append(
+        f"{run.name} is left out: its tokens took {percent(round(real / own, 2))} of the time that the "
+        "probes lead to, so it seems to be of another server."
+    )
+    return False
+
+
+def _with_cache(model: Model, cache: Size, warnings: list[str]) -> Model:
+    """A twin's prefix cache lies within its KV cache, as vLLM's and SGLang's do."""
+    kv = model.kv_tokens
+    if not kv.reached:
+        return replace(model, cache_tokens=cache, kv_tokens=Size(max(kv.value, cache.value)))
+    if cache.value > 1.5 * kv.value:
+        warnings.append(
+            f"The prefix cache kept {counted(cache.value, 'token')}, more than the KV cache holds. The "
+            "twin's keeps no more than that, so it may predict too few hits."
+        )
+        return replace(model, cache_tokens=Size(kv.value))
+    return replace(model, cache_tokens=kv if cache.value > 0.7 * kv.value else cache)

@@ -1,0 +1,88 @@
+"""The limits that trials reached: on the batch, and on the KV cache.
+
+A trial was *held* if requests waited through steps that read no prompt, or a stream was put aside.
+Where it was held at about the most context that any trial had, that is the KV cache. Where it was
+held with far less, that is the batch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from orchestrator.calibration.trial import Trial
+from orchestrator.steps.timings import open_at
+from orchestrator.store.twin import Probed, Size
+
+_IDLE_STEPS = 6  # with no first token, after which a waiting request is taken to be held
+_LEAST_KV_TOKENS = 128
+
+
+@dataclass(frozen=True)
+class Peak:
+    streams: int  # the most that decoded at once
+    context: int  # the most tokens that they held
+    held: bool
+    preempted: bool = False
+
+
+def peak_of(trial: Trial) -> Peak:
+    timings, steps = trial.timings, trial.steps
+    if not len(timings):
+        return Peak(0, 0, False)
+    # Just before an answer ends, well clear of any newcomer that takes its place.
+    at_s = np.maximum(timings.last_s - 1.5 * timings.gap_s, (timings.first_s + timings.last_s) / 2)
+    streams = open_at(timings.first_s, timings.last_s, at_s)
+    context = steps.context.max() if steps else timings.context_at(at_s).max()
+    idle_s, firsts_s = _IDLE_STEPS * timings.gap_s, np.sort(timings.first_s)
+    latest_s = firsts_s[firsts_s.searchsorted(at_s, "right") - 1]
+    sent_s, first_s = trial.times.sent_s + idle_s, np.nan_to_num(trial.times.first_s, nan=np.inf)
+    waited = open_at(sent_s, np.maximum(sent_s, first_s), at_s) > 0
+    if trial.kind == "mixed":
+        # A long prompt also keeps requests waiting, but at no one number of streams.
+        most = int(np.quantile(streams, 0.95))
+        long = np.median(first_s - sent_s) > np.median(timings.last_s - timings.first_s) / 4
+        held = bool(long and waited[streams >= most].mean() > 0.9)
+        return Peak(most if held else int(streams.max()), int(context), held)
+    held = bool((waited & (at_s - latest_s > idle_s - 1.5 * timings.gap_s)).any())
+    if steps and trial.kind == "full":
+        held &= _was_idle(trial, float(at_s.min()))
+    pauses = steps.pauses if steps else None
+    preempted = bool(
+        pauses and (pauses.until_s - pauses.since_s)[~pauses.caught_up].max(initial=0) > idle_s
+    )
+    most = int(steps.streams.max()) if steps and preempted else int(streams.max())
+    return Peak(max(1, most), int(context), held or preempted, preempted)
+
+
+def _was_idle(trial: Trial, at_s: float) -> bool:
+    """Whether the wait for the next first token was far longer than any before, so not its prompt."""
+    firsts_s = np.sort(trial.timings.first_s)
+    before, after = firsts_s[firsts_s <= at_s], firsts_s[firsts_s > at_s]
+    if not len(before) or not len(after):
+        return True
+    return bool(after[0] - before[-1] > 1.3 * np.diff(before, prepend=0).max())
+
+
+def ceilings_of(trials: list[Trial]) -> tuple[Size, Size, Probed]:
+    """The greatest batch, the size of the KV cache, and the most that was seen."""
+    peaks = [peak_of(trial) for trial in trials]
+    streams, context = max(p.streams for p in peaks), max(p.context for p in peaks)
+    longest = max(
+        int((t.traffic.prompt + t.traffic.output)[t.counted].max(initial=0)) for t in trials
+    )
+    held = [peak for peak in peaks if peak.held]
+    by_kv = [
+        p for p in held if p.context > 0.5 * context and (p.streams < 0.95 * streams or p.preempted)
+    ]
+    by_batch = [
+        p for p in held if p.streams >= 0.95 * streams and not (by_kv and p.context > 0.6 * context)
+    ]
+    streams = min((peak.streams for peak in by_batch), default=streams)
+    kv_tokens = max(context, longest + 32, _LEAST_KV_TOKENS)
+    if not by_kv:  # it held so much, with each stream's last block partly empty
+        kv_tokens += 64 * streams
+    return (
+        Size(streams, bool(by_batch)),
+        Size(kv_tokens, bool(by_kv)),
+        Probed(longest, streams, context),
+    )

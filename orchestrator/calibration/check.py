@@ -1,0 +1,208 @@
+"""Tries a twin on traffic that its fit has not seen, and says how wrong it may be elsewhere."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from orchestrator.calibration.fit import Fitted, replayed
+from orchestrator.calibration.sender import Prompt
+from orchestrator.calibration.session import Session, TrialFailedError, lengths_around
+from orchestrator.calibration.trial import Trial
+from orchestrator.columns.percentiles import Floats
+from orchestrator.console import percent
+from orchestrator.steps.replicas import replicas_of
+from orchestrator.store.twin import FIGURES, Check, Compared, Model, ModelError, Probed, Size
+from orchestrator.twin.intervals import figure_of, served_per_s
+from orchestrator.twin.margin import cost_error, work_of
+from orchestrator.twin.replay import Times, replay
+from orchestrator.twin.traffic import Traffic
+from workers.model.corpus import Passage
+
+_LOAD = 0.65  # of the greatest throughput, for the open loops
+_MOST_STREAMS, _MOST_REQUESTS = 256, 1500
+_FEWEST_REQUESTS, _LONG_PROMPT = 4, 4000
+_PERCENTILES = np.arange(5, 100, 10)
+# No check is so long, or so like all other traffic, that it could vouch for less than these.
+_LEAST_SPEED, _LEAST_TTFT, _LEAST_TPOT = 0.025, 0.04, 0.01
+_MOST_SPEED, _MOST_TTFT, _MOST_UNKNOWN = 0.25, 0.8, 0.3  # errors past which there is no twin
+
+
+def checked(session: Session, model: Model) -> Iterator[Trial]:
+    """Two open loops that weigh prompts and answers differently, and a closed one with a queue."""
+    rng, streams = (
+        np.random.default_rng(2),
+        min(model.max_streams.value, _MOST_STREAMS, session.cap),
+    )
+    narrow = structs.replace(model, max_streams=Size(streams)).settings()
+    token_s = model.costs.decoding_ns(streams, streams * 500) / 1e9
+    for left, name in zip((3, 2, 1), ("Long prompts", "Long answers", "Saturated"), strict=True):
+        seconds = min(session.left_s / left, 0.12 * session.budget_s)
+        longest, output = (
+            min(session.longest // 3, _LONG_PROMPT),
+            float(np.clip(seconds / 9 / token_s, 4, 400)),
+        )
+        read_s = output * token_s / streams * (0.15 if name == "Long answers" else 0.7)
+        if name == "Long prompts":
+            output, read_s = float(np.clip(output / 3, 4, 48)), seconds / 60
+        lengths = lengths_around(
+            session, session.prompt_for(read_s, longest), output, _MOST_REQUESTS, rng
+        )
+        traffic = Traffic.of(0, *lengths)
+        if name == "Saturated":
+            traffic = traffic.in_slots(
+                min(session.cap, math.ceil(1.25 * streams)), 0, output * token_s
+            )
+        else:
+            some = traffic.taken(np.arange(min(_MOST_REQUESTS, 100 + 4 * streams)))
+            rate = _LOAD * served_per_s(replay(some, narrow), np.ones(len(some), bool))
+            traffic = traffic.begun_at(rng.exponential(1 / rate, len(traffic)).cumsum())
+        traffic, begin_s = _ending_in_time(traffic, model, seconds)
+        with suppress(TrialFailedError):
+            if session.is_open and len(traffic):
+                traffic, prompts = _with_prompts(
+                    session, model, traffic, shared=name == "Saturated"
+                )
+                yield session.send(name, "mixed", traffic, begin_s=begin_s, prompts=prompts)
+
+
+def _ending_in_time(traffic: Traffic, model: Model, seconds: float) -> tuple[Traffic, float]:
+    """The requests that may be needed, and when the last may begin."""
+    traffic = traffic.taken(np.flatnonzero(traffic.after_s < seconds))
+    if not len(traffic):
+        return traffic, 0
+    times = replay(traffic, model.settings())
+    begin_s = float(times.sent_s[times.last_s > seconds].min(initial=seconds))
+    return traffic, max(begin_s, seconds / 3)
+
+
+def _with_prompts(
+    session: Session, model: Model, traffic: Traffic, *, shared: bool
+) -> tuple[Traffic, list[Prompt]]:
+    """If they are to be `shared`, they open alike, with text that the server has just cached."""
+    new, tokens = session.sender.new_prompt, int(np.median(traffic.prompt)) if shared else 0
+    tokens = min(tokens, session.context - int((traffic.prompt + traffic.output).max()))
+    opening = list[Passage]()
+    if tokens >= session.template + 64 and model.cache_tokens.value > 4 * tokens:
+        opening = new(session.planned(tokens))
+        session.send("Its prefix", "alone", Traffic.of(0, [tokens], 1), prompts=[opening + new(8)])
+    prompts: list[Prompt] = [opening + new(session.planned(n)) for n in traffic.prompt.tolist()]
+    if opening:
+        known = 0 * traffic.prompt + tokens
+        traffic = replace(
+            traffic, prompt=traffic.prompt + tokens - session.template, cached=known, prefix=known
+        )
+    return traffic, prompts
+
+
+def judged(
+    fit: Fitted, probed: Probed, checks: Sequence[Trial], others: Sequence[Trial]
+) -> tuple[list[Check], ModelError, list[str]]:
+    """The checks, the error, and any reasons why the twin must not be used."""
+    model, found, errors = fit.model, list[Check](), list[Floats]()
+    for trial in (each for each in checks if each.counted.sum() >= _FEWEST_REQUESTS):
+        found.append(_compared(trial, replayed(model, trial)))
+        errors.append(_errors(model, trial))
+    speed, ttft, tpot = np.max(np.abs(errors), axis=0).tolist() if errors else (0, 0, 0)
+    error = ModelError(
+        round(_LEAST_SPEED + 1.3 * speed + fit.misfit, 4),
+        round(_LEAST_TTFT + ttft, 4),
+        round(_LEAST_TPOT + tpot, 4),
+        fit.covariance,
+    )
+    problems = list(_pooled([*checks, *others]))
+    if not found:
+        problems.append(
+            "No check could be made, so its error is unknown. Give calibrate.budget more time, or "
+            "mend what made requests fail."
+        )
+    elif speed > _MOST_SPEED or ttft > _MOST_TTFT:
+        worst = found[
+            int(np.argmax((np.abs(errors)[:, :2] / (_MOST_SPEED, _MOST_TTFT)).max(axis=1)))
+        ]
+        name, figure = max(worst.figures.items(), key=lambda pair: abs(math.log1p(pair[1].error)))
+        problems.append(
+            f'The server does not behave like one engine: in the check "{worst.name}", {FIGURES[name]} '
+            f"was predicted {percent(round(abs(figure.error), 2))} too {'high' if figure.error > 0 else 'low'}. "
+            "Calibrate one replica at its own address, while it has no other traffic."
+        )
+    return found, error, problems + list(_untold(fit, probed))
+
+
+def _figure(trial: Trial, times: Times, name: str) -> float:
+    if name == "requests_per_s":
+        counted = trial.counted
+        return float(counted.sum() / (times.last_s[counted].max() - times.sent_s[counted].min()))
+    metric, column = name.split(".")
+    return figure_of(column)(times.ms[metric][trial.counted])
+
+
+def _compared(trial: Trial, predicted: Times) -> Check:
+    both = predicted, trial.times
+    names = [
+        name for name in FIGURES if name != "requests_per_s" or (trial.traffic.parent >= 0).any()
+    ]
+    figures = {name: Compared(*(round(_figure(trial, t, name), 3) for t in both)) for name in names}
+    ttft_ms, tpot_ms = (
+        list(
+            map(
+                Compared,
+                *(
+                    np.nanpercentile(t.ms[name][trial.counted], _PERCENTILES).round(3).tolist()
+                    for t in both
+                ),
+            )
+        )
+        for name in ("ttft_ms", "tpot_ms")
+    )
+    figures = {name: figure for name, figure in figures.items() if figure.measured > 0}
+    return Check(
+        name=trial.name,
+        requests=int(trial.counted.sum()),
+        figures=figures,
+        ttft_ms=ttft_ms,
+        tpot_ms=tpot_ms,
+    )
+
+
+def _errors(model: Model, trial: Trial) -> Floats:
+    """By what factor the costs are wrong, and how wrong TTFT and TPOT then still are, as logarithms."""
+
+    def error(times: Times, name: str) -> float:
+        own, real = (_figure(trial, each, name) for each in (times, trial.times))
+        return math.log(real / own) if own > 0 and real > 0 else 0
+
+    low, high = -1.0, 1.0
+    for _ in range(9):
+        times = replayed(model, trial, math.exp(middle := (low + high) / 2))
+        low, high = (middle, high) if error(times, "e2e_ms.mean") > 0 else (low, middle)
+    # A few requests that meet by chance, or just miss each other, move a short check's TTFT.
+    ttft = (2 * error(times, "ttft_ms.mean") + error(times, "ttft_ms.p90")) / 3
+    return np.array([middle, ttft, error(times, "tpot_ms.mean")])
+
+
+def _pooled(trials: Sequence[Trial]) -> Iterator[str]:
+    mixed = [t.timings for t in trials if t.kind == "mixed" and t.steps and len(t.timings) >= 12]
+    counts = [replicas_of(timings).count for timings in mixed]
+    if counts and (count := round(float(np.median(counts)))) > 1:
+        yield (
+            f"The streams keep step in about {count} groups, so several engines stand behind this "
+            "address. Calibrate one of them at its own address, and set twin.replicas to their number."
+        )
+
+
+def _untold(fit: Fitted, probed: Probed) -> Iterator[str]:
+    """Where the costs of a stream and of its context are confounded, other lengths are unknown."""
+    longest = probed.request_tokens
+    for share in (0.1, 0.9):
+        traffic = Traffic.of(0, [round(share * longest / 2) + 1], round(longest / 4) + 1)
+        work = work_of(traffic, probed.streams)
+        if cost_error(fit.model.costs, fit.covariance, work) > _MOST_UNKNOWN:
+            yield (
+                "The requests are too much alike to tell what a stream costs from what its context and "
+                "its prompt cost. Add runs with other lengths, or calibrate the server itself."
+            )
+            return

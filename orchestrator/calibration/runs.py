@@ -1,0 +1,65 @@
+"""A run that the user already has, as a trial."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from orchestrator.calibration.ceilings import peak_of
+from orchestrator.calibration.trial import Trial
+from orchestrator.errors import InputError
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.excerpts import excerpt_of
+from orchestrator.reducer.prediction import traffic_in
+from orchestrator.twin.replay import Times
+
+_MOST_REQUESTS = 1500  # from its start, when the server was idle
+_FEWEST_REQUESTS, _HELD_BACK = 20, 0.3
+
+
+def trial_of(name: str, run: Analysis) -> Trial:
+    manifest, scenario = run.manifest, run.scenario
+    replicas = max(len(scenario.target.urls), len(scenario.serve.roles))
+    for problem, applies in {
+        "is a prediction": manifest.predicted,
+        "went to several replicas": replicas > 1,
+        "has events": manifest.events,
+        "has several choices a request": scenario.target.n > 1,
+    }.items():
+        if applies:
+            raise InputError(f"{name} {problem}; calibrate.runs takes plain runs of one replica.")
+    count = min(len(run.requests), _MOST_REQUESTS)
+    until_s = run.requests.samples(lambda r: r.due_s).at(np.array([count - 1]))[0] if count else 0
+    until_s = until_s if count < len(run.requests) else np.inf
+    rows, traffic = traffic_in(run, until_s)
+    counted = rows.where("status", "ok") & ~np.isnan(rows.first_token_s) & (rows.end_s <= until_s)
+    if counted.sum() < _FEWEST_REQUESTS:
+        raise InputError(
+            f"{name} has {counted.sum()} streamed answers, and calibrate.runs needs {_FEWEST_REQUESTS}."
+        )
+    times = Times(
+        rows.sent_s,
+        rows.first_token_s,
+        rows.last_token_s,
+        rows.max_itl,
+        traffic.output,
+        0 * traffic.output,
+    )
+    timings = excerpt_of(run, -np.inf, until_s).timings
+    return Trial(name, "mixed", traffic, times, counted, timings)
+
+
+def with_own_limit(trial: Trial) -> Trial:
+    """The server's limit on the batch may have been another when this run was made."""
+    peak = peak_of(trial)
+    is_flat = np.mean(trial.timings.streams >= peak.streams - 1) > 0.5
+    return replace(trial, max_streams=peak.streams if peak.held and is_flat else 2 * peak.streams)
+
+
+def split(trial: Trial) -> tuple[Trial, Trial]:
+    """The part that is fitted, and the last requests, which are held back for the check."""
+    places = np.flatnonzero(trial.counted)
+    early = np.arange(len(trial.counted)) < places[int((1 - _HELD_BACK) * len(places))]
+    name = f"The end of {trial.name}"
+    return replace(trial, counted=trial.counted & early), replace(
+        trial, name=name, counted=trial.counted & ~early
+    )

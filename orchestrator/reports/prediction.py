@@ -1,0 +1,72 @@
+"""What marks a prediction as one, and how it is held against a measurement."""
+
+from orchestrator.console import first_of, number, percent
+from orchestrator.gate.compare import Comparison, Miss
+from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
+from orchestrator.reports.page import Section
+from orchestrator.reports.tables import Table
+from orchestrator.store.twin import Confirmation
+from workers.model.target import Json
+
+
+def confirm_text(confirm: Confirmation | None) -> str:
+    if confirm is None:
+        return ""
+    return (
+        f"To confirm it, run this against {confirm.against}, and then `tokenstorm compare` the two:\n"
+        f"  {confirm.command}"
+    )
+
+
+def confirm_section(confirm: Confirmation | None) -> Section:
+    if confirm is None:
+        return Section("To confirm it")
+    note = f"Run this against {confirm.against}. `tokenstorm compare` of this folder and that run shows the twin's error."
+    return Section("To confirm it", note, code=confirm.command)
+
+
+def miss_name(miss: Miss) -> str:
+    return ": ".join(filter(None, [miss.point, miss.title]))
+
+
+def misses_table(comparison: Comparison) -> Table:
+    rows = []
+    for miss in comparison.misses:
+        form = percent if miss.measure.startswith("attainment") else number
+        ends, error = " to ".join(map(form, miss.interval)), f"{miss.error:+z.1%}"
+        rows.append(
+            [
+                miss_name(miss),
+                form(miss.predicted),
+                ends,
+                form(miss.measured),
+                error,
+                "" if miss.held else "outside",
+            ]
+        )
+    return Table(["Measure", "predicted", "its interval", "measured", "error", ""], rows)
+
+
+def misses_conclusion(comparison: Comparison) -> str:
+    misses = comparison.misses
+    held = f"{sum(miss.held for miss in misses)} of {len(misses)} measured figures lie within the predicted intervals"
+    chief = [f"{miss_name(m).removesuffix(', ms')} {m.error:+z.1%}" for m in misses if m.chief]
+    told = f"{held}. The twin's error: {first_of(chief, 4, '; ')}."
+    if all(miss.held for miss in misses if miss.chief):
+        return f"CONFIRMED: {told}"
+    return f"NOT CONFIRMED: {told} Go by the measurement, and calibrate again with it in calibrate.runs."
+
+
+def misses_chart(comparison: Comparison) -> Json | None:
+    misses, traces = comparison.misses[:60][::-1], []
+    for row, miss in enumerate(misses):
+        ends = [min(300, 100 * (end / miss.predicted - 1)) for end in miss.interval]
+        real = min(300, 100 * (miss.measured / miss.predicted - 1))
+        traces.append(trace("interval", ends, [row, row], GREY) | NO_LEGEND)
+        traces.append(
+            trace("measured", [real], [row], GREEN if miss.held else RED, "markers") | NO_LEGEND
+        )
+    across = {"title": "measured, against the prediction, %", "zerolinecolor": BLUE}
+    return figure(
+        traces, across, row_axis("", list(map(miss_name, misses))), 110 + 26 * len(misses)
+    )

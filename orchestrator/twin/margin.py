@@ -1,0 +1,117 @@
+"""How wrong a twin may be about some traffic.
+
+The check gave its error on traffic like that of its probes. Two things add to that: costs that the
+probes could not tell apart, as far as this traffic mixes them differently; and every doubling past
+the most that was probed. A limit that was never reached is taken at its lower bound, so it widens
+only the hopeful end of an interval.
+"""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+from msgspec import structs
+
+from orchestrator.columns.percentiles import Floats
+from orchestrator.console import counted
+from orchestrator.scenario.schema import TwinKeys
+from orchestrator.steps.costs import pairs
+from orchestrator.steps.timings import open_at, sum_at
+from orchestrator.store.twin import Twin
+from orchestrator.twin.replay import Times, replay
+from orchestrator.twin.traffic import Traffic
+from workers.engine.scheduler import Costs
+from workers.engine.settings import Settings
+
+_FOR_A_DOUBLING = 0.12
+_NEAR = 1.2  # times the most that was probed, which is not yet beyond it
+_LIFTED = 8  # times its lower bound, at the hopeful end
+
+
+@dataclass(frozen=True)
+class Margin:
+    speed: float  # these three as in `ModelError`
+    ttft: float
+    tpot: float
+    beyond: list[str]  # how the question lies beyond what was probed, in words
+    hopeful: Settings  # with the lower bounds that held it back lifted
+    may_cache_more: bool = False
+
+    def ends(
+        self, traffic: Traffic, settings: Settings, *, gaps: bool, ideal: Traffic | None = None
+    ) -> tuple[Times, Times]:
+        """The replays at the quick and the slow end. `ideal` has every hit that the plan allows."""
+        hoped = ideal if ideal and self.may_cache_more else traffic
+        quick = replay(hoped, self.hopeful, math.exp(-self.speed), gaps=gaps)
+        slow = replay(traffic, settings, math.exp(self.speed), gaps=gaps)
+        ttft, tpot = math.exp(self.ttft), math.exp(self.tpot)
+        return quick.stretched(1 / ttft, 1 / tpot), slow.stretched(ttft, tpot)
+
+
+def margin_of(
+    twin: Twin, keys: TwinKeys, traffic: Traffic, times: Times, missed_hits: float = 0
+) -> Margin:
+    """`times` are the twin's own. `missed_hits` is the share of prompts that it could have cached."""
+    model, probed, settings = twin.model, twin.probed, twin.model.settings(keys)
+    streams, context = _levels(traffic, times)
+    longest, beyond, doublings = np.quantile(traffic.prompt + traffic.output, 0.95), [], 0.0
+    for amount, most, words in (
+        (longest, probed.request_tokens, "Requests have {:,.0f} tokens, and the longest probed had {:,}."),
+        (np.quantile(streams, 0.9), probed.streams, "A replica runs {:,.0f} streams, and the most probed were {:,}."),
+        (np.quantile(context, 0.9), probed.context_tokens, "A replica holds {:,.0f} tokens of context, and the most probed were {:,}."),
+    ):  # fmt: skip
+        doublings = max(doublings, math.log2(max(1, amount / most)))
+        beyond += [words.format(amount, most)] * bool(amount > _NEAR * most)
+
+    hopeful, never = (
+        settings,
+        "The probes never reached the server's limit on {}: it is at least {}.",
+    )
+    if not (model.max_streams.reached or keys.max_streams) and streams.max() >= settings.max_batch:
+        hopeful = structs.replace(hopeful, max_batch=_LIFTED * settings.max_batch)
+        beyond.append(never.format("the batch", counted(settings.max_batch, "stream")))
+    if (
+        not (model.kv_tokens.reached or keys.kv_tokens)
+        and context.max() > 0.85 * settings.kv_tokens
+    ):
+        hopeful = structs.replace(hopeful, kv_tokens=_LIFTED * settings.kv_tokens)
+        beyond.append(never.format("the KV cache", counted(settings.kv_tokens, "token")))
+    told = model.cache_tokens.reached or keys.cache_tokens is not None
+    if may_cache_more := not told and missed_hits > 0.05:
+        beyond.append(never.format("the prefix cache", counted(settings.cache_tokens, "token")))
+
+    work = work_of(traffic, 1 / np.mean(1 / streams))
+    unknown = cost_error(model.costs, twin.error.covariance, work)
+    speed = math.hypot(twin.error.speed, unknown) + _FOR_A_DOUBLING * doublings
+    return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, may_cache_more)
+
+
+def work_of(traffic: Traffic, streams: float) -> Floats:
+    """How much it has of what each of the five straight costs is for."""
+    prompt, output = traffic.prompt * 1.0, traffic.output * 1.0
+    fresh, context = (prompt - traffic.cached).clip(1), output * (prompt + output / 2)
+    return np.sum([output / streams, output, context, fresh, pairs(prompt, fresh)], axis=1)
+
+
+def straight_costs(costs: Costs) -> Floats:
+    return np.array(structs.astuple(costs)[:5])
+
+
+def cost_error(costs: Costs, covariance: list[list[float]], work: Floats) -> float:
+    """Two standard errors of the time that this work takes, as a share of it."""
+    spread_ns = math.sqrt(max(0, work @ np.array(covariance) @ work)) if covariance else 0
+    whole_ns = work @ straight_costs(costs) + work[0] * costs.bend_ns(work[1] / work[0])
+    return math.log1p(2 * spread_ns / whole_ns)
+
+
+def with_every_hit(traffic: Traffic, ideal: Floats) -> Traffic:
+    return replace(traffic, cached=np.maximum(traffic.cached, ideal.astype(np.int64)))
+
+
+def _levels(traffic: Traffic, times: Times) -> tuple[Floats, Floats]:
+    """The streams of each request's replica halfway through its answer, and their context."""
+    apart_s = times.replica * (times.last_s.max() + 1)
+    first_s, last_s = times.first_s + apart_s, times.last_s + apart_s
+    middle_s, own = (first_s + last_s) / 2, traffic.prompt - traffic.prefix + traffic.output / 2
+    streams = open_at(first_s, last_s, middle_s).clip(1) * 1.0
+    return streams, sum_at(first_s, last_s, own, middle_s) + traffic.prefix

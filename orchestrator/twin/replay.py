@@ -1,0 +1,132 @@
+"""Plays traffic on bare engines, with no client and no text."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from heapq import heapify, heappop, heappush
+from random import Random
+
+import numpy as np
+from msgspec import structs
+
+from orchestrator.columns.percentiles import Floats, Ints
+from orchestrator.twin.traffic import Traffic
+from workers.engine.scheduler import NEVER, Engine, Job
+from workers.engine.settings import Settings
+
+
+@dataclass(frozen=True)
+class Times:
+    """Of each request, in seconds."""
+
+    sent_s: Floats
+    first_s: Floats
+    last_s: Floats
+    longest_gap_s: Floats
+    output: Ints
+    replica: Ints
+
+    @cached_property
+    def ms(self) -> dict[str, Floats]:
+        """Under the names of an SLO's limits. An answer of one token has no TPOT."""
+        gaps = np.where(self.output > 1, self.output - 1, np.nan)
+        return {
+            "ttft_ms": 1000 * (self.first_s - self.sent_s),
+            "tpot_ms": 1000 * (self.last_s - self.first_s) / gaps,
+            "max_itl_ms": 1000 * self.longest_gap_s,
+            "e2e_ms": 1000 * (self.last_s - self.sent_s),
+        }
+
+    def ratios(self, limits: dict[str, float]) -> Floats:
+        """Each request's worst latency, as a share of its limit."""
+        each = [self.ms[name] / limit for name, limit in limits.items()]
+        return np.asarray(np.fmax.reduce([np.zeros(len(self.sent_s)), *each]))
+
+    def stretched(self, ttft: float, tpot: float) -> "Times":
+        """With each wait for a first token, and each answer, so many times as long."""
+        first_s = self.sent_s + ttft * (self.first_s - self.sent_s)
+        last_s = first_s + tpot * (self.last_s - self.first_s)
+        return replace(
+            self, first_s=first_s, last_s=last_s, longest_gap_s=tpot * self.longest_gap_s
+        )
+
+
+def replay(traffic: Traffic, settings: Settings, slower: float = 1, *, gaps: bool = False) -> Times:
+    """`slower` multiplies every cost. The longest gaps are left at 0 unless they are asked for.
+
+    Which tokens are cached is the traffic's to say, so a router that looks at caches keeps each
+    session on one replica.
+    """
+    count, limits = len(traffic), settings.limits()
+    prompt = traffic.prompt.clip(max=limits.longest - 1)
+    output = np.minimum(traffic.output, limits.longest - prompt)
+    # Naming blocks is slow, and matters only if sharing them saves room that is needed.
+    shares = limits.max_batch * int((prompt + output).max()) > limits.kv_tokens
+    blocks = (np.minimum(traffic.prefix, prompt) // limits.block_tokens * shares).tolist()
+    names = (traffic.session % traffic.prefixes << 32).tolist()
+    limits = structs.replace(limits, cache_tokens=limits.block_tokens * shares)
+    engines = [Engine(settings.costs(slower), limits) for _ in range(settings.replicas)]
+    route = _Router(settings, traffic)
+
+    entry_ns = (slower * (1e6 * settings.entry_ms + settings.entry_token_ns * prompt)).astype(int)
+    waits_ns = ((1e9 * traffic.after_s).astype(np.int64) + entry_ns).tolist()
+    due, children = list[tuple[int, int]](), dict[int, list[int]]()
+    for place, parent in enumerate(traffic.parent.tolist()):
+        if parent < 0:
+            due.append((waits_ns[place], place))
+        else:
+            children.setdefault(parent, []).append(place)
+    heapify(due)
+
+    prompts, outputs, cached = prompt.tolist(), output.tolist(), traffic.cached.tolist()
+    came_ns, first_ns, last_ns, gap_ns, replica = ([0] * count for _ in range(5))
+    places, news = dict[Job, int](), list[tuple[int, int]]()
+    while due or news:
+        if news and (not due or news[0][0] <= due[0][0]):
+            now_ns, number = heappop(news)
+            if (engine := engines[number]).news_ns != now_ns:
+                continue
+            for job in engine.advance(now_ns):
+                if job.ended and (place := places.pop(job, -1)) >= 0:
+                    first_ns[place], last_ns[place] = job.times_ns[0], job.times_ns[-1]
+                    if gaps:
+                        gap_ns[place] = np.diff(np.frombuffer(job.times_ns, np.int64)).max(
+                            initial=0
+                        )
+                    route.loads[number] -= 1
+                    for child in children.get(place, ()):
+                        heappush(due, (last_ns[place] + waits_ns[child], child))
+        else:
+            now_ns, place = heappop(due)
+            engine = engines[number := route(place)]
+            engine.advance(now_ns)
+            hashes = range(names[place], names[place] + blocks[place])
+            places[job := Job(prompts[place], outputs[place], hashes, cached[place])] = place
+            engine.add(job, now_ns)
+            came_ns[place], replica[place] = now_ns, number
+        if engine.news_ns != NEVER:
+            heappush(news, (engine.news_ns, number))
+    seconds = np.array([came_ns - entry_ns, first_ns, last_ns, gap_ns]) / 1e9
+    return Times(seconds[0], seconds[1], seconds[2], seconds[3], output, np.array(replica))
+
+
+class _Router:
+    def __init__(self, settings: Settings, traffic: Traffic) -> None:
+        self.loads, self._routing, self._turn = [0] * settings.replicas, settings.routing, 0
+        self._sessions, self._homes, self._dice = (
+            traffic.session.tolist(),
+            dict[int, int](),
+            Random(0),
+        )
+
+    def __call__(self, place: int) -> int:
+        loads, session = self.loads, self._sessions[place]
+        self._turn = number = (self._turn + 1) % len(loads)
+        if self._routing in ("least_busy", "prefix"):
+            in_turn = loads[number:] + loads[:number]
+            number = (number + in_turn.index(min(in_turn))) % len(loads)
+        elif self._routing == "session":
+            number = self._dice.randrange(len(loads))
+        if self._routing in ("session", "prefix"):
+            number = self._homes.setdefault(session, number)
+        loads[number] += 1
+        return number

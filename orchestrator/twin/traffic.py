@@ -1,0 +1,141 @@
+"""Requests as a replay needs them: their lengths, and what each waits for."""
+
+from collections import deque
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+
+import numpy as np
+
+from orchestrator.columns.percentiles import Floats, Ints, Mask
+from orchestrator.columns.rows import Rows, or_zero
+
+_SAME_TIME_S = 0.002
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """A request's parent comes before it."""
+
+    after_s: Floats  # its parent's end, or else the start
+    parent: Ints  # -1 for none
+    prompt: Ints
+    output: Ints
+    cached: Ints  # tokens of the prompt that need no computing
+    session: Ints
+    prefix: Ints  # tokens that it shares, in the KV cache, with other sessions
+    prefixes: int = 1  # how many different ones there are
+
+    def __len__(self) -> int:
+        return len(self.prompt)
+
+    @staticmethod
+    def of(after_s: Floats | float, prompt: Ints | list[int], output: Ints | int) -> "Traffic":
+        """Single requests, with nothing cached."""
+        zeros = np.zeros(len(prompt), np.int64)
+        lengths = zeros + prompt, zeros + output
+        return Traffic(
+            1.0 * zeros + after_s, zeros - 1, *lengths, zeros, np.arange(len(zeros)), zeros
+        )
+
+    def taken(self, places: Ints) -> "Traffic":
+        """Those requests, in order. One whose parent is left out has none."""
+        columns = {each.name: getattr(self, each.name)[places] for each in fields(self)[:-1]}
+        new_place = np.full(len(self) + 1, -1)
+        new_place[places] = np.arange(len(places))
+        return replace(self, **columns | {"parent": new_place[self.parent[places]]})
+
+    @cached_property
+    def has_sessions(self) -> bool:
+        return len(np.unique(self.session)) < len(self)
+
+    @cached_property
+    def _by_session(self) -> tuple[Ints, Ints, Ints]:
+        """The requests in order of session, and each session's first place among those, and count."""
+        order = np.argsort(self.session, kind="stable")
+        _, firsts, counts = np.unique(self.session[order], return_index=True, return_counts=True)
+        return order, firsts, counts
+
+    def repeated(self, requests: int, rng: np.random.Generator) -> "Traffic":
+        """About so many requests, of its sessions in turn. Each session begins at time 0."""
+        order, firsts, counts = self._by_session
+        rounds = -(-requests // len(self))
+        drawn = np.concatenate([rng.permutation(len(firsts)) for _ in range(rounds)])
+        drawn = drawn[: counts[drawn].cumsum().searchsorted(requests) + 1]
+        session = np.repeat(np.arange(len(drawn)), counts[drawn])
+        opens = (counts[drawn].cumsum() - counts[drawn])[session]
+        within = np.arange(len(session)) - opens
+        old = order[firsts[drawn][session] + within]
+        rank = np.empty(len(self), np.int64)
+        rank[order] = np.arange(len(self)) - np.repeat(firsts, counts)
+        parent = self.parent[old]
+        own = (parent >= 0) & (self.session[parent] == self.session[old])
+        # A later step that waited for nothing, such as one timed from the start, keeps its delay.
+        delay_s = np.where(parent < 0, self.after_s[old] - self.after_s[old[opens]], 0).clip(0)
+        return replace(
+            self.taken(old),
+            after_s=np.where(own, self.after_s[old], delay_s),
+            parent=np.where(own, opens + rank[parent], -1),
+            session=session,
+        )
+
+    def begun_at(self, starts_s: Floats) -> "Traffic":
+        """An open loop, from `repeated` and each session's start."""
+        return replace(self, after_s=self.after_s + (self.parent < 0) * starts_s[self.session])
+
+    def in_slots(self, slots: int, rest_s: float, spread_s: float) -> "Traffic":
+        """A closed loop, from `repeated`. Each slot takes every so many sessions."""
+        lasts = np.flatnonzero(np.diff(self.session, append=-1))
+        follows = (self.parent < 0) & (self.session >= slots)
+        begins_s = np.where(follows, rest_s, spread_s * self.session / slots)
+        parent = np.where(follows, lasts[(self.session - slots).clip(0)], self.parent)
+        return replace(self, after_s=self.after_s + (self.parent < 0) * begins_s, parent=parent)
+
+
+def sent(rows: Rows) -> Mask:
+    """The requests that gave the server work."""
+    return np.asarray(
+        ~np.isnan(rows.sent_ns) & rows.where("status", "ok", "cancelled", "unfinished")
+    )
+
+
+def traffic_of(rows: Rows, prefixes: int = 1, *, closed_loop: bool = False) -> Traffic:
+    """The rows are `sent`, and in order of their due times."""
+    cut_off = rows.where("status", "unfinished")  # which the server would have finished
+    planned = np.where(cut_off, rows.planned_output_tokens, np.nan)
+    prompt = _filled(rows.input_tokens, rows.planned_input_tokens)
+    output = _filled(np.fmax(rows.output_tokens, planned), rows.planned_output_tokens)
+    told = ~np.isnan(rows.cached_tokens)
+    ideal = or_zero(rows.ideal_cached_tokens)
+    # A request that was cut off has no count, and is taken to have hit as the others did.
+    share = rows.cached_tokens[told].sum() / max(1, ideal[told].sum()) if told.any() else 1
+    cached = np.where(told, rows.cached_tokens, min(1, share) * ideal).astype(np.int64)
+    openings = cached[rows.turn == 1] if (rows.turn == 1).any() else np.zeros(1)
+    prefix = cached.clip(max=int(np.quantile(openings, 0.25)))
+    ready_s = (rows.due_s if rows.closed_loop else rows.ready_ns / 1e9).clip(0)
+    parent = _parents(ready_s, rows.end_s, rows.conversation, closed_loop=closed_loop)
+    after_s = np.where(parent < 0, ready_s, ready_s - rows.end_s[parent]).clip(0)
+    return Traffic(after_s, parent, prompt, output, cached, rows.conversation, prefix, prefixes)
+
+
+def _filled(counted: Floats, planned: Floats) -> Ints:
+    known = np.where(np.isnan(counted), planned, counted)
+    usual = np.nanmean(known) if (~np.isnan(known)).any() else 1
+    return np.asarray(np.nan_to_num(known, nan=usual).clip(1).round(), np.int64)
+
+
+def _parents(due_s: Floats, end_s: Floats, session: Ints, *, closed_loop: bool) -> Ints:
+    """A step follows its session's latest end. In a closed loop, a session follows another."""
+    parent, steps = np.full(len(due_s), -1), dict[int, list[int]]()
+    ends_s, dues_s = end_s.tolist(), (due_s + _SAME_TIME_S).tolist()
+    for place, own in enumerate(session.tolist()):
+        earlier = steps.setdefault(own, [])
+        ended = (each for each in earlier[-64:] if ends_s[each] <= dues_s[place])
+        parent[place] = max(ended, key=ends_s.__getitem__, default=-1)
+        earlier.append(place)
+    if closed_loop:
+        lasts = (max(own, key=ends_s.__getitem__) for own in steps.values())
+        freed = deque(sorted(lasts, key=ends_s.__getitem__))
+        for first in (own[0] for own in steps.values()):
+            if freed and ends_s[freed[0]] <= dues_s[first] and freed[0] < first:
+                parent[first] = freed.popleft()
+    return parent
