@@ -36,7 +36,7 @@ def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()
     if problem := _unreadable(session):
         raise TargetError(problem)
     with waiting("Fitting the twin"):
-        fit = fitted(trials, _start(trials))
+        fit = fitted(trials, replace(_start(trials), block_tokens=probes.block_tokens))
         if agreeing := [run for run in map(with_own_limit, runs) if _agrees(fit, run, warnings)]:
             fit = fitted([*trials, *agreeing], fit.model)
     model = _with_cache(fit.model, probes.cache_tokens, warnings)
@@ -112,7 +112,8 @@ def _unreadable(session: Session) -> str | None:
 
 def _agrees(fit: Fitted, run: Trial, warnings: list[str]) -> bool:
     own, real = (
-        np.nanmean(t.ms["tpot_ms"][run.counted]) for t in (replayed(fit.model, run), run.times)
+        float(np.nanmean(t.ms["tpot_ms"][run.counted]))
+        for t in (replayed(fit.model, run), run.times)
     )
     if agrees := abs(math.log(real / own)) < _MOST_DISAGREEMENT:
         return bool(agrees)

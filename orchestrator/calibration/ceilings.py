@@ -78,7 +78,7 @@ def ceilings_of(trials: list[Trial]) -> tuple[Size, Size, Probed]:
         p for p in held if p.streams >= 0.95 * streams and not (by_kv and p.context > 0.6 * context)
     ]
     streams = min((peak.streams for peak in by_batch), default=streams)
-    kv_tokens = max(context, longest + 32, _LEAST_KV_TOKENS)
+    kv_tokens = max(context, longest + 256, _LEAST_KV_TOKENS)
     if not by_kv:  # it held so much, with each stream's last block partly empty
         kv_tokens += 64 * streams
     return (

@@ -130,7 +130,9 @@ def _runs(scenario: Scenario) -> tuple[list[Manifest], list[Trial]]:
         raise InputError(f"calibrate.runs has {len(folders)} runs, past the limit of {_MOST_RUNS}.")
     if scenario.calibrate.runs and not folders:
         raise InputError("calibrate.runs holds no run.")
-    return list(map(read_manifest, folders)), [trial_of(str(f), analysis_of(f)) for f in folders]
+    return list(map(read_manifest, folders)), [
+        trial_of(str(f), analysis_of(f), len(folders)) for f in folders
+    ]
 
 
 def _check_models(model: str | None, runs: list[Trial], manifests: list[Manifest]) -> None:

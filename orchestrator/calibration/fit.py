@@ -58,12 +58,17 @@ def fitted(trials: Sequence[Trial], start: Model) -> Fitted:
     loaded = [trial for trial in whole if trial.kind != "alone"] or whole
     model = start if start.costs.step_ns else _guessed(start, trials)
     scales = _scales(model, trials)
-    if alone:
-        model = _Problem(alone, cells).solved(model, scales)[0]
-    model = _Problem(loaded, cells).structured(model, rough=True)
+    structure = _Problem(loaded, cells)
+    # A prompt's cost and the number of steps that it takes can stand in for each other.
+    starts = [replace(model, batch_tokens=Size(size)) for size in _budgets(model, trials)]
+    starts = (
+        [_Problem(alone, cells).solved(each, scales)[0] for each in starts] if alone else starts
+    )
+    ways = (replace(each, scheduling=way) for each in starts for way in ("mixed", "prefill_first"))
+    model = structure.structured(min(ways, key=structure.loss), rough=True)
     problem = _Problem(whole, cells)
     model, jacobian = problem.solved(model, scales)
-    model = _Problem(loaded, cells).structured(model, rough=False)
+    model = structure.structured(model, rough=False)
     model = problem.solved(model, scales, bent=bool(cells) and problem.misfit(model) > 0.004)[0]
 
     spread = max(1, problem.misfit(model) / NOISE)
@@ -168,19 +173,14 @@ class _Problem:
 
     def structured(self, model: Model, *, rough: bool) -> Model:
         """With the best of each choice, in turn."""
-        budgets = [size for size in _BUDGETS if size >= min(model.max_streams.value, _BUDGETS[-1])]
-        ways = ("mixed", "prefill_first") if rough else (model.scheduling,)
-        if rough:
-            model = self._best(model, _each(batch_tokens=map(Size, budgets[::2]), scheduling=ways))
+        least = max(_BUDGETS[0], model.max_streams.value)
         model = self._best(model, _each(late_steps=range(4)))
         if model.kv_tokens.reached:
             for shares in ((1, 1.06, 1.15, 1.3), (0.9, 0.95, 0.98, 1.02), (0.99, 1.01)):
                 sizes = [Size(round(share * model.kv_tokens.value), True) for share in shares]
                 model = self._best(model, _each(kv_tokens=sizes, admission=("prompt", "answer")))
-        for shares in ((0.5, 2),) if rough else ((0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)):
-            sizes = [
-                Size(max(budgets[0], round(share * model.batch_tokens.value))) for share in shares
-            ]
+        for shares in ((0.7, 1.4),) if rough else ((0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)):
+            sizes = [Size(max(least, round(share * model.batch_tokens.value))) for share in shares]
             model = self._best(model, _each(batch_tokens=sizes))
         if rough:
             return model
@@ -190,7 +190,7 @@ class _Problem:
         size = model.batch_tokens.value
         while (
             not reached
-            and size > budgets[0]
+            and size > least
             and self._ties(model, replace(model, batch_tokens=Size(size // 2)))
         ):
             size //= 2
@@ -211,6 +211,13 @@ class _Problem:
         longest = max(int(trial.traffic.prompt.max()) for trial in self._trials)
         most = max(model.max_streams.value, min(model.batch_tokens.value, longest))
         return [1, 2, 3, *(2**power for power in range(2, 13) if 2**power <= most)]
+
+
+def _budgets(model: Model, trials: Sequence[Trial]) -> list[int]:
+    """Token budgets to start from, up to one that holds the longest prompt."""
+    longest = max(int(trial.traffic.prompt.max(initial=0)) for trial in trials)
+    most = max(2 * longest, 4 * model.max_streams.value, 128)
+    return [size for size in _BUDGETS if min(model.max_streams.value, most / 2) <= size <= most]
 
 
 def _each(**choices: Iterable[Any]) -> Iterator[dict[str, Any]]:
@@ -249,35 +256,26 @@ def _figures(trial: Trial, times: Times) -> Iterator[tuple[str, Floats, Floats]]
 
 def _guessed(model: Model, trials: Sequence[Trial]) -> Model:
     """By plain regressions, which leave out all waiting."""
-    timings = [trial.timings for trial in trials]
-    pace_s, streams, prompt, fresh, output, first_s = (
-        np.concatenate([1.0 * own(each) for each in timings])
-        for own in (
-            lambda t: t.pace_s,
-            lambda t: t.streams,
-            lambda t: t.prompt,
-            lambda t: t.fresh,
-            lambda t: t.output,
-            lambda t: t.first_s - t.sent_s,
-        )
+
+    def joined(name: str, some: Sequence[Trial] = trials) -> Floats:
+        return np.concatenate([getattr(each.timings, name) for each in some]).astype(np.float64)
+
+    some = joined("output") > 1
+    pace_s, streams = joined("pace_s")[some], joined("streams")[some]
+    context = streams * (joined("prompt") + joined("output") / 2)[some]
+    step_s, stream_s, context_s = quantile_fit([streams**0, streams, context], pace_s, 0.2)
+    step_s = max(step_s, 0.3 * float(np.quantile(pace_s, 0.02)))
+    alone = [each for each in trials if each.kind == "alone"]
+    prompt, fresh, first_s, sent_s = (
+        joined(name, alone or trials) for name in ("prompt", "fresh", "first_s", "sent_s")
     )
-    some, context = output > 1, streams * (prompt + output / 2)
-    columns = [np.ones(some.sum()), streams[some], context[some]]
-    step_s, stream_s, context_s = quantile_fit(columns, pace_s[some], 0.2)
-    lone = [each.timings for each in trials if each.kind == "alone"]
-    if lone:
-        prompt = fresh = np.concatenate([each.prompt for each in lone])
-        first_s = np.concatenate([each.first_s - each.sent_s for each in lone])
-    _, token_s, pair_s = quantile_fit(
-        [fresh**0, fresh, pairs(prompt, fresh)], first_s, 0.3 if lone else 0.02
-    )
-    if not lone:  # where all requests queued, at most half of the time went to prompts
+    columns = [fresh**0, fresh, pairs(prompt, fresh)]
+    _, token_s, pair_s = quantile_fit(columns, first_s - sent_s, 0.3 if alone else 0.02)
+    if not alone:  # where all requests queued, at most half of the time went to prompts
         most_s = min(trial.took_s / 2 / trial.timings.fresh.sum() for trial in trials)
         token_s, pair_s = float(np.clip(token_s, most_s / 4, most_s)), 0
-    step_s = max(step_s, 0.3 * float(np.quantile(pace_s[some], 0.02)))
-    return replace(
-        model, costs=Costs(*(1e9 * each for each in (step_s, stream_s, context_s, token_s, pair_s)))
-    )
+    costs = Costs(1e9 * step_s, 1e9 * stream_s, 1e9 * context_s, 1e9 * token_s, 1e9 * pair_s)
+    return replace(model, costs=costs)
 
 
 def _scales(model: Model, trials: Sequence[Trial]) -> Floats:

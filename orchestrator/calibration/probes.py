@@ -28,7 +28,7 @@ _MOST_FULL_STREAMS, _MOST_MIXED_STREAMS = 96, 96
 
 class Probes:
     def __init__(self, session: Session) -> None:
-        self.cache_tokens = Size(0)
+        self.cache_tokens, self.block_tokens = Size(0), cache_size.USUAL_BLOCK
         self._session = session
         self._step_tokens = math.inf  # of prompts, that are read for each step of a stream
         self._token_s = dict[int, float]()  # by the number of streams
@@ -183,7 +183,8 @@ class Probes:
         yield counted(len(trial.traffic), "request")
 
     def _cache(self) -> Iterator[str]:
-        size = self.cache_tokens = cache_size.measured(self._session)
+        self.cache_tokens, self.block_tokens = cache_size.measured(self._session)
+        size = self.cache_tokens
         bound = "about" if size.reached else "at least"
         yield f"it kept {bound} {counted(size.value, 'token')}" if size.value else "there is none"
 

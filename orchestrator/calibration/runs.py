@@ -12,11 +12,12 @@ from orchestrator.reducer.excerpts import excerpt_of
 from orchestrator.reducer.prediction import traffic_in
 from orchestrator.twin.replay import Times
 
-_MOST_REQUESTS = 1500  # from its start, when the server was idle
+_MOST_TOKENS_A_CHUNK = 16  # or else its chunks show no steps
+_MOST_REQUESTS, _MOST_IN_ALL = 1500, 6000  # from its start, when the server was idle
 _FEWEST_REQUESTS, _HELD_BACK = 20, 0.3
 
 
-def trial_of(name: str, run: Analysis) -> Trial:
+def trial_of(name: str, run: Analysis, runs: int = 1) -> Trial:
     manifest, scenario = run.manifest, run.scenario
     replicas = max(len(scenario.target.urls), len(scenario.serve.roles))
     for problem, applies in {
@@ -27,11 +28,11 @@ def trial_of(name: str, run: Analysis) -> Trial:
     }.items():
         if applies:
             raise InputError(f"{name} {problem}; calibrate.runs takes plain runs of one replica.")
-    count = min(len(run.requests), _MOST_REQUESTS)
+    count = min(len(run.requests), _MOST_REQUESTS, _MOST_IN_ALL // runs)
     until_s = run.requests.samples(lambda r: r.due_s).at(np.array([count - 1]))[0] if count else 0
-    until_s = until_s if count < len(run.requests) else np.inf
+    next_s = run.requests.least(lambda r: r.due_s[r.due_s > until_s])  # of those left out
     rows, traffic = traffic_in(run, until_s)
-    counted = rows.where("status", "ok") & ~np.isnan(rows.first_token_s) & (rows.end_s <= until_s)
+    counted = rows.where("status", "ok") & ~np.isnan(rows.first_token_s) & (rows.end_s <= next_s)
     if counted.sum() < _FEWEST_REQUESTS:
         raise InputError(
             f"{name} has {counted.sum()} streamed answers, and calibrate.runs needs {_FEWEST_REQUESTS}."
@@ -45,11 +46,15 @@ def trial_of(name: str, run: Analysis) -> Trial:
         0 * traffic.output,
     )
     timings = excerpt_of(run, -np.inf, until_s).timings
+    if timings.tokens_a_chunk > _MOST_TOKENS_A_CHUNK:
+        timings = timings.without_chunks()
     return Trial(name, "mixed", traffic, times, counted, timings)
 
 
 def with_own_limit(trial: Trial) -> Trial:
     """The server's limit on the batch may have been another when this run was made."""
+    if trial.max_streams:
+        return trial
     peak = peak_of(trial)
     is_flat = np.mean(trial.timings.streams >= peak.streams - 1) > 0.5
     return replace(trial, max_streams=peak.streams if peak.held and is_flat else 2 * peak.streams)

@@ -165,7 +165,7 @@ def _trial(name: str, kind: Kind, planned: Traffic, by_place: dict[int, Record])
     longest_s = np.array([np.diff(each).max(initial=0) for each in chunks_s])
     chunks = np.array(list(map(len, chunks_s)), np.int64)
     columns = sent_s, first_s, last_s, 1.0 * prompt, 1.0 * cached, written, 0 * chunks, chunks
-    timings = Timings(*(each[served] for each in columns), np.concatenate([np.zeros(0), *chunks_s]))  # type: ignore[call-arg,arg-type]
+    timings = Timings(*(each[served] for each in columns), np.concatenate([np.zeros(0), *chunks_s]))  # type: ignore[call-arg]
     times = Times(sent_s, first_s, last_s, longest_s, output, 0 * chunks)
     failed = sum(record.status in FAILURES for record in by_place.values())
     return Trial(name, kind, traffic, times, whole, timings, failed)

@@ -27,25 +27,11 @@ _MOST_REQUESTS = 200_000  # of a prediction; later ones are taken to move as the
 _MOST_FOR_GAINS = 30_000
 
 
-def traffic_in(
-    run: Analysis, until_s: float = math.inf, *, only_measured: bool = False
-) -> tuple[Rows, Traffic]:
-    """The requests that gave the server work, and were due by then.
-
-    `only_measured` gives a sample of its sessions, in which none waits for another.
-    """
-    rows = run.requests.taken(
-        lambda r: sent(r) & (r.due_s <= until_s) & (r.measured | (not only_measured))
-    )
+def traffic_in(run: Analysis, until_s: float = math.inf) -> tuple[Rows, Traffic]:
+    """The requests that gave the server work, and were due by then."""
+    rows = run.requests.taken(lambda r: sent(r) & (r.due_s <= until_s))
     prefixes = max(source.prefixes for source in run.scenario.dataset.sources.values())
-    return rows, traffic_of(rows, prefixes, closed_loop=rows.closed_loop and not only_measured)
-
-
-def missed_hits(rows: Rows, traffic: Traffic) -> float:
-    """The share of the prompts' tokens that could have been cached, and were not."""
-    return float(
-        (or_zero(rows.ideal_cached_tokens) - traffic.cached).clip(0).sum() / traffic.prompt.sum()
-    )
+    return rows, traffic_of(rows, prefixes)
 
 
 class Replayed:
@@ -68,10 +54,10 @@ class Replayed:
     def _ends(self) -> tuple[intervals.Ends, Margin]:
         traffic, settings = self._traffic, self._twin.model.settings(self._keys)
         own = replay(traffic, settings, gaps=self._gaps)
-        margin = margin_of(self._twin, self._keys, traffic, own, missed_hits(self._rows, traffic))
+        margin = margin_of(self._twin, self._keys, traffic, own, self._every_hit)
         return (
             own,
-            *margin.ends(traffic, settings, gaps=self._gaps, ideal=self._every_hit),
+            *margin.ends(traffic, settings, gaps=self._gaps),
         ), margin
 
     def with_intervals(self, summary: Summary) -> Summary:

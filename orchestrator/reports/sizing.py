@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import groupby
 
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reports.calibration import check_table, error_words, probed_words
@@ -94,16 +95,19 @@ def fleets_table(sizing: Sizing) -> Table:
 
 
 def hours_table(sizing: Sizing) -> Table:
-    rows = [
-        [
-            f"{place:02}:00",
-            number(hour.requests_per_s),
-            f"{hour.replicas:,}",
-            f"{hour.at_most:,}" if hour.at_most else "-",
-        ]
-        for place, hour in enumerate(sizing.hours)
-    ]
-    return Table(["Hour", "requests/s", "replicas", "to be safe"], rows)
+    """Hours that are alike share a row."""
+    rows, since = [], 0
+    for hour, alike in groupby(sizing.hours):
+        since, span = (until := since + len(list(alike))), f"{since:02}:00 to {until:02}:00"
+        rows.append(
+            [
+                span,
+                number(hour.requests_per_s),
+                f"{hour.replicas:,}",
+                f"{hour.at_most:,}" if hour.at_most else "-",
+            ]
+        )
+    return Table(["Hours", "requests/s", "replicas", "to be safe"], rows)
 
 
 def _order(sizing: Sizing, replicas: int) -> str:

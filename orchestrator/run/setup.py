@@ -176,5 +176,6 @@ class Setup:
         keys, warnings = self.scenario.tokenizer, list[str]()
         name = keys.name or self.scenario.serve.model or self.model
         loaded = load_tokenizer(keys, name, from_server, warnings)
-        say(f"Tokenizer: {loaded}.")
+        if not self.scenario.predicts:  # a twin counts by itself
+            say(f"Tokenizer: {loaded}.")
         return replace(loaded, warnings=tuple(warnings))

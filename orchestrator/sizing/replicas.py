@@ -18,11 +18,11 @@ from orchestrator.scenario.schema import MOST_REPLICAS, Scenario
 from orchestrator.sizing.demand import by_hour
 from orchestrator.sizing.search import CONFIRMING, confirming_s, predicted_point, search
 from orchestrator.store.folder import Folder
-from orchestrator.store.manifest import SERIES
+from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import CAPACITY, Capacity, priced_sizing, with_answer
 from orchestrator.study.search import check_searchable
-from orchestrator.study.series import Point, Runner, Series, opened
+from orchestrator.study.series import Point, Runner, Series, opened, runs_in
 from orchestrator.study.sizing import Fleet, Hour, Sizing
 
 _MOST_FLEETS, _NEAR = 5, 1.3  # a fleet this near one that was tried is not tried itself
@@ -126,12 +126,16 @@ class _Fleets:
         return int(counts[enough.argmax()])
 
     def confirming(self, load: float) -> tuple[str | None, Summary]:
-        """One replica with its share of the peak, which needs no more than the user has."""
+        """One replica with its share of the peak, or what it can take alone if that is less."""
         scenario, over = self._with(1, 1), self.inner.search.over
-        load = max(1, round(load)) if over == "concurrency" else float(f"{load:.3g}")
+        load = min(load, self.tried[0].low or self.tried[0].each)
+        load = max(1, math.floor(load)) if over == "concurrency" else float(f"{load:.3g}")
         setattr(scenario.load, over, load)
         if over != "scale":
             scenario.load.requests = None
+            scenario.load.warmup = read_manifest(
+                next(runs_in(self._folder / "replicas-1"))
+            ).scenario.load.warmup
             scenario.load.duration = confirming_s(scenario, load if over == "rate" else 10)
         elif replayed := self.found[1].replayed:
             scenario.load = replayed.load(scenario.load, None)
@@ -170,7 +174,9 @@ def _concluded(scenario: Scenario, fleets: _Fleets, peak: float, hours: list[flo
     fewest, most = fleets.needed(peak, "high"), fleets.needed(peak, "low")
     replicas = needed + spare
     day = [
-        Hour(rate, fleets.needed(rate) + spare, fleets.needed(rate, "low") + spare)
+        Hour(
+            rate, fleets.needed(rate) + spare, (safe := fleets.needed(rate, "low")) and safe + spare
+        )
         for rate in hours
     ]
     sizing = Sizing(

@@ -10,13 +10,13 @@ from orchestrator.scenario.schema import Load
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
-from orchestrator.store.twin import Interval as Interval
 from orchestrator.store.twin import Confirmation, Prediction
 from orchestrator.store.upgrade import read_upgraded
 from orchestrator.store.verdict import SloReason, SloResult, Verdict
 from workers.model.record import FAILURES, STATUSES, TOO_BUSY
 
 T = TypeVar("T")
+Interval = tuple[float, float]
 PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99, "p99_9": 99.9, "max": 100}
 COLUMNS = ("mean", *PERCENTILES)
 SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`

@@ -15,7 +15,6 @@ from workers.engine.settings import Settings
 from workers.engine.wording import MODEL
 
 TWIN, PROBES = "twin.json", "probes.parquet"
-Interval = tuple[float, float]
 FIGURES = {  # of a check
     "requests_per_s": "requests/s",
     "ttft_ms.mean": "mean TTFT",
@@ -45,12 +44,16 @@ class Model(Struct, frozen=True, kw_only=True):
     batch_tokens: Size
     kv_tokens: Size
     cache_tokens: Size = Size(0)
+    block_tokens: int = 16
 
     def settings(self, keys: TwinKeys | None = None) -> Settings:
         keys, costs = keys or TwinKeys(), self.costs
         kv_tokens, cache = keys.kv_tokens or self.kv_tokens.value, self.cache_tokens
         # A cache that is the free part of the KV cache grows with it.
         cache_tokens = kv_tokens if cache.value >= self.kv_tokens.value else cache.value
+        block_tokens = max(
+            self.block_tokens, 64 * (min(self.kv_tokens.value, kv_tokens) > _LARGE_KV_TOKENS)
+        )
         return Settings(
             step_ms=costs.step_ns / 1e6,
             decode_ms=costs.decode_ns / 1e6,
@@ -64,7 +67,7 @@ class Model(Struct, frozen=True, kw_only=True):
             batch_tokens=keys.batch_tokens or self.batch_tokens.value,
             kv_tokens=kv_tokens,
             cache_tokens=cache_tokens if keys.cache_tokens is None else keys.cache_tokens,
-            block_tokens=64 if self.kv_tokens.value > _LARGE_KV_TOKENS < kv_tokens else 16,
+            block_tokens=min(block_tokens, kv_tokens // 2),
             late_steps=self.late_steps,
             scheduling=self.scheduling,
             admission=self.admission,
@@ -141,11 +144,10 @@ class Prediction(Struct, frozen=True, kw_only=True):
     """Intervals for a predicted run's figures, under the names that the summary gives those."""
 
     speed_error: float  # for this traffic, as `ModelError.speed`
-    latency_ms: dict[str, dict[str, Interval]]
-    throughput: dict[str, Interval]
-    attainment: dict[
-        str, Interval
-    ]  # by the twin's error alone, of each tenant and, under "", of all
+    latency_ms: dict[str, dict[str, tuple[float, float]]]
+    throughput: dict[str, tuple[float, float]]
+    # By the twin's error alone: of each tenant and, under "", of all requests.
+    attainment: dict[str, tuple[float, float]]
     confirm: Confirmation
 
 

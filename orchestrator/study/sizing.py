@@ -57,12 +57,14 @@ class Sizing(Struct, frozen=True, kw_only=True):
         if not self.hours:
             return None
         counts, fixed = [hour.replicas for hour in self.hours], len(self.hours) * self.replicas
-        cost = "{:,} replica-hours".format
-        if price := self.price_each:
-            cost = lambda hours: f"{price * hours:,.2f}"  # noqa: E731
+        price, saved = self.price_each, percent(round(1 - sum(counts) / fixed, 2))
+        whole, scaled = (
+            f"{price * each:,.2f}" if price else f"{each:,} replica-hours"
+            for each in (fixed, sum(counts))
+        )
         return (
-            f"A day costs {cost(fixed)} with all of them, and {cost(sum(counts))} if scaled by the hour "
-            f"between {min(counts):,} and {max(counts):,}, which saves {percent(round(1 - sum(counts) / fixed, 2))}."
+            f"A day costs {whole} with all of them, and {scaled} if scaled by the hour between "
+            f"{min(counts):,} and {max(counts):,}, which saves {saved}."
         )
 
     @property

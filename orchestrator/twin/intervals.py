@@ -11,8 +11,7 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.judge.intervals import SECTIONS, t_value
-from orchestrator.store.summary import COLUMNS, PERCENTILES, Summary
-from orchestrator.store.twin import Interval
+from orchestrator.store.summary import COLUMNS, PERCENTILES, Interval, Summary
 from orchestrator.twin.margin import Margin
 from orchestrator.twin.replay import Times
 

@@ -20,6 +20,7 @@ from orchestrator.steps.timings import open_at, sum_at
 from orchestrator.store.twin import Twin
 from orchestrator.twin.replay import Times, replay
 from orchestrator.twin.traffic import Traffic
+from workers.engine.routing import BLIND_ROUTINGS
 from workers.engine.scheduler import Costs
 from workers.engine.settings import Settings
 
@@ -35,33 +36,36 @@ class Margin:
     tpot: float
     beyond: list[str]  # how the question lies beyond what was probed, in words
     hopeful: Settings  # with the lower bounds that held it back lifted
-    may_cache_more: bool = False
+    hoped: Traffic  # likewise
 
-    def ends(
-        self, traffic: Traffic, settings: Settings, *, gaps: bool, ideal: Traffic | None = None
-    ) -> tuple[Times, Times]:
-        """The replays at the quick and the slow end. `ideal` has every hit that the plan allows."""
-        hoped = ideal if ideal and self.may_cache_more else traffic
-        quick = replay(hoped, self.hopeful, math.exp(-self.speed), gaps=gaps)
+    def ends(self, traffic: Traffic, settings: Settings, *, gaps: bool) -> tuple[Times, Times]:
+        """The replays at the quick and the slow end."""
+        quick = replay(self.hoped, self.hopeful, math.exp(-self.speed), gaps=gaps)
         slow = replay(traffic, settings, math.exp(self.speed), gaps=gaps)
         ttft, tpot = math.exp(self.ttft), math.exp(self.tpot)
         return quick.stretched(1 / ttft, 1 / tpot), slow.stretched(ttft, tpot)
 
 
 def margin_of(
-    twin: Twin, keys: TwinKeys, traffic: Traffic, times: Times, missed_hits: float = 0
+    twin: Twin, keys: TwinKeys, traffic: Traffic, times: Times, every_hit: Traffic | None = None
 ) -> Margin:
-    """`times` are the twin's own. `missed_hits` is the share of prompts that it could have cached."""
+    """`times` are the twin's own. `every_hit` is the traffic with a cache that drops nothing."""
     model, probed, settings = twin.model, twin.probed, twin.model.settings(keys)
     streams, context = _levels(traffic, times)
     longest, beyond, doublings = np.quantile(traffic.prompt + traffic.output, 0.95), [], 0.0
     for amount, most, words in (
-        (longest, probed.request_tokens, "Requests have {:,.0f} tokens, and the longest probed had {:,}."),
-        (np.quantile(streams, 0.9), probed.streams, "A replica runs {:,.0f} streams, and the most probed were {:,}."),
-        (np.quantile(context, 0.9), probed.context_tokens, "A replica holds {:,.0f} tokens of context, and the most probed were {:,}."),
-    ):  # fmt: skip
+        (longest, probed.request_tokens, "Requests have {:,.0f} tokens"),
+        (np.quantile(streams, 0.9), probed.streams, "A replica runs {:,.0f} streams"),
+        (
+            np.quantile(context, 0.9),
+            probed.context_tokens,
+            "A replica holds {:,.0f} tokens of context",
+        ),
+    ):
         doublings = max(doublings, math.log2(max(1, amount / most)))
-        beyond += [words.format(amount, most)] * bool(amount > _NEAR * most)
+        beyond += [f"{words.format(amount)}, and the probes went up to {most:,}."] * bool(
+            amount > _NEAR * most
+        )
 
     hopeful, never = (
         settings,
@@ -77,20 +81,29 @@ def margin_of(
         hopeful = structs.replace(hopeful, kv_tokens=_LIFTED * settings.kv_tokens)
         beyond.append(never.format("the KV cache", counted(settings.kv_tokens, "token")))
     told = model.cache_tokens.reached or keys.cache_tokens is not None
-    if may_cache_more := not told and missed_hits > 0.05:
+    hoped, missed = traffic, (every_hit or traffic).cached.mean() - traffic.cached.mean()
+    scatters = keys.replicas > 1 and keys.routing in BLIND_ROUTINGS  # which no larger cache mends
+    if (
+        every_hit
+        and not (told or scatters)
+        and missed > 0.05 * traffic.prompt.mean() + settings.block_tokens
+    ):
+        hoped = every_hit
         beyond.append(never.format("the prefix cache", counted(settings.cache_tokens, "token")))
 
     work = work_of(traffic, 1 / np.mean(1 / streams))
     unknown = cost_error(model.costs, twin.error.covariance, work)
     speed = math.hypot(twin.error.speed, unknown) + _FOR_A_DOUBLING * doublings
-    return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, may_cache_more)
+    return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, hoped)
 
 
 def work_of(traffic: Traffic, streams: float) -> Floats:
     """How much it has of what each of the five straight costs is for."""
-    prompt, output = traffic.prompt * 1.0, traffic.output * 1.0
+    prompt, output = traffic.prompt.astype(np.float64), traffic.output.astype(np.float64)
     fresh, context = (prompt - traffic.cached).clip(1), output * (prompt + output / 2)
-    return np.sum([output / streams, output, context, fresh, pairs(prompt, fresh)], axis=1)
+    return np.array(
+        [each.sum() for each in (output / streams, output, context, fresh, pairs(prompt, fresh))]
+    )
 
 
 def straight_costs(costs: Costs) -> Floats:

@@ -53,8 +53,8 @@ class Times:
 def replay(traffic: Traffic, settings: Settings, slower: float = 1, *, gaps: bool = False) -> Times:
     """`slower` multiplies every cost. The longest gaps are left at 0 unless they are asked for.
 
-    Which tokens are cached is the traffic's to say, so a router that looks at caches keeps each
-    session on one replica.
+    Which tokens are cached is the traffic's to say, so a router that looks at caches sends a
+    request that hits to where its session last was.
     """
     count, limits = len(traffic), settings.limits()
     prompt = traffic.prompt.clip(max=limits.longest - 1)
@@ -118,6 +118,8 @@ class _Router:
             Random(0),
         )
 
+        self._hits = (traffic.cached > traffic.prefix).tolist()
+
     def __call__(self, place: int) -> int:
         loads, session = self.loads, self._sessions[place]
         self._turn = number = (self._turn + 1) % len(loads)
@@ -126,7 +128,8 @@ class _Router:
             number = (number + in_turn.index(min(in_turn))) % len(loads)
         elif self._routing == "session":
             number = self._dice.randrange(len(loads))
-        if self._routing in ("session", "prefix"):
-            number = self._homes.setdefault(session, number)
+        if self._routing == "session" or (self._routing == "prefix" and self._hits[place]):
+            number = self._homes.get(session, number)
+        self._homes[session] = number
         loads[number] += 1
         return number

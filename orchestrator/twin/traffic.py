@@ -2,7 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, fields, replace
-from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -39,43 +39,26 @@ class Traffic:
 
     def taken(self, places: Ints) -> "Traffic":
         """Those requests, in order. One whose parent is left out has none."""
-        columns = {each.name: getattr(self, each.name)[places] for each in fields(self)[:-1]}
+        names = [each.name for each in fields(self) if each.name != "prefixes"]
+        columns: dict[str, Any] = {name: getattr(self, name)[places] for name in names}
         new_place = np.full(len(self) + 1, -1)
         new_place[places] = np.arange(len(places))
-        return replace(self, **columns | {"parent": new_place[self.parent[places]]})
+        columns["parent"] = new_place[self.parent[places]]
+        return replace(self, **columns)
 
-    @cached_property
-    def has_sessions(self) -> bool:
-        return len(np.unique(self.session)) < len(self)
+    def repeated(self, requests: int) -> "Traffic":
+        """Its first sessions, up to about so many requests; it is gone through again if need be.
 
-    @cached_property
-    def _by_session(self) -> tuple[Ints, Ints, Ints]:
-        """The requests in order of session, and each session's first place among those, and count."""
-        order = np.argsort(self.session, kind="stable")
-        _, firsts, counts = np.unique(self.session[order], return_index=True, return_counts=True)
-        return order, firsts, counts
-
-    def repeated(self, requests: int, rng: np.random.Generator) -> "Traffic":
-        """About so many requests, of its sessions in turn. Each session begins at time 0."""
-        order, firsts, counts = self._by_session
-        rounds = -(-requests // len(self))
-        drawn = np.concatenate([rng.permutation(len(firsts)) for _ in range(rounds)])
-        drawn = drawn[: counts[drawn].cumsum().searchsorted(requests) + 1]
-        session = np.repeat(np.arange(len(drawn)), counts[drawn])
-        opens = (counts[drawn].cumsum() - counts[drawn])[session]
-        within = np.arange(len(session)) - opens
-        old = order[firsts[drawn][session] + within]
-        rank = np.empty(len(self), np.int64)
-        rank[order] = np.arange(len(self)) - np.repeat(firsts, counts)
-        parent = self.parent[old]
-        own = (parent >= 0) & (self.session[parent] == self.session[old])
-        # A later step that waited for nothing, such as one timed from the start, keeps its delay.
-        delay_s = np.where(parent < 0, self.after_s[old] - self.after_s[old[opens]], 0).clip(0)
+        Its sessions must be numbered from 0, and each one's requests must lie together.
+        """
+        ends = np.flatnonzero(np.diff(self.session, append=-1)) + 1
+        rounds, rest = divmod(requests, len(self))
+        places = np.arange(rounds * len(self) + ends[ends.searchsorted(rest)])
+        turn, old = np.divmod(places, len(self))
         return replace(
             self.taken(old),
-            after_s=np.where(own, self.after_s[old], delay_s),
-            parent=np.where(own, opens + rank[parent], -1),
-            session=session,
+            parent=np.where(self.parent[old] < 0, -1, self.parent[old] + turn * len(self)),
+            session=self.session[old] + turn * len(ends),
         )
 
     def begun_at(self, starts_s: Floats) -> "Traffic":
@@ -98,7 +81,7 @@ def sent(rows: Rows) -> Mask:
     )
 
 
-def traffic_of(rows: Rows, prefixes: int = 1, *, closed_loop: bool = False) -> Traffic:
+def traffic_of(rows: Rows, prefixes: int = 1) -> Traffic:
     """The rows are `sent`, and in order of their due times."""
     cut_off = rows.where("status", "unfinished")  # which the server would have finished
     planned = np.where(cut_off, rows.planned_output_tokens, np.nan)
@@ -112,7 +95,7 @@ def traffic_of(rows: Rows, prefixes: int = 1, *, closed_loop: bool = False) -> T
     openings = cached[rows.turn == 1] if (rows.turn == 1).any() else np.zeros(1)
     prefix = cached.clip(max=int(np.quantile(openings, 0.25)))
     ready_s = (rows.due_s if rows.closed_loop else rows.ready_ns / 1e9).clip(0)
-    parent = _parents(ready_s, rows.end_s, rows.conversation, closed_loop=closed_loop)
+    parent = _parents(ready_s, rows.end_s, rows.conversation, closed_loop=rows.closed_loop)
     after_s = np.where(parent < 0, ready_s, ready_s - rows.end_s[parent]).clip(0)
     return Traffic(after_s, parent, prompt, output, cached, rows.conversation, prefix, prefixes)
 

@@ -37,7 +37,7 @@ _LOADS = {
 
 
 def shapes(options: Namespace) -> None:
-    """Each shape of event, TLS and the Python transport at 51,200 chunks/s, and short requests, beside vllm-rs."""
+    """Each shape of event, TLS and the Python transport at 51,200 chunks/s, and short requests."""
     peers.install_vllm_rs()
     rows = [
         {

@@ -26,9 +26,13 @@ class Counting(Struct, frozen=True):
     byte: float = 0  # of any kind
     mark: float = 0  # a byte that is no space and no letter of ASCII
 
+    def tokens(self, text: str) -> float:
+        """Without the template."""
+        return float(amounts_in(text)[1:] @ (self.space, self.byte, self.mark))
+
     def read(self, prompt: str, answer: str, block_tokens: int, salt: int) -> tuple[int, list[int]]:
         """The prompt's tokens, and a name for each full block of it and its answer."""
-        data = (own := f" {prompt}".encode()) + f" {answer}".encode()
+        data = (own := _plain(prompt)) + _plain(answer)
         ends = _weights(self).take(np.frombuffer(data, np.uint8)).cumsum() + self.template
         cuts = ends.searchsorted(np.arange(block_tokens, ends[-1], block_tokens), "right").tolist()
         checksums = (crc32(data[since:until]) for since, until in pairwise([0, *cuts]))
@@ -38,8 +42,13 @@ class Counting(Struct, frozen=True):
 
 def amounts_in(prompt: str) -> NDArray[np.float64]:
     """How many a prompt has of what each field of `Counting` is for."""
-    data = np.frombuffer(f" {prompt}".encode(), np.uint8)
+    data = np.frombuffer(_plain(prompt), np.uint8)
     return np.append(1, np.bincount(data, minlength=256) @ _KINDS)
+
+
+def _plain(text: str) -> bytes:
+    """With one space before each word, however a client has joined its messages."""
+    return b" " + b" ".join(text.encode(errors="replace").split())
 
 
 @cache
