@@ -19,7 +19,7 @@ _EXITS: dict[Severity, Exit] = {
 _IN_THE_RESULT = {"overloaded", "refusals_within_slo", "tenant_missed_slo", "unfinished"}
 _IN_THE_RESULT |= {"ended_early", "answers_empty", "answers_filtered"}
 _INCIDENTAL = {"dataset_reused", "shared_machine", "python_transport", "no_kernel_times"}
-_INCIDENTAL |= {"clock_stepped", "figures_in_doubt", "telemetry"}
+_INCIDENTAL |= {"clock_stepped", "figures_in_doubt", "telemetry", "itl_of_tokens"}
 
 
 class Finding(Struct, frozen=True):

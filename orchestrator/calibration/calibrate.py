@@ -55,6 +55,7 @@ def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()
         simulated=session.sender.simulated,
         context_tokens=session.refused_tokens and session.refused_tokens - 1,
         counting=counting,
+        tokens_a_chunk=_tokens_a_chunk(trials),
         model=model,
         probed=probed,
         error=error,
@@ -65,17 +66,19 @@ def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()
 
 
 def from_runs(runs: Sequence[Trial], scenario: Scenario, start_ns: int) -> Twin:
-    """The end of each run is its check."""
+    """The end of each run is its check, and then joins the fit."""
     start, probed = _start(runs), ceilings_of([*runs])[2]
-    parts, held_back = zip(*map(split, map(with_own_limit, runs)), strict=True)
+    runs = list(map(with_own_limit, runs))
+    parts, held_back = zip(*map(split, runs), strict=True)
     with waiting("Fitting the twin"):
-        fit = fitted(parts, start)
-    checks, error, problems = judged(fit, probed, held_back, [])
+        checks, error, problems = judged(fit := fitted(parts, start), probed, held_back, [])
+        fit = fit if problems else fitted(runs, fit.model)
     cached = max(int(run.traffic.cached.max()) for run in runs)
     return Twin(
         start_ns=start_ns,
         scenario=scenario,
         counting=_TEXT_COUNTING,
+        tokens_a_chunk=_tokens_a_chunk(runs),
         model=replace(fit.model, cache_tokens=Size(cached and max(cached, probed.context_tokens))),
         probed=probed,
         # Its check was of the very traffic that it was fitted to, which flatters it.
@@ -90,6 +93,11 @@ def _start(trials: Sequence[Trial]) -> Model:
     streams, kv_tokens, _ = ceilings_of([*trials])
     budget = Size(max(_USUAL_BUDGET, 2 * streams.value))
     return Model(costs=Costs(0), max_streams=streams, batch_tokens=budget, kv_tokens=kv_tokens)
+
+
+def _tokens_a_chunk(trials: Sequence[Trial]) -> float:
+    each = [trial.timings.tokens_a_chunk for trial in trials if trial.steps]
+    return round(float(np.median(each or [1])), 1)
 
 
 def _unreadable(session: Session) -> str | None:

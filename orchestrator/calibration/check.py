@@ -19,7 +19,7 @@ from orchestrator.store.twin import FIGURES, Check, Compared, Model, ModelError,
 from orchestrator.twin.intervals import figure_of, served_per_s
 from orchestrator.twin.margin import cost_error, work_of
 from orchestrator.twin.replay import Times, replay
-from orchestrator.twin.traffic import Traffic
+from orchestrator.twin.traffic import FREE_SLOT, Traffic
 from workers.model.corpus import Passage
 
 _LOAD = 0.65  # of the greatest throughput, for the open loops
@@ -113,7 +113,8 @@ def judged(
         round(_LEAST_TPOT + tpot, 4),
         fit.covariance,
     )
-    problems = list(_pooled([*checks, *others]))
+    if problems := list(_pooled([*checks, *others])):
+        return found, error, problems
     if not found:
         problems.append(
             "No check could be made, so its error is unknown. Give calibrate.budget more time, or "
@@ -129,7 +130,7 @@ def judged(
             f"was predicted {percent(round(abs(figure.error), 2))} too {'high' if figure.error > 0 else 'low'}. "
             "Calibrate one replica at its own address, while it has no other traffic."
         )
-    return found, error, problems + list(_untold(fit, probed))
+    return found, error, problems or list(_untold(fit, probed))
 
 
 def _figure(trial: Trial, times: Times, name: str) -> float:
@@ -141,10 +142,8 @@ def _figure(trial: Trial, times: Times, name: str) -> float:
 
 
 def _compared(trial: Trial, predicted: Times) -> Check:
-    both = predicted, trial.times
-    names = [
-        name for name in FIGURES if name != "requests_per_s" or (trial.traffic.parent >= 0).any()
-    ]
+    both, is_loop = (predicted, trial.times), FREE_SLOT in trial.traffic.parent and trial.counted[0]
+    names = [name for name in FIGURES if name != "requests_per_s" or is_loop]
     figures = {name: Compared(*(round(_figure(trial, t, name), 3) for t in both)) for name in names}
     ttft_ms, tpot_ms = (
         list(
@@ -203,6 +202,6 @@ def _untold(fit: Fitted, probed: Probed) -> Iterator[str]:
         if cost_error(fit.model.costs, fit.covariance, work) > _MOST_UNKNOWN:
             yield (
                 "The requests are too much alike to tell what a stream costs from what its context and "
-                "its prompt cost. Add runs with other lengths, or calibrate the server itself."
+                "its prompt cost. Add runs with other lengths, or probe the server for longer."
             )
             return

@@ -1,7 +1,7 @@
 """Fits a twin: its trials are played again on engines, until those take as long as the server did.
 
-Two kinds of residual go into one robust least-squares fit. The steps that only decoded are read
-from the token times, and say directly what streams and context cost. All else comes from replays:
+Two kinds of residual go into one robust least-squares fit. Some are read straight from the token
+times (direct.py). The others come from replays:
 each trial's waits for a first token and lengths of answers, in order of size, so that it does not
 matter which of two requests the server happened to take first.
 
@@ -9,16 +9,17 @@ What is no number (the way of scheduling) or acts in jumps (the token budget) is
 each value. Bends are fitted last, and only as far as the straight costs leave an error.
 """
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import least_squares
 
+from orchestrator.calibration.ceilings import peak_of
+from orchestrator.calibration.direct import Direct
 from orchestrator.calibration.trial import Trial
 from orchestrator.columns.percentiles import Floats
 from orchestrator.steps.costs import fit as quantile_fit
@@ -31,9 +32,11 @@ from workers.engine.scheduler import Costs
 NOISE = 0.02  # a residual of 1 is an error of this share
 _NOISE_S = 0.001  # or, for a short time, of this much
 _GROUPS, _GROUPS_IN_TIME = 6, 16
-_FEWEST_ROWS = 4
 _STRAIGHT = 7  # the five straight costs, and the two of the way to the engine
 _BUDGETS = [2**power for power in range(5, 18)]
+_BUDGET_SHARES = (0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)
+_KV_SHARES = (1, 1.06, 1.15, 1.3), (0.9, 0.95, 0.98, 1.02), (0.99, 1.01)
+_SCHEDULINGS: tuple[Literal["mixed"], Literal["prefill_first"]] = "mixed", "prefill_first"
 _STIFFNESS = 0.25  # a change of slope costs this much beside an error of its size
 
 
@@ -52,24 +55,29 @@ def replayed(model: Model, trial: Trial, slower: float = 1) -> Times:
 
 def fitted(trials: Sequence[Trial], start: Model) -> Fitted:
     """`start` has the limits that the trials showed. Its costs are a guess, unless they are all 0."""
-    cells = _Cells(trials)
+    direct = Direct(trials)
     whole = [t for t in trials if t.kind != "wide" and not t.failed and t.counted.any()]
     alone = [trial for trial in whole if trial.kind == "alone"]
     loaded = [trial for trial in whole if trial.kind != "alone"] or whole
     model = start if start.costs.step_ns else _guessed(start, trials)
     scales = _scales(model, trials)
-    structure = _Problem(loaded, cells)
-    # A prompt's cost and the number of steps that it takes can stand in for each other.
-    starts = [replace(model, batch_tokens=Size(size)) for size in _budgets(model, trials)]
-    starts = (
-        [_Problem(alone, cells).solved(each, scales)[0] for each in starts] if alone else starts
-    )
-    ways = (replace(each, scheduling=way) for each in starts for way in ("mixed", "prefill_first"))
-    model = structure.structured(min(ways, key=structure.loss), rough=True)
-    problem = _Problem(whole, cells)
-    model, jacobian = problem.solved(model, scales)
-    model = structure.structured(model, rough=False)
-    model = problem.solved(model, scales, bent=bool(cells) and problem.misfit(model) > 0.004)[0]
+    problem, structure = _Problem(whole, direct), _Problem(loaded, direct)
+    if alone:
+        # A prompt's cost and the number of steps that it takes can stand in for each other.
+        sized = (replace(model, batch_tokens=Size(size)) for size in _budgets(model, trials))
+        starts = [_Problem(alone, direct).solved(each, scales)[0] for each in sized]
+        ways = (replace(each, scheduling=way) for each in starts for way in _SCHEDULINGS)
+        model = structure.with_limits(min(ways, key=structure.loss))
+        model, jacobian = problem.solved(structure.with_budget(model, [(0.7, 1.4)]), scales)
+        model = structure.settled(model)
+    else:
+        # Runs hardly show the token budget: a wrong one makes up for other errors. It stays the usual.
+        ways = (replace(model, scheduling=way) for way in _SCHEDULINGS)
+        model = min((problem.solved(each, scales)[0] for each in ways), key=problem.loss)
+        model, jacobian = problem.solved(structure.with_limits(model), scales)
+    model = problem.solved(model, scales, bent=direct.has_steps and problem.misfit(model) > 0.004)[
+        0
+    ]
 
     spread = max(1, problem.misfit(model) / NOISE)
     # The 1 says that no cost is many times its scale, which bounds those that nothing shows.
@@ -78,48 +86,14 @@ def fitted(trials: Sequence[Trial], start: Model) -> Fitted:
     return Fitted(model, covariance.tolist(), problem.misfit(model))
 
 
-class _Cells:
-    """The steps that only decoded, as means over like numbers of streams and tokens of context."""
-
-    def __init__(self, trials: Iterable[Trial]) -> None:
-        self._cells = list[tuple[float, float, float, float]]()
-        for trial, steps in ((each, each.steps) for each in trials):
-            if steps is None or trial.kind == "beside":
-                continue
-            quiet = steps.is_whole & (steps.streams > 0)
-            if (
-                trial.kind == "wide"
-            ):  # whose waiting requests are held, unless a first token is near
-                for near in range(-3, 2):
-                    quiet[(steps.first_step + near).clip(0, len(steps) - 1)] = False
-            else:
-                quiet &= steps.waiting == 0
-            streams, context = steps.streams[quiet], steps.context[quiet].clip(1)
-            took_s = steps.took_s[quiet] / trial.timings.tokens_a_chunk
-            names = 100 * np.round(3 * np.log2(streams)) + np.round(np.log2(context))
-            for own in (names == name for name in np.unique(names)):
-                if own.sum() >= _FEWEST_ROWS:
-                    mean_s = took_s[own].clip(max=2 * np.median(took_s[own])).mean()
-                    weight = math.sqrt(min(1, own.sum() / 32))
-                    self._cells.append((streams[own].mean(), context[own].mean(), mean_s, weight))
-
-    def __bool__(self) -> bool:
-        return bool(self._cells)
-
-    def residuals(self, costs: Costs) -> list[float]:
-        return [
-            weight * math.log(max(1, costs.decoding_ns(streams, context)) / 1e9 / took_s) / NOISE
-            for streams, context, took_s, weight in self._cells
-        ]
-
-
 class _Problem:
-    def __init__(self, trials: Sequence[Trial], cells: _Cells) -> None:
-        self._trials, self._cells = trials, cells
+    def __init__(self, trials: Sequence[Trial], direct: Direct) -> None:
+        self._trials, self._direct = trials, direct
+        self._is_probed = any(trial.kind != "mixed" for trial in trials)  # or else only runs
         self._measured = [list(_figures(trial, trial.times)) for trial in trials]
 
     def residuals(self, model: Model, kinds: Sequence[str] = ("first", "rest", "gap")) -> Floats:
-        found = [np.array(self._cells.residuals(model.costs))]
+        found = [self._direct.errors(model.costs) / NOISE]
         for trial, measured in zip(self._trials, self._measured, strict=True):
             predicted = _figures(trial, replayed(model, trial))
             for (kind, real_s, noise_s), (_, own_s, _) in zip(measured, predicted, strict=True):
@@ -140,7 +114,9 @@ class _Problem:
         knots = self._knots(model) if bent else []
         sizes = np.array([model.costs.step_ns + model.costs.prefill_ns * each for each in knots])
         sizes += model.costs.decode_ns * np.minimum(knots, model.max_streams.value) + scales[0] / 10
-        scales = np.append(scales, sizes)
+        scales, priors = np.append(scales, sizes), np.full(2 + len(knots), 0.5)
+        if not any(trial.kind == "alone" for trial in self._trials):  # which show the way in
+            priors[:2] = 5
 
         def model_of(point: Floats) -> Model:
             step, decode, context, prefill, attention, entry, entry_token, *bends = map(
@@ -156,7 +132,9 @@ class _Problem:
             slopes = np.append(np.diff(bends_ns) / np.diff(knots), 0)
             turns = np.diff(slopes) * knots[1:] / sizes[1:] * _STIFFNESS / NOISE
             # Where nothing tells them apart, time goes to the engine, and to its straight costs.
-            return np.concatenate([self.residuals(model_of(point)), turns, 0.5 * (point[5:] - 1)])
+            return np.concatenate(
+                [self.residuals(model_of(point)), turns, priors * (point[5:] - 1)]
+            )
 
         # The 1 is added so that SciPy's relative step is also a step for a cost of 0.
         given = [*straight_costs(model.costs), 1e6 * model.entry_ms, model.entry_token_ns]
@@ -171,37 +149,40 @@ class _Problem:
         found = least_squares(residuals, start, bounds=(1, np.inf), **options)
         return model_of(found.x), np.asarray(found.jac[:, :_STRAIGHT])
 
-    def structured(self, model: Model, *, rough: bool) -> Model:
+    def with_limits(self, model: Model) -> Model:
         """With the best of each choice, in turn."""
-        least = max(_BUDGETS[0], model.max_streams.value)
         model = self._best(model, _each(late_steps=range(4)))
-        if model.kv_tokens.reached:
-            for shares in ((1, 1.06, 1.15, 1.3), (0.9, 0.95, 0.98, 1.02), (0.99, 1.01)):
-                sizes = [Size(round(share * model.kv_tokens.value), True) for share in shares]
-                model = self._best(model, _each(kv_tokens=sizes, admission=("prompt", "answer")))
-        for shares in ((0.7, 1.4),) if rough else ((0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)):
-            sizes = [Size(max(least, round(share * model.batch_tokens.value))) for share in shares]
-            model = self._best(model, _each(batch_tokens=sizes))
-        if rough:
-            return model
-        other = "mixed" if model.scheduling == "prefill_first" else "prefill_first"
-        model = self._best(model, _each(scheduling=[other]))
-        reached = not self._ties(model, replace(model, batch_tokens=Size(_BUDGETS[-1])))
-        size = model.batch_tokens.value
-        while (
-            not reached
-            and size > least
-            and self._ties(model, replace(model, batch_tokens=Size(size // 2)))
-        ):
-            size //= 2
-        return replace(model, batch_tokens=Size(size, reached))
+        preempts = any(peak_of(trial).preempted for trial in self._trials)
+        admissions = ["prompt", *["answer"] * (not preempts)]
+        for shares in _KV_SHARES if model.kv_tokens.reached else ():
+            sizes = [Size(round(share * model.kv_tokens.value), True) for share in shares]
+            model = self._best(model, _each(kv_tokens=sizes, admission=admissions))
+        return model
 
-    def _ties(self, model: Model, other: Model) -> bool:
-        return self.loss(other) < 1.02 * self.loss(model) + 1
+    def with_budget(self, model: Model, rounds: Iterable[Sequence[float]]) -> Model:
+        for shares in rounds:
+            sizes = (
+                max(_least_budget(model), round(each * model.batch_tokens.value)) for each in shares
+            )
+            model = self._best(model, _each(batch_tokens=map(Size, sizes)))
+        return model
+
+    def settled(self, model: Model) -> Model:
+        """Every choice again, now that the costs are known. A budget that never binds is a lower bound."""
+        model = self.with_budget(self.with_limits(model), _BUDGET_SHARES)
+        model, size = self._best(model, _each(scheduling=_SCHEDULINGS)), model.batch_tokens.value
+        if not self._ties(model, _BUDGETS[-1]):
+            return replace(model, batch_tokens=Size(size, reached=True))
+        while size // 2 >= _least_budget(model) and self._ties(model, size // 2):
+            size //= 2
+        return replace(model, batch_tokens=Size(size))
+
+    def _ties(self, model: Model, budget: int) -> bool:
+        return self.loss(replace(model, batch_tokens=Size(budget))) < 1.02 * self.loss(model) + 1
 
     def _best(self, model: Model, changes: Iterable[dict[str, Any]]) -> Model:
         """`model` stays unless another is clearly better."""
-        best, least = model, 0.99 * self.loss(model) - 0.3
+        best, least = model, (0.99 if self._is_probed else 0.9) * self.loss(model) - 0.3
         for other in (replace(model, **each) for each in changes):
             if other != model and (loss := self.loss(other)) < least:
                 best, least = other, loss
@@ -211,6 +192,10 @@ class _Problem:
         longest = max(int(trial.traffic.prompt.max()) for trial in self._trials)
         most = max(model.max_streams.value, min(model.batch_tokens.value, longest))
         return [1, 2, 3, *(2**power for power in range(2, 13) if 2**power <= most)]
+
+
+def _least_budget(model: Model) -> int:
+    return max(_BUDGETS[0], model.max_streams.value)
 
 
 def _budgets(model: Model, trials: Sequence[Trial]) -> list[int]:
@@ -258,7 +243,7 @@ def _guessed(model: Model, trials: Sequence[Trial]) -> Model:
     """By plain regressions, which leave out all waiting."""
 
     def joined(name: str, some: Sequence[Trial] = trials) -> Floats:
-        return np.concatenate([getattr(each.timings, name) for each in some]).astype(np.float64)
+        return np.array(np.concatenate([getattr(each.timings, name) for each in some]), np.float64)
 
     some = joined("output") > 1
     pace_s, streams = joined("pace_s")[some], joined("streams")[some]

@@ -12,7 +12,7 @@ from orchestrator.calibration.trial import Kind, Trial
 from orchestrator.clock import Clock
 from orchestrator.steps.timings import Timings
 from orchestrator.twin.replay import Times
-from orchestrator.twin.traffic import Traffic
+from orchestrator.twin.traffic import FREE_SLOT, START, Traffic
 from workers.client.recorder import Recorder
 from workers.client.request import Request
 from workers.client.timers import Timers
@@ -92,6 +92,7 @@ class Sender:
         ]
         slots, start_ns = asyncio.Semaphore(self.cap or len(queries)), timers.now_ns()
         followers = {parent: place for place, parent in enumerate(traffic.parent.tolist())}
+        waiting = iter(np.flatnonzero(traffic.parent == FREE_SLOT).tolist())
 
         async def chain(place: int | None, free_ns: int) -> None:
             """A request, and those that follow it."""
@@ -116,11 +117,11 @@ class Sender:
                 if request.status in FAILURES:
                     self.retry_after_s = max(self.retry_after_s, request.retry_after_s() or 0)
                     failed.set()
-                place, free_ns = followers.get(place), request.end_ns
+                place, free_ns = followers.get(place) or next(waiting, None), request.end_ns
 
         with suppress(TimeoutError):
             async with asyncio.timeout(max(most_s, 0)), asyncio.TaskGroup() as chains:
-                for first in np.flatnonzero(traffic.parent < 0).tolist():
+                for first in np.flatnonzero(traffic.parent == START).tolist():
                     chains.create_task(chain(first, start_ns))
         return dict(sorted(records.items()))
 
@@ -148,7 +149,8 @@ def _trial(name: str, kind: Kind, planned: Traffic, by_place: dict[int, Record])
     output = np.where(whole, written, traffic.output).astype(np.int64)
     told = column("cached_tokens")
     cached = np.where(np.isnan(told), traffic.cached, told).astype(np.int64)
-    after_s = np.where(traffic.parent < 0, sent_s, sent_s - last_s[traffic.parent])
+    late_s = sent_s - column("due_ns", zero_ns) / 1e9
+    after_s = np.where(traffic.parent == START, sent_s, traffic.after_s + late_s)
     traffic = Traffic(
         np.nan_to_num(after_s).clip(0),
         traffic.parent,

@@ -22,12 +22,12 @@ from workers.transport.fetch import Fetch, HttpRequest
 _SCHEMA = pa.schema(
     {"time_ns": pa.int64(), "source": pa.string(), "metric": pa.string(), "value": pa.float64()}
 )
-_ROWS_IN_MEMORY = 10_000
+_ROWS_IN_MEMORY, _PREDICTED_ROUNDS = 10_000, 30
 _SETTLE_NS = 500_000_000  # counters trail the last token a little
 
 
 def metrics_calls(scenario: Scenario, endpoints: list[Endpoint]) -> list[HttpRequest]:
-    own = endpoints if scenario.serve.engine else []
+    own = endpoints if scenario.serve.engine or scenario.predicts else []
     calls = [HttpRequest(endpoint, route_url(endpoint, "/metrics")) for endpoint in own]
     for text in scenario.telemetry.metrics_urls:
         url = parse_url(text, "telemetry.metrics_urls")
@@ -54,6 +54,10 @@ class Scraper:
         self._target, self._servers, self._disturbed = target, servers, bool(scenario.events)
         self.latest: dict[str, list[float]] = {}  # each metric's values in the last round
         self._interval_s = scenario.telemetry.interval
+        if scenario.predicts:  # where a scrape takes as long as many requests
+            self._interval_s = max(
+                self._interval_s, (scenario.load.length_s or 120) / _PREDICTED_ROUNDS
+            )
         self._calls = metrics_calls(scenario, target.endpoints)
         self._labels = url_labels([call.url for call in self._calls])
         self._rows: list[tuple[int, str, str, float]] = []

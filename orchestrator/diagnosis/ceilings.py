@@ -52,10 +52,27 @@ def ceiling_of(
     is_mixture: bool,
 ) -> Ceiling:
     """`queued_s` is when requests waited, and `busy` when their engine read a prompt or stalled."""
-    timings, server = view.timings, view.server
     found, signs = _measured(view, queued_s, admitted_s, busy)
     if signs is None:
         return found
+    found = _named(view, found, signs, queued_s, admitted_s, is_mixture=is_mixture)
+    if (limit := view.server.batch_limit) and found.code != "unknown":
+        is_reached = found.streams[1] >= 0.9 * limit
+        code: Code = "kv_full" if not is_reached else "batch_full" if found.rival else found.code
+        return replace(found, code=code, rival=None)
+    return found
+
+
+def _named(
+    view: EngineView,
+    found: Ceiling,
+    signs: _Signs,
+    queued_s: tuple[Floats, Floats],
+    admitted_s: Floats,
+    *,
+    is_mixture: bool,
+) -> Ceiling:
+    timings, server = view.timings, view.server
     follows = _follow_endings(timings, *queued_s)
     fewest_pauses = max(2, 0.03 * len(queued_s[0]) * view.hides_replicas)  # a few may be misplaced
     preempted = signs.pauses >= fewest_pauses or bool(server.metrics and server.metrics.preemptions)

@@ -20,6 +20,7 @@ class Server:
     errors: list[ErrorKind] = field(default_factory=list)
     asked: Asked = field(default_factory=Asked)
     streams: Streams | None = None  # as we counted them
+    batch_limit: int | None = None  # which only a twin's is known to have
 
     @property
     def queue_is_outside(self) -> bool:

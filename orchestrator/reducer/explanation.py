@@ -41,6 +41,8 @@ def explanation_of(run: Analysis, summary: Summary) -> Explanation:
         return np.asarray(rows.measured & (rows.failed | (rows.ttft_from_due >= slow_ms)))
 
     engine = "simulator" if manifest.simulated else manifest.engine or run.scenario.serve.engine
-    server = Server(engine, summary.server, summary.errors, run.asked, summary.streams)
+    twin = manifest.twin if manifest.predicted else None
+    limit = twin.model.settings(run.scenario.twin).max_batch if twin else None
+    server = Server(engine, summary.server, summary.errors, run.asked, summary.streams, limit)
     excerpts = excerpts_of(run, wanted, summary.streams.open.max)
     return diagnose(excerpts, server, question, len(run.requests))

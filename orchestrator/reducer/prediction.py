@@ -101,7 +101,11 @@ class Replayed:
             intervals_ms=Headline(*headline),
             slo=slo,
             tenants=tenants,
-            findings=[*summary.findings, *beyond_findings(margin.beyond)],
+            findings=[
+                *summary.findings,
+                *beyond_findings(margin.beyond),
+                *_chunk_findings(self._twin),
+            ],
         )
 
     def with_gains(self, summary: Summary, diagnosis: Diagnosis) -> Summary:
@@ -129,6 +133,14 @@ class Replayed:
             for cause in diagnosis.causes
         ]
         return structs.replace(summary, diagnosis=structs.replace(diagnosis, causes=causes))
+
+
+def _chunk_findings(twin: Twin) -> list[Finding]:
+    message = (
+        f"The server sends about {twin.tokens_a_chunk:g} tokens a chunk and the twin one, so its ITL is "
+        "between tokens, and a real run's is between chunks. TPOT is the same in both."
+    )
+    return [Finding("itl_of_tokens", message, figures=("latency_ms.itl",))] * twin.sends_in_chunks
 
 
 def beyond_findings(beyond: list[str]) -> list[Finding]:

@@ -228,7 +228,8 @@ def _best(rows: list[PointResult]) -> Conclusion:
         told = f"{first.label} {does}.{rivals}\n{first.capacity.answer}"
         return _with_doubts(told, rows)
     rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
-    told = f"The most {'predicted ' * bool(first.cells['predicted'])}output{' that met the SLO' if first.verdict.slo else ''} "
+    told = f"The most {'predicted ' * first.cells['predicted']}output"
+    told += " that met the SLO " if first.verdict.slo else " "
     told += f"was {number(rate)} tokens/s{for_each}, at {first.label}."
     if any(row.verdict.slo and row.verdict.slo.result != "pass" for row in best):
         whys = {row.verdict.slo and row.verdict.slo.reason for row in best}

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from datetime import datetime
 
@@ -12,12 +12,12 @@ from orchestrator.console import first_of, one_line
 from orchestrator.errors import InputError
 from orchestrator.readers.entry import BadRow
 from orchestrator.readers.files.progress import Progress
-from orchestrator.readers.files.rows import read_rows
+from orchestrator.readers.files.rows import read_rows, read_text
 from orchestrator.scenario.schema import Source
 from orchestrator.scenario.secrets import mask_url
 
 HOURS = 24
-_MOST_ROWS = 100_000
+_MOST_ROWS, _MOST_CHARS = 100_000, 5_000_000
 _TIME = re.compile(r"hours?( ?of ?day)?|hr|h|time( ?of ?day| ?stamp)?|date ?time|when|start", re.I)
 _RATE = re.compile(r"[rq]ps|rate|demand|load|(req(uest)?s?|queries) ?(/|per)? ?s(ec(ond)?)?", re.I)
 _OTHER_UNIT = re.compile(r"[rq]p[mh]|.*(/|per) ?(m|min(ute)?|h|hr|hour|day)|requests|count", re.I)
@@ -57,10 +57,14 @@ def _read(path: str) -> tuple[list[float], list[float] | None]:
     return rates, starts_h if len(starts_h) == len(rates) else None
 
 
-def _rows(path: str) -> Iterator[tuple[str, dict[str, object]]]:
+def _rows(path: str) -> Iterator[tuple[str, Mapping[str, object]]]:
     def is_header(cells: list[str]) -> bool:
         return any(_RATE.fullmatch(_plain(cell)) or _TIME.fullmatch(_plain(cell)) for cell in cells)
 
+    words = read_text(path, None, _MOST_CHARS, []).splitlines()
+    if all(re.fullmatch(r"\s*[\d.]*\s*", word) for word in words):  # one column with no name
+        yield from ((f"line {n}", {"0": word}) for n, word in enumerate(words, 1) if word.strip())
+        return
     for place, row in read_rows(Source(), path, is_header, [], Progress(0)):
         if isinstance(row, BadRow):
             raise BadRow(str(row), place)
@@ -68,7 +72,7 @@ def _rows(path: str) -> Iterator[tuple[str, dict[str, object]]]:
             yield place, row if isinstance(row, dict) else {"0": row}
 
 
-def _cells(row: dict[str, object], place: str) -> tuple[object, object | None]:
+def _cells(row: Mapping[str, object], place: str) -> tuple[object, object | None]:
     """The rate, and any time."""
     names = [name for name in row if not re.fullmatch(r"\s*column_\d+", name)] or list(row)
     if all(name.isdecimal() for name in names) and len(names) <= 2:  # it has no header

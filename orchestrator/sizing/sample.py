@@ -43,10 +43,7 @@ class Sample:
         kinds = np.where(ideal > 0, ideal, -rows.input_tokens[told])
         order, rng = np.argsort(kinds), np.random.default_rng(0)
         own = np.where(traffic.cached > 0, traffic.cached, -traffic.prompt)
-        first, last = (
-            kinds[order].searchsorted(own + by, side)
-            for by, side in ((-0.5, "left"), (0.5, "right"))
-        )
+        first, last = kinds[order].searchsorted(own - 0.5), kinds[order].searchsorted(own + 0.5)
         places = rng.integers(first - _NEIGHBOURS, last + _NEIGHBOURS)
         split = int((ideal == 0).sum())
         places = np.where(own > 0, places.clip(min=split), places.clip(max=split - 1))

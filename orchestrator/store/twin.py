@@ -125,12 +125,18 @@ class Twin(Struct, frozen=True, kw_only=True):
     gpus: int | None = None
     context_tokens: int | None = None  # the most that the server takes in one request
     counting: Counting = Counting()
+    tokens_a_chunk: float = 1  # of the server's streams; the twin sends each token alone
     model: Model
     probed: Probed
     error: ModelError = ModelError()
     checks: list[Check] = []
     problems: list[str] = []  # with any, it predicts nothing
     warnings: list[str] = []
+
+    @property
+    def sends_in_chunks(self) -> bool:
+        """As with speculative decoding, or a stream interval."""
+        return self.tokens_a_chunk > 1.3
 
 
 class Confirmation(Struct, frozen=True):

@@ -19,7 +19,7 @@ from orchestrator.twin.gains import Asking
 from orchestrator.twin.intervals import served_per_s
 from orchestrator.twin.margin import Margin, margin_of
 from orchestrator.twin.replay import Times, replay
-from orchestrator.twin.traffic import Traffic
+from orchestrator.twin.traffic import START, Traffic
 from workers.engine.settings import Settings
 
 _BUSIEST = 0.99  # of the greatest throughput, which no open loop can keep up
@@ -116,20 +116,26 @@ class _Curve:
         rests_s = question.load.think_time / self._steps * question.closed_loop
         self.paused_s = float(traffic.after_s[traffic.parent >= 0].sum() / len(traffic) + rests_s)
 
-        # All at once, the engines are as busy as they can be.
-        flat = traffic.repeated(max(self._requests // 2, int(6 * self._streams)))
-        flat = replace(
-            flat, after_s=0 * flat.after_s, parent=0 * flat.parent - 1, session=np.arange(len(flat))
-        )
-        began_s = np.sort(replay(flat, settings).first_s)
-        early, late = max(len(flat) // 10, int(1.5 * self._streams)), int(0.9 * len(flat))
-        self._most_per_s = float((late - early) / max(began_s[late] - began_s[early], 1e-9))
+        # With no limit on the batch, a flood can fill the KV cache and get less done than a steady load.
+        fitting = min(settings.max_batch, max(1, int(0.7 * settings.kv_tokens / each)))
+        self._most_per_s = max(map(self._flooded_per_s, {settings.max_batch, fitting}))
         if question.closed_loop:
             self.usual = self._streams / 2 + self._most_per_s * self.paused_s / 2
             self.least, self.most = 1.0, 2 * _MOST_SLOTS * self.usual
         else:
             self.least, self.most = _LIGHTEST * self._most_per_s, _BUSIEST * self._most_per_s
             self.usual = 0.7 * self._most_per_s
+
+    def _flooded_per_s(self, max_batch: int) -> float:
+        """The throughput when all requests come at once."""
+        flood = self._traffic.repeated(max(self._requests // 2, int(6 * self._streams)))
+        single = np.arange(len(flood))
+        flood = replace(flood, after_s=0.0 * single, parent=0 * single + START, session=single)
+        began_s = np.sort(
+            replay(flood, structs.replace(self._settings, max_batch=max_batch)).first_s
+        )
+        early, late = max(len(flood) // 10, int(1.5 * self._streams)), int(0.9 * len(flood))
+        return float((late - early) / max(began_s[late] - began_s[early], 1e-9))
 
     def nearest(self, load: float) -> float:
         """Of the loads that have been played, if any has."""
@@ -148,13 +154,11 @@ class _Curve:
             if question.closed_loop:
                 cycle_s = self._steps * max(load / self._most_per_s, self.paused_s)
                 traffic = traffic.in_slots(round(load), question.load.think_time, cycle_s)
-                opens = opens[-round(load) :]  # each slot's last session
             else:
                 gaps = unit_gaps(question.load, np.random.default_rng(question.seed), len(opens))
                 traffic = traffic.begun_at(gaps.cumsum() / gaps.sum() * len(traffic) / load)
-                opens = opens[-1:]
             times = replay(traffic, self._settings, gaps="max_itl_ms" in question.slo.limits)
-            last_s = times.sent_s[opens].min()
+            last_s = times.sent_s[opens[-1]]
             counted = (times.sent_s >= 0.1 * last_s) & (times.sent_s <= last_s)
             self._played[load] = traffic, times, counted if counted.any() else ~counted
         return self._played[load]

@@ -1,5 +1,6 @@
 """Plays traffic on bare engines, with no client and no text."""
 
+from collections import Counter, deque
 from dataclasses import dataclass, replace
 from functools import cached_property
 from heapq import heapify, heappop, heappush
@@ -9,7 +10,7 @@ import numpy as np
 from msgspec import structs
 
 from orchestrator.columns.percentiles import Floats, Ints
-from orchestrator.twin.traffic import Traffic
+from orchestrator.twin.traffic import FREE_SLOT, START, Traffic
 from workers.engine.scheduler import NEVER, Engine, Job
 from workers.engine.settings import Settings
 
@@ -69,14 +70,8 @@ def replay(traffic: Traffic, settings: Settings, slower: float = 1, *, gaps: boo
 
     entry_ns = (slower * (1e6 * settings.entry_ms + settings.entry_token_ns * prompt)).astype(int)
     waits_ns = ((1e9 * traffic.after_s).astype(np.int64) + entry_ns).tolist()
-    due, children = list[tuple[int, int]](), dict[int, list[int]]()
-    for place, parent in enumerate(traffic.parent.tolist()):
-        if parent < 0:
-            due.append((waits_ns[place], place))
-        else:
-            children.setdefault(parent, []).append(place)
-    heapify(due)
-
+    arrivals = _Arrivals(traffic, waits_ns)
+    due = arrivals.due
     prompts, outputs, cached = prompt.tolist(), output.tolist(), traffic.cached.tolist()
     came_ns, first_ns, last_ns, gap_ns, replica = ([0] * count for _ in range(5))
     places, news = dict[Job, int](), list[tuple[int, int]]()
@@ -93,8 +88,7 @@ def replay(traffic: Traffic, settings: Settings, slower: float = 1, *, gaps: boo
                             initial=0
                         )
                     route.loads[number] -= 1
-                    for child in children.get(place, ()):
-                        heappush(due, (last_ns[place] + waits_ns[child], child))
+                    arrivals.ended(place, last_ns[place])
         else:
             now_ns, place = heappop(due)
             engine = engines[number := route(place)]
@@ -107,6 +101,35 @@ def replay(traffic: Traffic, settings: Settings, slower: float = 1, *, gaps: boo
             heappush(news, (engine.news_ns, number))
     seconds = np.array([came_ns - entry_ns, first_ns, last_ns, gap_ns]) / 1e9
     return Times(seconds[0], seconds[1], seconds[2], seconds[3], output, np.array(replica))
+
+
+class _Arrivals:
+    """`due` is a heap of when requests reach an engine. Others join it as those end."""
+
+    def __init__(self, traffic: Traffic, waits_ns: list[int]) -> None:
+        self.due, self._waits_ns = list[tuple[int, int]](), waits_ns
+        self._sessions, self._children = traffic.session.tolist(), dict[int, list[int]]()
+        waiting = dict[int, list[int]]()
+        for place, parent in enumerate(traffic.parent.tolist()):
+            if parent == START:
+                self.due.append((waits_ns[place], place))
+            elif parent == FREE_SLOT:
+                waiting.setdefault(self._sessions[place], []).append(place)
+            else:
+                self._children.setdefault(parent, []).append(place)
+        heapify(self.due)
+        self._waiting, self._left = (
+            deque(waiting.values()),
+            Counter(self._sessions if waiting else ()),
+        )
+
+    def ended(self, place: int, now_ns: int) -> None:
+        following = self._children.get(place, [])
+        if self._waiting:
+            self._left[session := self._sessions[place]] -= 1
+            following = following if self._left[session] else self._waiting.popleft()
+        for each in following:
+            heappush(self.due, (now_ns + self._waits_ns[each], each))
 
 
 class _Router:

@@ -9,15 +9,17 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.columns.rows import Rows, or_zero
 
+START, FREE_SLOT = -1, -2  # in place of a parent. A slot is freed when any session ends.
 _SAME_TIME_S = 0.002
+_MOST_AT_ONCE = 64  # of a session's steps
 
 
 @dataclass(frozen=True)
 class Traffic:
     """A request's parent comes before it."""
 
-    after_s: Floats  # its parent's end, or else the start
-    parent: Ints  # -1 for none
+    after_s: Floats  # its parent's end
+    parent: Ints
     prompt: Ints
     output: Ints
     cached: Ints  # tokens of the prompt that need no computing
@@ -41,9 +43,9 @@ class Traffic:
         """Those requests, in order. One whose parent is left out has none."""
         names = [each.name for each in fields(self) if each.name != "prefixes"]
         columns: dict[str, Any] = {name: getattr(self, name)[places] for name in names}
-        new_place = np.full(len(self) + 1, -1)
+        new_place = np.full(len(self), START)
         new_place[places] = np.arange(len(places))
-        columns["parent"] = new_place[self.parent[places]]
+        columns["parent"] = np.where((old := self.parent[places]) < 0, old, new_place[old.clip(0)])
         return replace(self, **columns)
 
     def repeated(self, requests: int) -> "Traffic":
@@ -57,7 +59,7 @@ class Traffic:
         turn, old = np.divmod(places, len(self))
         return replace(
             self.taken(old),
-            parent=np.where(self.parent[old] < 0, -1, self.parent[old] + turn * len(self)),
+            parent=np.where(self.parent[old] < 0, START, self.parent[old] + turn * len(self)),
             session=self.session[old] + turn * len(ends),
         )
 
@@ -66,11 +68,10 @@ class Traffic:
         return replace(self, after_s=self.after_s + (self.parent < 0) * starts_s[self.session])
 
     def in_slots(self, slots: int, rest_s: float, spread_s: float) -> "Traffic":
-        """A closed loop, from `repeated`. Each slot takes every so many sessions."""
-        lasts = np.flatnonzero(np.diff(self.session, append=-1))
+        """A closed loop, from `repeated`. Its slots open evenly over `spread_s`."""
         follows = (self.parent < 0) & (self.session >= slots)
         begins_s = np.where(follows, rest_s, spread_s * self.session / slots)
-        parent = np.where(follows, lasts[(self.session - slots).clip(0)], self.parent)
+        parent = np.where(follows, FREE_SLOT, self.parent)
         return replace(self, after_s=self.after_s + (self.parent < 0) * begins_s, parent=parent)
 
 
@@ -95,8 +96,7 @@ def traffic_of(rows: Rows, prefixes: int = 1) -> Traffic:
     openings = cached[rows.turn == 1] if (rows.turn == 1).any() else np.zeros(1)
     prefix = cached.clip(max=int(np.quantile(openings, 0.25)))
     ready_s = (rows.due_s if rows.closed_loop else rows.ready_ns / 1e9).clip(0)
-    parent = _parents(ready_s, rows.end_s, rows.conversation, closed_loop=rows.closed_loop)
-    after_s = np.where(parent < 0, ready_s, ready_s - rows.end_s[parent]).clip(0)
+    parent, after_s = _links(ready_s, rows.end_s, rows.conversation, closed_loop=rows.closed_loop)
     return Traffic(after_s, parent, prompt, output, cached, rows.conversation, prefix, prefixes)
 
 
@@ -106,19 +106,20 @@ def _filled(counted: Floats, planned: Floats) -> Ints:
     return np.asarray(np.nan_to_num(known, nan=usual).clip(1).round(), np.int64)
 
 
-def _parents(due_s: Floats, end_s: Floats, session: Ints, *, closed_loop: bool) -> Ints:
+def _links(
+    due_s: Floats, end_s: Floats, session: Ints, *, closed_loop: bool
+) -> tuple[Ints, Floats]:
     """A step follows its session's latest end. In a closed loop, a session follows another."""
-    parent, steps = np.full(len(due_s), -1), dict[int, list[int]]()
+    parent, steps = np.full(len(due_s), START), dict[int, list[int]]()
     ends_s, dues_s = end_s.tolist(), (due_s + _SAME_TIME_S).tolist()
     for place, own in enumerate(session.tolist()):
         earlier = steps.setdefault(own, [])
-        ended = (each for each in earlier[-64:] if ends_s[each] <= dues_s[place])
-        parent[place] = max(ended, key=ends_s.__getitem__, default=-1)
+        ended = (each for each in earlier[-_MOST_AT_ONCE:] if ends_s[each] <= dues_s[place])
+        parent[place] = max(ended, key=ends_s.__getitem__, default=START)
         earlier.append(place)
-    if closed_loop:
-        lasts = (max(own, key=ends_s.__getitem__) for own in steps.values())
-        freed = deque(sorted(lasts, key=ends_s.__getitem__))
-        for first in (own[0] for own in steps.values()):
-            if freed and ends_s[freed[0]] <= dues_s[first] and freed[0] < first:
-                parent[first] = freed.popleft()
-    return parent
+    after_s = np.where(parent < 0, due_s, due_s - end_s[parent])
+    freed_s = deque(sorted(max(ends_s[each] for each in own) for own in steps.values()))
+    for first in (own[0] for own in steps.values() if closed_loop):
+        if freed_s and freed_s[0] <= dues_s[first] and first:
+            parent[first], after_s[first] = FREE_SLOT, due_s[first] - freed_s.popleft()
+    return parent, after_s.clip(0)

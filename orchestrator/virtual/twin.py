@@ -17,6 +17,11 @@ def as_heard_by(twin: Twin, scenario: Scenario) -> Scenario:
             f"the twin is of the model {twin.served}, and says nothing of {given.model}. Remove "
             "target.model, or calibrate a server with that model."
         )
+    if scenario.slo.max_itl_ms and twin.sends_in_chunks:
+        raise InputError(
+            f"the twin's server sends about {twin.tokens_a_chunk:g} tokens a chunk, and the twin does "
+            "not know the gaps between those. Use slo.tpot_ms in place of slo.max_itl_ms."
+        )
     target = TargetKeys(
         api="completions" if given.api == "completions" else "chat",
         model=twin.served,

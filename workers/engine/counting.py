@@ -1,21 +1,21 @@
 """Counts a text's tokens about as a real server does, with no tokenizer.
 
 Each byte is worth part of a token, by its kind. So a text that begins like another has its blocks
-end at the same bytes, and shares them in the prefix cache.
+end at the same words, and shares them in the prefix cache.
 """
 
-from functools import cache
+import re
+from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache, lru_cache
 from itertools import accumulate, pairwise
+from string import ascii_letters
 from zlib import crc32
 
-import numpy as np
 from msgspec import Struct
-from numpy.typing import NDArray
 
-_BYTES = [bytes([code]) for code in range(256)]
-_SPACES = np.array([each.isspace() for each in _BYTES])
-_MARKS = ~_SPACES & ~np.array([each.isalpha() for each in _BYTES])
-_KINDS = np.column_stack([_SPACES, np.ones(256), _MARKS])
+_PIECE = re.compile(rb" ?[^ ]{1,16}")  # a word, or part of a text that has no spaces
+_NO_MARKS = f" {ascii_letters}".encode()
 
 
 class Counting(Struct, frozen=True):
@@ -28,29 +28,38 @@ class Counting(Struct, frozen=True):
 
     def tokens(self, text: str) -> float:
         """Without the template."""
-        return float(amounts_in(text)[1:] @ (self.space, self.byte, self.mark))
+        return self.of_bytes(_plain(text))
+
+    def of_bytes(self, data: bytes) -> float:
+        spaces, size, marks = _amounts(data)
+        return self.space * spaces + self.byte * size + self.mark * marks
 
     def read(self, prompt: str, answer: str, block_tokens: int, salt: int) -> tuple[int, list[int]]:
         """The prompt's tokens, and a name for each full block of it and its answer."""
-        data = (own := _plain(prompt)) + _plain(answer)
-        ends = _weights(self).take(np.frombuffer(data, np.uint8)).cumsum() + self.template
-        cuts = ends.searchsorted(np.arange(block_tokens, ends[-1], block_tokens), "right").tolist()
-        checksums = (crc32(data[since:until]) for since, until in pairwise([0, *cuts]))
-        hashes = accumulate(checksums, lambda before, own: hash((before, own)), initial=salt)
-        return max(1, round(ends[len(own) - 1])), list(hashes)[1:]
+        own = len(pieces := _PIECE.findall(_plain(prompt)))
+        pieces += _PIECE.findall(_plain(answer))
+        ends = list(accumulate(map(_remembering(self), pieces), initial=self.template))
+        edges = range(block_tokens, int(ends[-1]) + 1, block_tokens)
+        cuts = [max(0, bisect_right(ends, edge) - 1) for edge in edges]
+        checksums = (crc32(b"".join(pieces[since:until])) for since, until in pairwise([0, *cuts]))
+        hashes = accumulate(checksums, lambda before, block: hash((before, block)), initial=salt)
+        return max(1, round(ends[own])), list(hashes)[1:]
 
 
-def amounts_in(prompt: str) -> NDArray[np.float64]:
+def amounts_in(prompt: str) -> tuple[int, ...]:
     """How many a prompt has of what each field of `Counting` is for."""
-    data = np.frombuffer(_plain(prompt), np.uint8)
-    return np.append(1, np.bincount(data, minlength=256) @ _KINDS)
+    return 1, *_amounts(_plain(prompt))
+
+
+def _amounts(data: bytes) -> tuple[int, int, int]:
+    return data.count(b" "), len(data), len(data.translate(None, _NO_MARKS))
 
 
 def _plain(text: str) -> bytes:
     """With one space before each word, however a client has joined its messages."""
-    return b" " + b" ".join(text.encode(errors="replace").split())
+    return b" ".join([b"", *text.encode(errors="replace").split()])
 
 
 @cache
-def _weights(counting: Counting) -> NDArray[np.float64]:
-    return np.asarray(_KINDS @ (counting.space, counting.byte, counting.mark))
+def _remembering(counting: Counting) -> Callable[[bytes], float]:
+    return lru_cache(maxsize=1 << 16)(counting.of_bytes)

@@ -27,7 +27,6 @@ from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from itertools import accumulate, count, islice
 
-import numpy as np
 from msgspec import Struct
 
 from workers.engine.kv_cache import KvCache
@@ -49,8 +48,11 @@ class Costs(Struct, frozen=True):
     bends: tuple[tuple[int, float], ...] = ()
 
     def bend_ns(self, tokens: float) -> float:
-        knots, extras_ns = np.transpose(self.bends or [(0, 0)])
-        return float(np.interp(tokens, knots, extras_ns))
+        if not self.bends:
+            return 0
+        place = bisect_left(self.bends, (tokens,))
+        (low, low_ns), (high, high_ns) = self.bends[max(0, place - 1)], self.bends[: place + 1][-1]
+        return low_ns + (high_ns - low_ns) * (tokens - low) / max(1, high - low)
 
     def decoding_ns(self, streams: float, context: float) -> float:
         """Of a step that reads no prompt."""

@@ -1,0 +1,113 @@
+"""Calibrations of simulated servers, in virtual time."""
+
+import numpy as np
+import pytest
+
+from orchestrator.calibration.runs import trial_of
+from orchestrator.errors import InputError
+from orchestrator.reducer.reduce import analysis_of
+from orchestrator.steps.timings import open_at
+from orchestrator.store.twin import Size
+from tests.support import gpu_twins
+from tests.support.twins import calibrated
+from tests.support.virtual import engine
+
+SMALL = {"step_ms": 20, "decode_ms": 0.5, "context_ns": 300, "prefill_ms": 0.2, "max_batch": 12}
+
+
+def most_open(records):
+    sent, ended = (np.array([getattr(r, name) for r in records]) for name in ("sent_ns", "end_ns"))
+    return open_at(sent, ended, sent).max()
+
+
+def test_it_finds_the_costs_and_limits_within_its_time():
+    flags = SMALL | {"batch_tokens": 256, "kv_tokens": 5000, "entry_ms": 8, "block_tokens": 32}
+    twin, records = calibrated(flags, budget_s=90, context=2048)
+    model, costs = twin.model, twin.model.costs
+    assert (twin.problems, model.scheduling, model.admission) == ([], "mixed", "prompt")
+    assert (model.max_streams, model.block_tokens) == (Size(12, True), 32)
+    assert (model.kv_tokens.reached, model.batch_tokens.reached) == (True, True)
+    sizes = model.kv_tokens.value, model.cache_tokens.value, model.batch_tokens.value
+    assert sizes == pytest.approx((5000, 5000, 256), rel=0.08)
+    assert costs.decoding_ns(10, 4000) / 1e6 == pytest.approx(26.2, rel=0.02)
+    assert (costs.prefill_ns / 1e6, model.entry_ms) == pytest.approx((0.2, 8), rel=0.15)
+    assert (records[-1].end_ns - records[0].sent_ns) / 1e9 < 90
+    assert max(r.input_tokens + r.output_tokens for r in records) <= 2048
+    assert [check.name for check in twin.checks] == ["Long prompts", "Long answers", "Saturated"]
+
+
+@pytest.mark.slow
+def test_it_finds_prefill_first_reserved_answers_and_no_cache():
+    flags = {"scheduling": "prefill_first", "admission": "answer", "cache_tokens": 0}
+    model = calibrated(SMALL | flags | {"kv_tokens": 6000, "max_batch": 32}, context=4096)[0].model
+    assert (model.scheduling, model.admission) == ("prefill_first", "answer")
+    assert (model.cache_tokens, model.kv_tokens.value) == (
+        Size(0, True),
+        pytest.approx(6000, rel=0.05),
+    )
+
+
+@pytest.mark.slow
+def test_it_stays_within_a_concurrency_and_an_untold_context_and_says_what_it_never_reached():
+    twin, records = calibrated(SMALL | {"kv_tokens": 3000, "max_batch": 64}, budget_s=60, cap=5)
+    assert (most_open(records), twin.model.max_streams, twin.problems) == (5, Size(5, False), [])
+    assert [r.http_status for r in records if r.status != "ok"] in ([400], [400] * 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("routing", ["round_robin", "least_busy"])
+@pytest.mark.parametrize("replicas", [2, 5])
+def test_a_pool_gets_no_twin(replicas, routing):
+    twin = calibrated(
+        SMALL | {"replicas": replicas, "routing": routing}, budget_s=100, context=4096
+    )[0]
+    assert "several engines stand behind this address" in twin.problems[0]
+
+
+@pytest.mark.slow
+def test_it_backs_off_at_a_full_queue_and_gives_up_at_a_rate_limit():
+    twin, records = calibrated(SMALL | {"max_queue": 6}, budget_s=60, context=2048)
+    assert (twin.problems, "HTTP 503" in twin.warnings[0]) == ([], True)
+    assert sum(r.status != "ok" for r in records) < 10
+    twin, records = calibrated(SMALL | {"quota_requests": 3}, budget_s=60, context=2048)
+    assert "kept refusing" in twin.problems[-1]
+    assert sum(r.status != "ok" for r in records) < 20
+
+
+@pytest.mark.slow
+def test_a_run_of_the_server_joins_the_fit_and_one_of_another_does_not(run_virtual):
+    def trial(name, **flags):
+        lengths = "dataset={input_tokens: {min: 3000, max: 6000}, output_tokens: 40}"
+        result = run_virtual(
+            None, engine(**SMALL | flags), lengths, "load={concurrency: 3, requests: 30}"
+        )
+        return trial_of(name, analysis_of(result._folder))
+
+    twin = calibrated(
+        SMALL, budget_s=60, context=1024, runs=[trial("own"), trial("other", step_ms=90)]
+    )[0]
+    assert 5000 < twin.probed.request_tokens <= 6040
+    assert [warning.partition(":")[0] for warning in twin.warnings] == ["other is left out"]
+
+
+def test_a_run_of_several_replicas_is_refused(run_virtual):
+    result = run_virtual(None, "serve.replicas=2", "load.requests=2")
+    with pytest.raises(InputError, match="went to several replicas"):
+        trial_of("run", analysis_of(result._folder))
+
+
+@pytest.mark.slow
+def test_a_real_gpus_run_predicts_it_under_another_batch_limit():
+    twin = gpu_twins.twin_of(gpu_twins.tensward("gemma-default"))
+    errors = gpu_twins.errors(
+        twin, gpu_twins.tensward("gemma-cap48"), slice(192, -96), max_streams=48
+    )
+    assert twin.problems == []
+    assert all(abs(error) < 0.1 and held for error, held in errors.values()), errors
+
+
+@pytest.mark.slow
+def test_runs_of_one_length_are_refused():
+    rows = gpu_twins.memory_gap_rows("llama-2-7b")
+    alike = [r for r in rows if r["output_len"] == "130" and r["max_num_seqs"] in ("32", "64")]
+    assert "too much alike" in gpu_twins.twin_of(*map(gpu_twins.memory_gap, alike)).problems[-1]
