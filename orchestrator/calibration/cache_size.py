@@ -8,9 +8,9 @@ import math
 
 from msgspec.structs import replace
 
+from orchestrator.calibration.prober import Prober
 from orchestrator.calibration.sender import Prompt
-from orchestrator.calibration.session import Session
-from orchestrator.store.twin import Size
+from orchestrator.store.twin import Bound
 from orchestrator.twin.traffic import Traffic
 
 _STRIDE = 1.15
@@ -18,23 +18,23 @@ USUAL_BLOCK, _LARGEST_BLOCK = 16, 256
 _WIDEST = 2.5  # of a range for the size, beyond which only its lower end is given
 
 
-def measured(session: Session) -> tuple[Size, int]:
+def measured(prober: Prober) -> tuple[Bound, int]:
     """With the tokens in a block, of which only whole ones hit."""
-    sender = session.sender
+    sender = prober.sender
     earlier = sorted(
         zip(sender.records, sender.prompts, strict=True), key=lambda pair: -pair[0].end_ns
     )
-    tokens = session.prompt_for(session.left_s / 8, min(session.longest, 2048))
-    tokens = min(max(tokens, session.template + 150), session.longest)
-    (passage,) = sender.new_prompt(session.planned(tokens))
-    _is_cached(session, [passage], tokens)
-    if not _is_cached(session, [passage], tokens):
-        return Size(0, reached=True), USUAL_BLOCK
+    tokens = prober.prompt_for(prober.left_s / 8, min(prober.longest, 2048))
+    tokens = min(max(tokens, prober.template + 150), prober.longest)
+    (passage,) = sender.new_prompt(prober.planned(tokens))
+    _is_cached(prober, [passage], tokens)
+    if not _is_cached(prober, [passage], tokens):
+        return Bound(0, reached=True), USUAL_BLOCK
     block = _LARGEST_BLOCK
     if tells := sender.records[-1].cached_tokens:
         for less in (17, 37, 71):  # a shorter passage is the start of a longer one
             block = math.gcd(block, sender.records[-1].cached_tokens or 0)
-            _is_cached(session, [replace(passage, tokens=max(1, passage.tokens - less))], tokens)
+            _is_cached(prober, [replace(passage, tokens=max(1, passage.tokens - less))], tokens)
     block = (
         max(USUAL_BLOCK, math.gcd(block, sender.records[-1].cached_tokens or 0))
         if tells
@@ -43,29 +43,31 @@ def measured(session: Session) -> tuple[Size, int]:
 
     kept = since = tokens
     for record, asked in earlier:
-        own = (record.input_tokens or 0) - session.template
+        own = (record.input_tokens or 0) - prober.template
         since += (own + (record.output_tokens or 0)) // block * block * (record.status == "ok")
         shows = (
             own > block + 16
             if tells
-            else own > 128 and session.read_s(own) > session.first_token_s(0) / 2
+            else own > 128 and prober.read_s(own) > prober.first_token_s(0) / 2
         )
         if record.status != "ok" or not shows or since < _STRIDE * kept:
             continue
-        if session.left_s < session.first_token_s(own):
+        if prober.left_s < prober.first_token_s(own):
             break
-        if not _is_cached(session, asked, own + session.template):
+        if not _is_cached(prober, asked, own + prober.template):
             # It held at least half of the last that hit, and less than half of this one.
             most = since - own / 2
-            return Size(round(math.sqrt(kept * most)), True) if most < _WIDEST * kept else Size(
+            return Bound(round(math.sqrt(kept * most)), True) if most < _WIDEST * kept else Bound(
                 kept
             ), block
         kept = max(kept, since - own // 2)
-    return Size(kept), block
+    return Bound(kept), block
 
 
-def _is_cached(session: Session, prompt: Prompt, tokens: int) -> bool:
-    trial = session.send("Is it cached?", "alone", Traffic.of(0, [tokens], 1), prompts=[prompt])
-    if told := session.sender.records[-1].cached_tokens:
-        return told - session.template > (tokens - session.template) / 3
-    return bool(trial.times.first_s[0] < session.first_token_s(tokens) - session.read_s(tokens) / 2)
+def _is_cached(prober: Prober, prompt: Prompt, tokens: int) -> bool:
+    experiment = prober.send("Is it cached?", "alone", Traffic.of(0, [tokens], 1), prompts=[prompt])
+    if told := prober.sender.records[-1].cached_tokens:
+        return told - prober.template > (tokens - prober.template) / 3
+    return bool(
+        experiment.times.first_s[0] < prober.first_token_s(tokens) - prober.read_s(tokens) / 2
+    )

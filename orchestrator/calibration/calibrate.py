@@ -8,16 +8,16 @@ from msgspec.structs import replace
 
 from orchestrator.calibration.ceilings import ceilings_of
 from orchestrator.calibration.check import checked, judged
-from orchestrator.calibration.fit import Fitted, fitted, replayed
+from orchestrator.calibration.experiment import Experiment
+from orchestrator.calibration.fit import fitted, replayed
+from orchestrator.calibration.prober import Prober
 from orchestrator.calibration.probes import Probes
 from orchestrator.calibration.runs import split, with_own_limit
-from orchestrator.calibration.session import Session
 from orchestrator.calibration.text import counting_of
-from orchestrator.calibration.trial import Trial
 from orchestrator.console import counted, percent, say, waiting
 from orchestrator.errors import TargetError
 from orchestrator.scenario.schema import Scenario
-from orchestrator.store.twin import Model, Size, Twin
+from orchestrator.store.twin import Bound, Model, Twin
 from workers.engine.counting import Counting
 from workers.engine.scheduler import Costs
 
@@ -26,36 +26,44 @@ _MOST_DISAGREEMENT = 0.4  # of a run with the probes, as a logarithm
 _TEXT_COUNTING = Counting(space=0.9, byte=0.02, mark=0.6)  # about that of a usual tokenizer
 
 
-def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()) -> Twin:
-    start_ns = session.sender.clock.now_ns()
-    (probes := Probes(session)).run()
-    if not any(trial.kind == "alone" and not trial.failed for trial in session.trials):
-        raise TargetError(" ".join(["no probe was answered in time.", *session.warnings[:1]]))
-    session.allow(1)
-    counting, trials, warnings = counting_of(session), session.trials, session.warnings
-    if problem := _unreadable(session):
+def from_server(prober: Prober, scenario: Scenario, runs: Sequence[Experiment] = ()) -> Twin:
+    start_ns = prober.sender.clock.now_ns()
+    (probes := Probes(prober)).run()
+    if not any(
+        experiment.kind == "alone" and not experiment.failed for experiment in prober.experiments
+    ):
+        raise TargetError(" ".join(["no probe was answered in time.", *prober.warnings[:1]]))
+    prober.allow(1)
+    counting, experiments, warnings = counting_of(prober), prober.experiments, prober.warnings
+    if problem := _unreadable(prober):
         raise TargetError(problem)
+    probed_s = prober.spent_s
     with waiting("Fitting the twin"):
-        fit = fitted(trials, replace(_start(trials), block_tokens=probes.block_tokens))
-        if agreeing := [run for run in map(with_own_limit, runs) if _agrees(fit, run, warnings)]:
-            fit = fitted([*trials, *agreeing], fit.model)
+        fit = fitted(experiments, replace(_start(experiments), block_tokens=probes.block_tokens))
+        if agreeing := [
+            run
+            for run in map(with_own_limit, runs)
+            if _agrees(_raised(fit.model, [run]), run, warnings)
+        ]:
+            fit = fitted([*experiments, *agreeing], _raised(fit.model, agreeing))
+    prober.make_up_for(prober.spent_s - probed_s)
     model = _with_cache(fit.model, probes.cache_tokens, warnings)
     say("  Checking it on mixed traffic that the fit has not seen.")
-    probed, held_back = ceilings_of([*trials, *agreeing])[2], list(checked(session, model))
-    checks, error, problems = judged(fit, probed, held_back, trials)
-    if session.rate_limited > 1 or len(held_back) < 2 <= session.failed_trials:
+    probed, held_back = ceilings_of([*experiments, *agreeing])[2], list(checked(prober, model))
+    checks, error, problems = judged(fit, probed, held_back, experiments)
+    if prober.rate_limited > 1 or len(held_back) < 2 <= prober.failed_experiments:
         problems.append(
             "The server kept refusing or failing requests, which a twin cannot foresee. Calibrate it "
             "past any rate limit, or within a lower load.concurrency."
         )
     return Twin(
         start_ns=start_ns,
-        took_s=round(session.spent_s, 1),
+        took_s=round(prober.spent_s, 1),
         scenario=scenario,
-        simulated=session.sender.simulated,
-        context_tokens=session.refused_tokens and session.refused_tokens - 1,
+        simulated=prober.sender.simulated,
+        context_tokens=prober.refused_tokens and prober.refused_tokens - 1,
         counting=counting,
-        tokens_a_chunk=_tokens_a_chunk(trials),
+        tokens_a_chunk=_tokens_a_chunk(experiments),
         model=model,
         probed=probed,
         error=error,
@@ -65,7 +73,7 @@ def from_server(session: Session, scenario: Scenario, runs: Sequence[Trial] = ()
     )
 
 
-def from_runs(runs: Sequence[Trial], scenario: Scenario, start_ns: int) -> Twin:
+def from_runs(runs: Sequence[Experiment], scenario: Scenario, start_ns: int) -> Twin:
     """The end of each run is its check, and then joins the fit."""
     start, probed = _start(runs), ceilings_of([*runs])[2]
     runs = list(map(with_own_limit, runs))
@@ -79,7 +87,7 @@ def from_runs(runs: Sequence[Trial], scenario: Scenario, start_ns: int) -> Twin:
         scenario=scenario,
         counting=_TEXT_COUNTING,
         tokens_a_chunk=_tokens_a_chunk(runs),
-        model=replace(fit.model, cache_tokens=Size(cached and max(cached, probed.context_tokens))),
+        model=replace(fit.model, cache_tokens=Bound(cached and max(cached, probed.context_tokens))),
         probed=probed,
         # Its check was of the very traffic that it was fitted to, which flatters it.
         error=replace(error, speed=round(1.5 * error.speed, 4), ttft=round(2 * error.ttft, 4)),
@@ -89,20 +97,20 @@ def from_runs(runs: Sequence[Trial], scenario: Scenario, start_ns: int) -> Twin:
     )
 
 
-def _start(trials: Sequence[Trial]) -> Model:
-    streams, kv_tokens, _ = ceilings_of([*trials])
-    budget = Size(max(_USUAL_BUDGET, 2 * streams.value))
+def _start(experiments: Sequence[Experiment]) -> Model:
+    streams, kv_tokens, _ = ceilings_of([*experiments])
+    budget = Bound(max(_USUAL_BUDGET, 2 * streams.value))
     return Model(costs=Costs(0), max_streams=streams, batch_tokens=budget, kv_tokens=kv_tokens)
 
 
-def _tokens_a_chunk(trials: Sequence[Trial]) -> float:
-    each = [trial.timings.tokens_a_chunk for trial in trials if trial.steps]
+def _tokens_a_chunk(experiments: Sequence[Experiment]) -> float:
+    each = [experiment.timings.tokens_a_chunk for experiment in experiments if experiment.steps]
     return round(float(np.median(each or [1])), 1)
 
 
-def _unreadable(session: Session) -> str | None:
+def _unreadable(prober: Prober) -> str | None:
     whole = [
-        r for r in session.sender.records if r.status == "ok" and (r.planned_output_tokens or 0) > 8
+        r for r in prober.sender.records if r.status == "ok" and (r.planned_output_tokens or 0) > 8
     ]
     if np.median([(r.output_tokens or 0) / (r.planned_output_tokens or 1) for r in whole]) < 0.5:
         return (
@@ -118,10 +126,17 @@ def _unreadable(session: Session) -> str | None:
     return None
 
 
-def _agrees(fit: Fitted, run: Trial, warnings: list[str]) -> bool:
+def _raised(model: Model, runs: Sequence[Experiment]) -> Model:
+    """A run may show that a lower bound is higher."""
+    for name, seen in zip(("max_streams", "kv_tokens"), ceilings_of([*runs])[:2], strict=True):
+        if not (own := getattr(model, name)).reached and seen.value > own.value:
+            model = replace(model, **{name: Bound(seen.value)})
+    return model
+
+
+def _agrees(model: Model, run: Experiment, warnings: list[str]) -> bool:
     own, real = (
-        float(np.nanmean(t.ms["tpot_ms"][run.counted]))
-        for t in (replayed(fit.model, run), run.times)
+        float(np.nanmean(t.ms["tpot_ms"][run.counted])) for t in (replayed(model, run), run.times)
     )
     if agrees := abs(math.log(real / own)) < _MOST_DISAGREEMENT:
         return bool(agrees)
@@ -132,15 +147,15 @@ def _agrees(fit: Fitted, run: Trial, warnings: list[str]) -> bool:
     return False
 
 
-def _with_cache(model: Model, cache: Size, warnings: list[str]) -> Model:
+def _with_cache(model: Model, cache: Bound, warnings: list[str]) -> Model:
     """A twin's prefix cache lies within its KV cache, as vLLM's and SGLang's do."""
     kv = model.kv_tokens
     if not kv.reached:
-        return replace(model, cache_tokens=cache, kv_tokens=Size(max(kv.value, cache.value)))
+        return replace(model, cache_tokens=cache, kv_tokens=Bound(max(kv.value, cache.value)))
     if cache.value > 1.5 * kv.value:
         warnings.append(
             f"The prefix cache kept {counted(cache.value, 'token')}, more than the KV cache holds. The "
             "twin's keeps no more than that, so it may predict too few hits."
         )
-        return replace(model, cache_tokens=Size(kv.value))
+        return replace(model, cache_tokens=Bound(kv.value))
     return replace(model, cache_tokens=kv if cache.value > 0.7 * kv.value else cache)

@@ -1,7 +1,7 @@
-"""The limits that trials reached: on the batch, and on the KV cache.
+"""The limits that experiments reached: on the batch, and on the KV cache.
 
-A trial was *held* if requests waited through steps that read no prompt, or a stream was put aside.
-Where it was held at about the most context that any trial had, that is the KV cache. Where it was
+An experiment was *held* if requests waited through steps that read no prompt, or a stream was put aside.
+Where it was held at about the most context that any experiment had, that is the KV cache. Where it was
 held with far less, that is the batch.
 """
 
@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
 from orchestrator.steps.timings import open_at
-from orchestrator.store.twin import Probed, Size
+from orchestrator.store.twin import Bound, Extent
 
 _IDLE_STEPS = 6  # with no first token, after which a waiting request is taken to be held
 _LEAST_KV_TOKENS = 128
@@ -25,8 +25,8 @@ class Peak:
     preempted: bool = False
 
 
-def peak_of(trial: Trial) -> Peak:
-    timings, steps = trial.timings, trial.steps
+def peak_of(experiment: Experiment) -> Peak:
+    timings, steps = experiment.timings, experiment.steps
     if not len(timings):
         return Peak(0, 0, False)
     # Just before an answer ends, well clear of any newcomer that takes its place.
@@ -35,17 +35,20 @@ def peak_of(trial: Trial) -> Peak:
     context = steps.context.max() if steps else timings.context_at(at_s).max()
     idle_s, firsts_s = _IDLE_STEPS * timings.gap_s, np.sort(timings.first_s)
     latest_s = firsts_s[firsts_s.searchsorted(at_s, "right") - 1]
-    sent_s, first_s = trial.times.sent_s + idle_s, np.nan_to_num(trial.times.first_s, nan=np.inf)
+    sent_s, first_s = (
+        experiment.times.sent_s + idle_s,
+        np.nan_to_num(experiment.times.first_s, nan=np.inf),
+    )
     waited = open_at(sent_s, np.maximum(sent_s, first_s), at_s) > 0
-    if trial.kind == "mixed":
+    if experiment.kind == "mixed":
         # A long prompt also keeps requests waiting, but at no one number of streams.
         most = int(np.quantile(streams, 0.95))
         long = np.median(first_s - sent_s) > np.median(timings.last_s - timings.first_s) / 4
         held = bool(long and waited[streams >= most].mean() > 0.9)
         return Peak(most if held else int(streams.max()), int(context), held)
     held = bool((waited & (at_s - latest_s > idle_s - 1.5 * timings.gap_s)).any())
-    if steps and trial.kind == "full":
-        held &= _was_idle(trial, float(at_s.min()))
+    if steps and experiment.kind == "full":
+        held &= _was_idle(experiment, float(at_s.min()))
     pauses = steps.pauses if steps else None
     preempted = bool(
         pauses and (pauses.until_s - pauses.since_s)[~pauses.caught_up].max(initial=0) > idle_s
@@ -54,21 +57,21 @@ def peak_of(trial: Trial) -> Peak:
     return Peak(max(1, most), int(context), held or preempted, preempted)
 
 
-def _was_idle(trial: Trial, at_s: float) -> bool:
+def _was_idle(experiment: Experiment, at_s: float) -> bool:
     """Whether the wait for the next first token was far longer than any before, so not its prompt."""
-    firsts_s = np.sort(trial.timings.first_s)
+    firsts_s = np.sort(experiment.timings.first_s)
     before, after = firsts_s[firsts_s <= at_s], firsts_s[firsts_s > at_s]
     if not len(before) or not len(after):
         return True
     return bool(after[0] - before[-1] > 1.3 * np.diff(before, prepend=0).max())
 
 
-def ceilings_of(trials: list[Trial]) -> tuple[Size, Size, Probed]:
+def ceilings_of(experiments: list[Experiment]) -> tuple[Bound, Bound, Extent]:
     """The greatest batch, the size of the KV cache, and the most that was seen."""
-    peaks = [peak_of(trial) for trial in trials]
+    peaks = [peak_of(experiment) for experiment in experiments]
     streams, context = max(p.streams for p in peaks), max(p.context for p in peaks)
     longest = max(
-        int((t.traffic.prompt + t.traffic.output)[t.counted].max(initial=0)) for t in trials
+        int((t.traffic.prompt + t.traffic.output)[t.counted].max(initial=0)) for t in experiments
     )
     held = [peak for peak in peaks if peak.held]
     by_kv = [
@@ -82,7 +85,7 @@ def ceilings_of(trials: list[Trial]) -> tuple[Size, Size, Probed]:
     if not by_kv:  # it held so much, with each stream's last block partly empty
         kv_tokens += 64 * streams
     return (
-        Size(streams, bool(by_batch)),
-        Size(kv_tokens, bool(by_kv)),
-        Probed(longest, streams, context),
+        Bound(streams, bool(by_batch)),
+        Bound(kv_tokens, bool(by_kv)),
+        Extent(longest, streams, context),
     )

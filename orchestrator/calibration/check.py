@@ -4,18 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 from msgspec import structs
 
+from orchestrator.calibration.experiment import Experiment
 from orchestrator.calibration.fit import Fitted, replayed
+from orchestrator.calibration.prober import ExperimentFailedError, Prober, lengths_around
 from orchestrator.calibration.sender import Prompt
-from orchestrator.calibration.session import Session, TrialFailedError, lengths_around
-from orchestrator.calibration.trial import Trial
 from orchestrator.columns.percentiles import Floats
 from orchestrator.console import percent
 from orchestrator.steps.replicas import replicas_of
-from orchestrator.store.twin import FIGURES, Check, Compared, Model, ModelError, Probed, Size
+from orchestrator.store.twin import FIGURES, Bound, Check, Compared, Extent, Model, ModelError
 from orchestrator.twin.intervals import figure_of, served_per_s
 from orchestrator.twin.margin import cost_error, work_of
 from orchestrator.twin.replay import Times, replay
@@ -25,48 +26,47 @@ from workers.model.corpus import Passage
 _LOAD = 0.65  # of the greatest throughput, for the open loops
 _MOST_STREAMS, _MOST_REQUESTS = 256, 1500
 _FEWEST_REQUESTS, _LONG_PROMPT = 4, 4000
+_IN_STEP, _FEWEST_PAIRS = 0.12, 6  # a share of a step, and pairs of streams to go by
 _PERCENTILES = np.arange(5, 100, 10)
 # No check is so long, or so like all other traffic, that it could vouch for less than these.
 _LEAST_SPEED, _LEAST_TTFT, _LEAST_TPOT = 0.025, 0.04, 0.01
 _MOST_SPEED, _MOST_TTFT, _MOST_UNKNOWN = 0.25, 0.8, 0.3  # errors past which there is no twin
 
 
-def checked(session: Session, model: Model) -> Iterator[Trial]:
+def checked(prober: Prober, model: Model) -> Iterator[Experiment]:
     """Two open loops that weigh prompts and answers differently, and a closed one with a queue."""
     rng, streams = (
         np.random.default_rng(2),
-        min(model.max_streams.value, _MOST_STREAMS, session.cap),
+        min(model.max_streams.value, _MOST_STREAMS, prober.cap),
     )
-    narrow = structs.replace(model, max_streams=Size(streams)).settings()
+    narrow = structs.replace(model, max_streams=Bound(streams)).settings()
     token_s = model.costs.decoding_ns(streams, streams * 500) / 1e9
     for left, name in zip((3, 2, 1), ("Long prompts", "Long answers", "Saturated"), strict=True):
-        seconds = min(session.left_s / left, 0.12 * session.budget_s)
+        seconds = min(prober.left_s / left, 0.12 * prober.budget_s)
         longest, output = (
-            min(session.longest // 3, _LONG_PROMPT),
+            min(prober.longest // 3, _LONG_PROMPT),
             float(np.clip(seconds / 9 / token_s, 4, 400)),
         )
         read_s = output * token_s / streams * (0.15 if name == "Long answers" else 0.7)
         if name == "Long prompts":
             output, read_s = float(np.clip(output / 3, 4, 48)), seconds / 60
         lengths = lengths_around(
-            session, session.prompt_for(read_s, longest), output, _MOST_REQUESTS, rng
+            prober, prober.prompt_for(read_s, longest), output, _MOST_REQUESTS, rng
         )
         traffic = Traffic.of(0, *lengths)
         if name == "Saturated":
             traffic = traffic.in_slots(
-                min(session.cap, math.ceil(1.25 * streams)), 0, output * token_s
+                min(prober.cap, math.ceil(1.25 * streams)), 0, output * token_s
             )
         else:
             some = traffic.taken(np.arange(min(_MOST_REQUESTS, 100 + 4 * streams)))
             rate = _LOAD * served_per_s(replay(some, narrow), np.ones(len(some), bool))
             traffic = traffic.begun_at(rng.exponential(1 / rate, len(traffic)).cumsum())
         traffic, begin_s = _ending_in_time(traffic, model, seconds)
-        with suppress(TrialFailedError):
-            if session.is_open and len(traffic):
-                traffic, prompts = _with_prompts(
-                    session, model, traffic, shared=name == "Saturated"
-                )
-                yield session.send(name, "mixed", traffic, begin_s=begin_s, prompts=prompts)
+        with suppress(ExperimentFailedError):
+            if prober.is_open and len(traffic):
+                traffic, prompts = _with_prompts(prober, model, traffic, shared=name == "Saturated")
+                yield prober.send(name, "mixed", traffic, begin_s=begin_s, prompts=prompts)
 
 
 def _ending_in_time(traffic: Traffic, model: Model, seconds: float) -> tuple[Traffic, float]:
@@ -80,32 +80,32 @@ def _ending_in_time(traffic: Traffic, model: Model, seconds: float) -> tuple[Tra
 
 
 def _with_prompts(
-    session: Session, model: Model, traffic: Traffic, *, shared: bool
+    prober: Prober, model: Model, traffic: Traffic, *, shared: bool
 ) -> tuple[Traffic, list[Prompt]]:
     """If they are to be `shared`, they open alike, with text that the server has just cached."""
-    new, tokens = session.sender.new_prompt, int(np.median(traffic.prompt)) if shared else 0
-    tokens = min(tokens, session.context - int((traffic.prompt + traffic.output).max()))
+    new, tokens = prober.sender.new_prompt, int(np.median(traffic.prompt)) if shared else 0
+    tokens = min(tokens, prober.context - int((traffic.prompt + traffic.output).max()))
     opening = list[Passage]()
-    if tokens >= session.template + 64 and model.cache_tokens.value > 4 * tokens:
-        opening = new(session.planned(tokens))
-        session.send("Its prefix", "alone", Traffic.of(0, [tokens], 1), prompts=[opening + new(8)])
-    prompts: list[Prompt] = [opening + new(session.planned(n)) for n in traffic.prompt.tolist()]
+    if tokens >= prober.template + 64 and model.cache_tokens.value > 4 * tokens:
+        opening = new(prober.planned(tokens))
+        prober.send("Its prefix", "alone", Traffic.of(0, [tokens], 1), prompts=[opening + new(8)])
+    prompts: list[Prompt] = [opening + new(prober.planned(n)) for n in traffic.prompt.tolist()]
     if opening:
         known = 0 * traffic.prompt + tokens
         traffic = replace(
-            traffic, prompt=traffic.prompt + tokens - session.template, cached=known, prefix=known
+            traffic, prompt=traffic.prompt + tokens - prober.template, cached=known, prefix=known
         )
     return traffic, prompts
 
 
 def judged(
-    fit: Fitted, probed: Probed, checks: Sequence[Trial], others: Sequence[Trial]
+    fit: Fitted, probed: Extent, checks: Sequence[Experiment], others: Sequence[Experiment]
 ) -> tuple[list[Check], ModelError, list[str]]:
     """The checks, the error, and any reasons why the twin must not be used."""
     model, found, errors = fit.model, list[Check](), list[Floats]()
-    for trial in (each for each in checks if each.counted.sum() >= _FEWEST_REQUESTS):
-        found.append(_compared(trial, replayed(model, trial)))
-        errors.append(_errors(model, trial))
+    for experiment in (each for each in checks if each.counted.sum() >= _FEWEST_REQUESTS):
+        found.append(_compared(experiment, replayed(model, experiment)))
+        errors.append(_errors(model, experiment))
     speed, ttft, tpot = np.max(np.abs(errors), axis=0).tolist() if errors else (0, 0, 0)
     error = ModelError(
         round(_LEAST_SPEED + 1.3 * speed + fit.misfit, 4),
@@ -127,30 +127,36 @@ def judged(
         name, figure = max(worst.figures.items(), key=lambda pair: abs(math.log1p(pair[1].error)))
         problems.append(
             f'The server does not behave like one engine: in the check "{worst.name}", {FIGURES[name]} '
-            f"was predicted {percent(round(abs(figure.error), 2))} too {'high' if figure.error > 0 else 'low'}. "
+            f"was predicted {percent(round(abs(figure.error), 2))} too "
+            f"{'high' if figure.error > 0 else 'low'}. "
             "Calibrate one replica at its own address, while it has no other traffic."
         )
     return found, error, problems or list(_untold(fit, probed))
 
 
-def _figure(trial: Trial, times: Times, name: str) -> float:
+def _figure(experiment: Experiment, times: Times, name: str) -> float:
     if name == "requests_per_s":
-        counted = trial.counted
+        counted = experiment.counted
         return float(counted.sum() / (times.last_s[counted].max() - times.sent_s[counted].min()))
     metric, column = name.split(".")
-    return figure_of(column)(times.ms[metric][trial.counted])
+    return figure_of(column)(times.ms[metric][experiment.counted])
 
 
-def _compared(trial: Trial, predicted: Times) -> Check:
-    both, is_loop = (predicted, trial.times), FREE_SLOT in trial.traffic.parent and trial.counted[0]
+def _compared(experiment: Experiment, predicted: Times) -> Check:
+    both, is_loop = (
+        (predicted, experiment.times),
+        FREE_SLOT in experiment.traffic.parent and experiment.counted[0],
+    )
     names = [name for name in FIGURES if name != "requests_per_s" or is_loop]
-    figures = {name: Compared(*(round(_figure(trial, t, name), 3) for t in both)) for name in names}
+    figures = {
+        name: Compared(*(round(_figure(experiment, t, name), 3) for t in both)) for name in names
+    }
     ttft_ms, tpot_ms = (
         list(
             map(
                 Compared,
                 *(
-                    np.nanpercentile(t.ms[name][trial.counted], _PERCENTILES).round(3).tolist()
+                    np.nanpercentile(t.ms[name][experiment.counted], _PERCENTILES).round(3).tolist()
                     for t in both
                 ),
             )
@@ -159,41 +165,63 @@ def _compared(trial: Trial, predicted: Times) -> Check:
     )
     figures = {name: figure for name, figure in figures.items() if figure.measured > 0}
     return Check(
-        name=trial.name,
-        requests=int(trial.counted.sum()),
+        name=experiment.name,
+        requests=int(experiment.counted.sum()),
         figures=figures,
         ttft_ms=ttft_ms,
         tpot_ms=tpot_ms,
     )
 
 
-def _errors(model: Model, trial: Trial) -> Floats:
+def _errors(model: Model, experiment: Experiment) -> Floats:
     """By what factor the costs are wrong, and how wrong TTFT and TPOT then still are, as logarithms."""
 
     def error(times: Times, name: str) -> float:
-        own, real = (_figure(trial, each, name) for each in (times, trial.times))
+        own, real = (_figure(experiment, each, name) for each in (times, experiment.times))
         return math.log(real / own) if own > 0 and real > 0 else 0
 
     low, high = -1.0, 1.0
     for _ in range(9):
-        times = replayed(model, trial, math.exp(middle := (low + high) / 2))
+        times = replayed(model, experiment, math.exp(middle := (low + high) / 2))
         low, high = (middle, high) if error(times, "e2e_ms.mean") > 0 else (low, middle)
     # A few requests that meet by chance, or just miss each other, move a short check's TTFT.
     ttft = (2 * error(times, "ttft_ms.mean") + error(times, "ttft_ms.p90")) / 3
     return np.array([middle, ttft, error(times, "tpot_ms.mean")])
 
 
-def _pooled(trials: Sequence[Trial]) -> Iterator[str]:
-    mixed = [t.timings for t in trials if t.kind == "mixed" and t.steps and len(t.timings) >= 12]
+def _pooled(experiments: Sequence[Experiment]) -> Iterator[str]:
+    mixed = [
+        t.timings for t in experiments if t.kind == "mixed" and t.steps and len(t.timings) >= 12
+    ]
     counts = [replicas_of(timings).count for timings in mixed]
-    if counts and (count := round(float(np.median(counts)))) > 1:
+    count = round(float(np.median(counts or [1])))
+    if count > 1 or _out_of_step(
+        [experiment for experiment in experiments if experiment.kind == "beside"]
+    ):
+        how = f"keep step in about {count} groups" if count > 1 else "do not keep step"
         yield (
-            f"The streams keep step in about {count} groups, so several engines stand behind this "
+            f"The streams {how}, so several engines stand behind this "
             "address. Calibrate one of them at its own address, and set twin.replicas to their number."
         )
 
 
-def _untold(fit: Fitted, probed: Probed) -> Iterator[str]:
+def _out_of_step(beside: Sequence[Experiment]) -> bool:
+    """One engine gives a newcomer's second token in the very step that gives every stream its next."""
+    near = list[bool]()
+    for timings in (experiment.timings for experiment in beside if experiment.counted.all()):
+        gap_s, each = timings.gap_s, np.split(timings.chunks_s, timings.starts[1:])
+        jitter_s = np.quantile(abs(timings.some_gaps_s - gap_s), 0.4)
+        if timings.tokens_a_chunk < 1.05 and jitter_s < _IN_STEP * gap_s / 4:
+            near += [
+                bool(abs(stream_s - newcomer_s[1]).min() < _IN_STEP * gap_s)
+                for stream_s, newcomer_s in product(each, repeat=2)
+                if len(newcomer_s) == 2 < len(stream_s)
+                and stream_s[0] < newcomer_s[1] < stream_s[-1]
+            ]
+    return len(near) >= _FEWEST_PAIRS and bool(np.mean(near) < 0.6)
+
+
+def _untold(fit: Fitted, probed: Extent) -> Iterator[str]:
     """Where the costs of a stream and of its context are confounded, other lengths are unknown."""
     longest = probed.request_tokens
     for share in (0.1, 0.9):

@@ -7,10 +7,10 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from orchestrator.calibration.calibrate import from_runs, from_server
-from orchestrator.calibration.runs import trial_of
-from orchestrator.calibration.sender import Sender
-from orchestrator.calibration.session import Session
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
+from orchestrator.calibration.prober import Prober
+from orchestrator.calibration.runs import experiment_of
+from orchestrator.calibration.sender import ProbeSender
 from orchestrator.console import duration, say, waiting
 from orchestrator.deployment.models import context_length, engine_of
 from orchestrator.deployment.probe import probe
@@ -90,7 +90,7 @@ def _probed(
     resources: Resources,
     scenario: Scenario,
     folder: Folder,
-    runs: list[Trial],
+    runs: list[Experiment],
     manifests: list[Manifest],
 ) -> Twin:
     setup, name = Setup(scenario, resources), secrets.token_hex(4)
@@ -102,10 +102,10 @@ def _probed(
     corpus = replace(random_corpus(single_token_words(setup.tokenizer)), salt=name)
     say(f"{plan_words(scenario)}\nResults go to {folder}")
     folder.write(PROBES, b"")  # so that a folder that cannot be written shows before the load
-    sender = Sender(resources, probed.target, model, corpus, scenario.load.concurrency)
+    sender = ProbeSender(resources, probed.target, model, corpus, scenario.load.concurrency)
     try:
         twin = from_server(
-            Session(sender, scenario.calibrate.budget, context), masked(scenario), runs
+            Prober(sender, scenario.calibrate.budget, context), masked(scenario), runs
         )
     finally:
         with folder.writer(PROBES) as file:
@@ -122,7 +122,7 @@ def _probed(
     )
 
 
-def _runs(scenario: Scenario) -> tuple[list[Manifest], list[Trial]]:
+def _runs(scenario: Scenario) -> tuple[list[Manifest], list[Experiment]]:
     folders = list[Folder]()
     for given in map(folder_at, scenario.calibrate.runs):
         folders += runs_in(given) if given.has(SERIES) else [given]
@@ -131,11 +131,11 @@ def _runs(scenario: Scenario) -> tuple[list[Manifest], list[Trial]]:
     if scenario.calibrate.runs and not folders:
         raise InputError("calibrate.runs holds no run.")
     return list(map(read_manifest, folders)), [
-        trial_of(str(f), analysis_of(f), len(folders)) for f in folders
+        experiment_of(str(f), analysis_of(f), len(folders)) for f in folders
     ]
 
 
-def _check_models(model: str | None, runs: list[Trial], manifests: list[Manifest]) -> None:
+def _check_models(model: str | None, runs: list[Experiment], manifests: list[Manifest]) -> None:
     for run, manifest in zip(runs, manifests, strict=True):
         for other in {entry.model for entry in manifest.datasets} - {model, None}:
             raise InputError(

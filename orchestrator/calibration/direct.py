@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
 from orchestrator.columns.percentiles import Floats
 from orchestrator.steps.costs import pairs
 from orchestrator.steps.table import Steps
@@ -24,14 +24,14 @@ Row = tuple[float, float, float, float, float, float]
 
 
 class Direct:
-    def __init__(self, trials: Iterable[Trial]) -> None:
+    def __init__(self, experiments: Iterable[Experiment]) -> None:
         rows, self.has_steps = list[Row](), False
-        for trial in (each for each in trials if each.kind != "beside"):
-            if trial.steps is not None:
-                rows += _quiet_steps(trial, trial.steps)
+        for experiment in (each for each in experiments if each.kind != "beside"):
+            if experiment.steps is not None:
+                rows += _quiet_steps(experiment, experiment.steps)
                 self.has_steps = True
-            elif trial.kind == "mixed":
-                rows += _answers(trial)
+            elif experiment.kind == "mixed":
+                rows += _answers(experiment)
         table = np.array(rows).reshape(-1, 6)
         self._work = np.column_stack([np.ones(len(table)), table[:, :4]])
         self._took_s, self._weights = table[:, 4], table[:, 5]
@@ -43,16 +43,16 @@ class Direct:
         return np.asarray(self._weights * np.log(own_s / self._took_s))
 
 
-def _quiet_steps(trial: Trial, steps: Steps) -> Iterator[Row]:
+def _quiet_steps(experiment: Experiment, steps: Steps) -> Iterator[Row]:
     """As means over like numbers of streams and tokens of context."""
     quiet = steps.is_whole & (steps.streams > 0)
-    if trial.kind == "wide":  # whose waiting requests are held, unless a first token is near
+    if experiment.kind == "wide":  # whose waiting requests are held, unless a first token is near
         for near in range(-3, 2):
             quiet[(steps.first_step + near).clip(0, len(steps) - 1)] = False
     else:
         quiet &= steps.waiting == 0
     streams, context = steps.streams[quiet], steps.context[quiet].clip(1)
-    took_s = steps.took_s[quiet] / trial.timings.tokens_a_chunk
+    took_s = steps.took_s[quiet] / experiment.timings.tokens_a_chunk
     names = 100 * np.round(3 * np.log2(streams)) + np.round(np.log2(context))
     for own in (names == name for name in np.unique(names)):
         if own.sum() >= _FEWEST_STEPS:
@@ -61,9 +61,9 @@ def _quiet_steps(trial: Trial, steps: Steps) -> Iterator[Row]:
             yield streams[own].mean(), context[own].mean(), 0, 0, mean_s, weight
 
 
-def _answers(trial: Trial) -> Iterator[Row]:
-    timings, times = trial.timings, trial.times
-    chosen = np.flatnonzero(trial.counted & (times.output > _FEWEST_TOKENS))
+def _answers(experiment: Experiment) -> Iterator[Row]:
+    timings, times = experiment.timings, experiment.times
+    chosen = np.flatnonzero(experiment.counted & (times.output > _FEWEST_TOKENS))
     chosen = chosen[:: 1 + len(chosen) // _MOST_ANSWERS]
     since_s, until_s, steps = times.first_s[chosen], times.last_s[chosen], times.output[chosen] - 1
     at_s = np.linspace(since_s, until_s, 2 * _MOMENTS + 1)[1::2]

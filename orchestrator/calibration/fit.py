@@ -1,8 +1,8 @@
-"""Fits a twin: its trials are played again on engines, until those take as long as the server did.
+"""Fits a twin: its experiments are played again on engines, until those take as long as the server did.
 
 Two kinds of residual go into one robust least-squares fit. Some are read straight from the token
 times (direct.py). The others come from replays:
-each trial's waits for a first token and lengths of answers, in order of size, so that it does not
+each experiment's waits for a first token and lengths of answers, in order of size, so that it does not
 matter which of two requests the server happened to take first.
 
 What is no number (the way of scheduling) or acts in jumps (the token budget) is chosen by trying
@@ -20,11 +20,11 @@ from scipy.optimize import least_squares
 
 from orchestrator.calibration.ceilings import peak_of
 from orchestrator.calibration.direct import Direct
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
 from orchestrator.columns.percentiles import Floats
 from orchestrator.steps.costs import fit as quantile_fit
 from orchestrator.steps.costs import pairs
-from orchestrator.store.twin import Model, Size
+from orchestrator.store.twin import Bound, Model
 from orchestrator.twin.margin import straight_costs
 from orchestrator.twin.replay import Times, replay
 from workers.engine.scheduler import Costs
@@ -47,24 +47,24 @@ class Fitted:
     misfit: float  # the share by which three in four decoding times are missed at most
 
 
-def replayed(model: Model, trial: Trial, slower: float = 1) -> Times:
-    if trial.max_streams:
-        model = replace(model, max_streams=Size(trial.max_streams))
-    return replay(trial.traffic, model.settings(), slower, gaps=trial.kind == "beside")
+def replayed(model: Model, experiment: Experiment, slower: float = 1) -> Times:
+    if experiment.max_streams:
+        model = replace(model, max_streams=Bound(experiment.max_streams))
+    return replay(experiment.traffic, model.settings(), slower, gaps=experiment.kind == "beside")
 
 
-def fitted(trials: Sequence[Trial], start: Model) -> Fitted:
-    """`start` has the limits that the trials showed. Its costs are a guess, unless they are all 0."""
-    direct = Direct(trials)
-    whole = [t for t in trials if t.kind != "wide" and not t.failed and t.counted.any()]
-    alone = [trial for trial in whole if trial.kind == "alone"]
-    loaded = [trial for trial in whole if trial.kind != "alone"] or whole
-    model = start if start.costs.step_ns else _guessed(start, trials)
-    scales = _scales(model, trials)
+def fitted(experiments: Sequence[Experiment], start: Model) -> Fitted:
+    """`start` has the limits that the experiments showed. Its costs are a guess, unless they are all 0."""
+    direct = Direct(experiments)
+    whole = [t for t in experiments if t.kind != "wide" and not t.failed and t.counted.any()]
+    alone = [experiment for experiment in whole if experiment.kind == "alone"]
+    loaded = [experiment for experiment in whole if experiment.kind != "alone"] or whole
+    model = start if start.costs.step_ns else _guessed(start, experiments)
+    scales = _scales(model, experiments)
     problem, structure = _Problem(whole, direct), _Problem(loaded, direct)
     if alone:
         # A prompt's cost and the number of steps that it takes can stand in for each other.
-        sized = (replace(model, batch_tokens=Size(size)) for size in _budgets(model, trials))
+        sized = (replace(model, batch_tokens=Bound(size)) for size in _budgets(model, experiments))
         starts = [_Problem(alone, direct).solved(each, scales)[0] for each in sized]
         ways = (replace(each, scheduling=way) for each in starts for way in _SCHEDULINGS)
         model = structure.with_limits(min(ways, key=structure.loss))
@@ -87,15 +87,19 @@ def fitted(trials: Sequence[Trial], start: Model) -> Fitted:
 
 
 class _Problem:
-    def __init__(self, trials: Sequence[Trial], direct: Direct) -> None:
-        self._trials, self._direct = trials, direct
-        self._is_probed = any(trial.kind != "mixed" for trial in trials)  # or else only runs
-        self._measured = [list(_figures(trial, trial.times)) for trial in trials]
+    def __init__(self, experiments: Sequence[Experiment], direct: Direct) -> None:
+        self._experiments, self._direct = experiments, direct
+        self._is_probed = any(
+            experiment.kind != "mixed" for experiment in experiments
+        )  # or else only runs
+        self._measured = [
+            list(_figures(experiment, experiment.times)) for experiment in experiments
+        ]
 
     def residuals(self, model: Model, kinds: Sequence[str] = ("first", "rest", "gap")) -> Floats:
         found = [self._direct.errors(model.costs) / NOISE]
-        for trial, measured in zip(self._trials, self._measured, strict=True):
-            predicted = _figures(trial, replayed(model, trial))
+        for experiment, measured in zip(self._experiments, self._measured, strict=True):
+            predicted = _figures(experiment, replayed(model, experiment))
             for (kind, real_s, noise_s), (_, own_s, _) in zip(measured, predicted, strict=True):
                 if kind in kinds:
                     found.append(
@@ -115,7 +119,9 @@ class _Problem:
         sizes = np.array([model.costs.step_ns + model.costs.prefill_ns * each for each in knots])
         sizes += model.costs.decode_ns * np.minimum(knots, model.max_streams.value) + scales[0] / 10
         scales, priors = np.append(scales, sizes), np.full(2 + len(knots), 0.5)
-        if not any(trial.kind == "alone" for trial in self._trials):  # which show the way in
+        if not any(
+            experiment.kind == "alone" for experiment in self._experiments
+        ):  # which show the way in
             priors[:2] = 5
 
         def model_of(point: Floats) -> Model:
@@ -152,10 +158,10 @@ class _Problem:
     def with_limits(self, model: Model) -> Model:
         """With the best of each choice, in turn."""
         model = self._best(model, _each(late_steps=range(4)))
-        preempts = any(peak_of(trial).preempted for trial in self._trials)
+        preempts = any(peak_of(experiment).preempted for experiment in self._experiments)
         admissions = ["prompt", *["answer"] * (not preempts)]
         for shares in _KV_SHARES if model.kv_tokens.reached else ():
-            sizes = [Size(round(share * model.kv_tokens.value), True) for share in shares]
+            sizes = [Bound(round(share * model.kv_tokens.value), True) for share in shares]
             model = self._best(model, _each(kv_tokens=sizes, admission=admissions))
         return model
 
@@ -164,7 +170,7 @@ class _Problem:
             sizes = (
                 max(_least_budget(model), round(each * model.batch_tokens.value)) for each in shares
             )
-            model = self._best(model, _each(batch_tokens=map(Size, sizes)))
+            model = self._best(model, _each(batch_tokens=map(Bound, sizes)))
         return model
 
     def settled(self, model: Model) -> Model:
@@ -172,13 +178,13 @@ class _Problem:
         model = self.with_budget(self.with_limits(model), _BUDGET_SHARES)
         model, size = self._best(model, _each(scheduling=_SCHEDULINGS)), model.batch_tokens.value
         if not self._ties(model, _BUDGETS[-1]):
-            return replace(model, batch_tokens=Size(size, reached=True))
+            return replace(model, batch_tokens=Bound(size, reached=True))
         while size // 2 >= _least_budget(model) and self._ties(model, size // 2):
             size //= 2
-        return replace(model, batch_tokens=Size(size))
+        return replace(model, batch_tokens=Bound(size))
 
     def _ties(self, model: Model, budget: int) -> bool:
-        return self.loss(replace(model, batch_tokens=Size(budget))) < 1.02 * self.loss(model) + 1
+        return self.loss(replace(model, batch_tokens=Bound(budget))) < 1.02 * self.loss(model) + 1
 
     def _best(self, model: Model, changes: Iterable[dict[str, Any]]) -> Model:
         """`model` stays unless another is clearly better."""
@@ -189,7 +195,7 @@ class _Problem:
         return best
 
     def _knots(self, model: Model) -> list[int]:
-        longest = max(int(trial.traffic.prompt.max()) for trial in self._trials)
+        longest = max(int(experiment.traffic.prompt.max()) for experiment in self._experiments)
         most = max(model.max_streams.value, min(model.batch_tokens.value, longest))
         return [1, 2, 3, *(2**power for power in range(2, 13) if 2**power <= most)]
 
@@ -198,9 +204,9 @@ def _least_budget(model: Model) -> int:
     return max(_BUDGETS[0], model.max_streams.value)
 
 
-def _budgets(model: Model, trials: Sequence[Trial]) -> list[int]:
+def _budgets(model: Model, experiments: Sequence[Experiment]) -> list[int]:
     """Token budgets to start from, up to one that holds the longest prompt."""
-    longest = max(int(trial.traffic.prompt.max(initial=0)) for trial in trials)
+    longest = max(int(experiment.traffic.prompt.max(initial=0)) for experiment in experiments)
     most = max(2 * longest, 4 * model.max_streams.value, 128)
     return [size for size in _BUDGETS if min(model.max_streams.value, most / 2) <= size <= most]
 
@@ -209,25 +215,27 @@ def _each(**choices: Iterable[Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(choices, values, strict=True)) for values in product(*choices.values()))
 
 
-def _figures(trial: Trial, times: Times) -> Iterator[tuple[str, Floats, Floats]]:
+def _figures(experiment: Experiment, times: Times) -> Iterator[tuple[str, Floats, Floats]]:
     """Each kind of time that is compared, as the means of a few groups, and their noise."""
-    counted, step_s = trial.counted, trial.timings.gap_s
+    counted, step_s = experiment.counted, experiment.timings.gap_s
     first_s, rest_s = (
         (times.first_s - times.sent_s)[counted],
         (times.last_s - times.first_s)[counted],
     )
     # A newcomer may just catch a step or just miss it, and a wave also queues in the frontend.
     late_s = (
-        0 if trial.kind == "alone" else 0.5 * step_s + 2e-4 * len(first_s) * (trial.kind == "full")
+        0
+        if experiment.kind == "alone"
+        else 0.5 * step_s + 2e-4 * len(first_s) * (experiment.kind == "full")
     )
     kinds = {"first": (first_s, late_s), "rest": (rest_s, late_s)}
-    if trial.kind == "beside":
-        is_stream = trial.traffic.output[counted] > 2
+    if experiment.kind == "beside":
+        is_stream = experiment.traffic.output[counted] > 2
         kinds = {"first": (first_s[~is_stream], late_s), "rest": (rest_s[is_stream], late_s)}
         kinds["gap"] = times.longest_gap_s[counted][is_stream], 0
     for kind, (values, noise_s) in kinds.items():
         orders = [(np.sort(values), _GROUPS)]
-        if trial.kind == "mixed" and len(values) > 10 * _GROUPS_IN_TIME:
+        if experiment.kind == "mixed" and len(values) > 10 * _GROUPS_IN_TIME:
             orders.append((values, _GROUPS_IN_TIME))
         for ordered, groups in orders if len(values) else ():
             starts = np.unique(np.arange(groups) * len(values) // groups)
@@ -239,10 +247,10 @@ def _figures(trial: Trial, times: Times) -> Iterator[tuple[str, Floats, Floats]]
             )
 
 
-def _guessed(model: Model, trials: Sequence[Trial]) -> Model:
+def _guessed(model: Model, experiments: Sequence[Experiment]) -> Model:
     """By plain regressions, which leave out all waiting."""
 
-    def joined(name: str, some: Sequence[Trial] = trials) -> Floats:
+    def joined(name: str, some: Sequence[Experiment] = experiments) -> Floats:
         return np.array(np.concatenate([getattr(each.timings, name) for each in some]), np.float64)
 
     some = joined("output") > 1
@@ -250,25 +258,27 @@ def _guessed(model: Model, trials: Sequence[Trial]) -> Model:
     context = streams * (joined("prompt") + joined("output") / 2)[some]
     step_s, stream_s, context_s = quantile_fit([streams**0, streams, context], pace_s, 0.2)
     step_s = max(step_s, 0.3 * float(np.quantile(pace_s, 0.02)))
-    alone = [each for each in trials if each.kind == "alone"]
+    alone = [each for each in experiments if each.kind == "alone"]
     prompt, fresh, first_s, sent_s = (
-        joined(name, alone or trials) for name in ("prompt", "fresh", "first_s", "sent_s")
+        joined(name, alone or experiments) for name in ("prompt", "fresh", "first_s", "sent_s")
     )
     columns = [fresh**0, fresh, pairs(prompt, fresh)]
     _, token_s, pair_s = quantile_fit(columns, first_s - sent_s, 0.3 if alone else 0.02)
     if not alone:  # where all requests queued, at most half of the time went to prompts
-        most_s = min(trial.took_s / 2 / trial.timings.fresh.sum() for trial in trials)
+        most_s = min(
+            experiment.took_s / 2 / experiment.timings.fresh.sum() for experiment in experiments
+        )
         token_s, pair_s = float(np.clip(token_s, most_s / 4, most_s)), 0
     costs = Costs(1e9 * step_s, 1e9 * stream_s, 1e9 * context_s, 1e9 * token_s, 1e9 * pair_s)
     return replace(model, costs=costs)
 
 
-def _scales(model: Model, trials: Sequence[Trial]) -> Floats:
+def _scales(model: Model, experiments: Sequence[Experiment]) -> Floats:
     """For each straight cost, a value at which it would matter."""
     costs, streams = model.costs, model.max_streams.value
-    longest = max(float(trial.traffic.prompt.max()) for trial in trials)
+    longest = max(float(experiment.traffic.prompt.max()) for experiment in experiments)
     context = max(
-        float(t.timings.context_at(t.timings.last_s - 1e-6).max(initial=1)) for t in trials
+        float(t.timings.context_at(t.timings.last_s - 1e-6).max(initial=1)) for t in experiments
     )
     step_ns = costs.decoding_ns(1, 0)
     widest_ns = costs.decoding_ns(streams, 0)

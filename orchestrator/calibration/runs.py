@@ -1,11 +1,11 @@
-"""A run that the user already has, as a trial."""
+"""A run that the user already has, as an experiment."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from orchestrator.calibration.ceilings import peak_of
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
 from orchestrator.errors import InputError
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.excerpts import excerpt_of
@@ -17,7 +17,7 @@ _MOST_REQUESTS, _MOST_IN_ALL = 1500, 6000  # from its start, when the server was
 _FEWEST_REQUESTS, _HELD_BACK = 20, 0.3
 
 
-def trial_of(name: str, run: Analysis, runs: int = 1) -> Trial:
+def experiment_of(name: str, run: Analysis, runs: int = 1) -> Experiment:
     manifest, scenario = run.manifest, run.scenario
     replicas = max(len(scenario.target.urls), len(scenario.serve.roles))
     for problem, applies in {
@@ -48,23 +48,25 @@ def trial_of(name: str, run: Analysis, runs: int = 1) -> Trial:
     timings = excerpt_of(run, -np.inf, until_s).timings
     if timings.tokens_a_chunk > _MOST_TOKENS_A_CHUNK:
         timings = timings.without_chunks()
-    return Trial(name, "mixed", traffic, times, counted, timings)
+    return Experiment(name, "mixed", traffic, times, counted, timings)
 
 
-def with_own_limit(trial: Trial) -> Trial:
+def with_own_limit(experiment: Experiment) -> Experiment:
     """The server's limit on the batch may have been another when this run was made."""
-    if trial.max_streams:
-        return trial
-    peak = peak_of(trial)
-    is_flat = np.mean(trial.timings.streams >= peak.streams - 1) > 0.5
-    return replace(trial, max_streams=peak.streams if peak.held and is_flat else 2 * peak.streams)
+    if experiment.max_streams:
+        return experiment
+    peak = peak_of(experiment)
+    is_flat = np.mean(experiment.timings.streams >= peak.streams - 1) > 0.5
+    return replace(
+        experiment, max_streams=peak.streams if peak.held and is_flat else 2 * peak.streams
+    )
 
 
-def split(trial: Trial) -> tuple[Trial, Trial]:
+def split(experiment: Experiment) -> tuple[Experiment, Experiment]:
     """The part that is fitted, and the last requests, which are held back for the check."""
-    places = np.flatnonzero(trial.counted)
-    early = np.arange(len(trial.counted)) < places[int((1 - _HELD_BACK) * len(places))]
-    name = f"The end of {trial.name}"
-    return replace(trial, counted=trial.counted & early), replace(
-        trial, name=name, counted=trial.counted & ~early
+    places = np.flatnonzero(experiment.counted)
+    early = np.arange(len(experiment.counted)) < places[int((1 - _HELD_BACK) * len(places))]
+    name = f"The end of {experiment.name}"
+    return replace(experiment, counted=experiment.counted & early), replace(
+        experiment, name=name, counted=experiment.counted & ~early
     )

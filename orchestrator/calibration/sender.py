@@ -1,4 +1,4 @@
-"""Sends a trial from this process, with a client's own transport and decoder."""
+"""Sends an experiment from this process, with a client's own transport and decoder."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from orchestrator.calibration.trial import Kind, Trial
+from orchestrator.calibration.experiment import Experiment, Kind
 from orchestrator.clock import Clock
 from orchestrator.steps.timings import Timings
 from orchestrator.twin.replay import Times
@@ -37,16 +37,16 @@ class Line(Protocol):
     def with_timers(self, work: Callable[[Timers], Coroutine[Any, Any, T]]) -> T: ...
 
 
-class Sender:
+class ProbeSender:
     def __init__(
         self, line: Line, target: Target, model: str | None, corpus: Corpus, cap: int | None
     ) -> None:
         """Never more than `cap` requests are open."""
         self.clock, self.cap, self.corpus = line.clock, cap, corpus
-        self.records: list[Record] = []  # of all trials
+        self.records: list[Record] = []  # of all experiments
         self.prompts: list[Prompt] = []  # of those records
         self.simulated = False
-        self.retry_after_s = 0.0  # that the last trial's refusals asked for
+        self.retry_after_s = 0.0  # that the last experiment's refusals asked for
         self._line, self._target, self._model, self._serials = line, target, model, count()
 
     def new_prompt(self, tokens: int) -> list[Passage]:
@@ -61,7 +61,7 @@ class Sender:
         *,
         begin_s: float = np.inf,
         prompts: list[Prompt] | None = None,
-    ) -> Trial:
+    ) -> Experiment:
         """No request begins after `begin_s`, or after one has failed. At `most_s` it hangs up."""
         given = prompts or [self.new_prompt(tokens) for tokens in traffic.prompt.tolist()]
         texts = [each if isinstance(each, str) else self.corpus.compose([*each]) for each in given]
@@ -77,7 +77,7 @@ class Sender:
             record.dataset, record.request_index = name, len(self.records)
             self.records.append(record)
             self.prompts.append(given[place])
-        return _trial(name, kind, traffic, by_place)
+        return _experiment(name, kind, traffic, by_place)
 
     async def _send(
         self, timers: Timers, traffic: Traffic, queries: list[Query], begin_s: float, most_s: float
@@ -126,7 +126,7 @@ class Sender:
         return dict(sorted(records.items()))
 
 
-def _trial(name: str, kind: Kind, planned: Traffic, by_place: dict[int, Record]) -> Trial:
+def _experiment(name: str, kind: Kind, planned: Traffic, by_place: dict[int, Record]) -> Experiment:
     kept = {
         place: record
         for place, record in by_place.items()
@@ -170,4 +170,4 @@ def _trial(name: str, kind: Kind, planned: Traffic, by_place: dict[int, Record])
     timings = Timings(*(each[served] for each in columns), np.concatenate([np.zeros(0), *chunks_s]))  # type: ignore[call-arg]
     times = Times(sent_s, first_s, last_s, longest_s, output, 0 * chunks)
     failed = sum(record.status in FAILURES for record in by_place.values())
-    return Trial(name, kind, traffic, times, whole, timings, failed)
+    return Experiment(name, kind, traffic, times, whole, timings, failed)

@@ -218,6 +218,12 @@ class Rows:
         in_a_burst = (tpot_ms <= BURST_MS) | ((tpot_ms < _QUICKEST_TPOT_MS) & is_brief)
         return np.asarray((self.chunks < 2) | in_a_burst)
 
+    @cached_property
+    def could_be_cached(self) -> Floats:
+        """`ideal_cached_tokens` as the server counts tokens, or 0."""
+        scale = np.nan_to_num(self.input_tokens / self.planned_input_tokens.clip(1), nan=1)
+        return np.asarray(or_zero(self.ideal_cached_tokens) * scale)
+
     def covered(self, metric: Metric) -> Mask:
         """The requests that a metric's figures cover. Quick non-answers would flatter them."""
         covered = self.measured if metric == "send_lag" else self.answered

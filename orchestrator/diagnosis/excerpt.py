@@ -65,9 +65,7 @@ class Excerpt:
     @cached_property
     def ideal(self) -> Floats:
         """Of each served request: the tokens that could have been cached, as the server counts."""
-        rows = self.rows
-        scale = np.nan_to_num(rows.input_tokens / rows.planned_input_tokens.clip(1), nan=1)
-        return np.asarray(or_zero(rows.ideal_cached_tokens) * scale)[self.served]
+        return np.asarray(self.rows.could_be_cached[self.served])
 
     @cached_property
     def longest_gap_s(self) -> Floats:

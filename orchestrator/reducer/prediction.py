@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import structs
 
 from orchestrator.columns.goodness import judged
-from orchestrator.columns.rows import Rows, or_zero
+from orchestrator.columns.rows import Rows
 from orchestrator.console import percent
 from orchestrator.findings import Finding
 from orchestrator.judge.verdict import with_verdict
@@ -43,7 +43,7 @@ class Replayed:
         if len(run.requests) > most:
             until_s = run.requests.samples(lambda r: r.due_s).at(np.array([most]))[0]
         self._rows, self._traffic = traffic_in(run, until_s)
-        self._every_hit = with_every_hit(self._traffic, or_zero(self._rows.ideal_cached_tokens))
+        self._every_hit = with_every_hit(self._traffic, self._rows.could_be_cached)
         self._gaps = "max_itl_ms" in run.slo.limits
         if self._keys.replicas == 1 and not run.manifest.predicted:
             found = summary.diagnosis.replicas if summary.diagnosis else None
@@ -104,7 +104,7 @@ class Replayed:
             findings=[
                 *summary.findings,
                 *beyond_findings(margin.beyond),
-                *_chunk_findings(self._twin),
+                *_twin_findings(self._twin),
             ],
         )
 
@@ -135,12 +135,14 @@ class Replayed:
         return structs.replace(summary, diagnosis=structs.replace(diagnosis, causes=causes))
 
 
-def _chunk_findings(twin: Twin) -> list[Finding]:
+def _twin_findings(twin: Twin) -> list[Finding]:
     message = (
         f"The server sends about {twin.tokens_a_chunk:g} tokens a chunk and the twin one, so its ITL is "
         "between tokens, and a real run's is between chunks. TPOT is the same in both."
     )
-    return [Finding("itl_of_tokens", message, figures=("latency_ms.itl",))] * twin.sends_in_chunks
+    found = [Finding("itl_of_tokens", message, figures=("latency_ms.itl",))] * twin.sends_in_chunks
+    told = f"The calibration warned: {' '.join(twin.warnings)}"
+    return found + [Finding("calibration", told)] * bool(twin.warnings)
 
 
 def beyond_findings(beyond: list[str]) -> list[Finding]:

@@ -13,7 +13,7 @@ from orchestrator.reports.run_page import scenario_sections, subtitle
 from orchestrator.reports.sentences import SIMULATED
 from orchestrator.reports.tables import Table, aligned
 from orchestrator.store.folder import Folder
-from orchestrator.store.twin import FIGURES, Size, Twin
+from orchestrator.store.twin import FIGURES, Bound, Twin
 from orchestrator.twin.replay import replay
 from orchestrator.twin.traffic import Traffic
 from workers.model.target import Json
@@ -86,8 +86,10 @@ def error_words(twin: Twin) -> str:
 def probed_words(twin: Twin) -> str:
     probed = twin.probed
     return (
-        f"Up to {counted(probed.streams, 'stream')}, requests of {counted(probed.request_tokens, 'token')}, and "
-        f"{counted(probed.context_tokens, 'token')} of context in all. A question beyond that gets a wider interval."
+        f"Up to {counted(probed.streams, 'stream')}, requests of "
+        f"{counted(probed.request_tokens, 'token')}, and "
+        f"{counted(probed.context_tokens, 'token')} of context in all. A question beyond that gets a "
+        "wider interval."
     )
 
 
@@ -96,7 +98,8 @@ def _verdict(twin: Twin) -> str:
         return "\n".join(["NO TWIN: it will predict nothing.", *twin.problems])
     worst = max(abs(check.figures["e2e_ms.mean"].error) for check in twin.checks)
     return (
-        f"The twin fits: in its check, the mean end-to-end time was off by {percent(round(worst, 3))} at most. "
+        "The twin fits: in its check, the mean end-to-end time was off by "
+        f"{percent(round(worst, 3))} at most. "
         f"Its predictions allow for an error of {error_words(twin)} in the server's speed."
     )
 
@@ -107,7 +110,8 @@ def facts(twin: Twin) -> Iterator[tuple[str, str]]:
     alone, full = (costs.decoding_ns(n, n * context) / 1e6 for n in (1, probed.streams))
     yield (
         "A step",
-        f"{number(alone)} ms for one stream of {context:,} tokens, and {number(full)} ms for {probed.streams:,}",
+        f"{number(alone)} ms for one stream of {context:,} tokens, and {number(full)} ms for "
+        f"{probed.streams:,}",
     )
     tokens = min(2000, probed.request_tokens)
     yield (
@@ -140,7 +144,7 @@ def check_table(twin: Twin) -> Table:
     return Table(["Check", "figure", "predicted", "measured", "error"], rows)
 
 
-def _size(size: Size, unit: str) -> str:
+def _size(size: Bound, unit: str) -> str:
     return counted(size.value, unit) if size.reached else f"at least {counted(size.value, unit)}"
 
 
@@ -161,7 +165,7 @@ def _scatter(twin: Twin, name: str) -> Json | None:
     ends = [min(every, default=1), max(every, default=1)]
     line = trace("equal", ends, ends, GREY, dash="dot") | {"showlegend": False}
     axes = (
-        {"title": f"{side} {title}, ms", "type": "log", "dtick": "D2"}
+        {"title": f"{side} {title}, ms", "type": "log", "tickformat": ",~r"}
         for side in ("measured", "predicted")
     )
     return figure([line, *traces], next(axes), next(axes)) if traces else None

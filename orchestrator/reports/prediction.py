@@ -21,7 +21,10 @@ def confirm_text(confirm: Confirmation | None) -> str:
 def confirm_section(confirm: Confirmation | None) -> Section:
     if confirm is None:
         return Section("To confirm it")
-    note = f"Run this against {confirm.against}. `tokenstorm compare` of this folder and that run shows the twin's error."
+    note = (
+        f"Run this against {confirm.against}. `tokenstorm compare` of this folder and that run shows "
+        "the twin's error."
+    )
     return Section("To confirm it", note, code=confirm.command)
 
 
@@ -49,7 +52,10 @@ def misses_table(comparison: Comparison) -> Table:
 
 def misses_conclusion(comparison: Comparison) -> str:
     misses = comparison.misses
-    held = f"{sum(miss.held for miss in misses)} of {len(misses)} measured figures lie within the predicted intervals"
+    held = (
+        f"{sum(miss.held for miss in misses)} of {len(misses)} measured figures lie within the "
+        "predicted intervals"
+    )
     chief = [f"{miss_name(m).removesuffix(', ms')} {m.error:+z.1%}" for m in misses if m.chief]
     told = f"{held}. The twin's error: {first_of(chief, 4, '; ')}."
     if all(miss.held for miss in misses if miss.chief):

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import groupby
 
+from msgspec.structs import replace
+
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reports.calibration import check_table, error_words, probed_words
 from orchestrator.reports.charts import BLUE, GREY, ORANGE, bars, figure, limit_line, trace
@@ -22,10 +24,10 @@ from workers.model.target import Json
 
 _HOURS_A_MONTH = 730
 _ROUTINGS = {
-    "round_robin": "in turn",
-    "least_busy": "to the least busy one",
-    "session": "by session",
-    "prefix": "to one that has the prompt's start cached",
+    "round_robin": "to each replica in turn",
+    "least_busy": "to the least busy replica",
+    "session": "to a replica by their session",
+    "prefix": "to a replica that has their start cached",
 }
 
 
@@ -41,9 +43,12 @@ def sizing_page(
     narrow = (
         found.interval and found.interval[1] <= 1.25 * sizing.replicas + 1 and not found.findings
     )
-    causes = found.diagnosis.causes[:1] if found.diagnosis else []
+    # Their gains are of the fleet that was simulated, which is not the one to buy.
+    causes = (
+        [replace(each, gains=[]) for each in found.diagnosis.causes[:1]] if found.diagnosis else []
+    )
     return Page(
-        f"Sizing {one_line(twin.served or 'a deployment', 80)} for {sizing.load_words}",
+        f"Sizing for {sizing.load_words}: {one_line(twin.served or 'the target', 80)}",
         subtitle(series.start_ns, series.scenario.output.labels),
         [
             Conclusion("What to buy", "good", buy),
@@ -86,7 +91,8 @@ def fleets_table(sizing: Sizing) -> Table:
             counted(fleet.replicas, "replica"),
             f"{fleet.simulated:,}",
             number(fleet.each),
-            f"{number(fleet.replicas * fleet.each)} ({number(fleet.replicas * fleet.low)} to {number(fleet.replicas * fleet.high)})",
+            f"{number(fleet.replicas * fleet.each)} ({number(fleet.replicas * fleet.low)} to "
+            f"{number(fleet.replicas * fleet.high)})",
         ]
         for fleet in sizing.fleets
     ]
@@ -160,7 +166,10 @@ def _assumptions(series: Series, sizing: Sizing, twin: Twin, sample: Summary) ->
         changes_in(scenario.twin),
     )
     but = f", but with {' and '.join(changes)}" * bool(changes)
-    yield f"Each replica is like the server that was calibrated on {day}: the same GPUs, model, engine and settings{but}."
+    yield (
+        f"Each replica is like the server that was calibrated on {day}: the same GPUs, model, engine "
+        f"and settings{but}."
+    )
     yield f"Its speed is known to {error_words(twin)}, from a check on traffic that the fit had not seen."
     cached = (
         f", {percent(round(tokens.cached / tokens.input, 2))} of them cached on a single replica,"
@@ -168,7 +177,8 @@ def _assumptions(series: Series, sizing: Sizing, twin: Twin, sample: Summary) ->
         else ""
     )
     yield (
-        f"A request has about {number((tokens.input or 0) / ok)} tokens of prompt{cached} and {number((tokens.output or 0) / ok)} of "
+        f"A request has about {number((tokens.input or 0) / ok)} tokens of prompt{cached} and "
+        f"{number((tokens.output or 0) / ok)} of "
         "answer. Longer ones take more replicas."
     )
     if sizing.over == "rate":
@@ -178,15 +188,25 @@ def _assumptions(series: Series, sizing: Sizing, twin: Twin, sample: Summary) ->
             "constant": "evenly",
             "gamma": f"at random, with a burstiness of {load.burstiness}",
         }
-        yield f"Requests arrive {arrivals[load.arrivals]}, at a steady {sizing.load_words}. A burst above that is not covered."
-    yield f"A router that is never the limit gives them to the replicas {_ROUTINGS[sizing.routing]}."
+        yield (
+            f"Requests arrive {arrivals[load.arrivals]}, at a steady {sizing.load_words}. A burst "
+            "above that is not covered."
+        )
+    yield f"A router that is never the limit gives them {_ROUTINGS[sizing.routing]}."
     if sizing.spare:
-        yield "The SLO holds once a loss has been routed around. Requests that are on a replica when it dies fail."
+        yield (
+            "The SLO holds once a loss has been routed around. Requests that are on a replica when "
+            "it dies fail."
+        )
     if sizing.hours:
         yield "When scaling, a replica is warm before its hour begins, and is paid for by the hour."
     if sizing.price_each and sizing.gpus_each:
-        yield f"A GPU costs {sizing.price_each / sizing.gpus_each:,.2f} an hour, a month has {_HOURS_A_MONTH} hours, and nothing else is counted."
-    yield from filter(None, [sizing.scaling_words, *twin.warnings])
+        yield (
+            f"A GPU costs {sizing.price_each / sizing.gpus_each:,.2f} an hour, a month has "
+            f"{_HOURS_A_MONTH} hours, and nothing else is counted."
+        )
+    if sizing.scaling_words:
+        yield sizing.scaling_words
 
 
 def _day_chart(sizing: Sizing) -> Json | None:

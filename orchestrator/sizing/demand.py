@@ -1,6 +1,5 @@
 """A day's demand, from a list or a file, as the most requests a second in each hour."""
 
-import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -10,6 +9,7 @@ import numpy as np
 
 from orchestrator.console import first_of, one_line
 from orchestrator.errors import InputError
+from orchestrator.readers.cells import number
 from orchestrator.readers.entry import BadRow
 from orchestrator.readers.files.progress import Progress
 from orchestrator.readers.files.rows import read_rows, read_text
@@ -102,9 +102,8 @@ def _is_number(text: str) -> bool:
 
 
 def _number(cell: object, place: str) -> float:
-    with suppress(ValueError):
-        if math.isfinite(rate := float(str(cell))) and rate >= 0:
-            return rate
+    if (rate := number(cell, strict=False)) is not None and rate >= 0:
+        return rate
     raise BadRow(f'"{one_line(str(cell), 40)}" is no rate. Write it like 1200 or 12.5.', place)
 
 

@@ -23,7 +23,7 @@ from orchestrator.store.summary import Summary
 from orchestrator.study.capacity import CAPACITY, Capacity, priced_sizing, with_answer
 from orchestrator.study.search import check_searchable
 from orchestrator.study.series import Point, Runner, Series, opened, runs_in
-from orchestrator.study.sizing import Fleet, Hour, Sizing
+from orchestrator.study.sizing import FleetCapacity, Hour, Sizing
 
 _MOST_FLEETS, _NEAR = 5, 1.3  # a fleet this near one that was tried is not tried itself
 _MOST_STREAMS, _FEWEST_SIMULATED, _MOST_SIMULATED = 800, 4, 16
@@ -82,7 +82,7 @@ def size(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
 
 class _Fleets:
     def __init__(self, runner: Runner, inner: Scenario, folder: Folder, series: Series) -> None:
-        self.found, self.tried = dict[int, Capacity](), list[Fleet]()
+        self.found, self.tried = dict[int, Capacity](), list[FleetCapacity]()
         self.inner, self._runner, self._folder, self._series = inner, runner, folder, series
 
     @property
@@ -109,7 +109,7 @@ class _Fleets:
         low, high = found.interval or (middle, middle)
         each = (float(f"{load / simulated:.4g}") for load in (middle, low, high))
         self.tried = sorted(
-            [*self.tried, Fleet(replicas, simulated, *each)], key=lambda f: f.replicas
+            [*self.tried, FleetCapacity(replicas, simulated, *each)], key=lambda f: f.replicas
         )
 
     def needed(self, load: float, end: str = "each") -> int:

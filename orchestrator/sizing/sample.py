@@ -31,7 +31,7 @@ _SAMPLE_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Sample:
+class PlanSample:
     traffic: Traffic  # with every hit that the plan allows. Each session begins at time 0.
     cancelled: Mask
     failing: float  # the share of requests that are too long for the server
@@ -39,7 +39,7 @@ class Sample:
     def as_in(self, rows: Rows) -> Traffic:
         """With the hits that requests of about the same kind got in a predicted run."""
         traffic, told = self.traffic, rows.ok
-        ideal, got = or_zero(rows.ideal_cached_tokens[told]), or_zero(rows.cached_tokens[told])
+        ideal, got = rows.could_be_cached[told], or_zero(rows.cached_tokens[told])
         kinds = np.where(ideal > 0, ideal, -rows.input_tokens[told])
         order, rng = np.argsort(kinds), np.random.default_rng(0)
         own = np.where(traffic.cached > 0, traffic.cached, -traffic.prompt)
@@ -65,7 +65,7 @@ class Sample:
         )
 
 
-def sample_of(scenario: Scenario, twin: Twin) -> Sample:
+def sample_of(scenario: Scenario, twin: Twin) -> PlanSample:
     given = scenario.load
     load = Load(
         rate=1,
@@ -99,7 +99,7 @@ def sample_of(scenario: Scenario, twin: Twin) -> Sample:
                 else max(step.after, key=lambda each: spans[each][1], default=-1)
             )
             after_s = step.pause_s if parent >= 0 else begins_s - spans[0][0]
-            ideal = known + (step.shared or 0) * own
+            ideal = known + (step.shared or 0) * (own if known else prompt)
             cancelled = step.cancel or step.hang_up is not None
             rows.append(
                 (after_s, parent + first * (parent >= 0), prompt, output, ideal, number, cancelled)
@@ -110,7 +110,7 @@ def sample_of(scenario: Scenario, twin: Twin) -> Sample:
 
 def _sample(
     rows: "np.ndarray[tuple[int, int], np.dtype[np.float64]]", scenario: Scenario, twin: Twin
-) -> Sample:
+) -> PlanSample:
     parent, prompt, output, ideal, session, cancelled = rows[:, 1:].round().astype(np.int64).T
     settings = twin.model.settings(scenario.twin)
     longest = min(settings.limits().longest, twin.context_tokens or settings.context_tokens)
@@ -119,12 +119,12 @@ def _sample(
             f"every request is longer than the {longest:,} tokens that the twin takes."
         )
     prompt, output = np.where(too_long, 1, prompt.clip(1)), np.where(too_long, 1, output)
-    cached: Ints = np.minimum(ideal, prompt) * (settings.cache_tokens > 0)
+    cached: Ints = np.minimum(ideal, prompt)
     opens = np.diff(session, prepend=-1) > 0
     prefix = np.minimum(cached, int(np.quantile(cached[opens], 0.25)))
     prefixes = max(source.prefixes for source in scenario.dataset.sources.values())
     traffic = Traffic(rows[:, 0], parent, prompt, output, cached, session, prefix, prefixes)
-    return Sample(traffic, cancelled > 0, float(too_long.mean()))
+    return PlanSample(traffic, cancelled > 0, float(too_long.mean()))
 
 
 class _Counter:

@@ -15,6 +15,7 @@ from msgspec import structs
 from orchestrator.console import say, shown, waiting
 from orchestrator.errors import Exit, TokenstormError
 from orchestrator.findings import caveats
+from orchestrator.judge.slo import miss_share
 from orchestrator.reducer.prediction import beyond_findings
 from orchestrator.reducer.reduce import analysis_of
 from orchestrator.reducer.server_side import cost_per_million
@@ -37,15 +38,17 @@ from orchestrator.study.series import (
     run_point,
 )
 from orchestrator.study.steps import within
-from orchestrator.study.trials import trial_of
+from orchestrator.study.trials import allowed_share, trial_of
 from orchestrator.twin.gains import Asking
-from orchestrator.twin.limit import Limit, Question, limit_of
+from orchestrator.twin.limit import LoadLimit, LoadQuestion, limit_of
 
 CONFIRMING = "to-confirm"
 _REQUESTS, _FEWER_REQUESTS = 2000, 1000
 _LENGTHS = 2  # a point lasts at least so many times as long as an answer
 _FILLING = 2.5  # and its warm-up, since a server near its limit fills slowly
 _MOST_POINTS, _SETTLED = 6, 1.06
+_FAR_OVER = 0.45  # a share of misses
+_LONGEST_S = 1200  # of a point, unless its answers are long
 _ABOVE = 1.2  # times the limit, to see what breaks
 _CONFIRMING_S = 30, 300
 
@@ -67,8 +70,8 @@ class _Seen:
     """The limit that the hits of a predicted run lead to."""
 
     load: float  # of that run
-    question: Question
-    limit: Limit
+    question: LoadQuestion
+    limit: LoadLimit
 
     @property
     def fresh_tokens(self) -> float:
@@ -118,11 +121,17 @@ class _Search:
             if (load := within(self._keys, self._tidy(wanted))) == seen.load:
                 break
             before = seen
-            self._point(load, seen.limit, _REQUESTS)
+            summary = self._point(load, seen.limit, _REQUESTS)
             seen = self._seen(load, self._series.points[-1].dir)
+            # The run is the twin itself, so it overrules a replay that it plainly contradicts.
+            if (
+                overruled := _is_far_over(self._scenario, summary)
+                and seen.limit.load > load / _SETTLED
+            ):
+                seen = replace(seen, limit=replace(seen.limit, load=load / _ABOVE**2))
             same_hits = abs(math.log(seen.fresh_tokens / before.fresh_tokens)) < 0.04
             near = load / _SETTLED <= seen.limit.load <= load * _SETTLED
-            if near or (same_hits and not (under and over)):
+            if not overruled and (near or (same_hits and not over)):
                 return seen, None
             under, over = (seen, over) if seen.limit.load > load else (under, seen)
             wanted = seen.limit.load or load / 2
@@ -130,6 +139,8 @@ class _Search:
                 least, most = _between(under, over)
                 if (wanted := math.sqrt(least * most)) * _SETTLED**0.5 > most:
                     break
+        if over and not under and over.limit.load:
+            return over, (over.limit.load, over.load)
         return (under, _between(under, over)) if under and over else (seen, None)
 
     @waiting("Replaying its requests")
@@ -137,13 +148,15 @@ class _Search:
         question = self._questions.with_hits_of(self._folder / name if name else None)
         return _Seen(load, question, limit_of(question, rough=True))
 
-    def _point(self, load: float, near: Limit, requests: int) -> Summary:
+    def _point(self, load: float, near: LoadLimit, requests: int) -> Summary:
         over, number = self._keys.over, len(self._series.points) + 1
-        seconds = max(requests / _per_s(load, near, over), _LENGTHS * near.answer_s)
+        seconds = max(
+            min(requests / _per_s(load, near, over), _LONGEST_S), _LENGTHS * near.answer_s
+        )
         say(f"\nPoint {number}: {over} {shown(load)}")
         return self._ran(f"{number:02}-{over}-{shown(load)}", load, float(f"{seconds:.3g}"), near)
 
-    def _confirming(self, limit: Limit) -> Summary:
+    def _confirming(self, limit: LoadLimit) -> Summary:
         """At the low end of the interval, where a real server should meet the SLO."""
         load, over = within(self._keys, self._tidy(limit.low or limit.load / 2)), self._keys.over
         say(f"\nThe run that would confirm it: {over} {shown(load)}")
@@ -151,7 +164,7 @@ class _Search:
             CONFIRMING, load, confirming_s(self._scenario, _per_s(load, limit, over)), limit
         )
 
-    def _ran(self, name: str, load: float, seconds: float, near: Limit) -> Summary:
+    def _ran(self, name: str, load: float, seconds: float, near: LoadLimit) -> Summary:
         scenario, over = deepcopy(self._scenario), self._keys.over
         setattr(keys := scenario.load, over, load)
         keys.duration, keys.requests = seconds, None
@@ -172,18 +185,26 @@ class _Questions:
         twin = twin_of(scenario)
         assert twin is not None
         self._sample = sample = sample_of(scenario, twin)
-        asking = Asking(twin, scenario.twin, sample.traffic)
+        traffic = sample.traffic
+        if not twin.model.settings(scenario.twin).cache_tokens:
+            traffic = replace(traffic, cached=0 * traffic.cached, prefix=0 * traffic.prefix)
+        asking = Asking(twin, scenario.twin, traffic)
         about = closed_loop, scenario.seed, sample.failing, sample.traffic
-        self._ideal = Question(asking, scenario.load, scenario.slo, *about)
+        self._ideal = LoadQuestion(asking, scenario.load, scenario.slo, *about)
 
-    def with_hits_of(self, run: Folder | None) -> Question:
-        """With no run, or one that finished nothing, it has every hit that the plan allows."""
+    def with_hits_of(self, run: Folder | None) -> LoadQuestion:
+        """With no run, or one that finished nothing, any cache has every hit that the plan allows."""
         rows = analysis_of(run).requests.taken(lambda r: r.due_s >= 0) if run else None
         if rows is None or not rows.ok.any():
             return self._ideal
         return replace(
             self._ideal, asking=replace(self._ideal.asking, traffic=self._sample.as_in(rows))
         )
+
+
+def _is_far_over(scenario: Scenario, summary: Summary) -> bool:
+    """By more than the chance of one short run at the limit."""
+    return miss_share(summary) > _FAR_OVER + 3 * allowed_share(scenario.slo)
 
 
 def _between(under: _Seen, over: _Seen) -> tuple[float, float]:
@@ -206,7 +227,7 @@ def confirming_s(scenario: Scenario, rate_per_s: float) -> float:
     )
 
 
-def _per_s(load: float, limit: Limit, over: str) -> float:
+def _per_s(load: float, limit: LoadLimit, over: str) -> float:
     """The requests a second at a load."""
     return limit.rate_per_s * min(1, load / max(1, limit.load)) if over == "concurrency" else load
 
@@ -214,8 +235,8 @@ def _per_s(load: float, limit: Limit, over: str) -> float:
 def _concluded(
     scenario: Scenario,
     load: float,
-    limit: Limit,
-    question: Question,
+    limit: LoadLimit,
+    question: LoadQuestion,
     near: Summary,
     above: tuple[float, Summary] | None,
 ) -> Capacity:

@@ -23,10 +23,9 @@ FIGURES = {  # of a check
     "tpot_ms.p90": "TPOT p90",
     "e2e_ms.mean": "mean end-to-end time",
 }
-_LARGE_KV_TOKENS = 250_000  # beside which larger blocks waste nothing, and are quicker to simulate
 
 
-class Size(Struct, frozen=True):
+class Bound(Struct, frozen=True):
     value: int
     reached: bool = False  # or else the value is only a lower bound
 
@@ -40,10 +39,10 @@ class Model(Struct, frozen=True, kw_only=True):
     scheduling: Literal["mixed", "prefill_first"] = "mixed"
     admission: Literal["prompt", "answer"] = "prompt"
     late_steps: int = 1
-    max_streams: Size
-    batch_tokens: Size
-    kv_tokens: Size
-    cache_tokens: Size = Size(0)
+    max_streams: Bound
+    batch_tokens: Bound
+    kv_tokens: Bound
+    cache_tokens: Bound = Bound(0)
     block_tokens: int = 16
 
     def settings(self, keys: TwinKeys | None = None) -> Settings:
@@ -51,9 +50,6 @@ class Model(Struct, frozen=True, kw_only=True):
         kv_tokens, cache = keys.kv_tokens or self.kv_tokens.value, self.cache_tokens
         # A cache that is the free part of the KV cache grows with it.
         cache_tokens = kv_tokens if cache.value >= self.kv_tokens.value else cache.value
-        block_tokens = max(
-            self.block_tokens, 64 * (min(self.kv_tokens.value, kv_tokens) > _LARGE_KV_TOKENS)
-        )
         return Settings(
             step_ms=costs.step_ns / 1e6,
             decode_ms=costs.decode_ns / 1e6,
@@ -67,7 +63,7 @@ class Model(Struct, frozen=True, kw_only=True):
             batch_tokens=keys.batch_tokens or self.batch_tokens.value,
             kv_tokens=kv_tokens,
             cache_tokens=cache_tokens if keys.cache_tokens is None else keys.cache_tokens,
-            block_tokens=min(block_tokens, kv_tokens // 2),
+            block_tokens=min(self.block_tokens, kv_tokens // 2),
             late_steps=self.late_steps,
             scheduling=self.scheduling,
             admission=self.admission,
@@ -78,7 +74,7 @@ class Model(Struct, frozen=True, kw_only=True):
         )
 
 
-class Probed(Struct, frozen=True):
+class Extent(Struct, frozen=True):
     """The most that the fit has seen."""
 
     request_tokens: int  # of prompt and answer
@@ -127,7 +123,7 @@ class Twin(Struct, frozen=True, kw_only=True):
     counting: Counting = Counting()
     tokens_a_chunk: float = 1  # of the server's streams; the twin sends each token alone
     model: Model
-    probed: Probed
+    probed: Extent
     error: ModelError = ModelError()
     checks: list[Check] = []
     problems: list[str] = []  # with any, it predicts nothing

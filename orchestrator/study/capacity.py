@@ -303,7 +303,8 @@ def _sizing_words(found: Capacity) -> str:
         return f"Predicted: no number of replicas serves this traffic{goal_words(found)}."
     spare = f", and keep that with {sizing.spare:,} of them lost" * bool(sizing.spare)
     lines = [
-        f"Predicted: {sizing.order_words(sizing.replicas)}. They take {sizing.load_words}{goal_words(found)}{spare}.",
+        f"Predicted: {sizing.order_words(sizing.replicas)}. They take "
+        f"{sizing.load_words}{goal_words(found)}{spare}.",
         sureness_words(found),
         sizing.day_words,
         sizing.scaling_words,

@@ -7,7 +7,7 @@ from orchestrator.console import counted, percent
 UNITS = {"rate": "requests/s", "concurrency": "streams", "scale": "times the recorded traffic"}
 
 
-class Fleet(Struct, frozen=True):
+class FleetCapacity(Struct, frozen=True):
     """What each replica takes, among so many."""
 
     replicas: int
@@ -29,7 +29,7 @@ class Sizing(Struct, frozen=True, kw_only=True):
     needed: int  # without the spares
     spare: int
     routing: str
-    fleets: list[Fleet]
+    fleets: list[FleetCapacity]
     gpus_each: int | None = None
     price_each: float | None = None  # of a replica for an hour
     hours: list[Hour] = []
@@ -43,7 +43,7 @@ class Sizing(Struct, frozen=True, kw_only=True):
         return f"{self.load:,g} {UNITS[self.over]}" + " at the peak" * bool(self.hours)
 
     @property
-    def nearest(self) -> Fleet:
+    def nearest(self) -> FleetCapacity:
         return min(self.fleets, key=lambda fleet: abs(fleet.replicas - self.needed))
 
     def order_words(self, replicas: int) -> str:

@@ -28,11 +28,12 @@ _LIVES = 12  # a replay holds at least so many times the requests that are under
 _MISSES = 300  # and so many allowed misses
 _FEWEST, _MOST, _ROUGH = 16_000, 60_000, 6
 _PARTS, _LEAST_CHANCE, _MOST_CHANCE = 8, 0.025, 0.4
+_STEPS_A_PROMPT = 5
 _MOST_SLOTS = 8  # times the streams that the replicas can run
 
 
 @dataclass(frozen=True)
-class Question:
+class LoadQuestion:
     asking: Asking
     load: Load
     slo: Slo
@@ -43,7 +44,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Limit:
+class LoadLimit:
     load: float  # 0 if none is met
     low: float
     high: float
@@ -53,7 +54,7 @@ class Limit:
     margin: Margin
 
 
-def limit_of(question: Question, *, rough: bool = False) -> Limit:
+def limit_of(question: LoadQuestion, *, rough: bool = False) -> LoadLimit:
     asking = question.asking
     settings = asking.twin.model.settings(asking.keys)
     if not question.closed_loop and (cap := question.load.concurrency):
@@ -67,7 +68,7 @@ def limit_of(question: Question, *, rough: bool = False) -> Limit:
     rate_per_s = served_per_s(times, counted)
     there = answer_s * rate_per_s / settings.replicas, rate_per_s, answer_s, margin
     if rough:
-        return Limit(first, first, first, *there)
+        return LoadLimit(first, first, first, *there)
 
     fine = _Curve(question, asking.traffic, settings, 1)
     load, hopeful = fine.root(first or fine.least, 1.04, 0.045), coarse
@@ -83,18 +84,18 @@ def limit_of(question: Question, *, rough: bool = False) -> Limit:
         for sign, curve in ((1, coarse), (-1, hopeful))
     )
     if not load:
-        return Limit(0, 0, high, *there)
+        return LoadLimit(0, 0, high, *there)
     first, chance = first or load, fine.chance(load)
     down = math.hypot(math.log(max(first / low, 1)), chance) if low else math.inf
     up = math.hypot(math.log(max(high / first, 1)), chance)
-    return Limit(load, load * math.exp(-down), load * math.exp(up), *there)
+    return LoadLimit(load, load * math.exp(-down), load * math.exp(up), *there)
 
 
 class _Curve:
     """The replays of one stream of sessions at any load. `fewer` divides its usual length."""
 
     def __init__(
-        self, question: Question, traffic: Traffic, settings: Settings, fewer: int
+        self, question: LoadQuestion, traffic: Traffic, settings: Settings, fewer: int
     ) -> None:
         self._question, self._traffic, self._settings, self._fewer = (
             question,
@@ -111,6 +112,9 @@ class _Curve:
             allowed_share(question.slo.attainment if question.slo.limits else None), 1e-4
         )
         self._requests = int(np.clip(_MISSES / self._allowed, _FEWEST, _MOST) / fewer)
+        # A small token budget makes a prompt many steps, each as slow to replay as a whole request.
+        steps = float((traffic.prompt - traffic.cached).mean() / settings.batch_tokens)
+        self._requests = int(self._requests / np.clip(steps / _STEPS_A_PROMPT, 1, 4))
         self._allowed -= question.failing
         self._steps = len(traffic) / (traffic.session[-1] + 1)
         rests_s = question.load.think_time / self._steps * question.closed_loop

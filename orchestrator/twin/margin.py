@@ -67,6 +67,13 @@ def margin_of(
             amount > _NEAR * most
         )
 
+    read = float(np.quantile(traffic.prompt - traffic.cached, 0.9) + np.median(streams))
+    most = min(model.batch_tokens.value, max(probed.request_tokens, probed.streams))
+    if (tokens := min(settings.batch_tokens, read)) > _NEAR * most and keys.batch_tokens:
+        # Small steps may have hidden their prompts' cost behind that of reading the weights.
+        doublings = max(doublings, 2 * math.log2(tokens / most))
+        beyond.append(f"A step has {tokens:,.0f} tokens, and the probes went up to {most:,}.")
+
     hopeful, never = (
         settings,
         "The probes never reached the server's limit on {}: it is at least {}.",

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
-from orchestrator.columns.rows import Rows, or_zero
+from orchestrator.columns.rows import Rows
 
 START, FREE_SLOT = -1, -2  # in place of a parent. A slot is freed when any session ends.
 _SAME_TIME_S = 0.002
@@ -89,7 +89,7 @@ def traffic_of(rows: Rows, prefixes: int = 1) -> Traffic:
     prompt = _filled(rows.input_tokens, rows.planned_input_tokens)
     output = _filled(np.fmax(rows.output_tokens, planned), rows.planned_output_tokens)
     told = ~np.isnan(rows.cached_tokens)
-    ideal = or_zero(rows.ideal_cached_tokens)
+    ideal = rows.could_be_cached
     # A request that was cut off has no count, and is taken to have hit as the others did.
     share = rows.cached_tokens[told].sum() / max(1, ideal[told].sum()) if told.any() else 1
     cached = np.where(told, rows.cached_tokens, min(1, share) * ideal).astype(np.int64)

@@ -54,6 +54,7 @@ def llama_twin(options: Namespace) -> None:
                     )
                     print(
                         f"  mean {metric}: predicted {predicted:.0f} ms ({low:.0f} to {high:.0f}), measured "
-                        f"{' and '.join(f'{each:.0f}' for each in means)}: error {predicted / np.mean(means) - 1:+.1%}, "
+                        f"{' and '.join(f'{each:.0f}' for each in means)}: error "
+                        f"{predicted / np.mean(means) - 1:+.1%}, "
                         f"and the runs differ by {np.ptp(means) / np.mean(means):.1%}"
                     )

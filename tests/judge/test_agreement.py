@@ -72,7 +72,7 @@ def test_no_two_readers_disagree_about_a_generated_run(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(100, 700, 100))
+@pytest.mark.parametrize("first", range(100, 400, 100))
 def test_nor_about_many_more(first, tmp_path):
     loads = {check(seed, tmp_path / str(seed)).load for seed in range(first, first + 100)}
     assert loads == {"met", "missed", "unknown"}

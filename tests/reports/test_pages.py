@@ -1,9 +1,5 @@
 """Each kind of report.html, in a real browser with no network."""
 
-import os
-import re
-import subprocess
-
 import numpy as np
 
 from orchestrator.gate.compare import compare
@@ -19,51 +15,13 @@ from orchestrator.store.manifest import DatasetEntry, read_manifest
 from orchestrator.study.search import search
 from orchestrator.study.series import Point, Series
 from tests.support.bench import queue_bench
+from tests.support.browser import check
 from tests.support.folders import START_NS, record, summary_of
-from tests.support.programs import program
 
 HOSTILE = (
     "</script><img id=owned src=x "
     "onerror=\"console.error('owned')\"><a href='http://x.invalid'>a</a>"
 )
-
-
-def browse(folder, tmp_path):
-    """The page once its scripts have run, and what they wrote to the console."""
-    flags = (
-        "--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking "
-    )
-    flags += "--disable-component-update --disable-sync --enable-logging=stderr --dump-dom"
-    command = [
-        program("chromium"),
-        *flags.split(),
-        "--host-resolver-rules=MAP * ~NOTFOUND",
-        f"--user-data-dir={tmp_path}/browser",
-    ]
-    if os.geteuid() == 0:
-        command = ["unshare", "--net", *command, "--no-sandbox"]
-    done = subprocess.run(
-        [*command, f"file://{folder}/report.html"],
-        capture_output=True,
-        text=True,
-        timeout=120,
-        check=True,
-    )
-    body = re.sub(r"<script.*?</script>", "", done.stdout, flags=re.S)
-    return body, [
-        line for line in done.stderr.splitlines() if ":CONSOLE" in line and "chrome://" not in line
-    ]
-
-
-def check(folder, tmp_path, charts):
-    body, console = browse(folder, tmp_path)
-    assert console == []
-    places = body.split('<div class="chart')[2:] if charts else []
-    drawn = [place for place in places if re.search(r'class="(js-line|point)"', place)]
-    assert len(drawn) == body.count('class="chart"') + body.count('class="chart ') == charts
-    assert "<img" not in re.sub(r'"[^"]*"', "", body)
-    assert not re.search(r"<a [^>]*x\.invalid", body)
-    return body
 
 
 def a_run(path, slower=1, hours=0, ok=300, state="complete"):

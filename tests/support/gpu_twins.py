@@ -7,8 +7,8 @@ import json
 import numpy as np
 
 from orchestrator.calibration.calibrate import from_runs
-from orchestrator.calibration.runs import trial_of
-from orchestrator.calibration.trial import Trial
+from orchestrator.calibration.experiment import Experiment
+from orchestrator.calibration.runs import experiment_of
 from orchestrator.scenario.schema import Scenario, TwinKeys
 from orchestrator.steps.timings import Timings
 from orchestrator.twin.gains import Asking
@@ -21,20 +21,20 @@ from tests.support.programs import public_data
 _MEMORY_GAP_REQUESTS, _MEMORY_GAP_PROMPT = 2000, 250
 
 
-def trial(name, records, *, closed_loop):
+def experiment(name, records, *, closed_loop):
     for number, each in enumerate(records):
         each.conversation = number
-    return trial_of(name, analysis_of(records, closed_loop=closed_loop))
+    return experiment_of(name, analysis_of(records, closed_loop=closed_loop))
 
 
-def twin_of(*trials):
-    return from_runs(trials, Scenario(), 0)
+def twin_of(*experiments):
+    return from_runs(experiments, Scenario(), 0)
 
 
-def errors(twin, trial, counted=slice(None), **keys):
+def errors(twin, experiment, counted=slice(None), **keys):
     """For each figure: predicted over measured, less 1, and whether its interval holds."""
-    ends = Asking(twin, TwinKeys(**keys), trial.traffic).ends(gaps=False)
-    places = np.flatnonzero(trial.counted)[counted]
+    ends = Asking(twin, TwinKeys(**keys), experiment.traffic).ends(gaps=False)
+    places = np.flatnonzero(experiment.counted)[counted]
     figures = {
         "rate": lambda t: len(places) / np.ptp(t.last_s[places]),
         **{
@@ -46,17 +46,17 @@ def errors(twin, trial, counted=slice(None), **keys):
     }
     found = {}
     for name, figure in figures.items():
-        (own, *others), real = map(figure, ends), figure(trial.times)
+        (own, *others), real = map(figure, ends), figure(experiment.times)
         found[name] = own / real - 1, min(own, *others) <= real <= max(own, *others)
     return found
 
 
 def tensward(name):
-    return trial(name, records_of(f"tensward/{name}", spread=False), closed_loop=True)
+    return experiment(name, records_of(f"tensward/{name}", spread=False), closed_loop=True)
 
 
 def llmservingsim(name):
-    return trial(name, records_of(f"llmservingsim/{name}", spread=False), closed_loop=False)
+    return experiment(name, records_of(f"llmservingsim/{name}", spread=False), closed_loop=False)
 
 
 def llm_pilot(series, users):
@@ -77,7 +77,7 @@ def llm_pilot(series, users):
                 output_tokens=len(offsets_ms),
             )
         )
-    return trial(f"{users} users", records, closed_loop=True)
+    return experiment(f"{users} users", records, closed_loop=True)
 
 
 def memory_gap_rows(model):
@@ -97,7 +97,7 @@ def memory_gap(row):
     )
     times = Times(*moments_s, zeros, traffic.output, none)
     timings = Timings(*moments_s, *lengths, none, none, np.zeros(0))
-    return Trial(
+    return Experiment(
         "run", "mixed", traffic, times, zeros == 0, timings, max_streams=int(row["max_num_seqs"])
     )
 

@@ -5,15 +5,15 @@ from contextlib import closing
 from msgspec.structs import replace
 
 from orchestrator.calibration.calibrate import from_server
-from orchestrator.calibration.sender import Sender
-from orchestrator.calibration.session import Session
+from orchestrator.calibration.prober import Prober
+from orchestrator.calibration.sender import ProbeSender
 from orchestrator.prompts.corpora import random_corpus, single_token_words
 from orchestrator.prompts.tokenizer import NONE
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.read import build
 from orchestrator.scenario.schema import Scenario, TargetKeys
 from orchestrator.store.folder import Folder
-from orchestrator.store.twin import TWIN, Model, ModelError, Probed, Size, Twin
+from orchestrator.store.twin import TWIN, Bound, Extent, Model, ModelError, Twin
 from orchestrator.virtual.servers import replica_url
 from orchestrator.virtual.world import VirtualWorld
 from tests.support.virtual import engine, settings
@@ -28,8 +28,8 @@ def calibrated(flags, new_service=Service, *, budget_s=240, cap=None, context=No
     with closing(VirtualWorld(new_service)) as world:
         world.start_servers(scenario)
         target = resolve_target(scenario, [replica_url(0)])
-        sender = Sender(world, target, MODEL, random_corpus(single_token_words(NONE)), cap)
-        twin = from_server(Session(sender, budget_s, context), scenario, runs)
+        sender = ProbeSender(world, target, MODEL, random_corpus(single_token_words(NONE)), cap)
+        twin = from_server(Prober(sender, budget_s, context), scenario, runs)
     return replace(twin, served=MODEL), sender.records
 
 
@@ -40,17 +40,17 @@ def exact_twin(speed_error=0.04, **flags):
         costs=own.costs(),
         scheduling=own.scheduling,
         late_steps=own.late_steps,
-        max_streams=Size(own.max_batch, True),
-        batch_tokens=Size(own.batch_tokens, True),
-        kv_tokens=Size(min(own.kv_tokens, 10**7), True),
-        cache_tokens=Size(own.cache_tokens, True),
+        max_streams=Bound(own.max_batch, True),
+        batch_tokens=Bound(own.batch_tokens, True),
+        kv_tokens=Bound(min(own.kv_tokens, 10**7), True),
+        cache_tokens=Bound(own.cache_tokens, True),
     )
     return Twin(
         start_ns=0,
         scenario=Scenario(TargetKeys(url="http://calibrated:8000")),
         served=MODEL,
         model=model,
-        probed=Probed(8000, own.max_batch, 10**6),
+        probed=Extent(8000, own.max_batch, 10**6),
         error=ModelError(speed_error, 0.05, 0.01),
     )
 

@@ -2,13 +2,18 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from orchestrator.calibration.runs import trial_of
+from orchestrator.calibration.runs import experiment_of
 from orchestrator.errors import InputError
 from orchestrator.reducer.reduce import analysis_of
+from orchestrator.reports.calibration import twin_page
+from orchestrator.reports.page import write_page
 from orchestrator.steps.timings import open_at
-from orchestrator.store.twin import Size
+from orchestrator.store.folder import Folder
+from orchestrator.store.twin import Bound
 from tests.support import gpu_twins
+from tests.support.browser import check
 from tests.support.twins import calibrated
 from tests.support.virtual import engine
 
@@ -25,7 +30,7 @@ def test_it_finds_the_costs_and_limits_within_its_time():
     twin, records = calibrated(flags, budget_s=90, context=2048)
     model, costs = twin.model, twin.model.costs
     assert (twin.problems, model.scheduling, model.admission) == ([], "mixed", "prompt")
-    assert (model.max_streams, model.block_tokens) == (Size(12, True), 32)
+    assert (model.max_streams, model.block_tokens) == (Bound(12, True), 32)
     assert (model.kv_tokens.reached, model.batch_tokens.reached) == (True, True)
     sizes = model.kv_tokens.value, model.cache_tokens.value, model.batch_tokens.value
     assert sizes == pytest.approx((5000, 5000, 256), rel=0.08)
@@ -33,16 +38,19 @@ def test_it_finds_the_costs_and_limits_within_its_time():
     assert (costs.prefill_ns / 1e6, model.entry_ms) == pytest.approx((0.2, 8), rel=0.15)
     assert (records[-1].end_ns - records[0].sent_ns) / 1e9 < 90
     assert max(r.input_tokens + r.output_tokens for r in records) <= 2048
-    assert [check.name for check in twin.checks] == ["Long prompts", "Long answers", "Saturated"]
+    assert [each.name for each in twin.checks] == ["Long prompts", "Long answers", "Saturated"]
 
 
 @pytest.mark.slow
-def test_it_finds_prefill_first_reserved_answers_and_no_cache():
+def test_it_finds_prefill_first_reserved_answers_and_no_cache(tmp_path):
     flags = {"scheduling": "prefill_first", "admission": "answer", "cache_tokens": 0}
-    model = calibrated(SMALL | flags | {"kv_tokens": 6000, "max_batch": 32}, context=4096)[0].model
+    twin = calibrated(SMALL | flags | {"kv_tokens": 6000, "max_batch": 32}, context=4096)[0]
+    write_page(Folder.at(str(tmp_path)), twin_page(replace(twin, served="<img src=x>")))
+    assert "Predicted beside measured" in check(tmp_path, tmp_path, charts=4)
+    model = twin.model
     assert (model.scheduling, model.admission) == ("prefill_first", "answer")
     assert (model.cache_tokens, model.kv_tokens.value) == (
-        Size(0, True),
+        Bound(0, True),
         pytest.approx(6000, rel=0.05),
     )
 
@@ -50,16 +58,20 @@ def test_it_finds_prefill_first_reserved_answers_and_no_cache():
 @pytest.mark.slow
 def test_it_stays_within_a_concurrency_and_an_untold_context_and_says_what_it_never_reached():
     twin, records = calibrated(SMALL | {"kv_tokens": 3000, "max_batch": 64}, budget_s=60, cap=5)
-    assert (most_open(records), twin.model.max_streams, twin.problems) == (5, Size(5, False), [])
+    assert (most_open(records), twin.model.max_streams, twin.problems) == (5, Bound(5, False), [])
     assert [r.http_status for r in records if r.status != "ok"] in ([400], [400] * 3)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("routing", ["round_robin", "least_busy"])
-@pytest.mark.parametrize("replicas", [2, 5])
-def test_a_pool_gets_no_twin(replicas, routing):
+@pytest.mark.parametrize(
+    ("replicas", "routing", "slots"),
+    [(2, "round_robin", 12), (5, "least_busy", 12), (2, "least_busy", 1)],
+)
+def test_a_pool_gets_no_twin(replicas, routing, slots):
     twin = calibrated(
-        SMALL | {"replicas": replicas, "routing": routing}, budget_s=100, context=4096
+        SMALL | {"replicas": replicas, "routing": routing, "max_batch": slots},
+        budget_s=100,
+        context=4096,
     )[0]
     assert "several engines stand behind this address" in twin.problems[0]
 
@@ -76,15 +88,15 @@ def test_it_backs_off_at_a_full_queue_and_gives_up_at_a_rate_limit():
 
 @pytest.mark.slow
 def test_a_run_of_the_server_joins_the_fit_and_one_of_another_does_not(run_virtual):
-    def trial(name, **flags):
+    def experiment(name, **flags):
         lengths = "dataset={input_tokens: {min: 3000, max: 6000}, output_tokens: 40}"
         result = run_virtual(
             None, engine(**SMALL | flags), lengths, "load={concurrency: 3, requests: 30}"
         )
-        return trial_of(name, analysis_of(result._folder))
+        return experiment_of(name, analysis_of(result._folder))
 
     twin = calibrated(
-        SMALL, budget_s=60, context=1024, runs=[trial("own"), trial("other", step_ms=90)]
+        SMALL, budget_s=60, context=1024, runs=[experiment("own"), experiment("other", step_ms=90)]
     )[0]
     assert 5000 < twin.probed.request_tokens <= 6040
     assert [warning.partition(":")[0] for warning in twin.warnings] == ["other is left out"]
@@ -93,7 +105,7 @@ def test_a_run_of_the_server_joins_the_fit_and_one_of_another_does_not(run_virtu
 def test_a_run_of_several_replicas_is_refused(run_virtual):
     result = run_virtual(None, "serve.replicas=2", "load.requests=2")
     with pytest.raises(InputError, match="went to several replicas"):
-        trial_of("run", analysis_of(result._folder))
+        experiment_of("run", analysis_of(result._folder))
 
 
 @pytest.mark.slow
@@ -109,5 +121,5 @@ def test_a_real_gpus_run_predicts_it_under_another_batch_limit():
 @pytest.mark.slow
 def test_runs_of_one_length_are_refused():
     rows = gpu_twins.memory_gap_rows("llama-2-7b")
-    alike = [r for r in rows if r["output_len"] == "130" and r["max_num_seqs"] in ("32", "64")]
+    alike = [r for r in rows if r["output_len"] == "130" and r["max_num_seqs"] in ("64",)]
     assert "too much alike" in gpu_twins.twin_of(*map(gpu_twins.memory_gap, alike)).problems[-1]

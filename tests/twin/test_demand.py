@@ -23,6 +23,7 @@ def read(tmp_path, text, encoding="utf-8", name="day.csv"):
         "Time;Requests/s\r\n00:00;10\r\n12:00;30\r\n\r\n",
         "time\trate\n12 am\t10\n12 pm\t30\n",
         "timestamp,qps\n2026-01-01T00:00:00,10\n2026-01-01T12:00:00,30\n2026-01-02T00:00:00,4\n",
+        "hour;rate\n0;10,0\n12;30,0\n",
         ",hour,demand\n0,0,10.0\n1,12,30.0\n",
     ],
 )

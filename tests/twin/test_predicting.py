@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import tokenstorm
 from orchestrator.reports.publish import publish
 from orchestrator.store.manifest import MANIFEST, read_manifest
-from orchestrator.store.twin import Size
+from orchestrator.store.twin import Bound
 from tests.support.folders import codes
 from tests.support.twins import exact_twin, saved
 from tests.support.virtual import engine
@@ -103,7 +103,7 @@ def test_a_question_beyond_the_probes_says_so_and_has_a_wider_interval(predict):
 
 def test_a_limit_that_was_never_reached_widens_the_hopeful_end(predict):
     twin = exact_twin(**FLAGS)
-    twin = replace(twin, model=replace(twin.model, max_streams=Size(8, reached=False)))
+    twin = replace(twin, model=replace(twin.model, max_streams=Bound(8, reached=False)))
     summary = predict("load.concurrency=32", "load.requests=300", twin=twin).summary
     low, high = summary["prediction"]["throughput"]["requests_per_s"]
     assert high > 2 * summary["throughput"]["requests_per_s"] > 2 * low

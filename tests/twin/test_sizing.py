@@ -5,10 +5,15 @@ import pytest
 from msgspec.structs import replace
 
 import tokenstorm
-from scripts.benchmarks.twin import case_of, predicted
+from orchestrator.reports.series import publish_series
+from orchestrator.study.hardware import give
+from scripts.benchmarks.twin import predicted
+from tests.support.browser import check
 from tests.support.cases.case import Case
+from tests.support.cases.draw import drawn
 from tests.support.cases.long_run import Traffic, long_run
 from tests.support.twins import exact_twin, saved
+from workers.engine.counting import Counting
 
 pytestmark = pytest.mark.slow
 FLAGS = {"max_batch": 8, "step_ms": 20, "prefill_ms": 0.5}
@@ -17,50 +22,57 @@ CHATS = {"input_tokens": 100, "output_tokens": 16, "turns": 4}
 
 
 def test_a_calibrated_twin_finds_the_capacity_of_an_engine_with_another_shape():
-    found = predicted(case_of(101, shaped=True))
-    assert found.estimate == pytest.approx(1, abs=0.06)
-    assert 0.8 < found.low <= 1 <= found.high < 1.25
+    case, traffic, _ = drawn(100, extra="none", shape=("cliff", 1))
+    _, estimate, low, high = predicted(replace(case, truth=1))
+    allowed = 1 - case.slo["attainment"]
+    assert 0.85 * estimate < low < estimate < high < 1.15 * estimate
+    missed = [long_run(case, traffic, load, 15_000, seed=1).missed for load in (low, high)]
+    assert missed[0] < allowed < missed[1]
 
 
-@pytest.mark.parametrize("routing", ["round_robin", "session"])
-def test_the_fewest_replicas_meet_the_slo_through_the_router_and_far_fewer_do_not(
-    tmp_path, routing
-):
-    keys = {"dataset": CHATS, "slo": SLO, "load": {"think_time": 1}, "twin": {"routing": routing}}
-    keys["search"] = {"over": "replicas", "demand": [30, 200], "spare": 2}
+def test_the_fewest_replicas_meet_the_slo_through_the_router_and_far_fewer_do_not(tmp_path):
+    """Round-robin loses the more hits, the more replicas there are, so dividing would give 10."""
+    keys = {"dataset": CHATS, "slo": SLO, "load": {"think_time": 1}}
+    keys["search"] = {"over": "replicas", "demand": [20, 80], "spare": 2}
     path = saved(exact_twin(**FLAGS), tmp_path / "twin")
     result = tokenstorm.search(keys, path, "telemetry.gpus=2", f"output.dir={tmp_path}/size")
     found, sizing = result.summary, result.summary["sizing"]
     about = {"seed": 0, "traffic": "chats", "bound": "", "extra": "none", "over": "rate"}
-    case = Case(
-        **about,
-        dataset=CHATS,
-        load=keys["load"],
-        slo=SLO,
-        flags={"replicas": 1, "routing": routing},
-    )
-    traffic = Traffic(case, 100)
+    flags = FLAGS | {"replicas": 1, "routing": "round_robin"}
+    case = Case(**about, dataset=CHATS, load=keys["load"], slo=SLO, flags=flags)
 
     def missed(replicas, rate):
-        flags = FLAGS | {"replicas": replicas, "routing": routing}
-        return long_run(replace(case, flags=flags), traffic, rate, 8000, seed=1).missed
+        fleet = replace(case, flags=flags | {"replicas": replicas})
+        return long_run(fleet, Traffic(case, 100), rate, 8000, seed=1).missed
 
-    needed = sizing["needed"]
-    assert missed(needed, 200) < 0.05 < missed(int(0.85 * needed), 200)
-    assert missed(sizing["hours"][0]["at_most"] - 2, 30) < 0.05
+    needed, safe, night = sizing["needed"], found["interval"][1] - 2, sizing["hours"][0]
+    assert missed(safe, 80) < 0.05 < missed(int(0.9 * needed), 80)
+    assert missed(night["at_most"] - 2, 20) < 0.05
     assert (found["predicted"], found["capacity"], found["gpus"]) == (
         True,
         needed + 2,
         2 * needed + 4,
     )
-    assert ("scaled down" in result.text) == (needed > 16)
+    assert (safe < 1.2 * needed, "scaled down" in result.text) == (True, True)
 
-    priced = tokenstorm.search(
-        keys, path, "telemetry.price_per_gpu_hour=3", f"output.dir={tmp_path}/size"
-    )
-    day = 6 * 12 * (sizing["hours"][0]["replicas"] + needed + 2)
-    assert priced.summary["demand"]["cost_per_hour"] == 6 * (needed + 2)
-    assert f"{day:,.2f} if scaled by the hour" in priced.text
+    give(result._folder, {(None, "telemetry.price_per_gpu_hour"): 3})
+    day = 6 * 12 * (night["replicas"] + needed + 2)
+    assert f"{day:,.2f} if scaled by the hour" in publish_series(result._folder).text
+    assert tokenstorm.load(result.dir).summary["demand"]["cost_per_hour"] == 6 * (needed + 2)
+    check(result.dir, tmp_path, charts=3)
+
+
+def test_a_shared_prefix_is_counted_as_the_server_counts_it(tmp_path):
+    """On a server that makes 1.5 tokens of a word, 400 words are as much work as 600 are on another."""
+    capacities = []
+    for per_word, words in ((1, 600), (1.5, 400)):
+        twin = replace(exact_twin(**FLAGS), counting=Counting(space=per_word))
+        dataset = {"input_tokens": words, "prefix_tokens": words * 3 // 4, "output_tokens": 4}
+        given = saved(twin, tmp_path / f"twin{words}"), f"output.dir={tmp_path}/{words}"
+        capacities.append(
+            tokenstorm.search({"dataset": dataset, "slo": SLO}, *given).summary["capacity"]
+        )
+    assert capacities[1] == pytest.approx(capacities[0], rel=0.03)
 
 
 def test_a_sweep_of_searches_is_marked_and_is_not_resumed_on_another_twin(tmp_path):

@@ -18,7 +18,7 @@ Kind = Literal["alone", "beside", "wide", "full", "mixed"]
 
 
 @dataclass(frozen=True)
-class Trial:
+class Experiment:
     name: str
     kind: Kind
     traffic: Traffic  # with its lengths as the server counted them
