@@ -1,7 +1,6 @@
 import os
 import shutil
 import socket
-import subprocess
 from contextlib import ExitStack, closing
 from importlib.resources import files
 from itertools import count
@@ -17,7 +16,16 @@ from orchestrator.run.resources import Resources
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.virtual.world import VirtualWorld
-from tests.support.programs import CACHE, free_port, get, need, program, started, wait_for
+from tests.support.programs import (
+    CACHE,
+    cut_short,
+    free_port,
+    get,
+    need,
+    program,
+    started,
+    wait_for,
+)
 from tests.support.server import Server
 from tests.support.transports import transport  # noqa: F401
 from tests.support.virtual import run_in, without_page
@@ -128,11 +136,7 @@ def smol():
 
 @pytest.fixture(scope="session")
 def two_layers(smol, tmp_path_factory):
-    """The model, cut short. It talks nonsense, but with all 30 a slow core makes 10 tokens a second."""
-    rest, cut = ",".join(map(str, range(2, 30))), tmp_path_factory.mktemp("cut") / "model.gguf"
-    command = [program("llama-quantize"), "--prune-layers", rest, smol / "model.gguf", cut, "COPY"]
-    subprocess.run(command, check=True, capture_output=True)
-    return cut
+    return cut_short(smol / "model.gguf", tmp_path_factory.mktemp("cut"))
 
 
 @pytest.fixture(scope="session")

@@ -30,7 +30,7 @@ _IN_STEP, _FEWEST_PAIRS = 0.12, 6  # a share of a step, and pairs of streams to 
 _PERCENTILES = np.arange(5, 100, 10)
 # No check is so long, or so like all other traffic, that it could vouch for less than these.
 _LEAST_SPEED, _LEAST_TTFT, _LEAST_TPOT = 0.025, 0.04, 0.01
-_MOST_SPEED, _MOST_TTFT, _MOST_UNKNOWN = 0.25, 0.8, 0.3  # errors past which there is no twin
+_MOST_SPEED, _MOST_TTFT, _MOST_UNKNOWN = 0.47, 0.8, 0.3  # errors past which there is no twin
 
 
 def checked(prober: Prober, model: Model) -> Iterator[Experiment]:
@@ -107,8 +107,9 @@ def judged(
         found.append(_compared(experiment, replayed(model, experiment)))
         errors.append(_errors(model, experiment))
     speed, ttft, tpot = np.max(np.abs(errors), axis=0).tolist() if errors else (0, 0, 0)
+    usual = float(np.median(np.abs(errors)[:, 0])) if errors else 0
     error = ModelError(
-        round(_LEAST_SPEED + 1.3 * speed + fit.misfit, 4),
+        round(_LEAST_SPEED + speed + 0.3 * usual + fit.misfit, 4),
         round(_LEAST_TTFT + ttft, 4),
         round(_LEAST_TPOT + tpot, 4),
         fit.covariance,
@@ -120,16 +121,17 @@ def judged(
             "No check could be made, so its error is unknown. Give calibrate.budget more time, or "
             "mend what made requests fail."
         )
-    elif speed > _MOST_SPEED or ttft > _MOST_TTFT:
+    elif usual > _MOST_SPEED / 2 or speed > _MOST_SPEED or ttft > _MOST_TTFT:
         worst = found[
             int(np.argmax((np.abs(errors)[:, :2] / (_MOST_SPEED, _MOST_TTFT)).max(axis=1)))
         ]
         name, figure = max(worst.figures.items(), key=lambda pair: abs(math.log1p(pair[1].error)))
         problems.append(
-            f'The server does not behave like one engine: in the check "{worst.name}", {FIGURES[name]} '
-            f"was predicted {percent(round(abs(figure.error), 2))} too "
+            f'The server does not behave like our model of an engine: in the check "{worst.name}", '
+            f"{FIGURES[name]} was predicted {percent(round(abs(figure.error), 2))} too "
             f"{'high' if figure.error > 0 else 'low'}. "
-            "Calibrate one replica at its own address, while it has no other traffic."
+            "If it is a pool or has other traffic, calibrate one quiet replica. If it stalls, or schedules "
+            "in another way, measure it with `tokenstorm search`."
         )
     return found, error, problems or list(_untold(fit, probed))
 
@@ -194,14 +196,12 @@ def _pooled(experiments: Sequence[Experiment]) -> Iterator[str]:
         t.timings for t in experiments if t.kind == "mixed" and t.steps and len(t.timings) >= 12
     ]
     counts = [replicas_of(timings).count for timings in mixed]
-    count = round(float(np.median(counts or [1])))
-    if count > 1 or _out_of_step(
-        [experiment for experiment in experiments if experiment.kind == "beside"]
+    if np.median(counts or [1]) >= 1.5 or _out_of_step(
+        [e for e in experiments if e.kind == "beside"]
     ):
-        how = f"keep step in about {count} groups" if count > 1 else "do not keep step"
         yield (
-            f"The streams {how}, so several engines stand behind this "
-            "address. Calibrate one of them at its own address, and set twin.replicas to their number."
+            "The streams do not all keep step, so several engines stand behind this address. Calibrate "
+            "one of them at its own address, and set twin.replicas to the number that you run."
         )
 
 

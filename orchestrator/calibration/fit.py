@@ -32,11 +32,12 @@ from workers.engine.scheduler import Costs
 NOISE = 0.02  # a residual of 1 is an error of this share
 _NOISE_S = 0.001  # or, for a short time, of this much
 _GROUPS, _GROUPS_IN_TIME = 6, 16
-_STRAIGHT = 7  # the five straight costs, and the two of the way to the engine
+_STRAIGHT = 8  # the five chief costs, the two of the way to the engine, and that of a chunk
 _BUDGETS = [2**power for power in range(5, 18)]
 _BUDGET_SHARES = (0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)
 _KV_SHARES = (1, 1.06, 1.15, 1.3), (0.9, 0.95, 0.98, 1.02), (0.99, 1.01)
 _SCHEDULINGS: tuple[Literal["mixed"], Literal["prefill_first"]] = "mixed", "prefill_first"
+_FAR = 1 << 24  # tokens
 _STIFFNESS = 0.25  # a change of slope costs this much beside an error of its size
 
 
@@ -83,7 +84,20 @@ def fitted(experiments: Sequence[Experiment], start: Model) -> Fitted:
     # The 1 says that no cost is many times its scale, which bounds those that nothing shows.
     precision = jacobian.T @ jacobian / spread**2 + np.eye(_STRAIGHT)
     covariance = (np.linalg.inv(precision) * np.outer(scales, scales))[:5, :5]
-    return Fitted(model, covariance.tolist(), problem.misfit(model))
+    return Fitted(_continued(model), covariance.tolist(), problem.misfit(model))
+
+
+def _continued(model: Model) -> Model:
+    """A cost that was still rising at the token budget goes on rising under a larger one."""
+    if len(bends := model.costs.bends) < 2 or not model.batch_tokens.reached:
+        return model
+    (low, low_ns), (high, high_ns) = bends[-2:]
+    since, slope_ns = (
+        max(high + 1, model.batch_tokens.value),
+        max(0, high_ns - low_ns) / (high - low),
+    )
+    more = (since, high_ns), (since + _FAR, high_ns + slope_ns * _FAR)
+    return replace(model, costs=replace(model.costs, bends=bends + more))
 
 
 class _Problem:
@@ -118,19 +132,19 @@ class _Problem:
         knots = self._knots(model) if bent else []
         sizes = np.array([model.costs.step_ns + model.costs.prefill_ns * each for each in knots])
         sizes += model.costs.decode_ns * np.minimum(knots, model.max_streams.value) + scales[0] / 10
-        scales, priors = np.append(scales, sizes), np.full(2 + len(knots), 0.5)
+        scales, priors = np.append(scales, sizes), np.full(3 + len(knots), 0.5)
         if not any(
             experiment.kind == "alone" for experiment in self._experiments
         ):  # which show the way in
-            priors[:2] = 5
+            priors[:3] = 5
 
         def model_of(point: Floats) -> Model:
-            step, decode, context, prefill, attention, entry, entry_token, *bends = map(
-                float, (point - 1) * scales
-            )
-            costs = Costs(
-                step, decode, context, prefill, attention, tuple(zip(knots, bends, strict=True))
-            )
+            each_ns = ((point - 1) * scales).tolist()
+            step, decode, context, prefill, attention, entry, entry_token, chunk = each_ns[
+                :_STRAIGHT
+            ]
+            bends = tuple(zip(knots, each_ns[_STRAIGHT:], strict=True))
+            costs = Costs(step, decode, context, prefill, attention, chunk, bends)
             return replace(model, costs=costs, entry_ms=entry / 1e6, entry_token_ns=entry_token)
 
         def residuals(point: Floats) -> Floats:
@@ -144,6 +158,7 @@ class _Problem:
 
         # The 1 is added so that SciPy's relative step is also a step for a cost of 0.
         given = [*straight_costs(model.costs), 1e6 * model.entry_ms, model.entry_token_ns]
+        given.append(model.costs.chunk_ns)
         start = 1 + np.maximum(np.append(given, 0 * sizes) / scales, 0.003)
         options = {
             "loss": "soft_l1",
@@ -284,4 +299,4 @@ def _scales(model: Model, experiments: Sequence[Experiment]) -> Floats:
     widest_ns = costs.decoding_ns(streams, 0)
     token_ns = max(costs.prefill_ns + costs.attention_ns * longest / 2, step_ns / 10 / longest)
     straight = [step_ns, widest_ns / streams, widest_ns / context, token_ns, 2 * token_ns / longest]
-    return np.array([*straight, step_ns + 5e6, token_ns / 5])
+    return np.array([*straight, step_ns + 5e6, token_ns / 5, step_ns + 16 * token_ns])

@@ -23,7 +23,9 @@ _SHORT, _LONGEST = 16, 65_536  # prompts, without the server's template
 _WIDEST = 1100  # past vLLM's 1,024
 _APART_S = 0.001  # between the requests of a wave
 _FEWEST_STEPS, _MOST_STEPS = 16, 48  # that a wave's streams all take together
-_MOST_FULL_STREAMS, _MOST_MIXED_STREAMS = 96, 96
+_MOST_FULL_STREAMS, _MOST_MIXED_STREAMS, _MIXED_REQUESTS = 96, 64, 50
+# For each: its streams as a share of the most, and its time for prompts over that for answers.
+_MIXES = (1.15, 0.6), (0.6, 0.15), (0.6, 2.5)
 
 
 class Probes:
@@ -103,7 +105,9 @@ class Probes:
         if not (streams := min(3, self._most_streams - 1)):
             return
         token_s, short = 1.2 * self._token_s_at(streams + 1), prober.template + _SHORT
-        long = prober.prompt_for(prober.left_s / 8, prober.longest - 4 - streams * 300)
+        # A request may be as long as the whole KV cache, and the streams need some of that.
+        most = max(prober.longest // 2, prober.longest - streams * 300)
+        long = prober.prompt_for(prober.left_s / 8, most)
         for prompts in ([long], [long // 3], [short + long // 32] * 8, [long]):
             prompts = [max(short, each) for each in prompts]
             # With the smallest token budget, each step reads only this much.
@@ -173,16 +177,20 @@ class Probes:
             yield "streams were put aside" if peak.preempted else "requests waited"
 
     def _mixed(self) -> Iterator[str]:
-        prober, rng = self._prober, np.random.default_rng(1)
-        streams = min(self._most_streams, _MOST_MIXED_STREAMS)
-        seconds, token_s = min(prober.left_s, 0.07 * prober.budget_s), self._token_s_at(streams)
-        output = np.clip(seconds / 9 / token_s, 6, 150)
-        prompt = prober.prompt_for(0.6 * output * token_s / streams, prober.longest // 4)
-        slots = min(prober.cap, math.ceil(1.1 * streams))
-        traffic = Traffic.of(0, *lengths_around(prober, prompt, output, 12 * slots + 50, rng))
-        traffic = traffic.in_slots(slots, 0, output * token_s)
-        experiment = prober.send("Mixed traffic", "mixed", traffic, begin_s=0.55 * seconds)
-        yield counted(len(experiment.traffic), "request")
+        """Closed loops. A slow server gets all the time that is left, since it answers few in that."""
+        prober, rng, requests = self._prober, np.random.default_rng(1), 0
+        for left, (busy, reading) in zip((3, 2, 1), _MIXES, strict=True):
+            streams = max(1, round(busy * min(self._most_streams, _MOST_MIXED_STREAMS)))
+            seconds, token_s = prober.left_s / left, self._token_s_at(streams)
+            output = np.clip(seconds / 9 / token_s, 6, 150 if reading < 1 else 24)
+            prompt = prober.prompt_for(reading * output * token_s / streams, prober.longest // 3)
+            lengths = lengths_around(prober, prompt, output, 3 * streams + _MIXED_REQUESTS, rng)
+            traffic = Traffic.of(0, *lengths).in_slots(
+                min(prober.cap, streams), 0, output * token_s
+            )
+            begin_s = max(seconds / 2, seconds - 3 * (1 + reading) * output * token_s)
+            requests += len(prober.send("Mixed traffic", "mixed", traffic, begin_s=begin_s).traffic)
+        yield counted(requests, "request")
 
     def _cache(self) -> Iterator[str]:
         self.cache_tokens, self.block_tokens = cache_size.measured(self._prober)

@@ -22,6 +22,7 @@ _SCHEDULINGS = {
     "mixed": "a step both decodes and reads prompts",
     "prefill_first": "prompts first, while the streams stand still",
 }
+_ROUGH = 0.15  # an error in speed
 _ADMISSIONS = {"prompt": "its prompt fits", "answer": "its prompt and its answer fit"}
 
 
@@ -47,7 +48,11 @@ def twin_page(twin: Twin) -> Page:
     spread = "Each check's percentiles, from the 5th to the 95th. On the line, the twin is right."
     fitted = Table(["", ""], [list(fact) for fact in facts(twin)], prose=True)
     answers = [
-        Conclusion("Can the twin be trusted?", "bad" if twin.problems else "good", _verdict(twin))
+        Conclusion(
+            "Can the twin be trusted?",
+            "bad" if twin.problems else "unsure" if _is_rough(twin) else "good",
+            _verdict(twin),
+        )
     ]
     if not twin.problems:
         answers.append(Conclusion("How far was it probed?", "unsure", probed_words(twin)))
@@ -93,12 +98,17 @@ def probed_words(twin: Twin) -> str:
     )
 
 
+def _is_rough(twin: Twin) -> bool:
+    return twin.error.speed > _ROUGH
+
+
 def _verdict(twin: Twin) -> str:
     if twin.problems:
         return "\n".join(["NO TWIN: it will predict nothing.", *twin.problems])
     worst = max(abs(check.figures["e2e_ms.mean"].error) for check in twin.checks)
     return (
-        "The twin fits: in its check, the mean end-to-end time was off by "
+        f"The twin fits{' only roughly' * _is_rough(twin)}: in its check, the mean end-to-end time "
+        "was off by "
         f"{percent(round(worst, 3))} at most. "
         f"Its predictions allow for an error of {error_words(twin)} in the server's speed."
     )

@@ -56,6 +56,7 @@ class Model(Struct, frozen=True, kw_only=True):
             context_ns=costs.context_ns,
             prefill_ms=costs.prefill_ns / 1e6,
             attention_ns=costs.attention_ns,
+            chunk_ms=costs.chunk_ns / 1e6,
             bends=costs.bends,
             entry_ms=self.entry_ms,
             entry_token_ns=self.entry_token_ns,
@@ -88,7 +89,7 @@ class ModelError(Struct, frozen=True):
     speed: float = 0  # of all costs together
     ttft: float = 0  # that is left once the speed is right
     tpot: float = 0
-    covariance: list[list[float]] = []  # of the five straight costs, in ns
+    covariance: list[list[float]] = []  # of the first five costs, in ns
 
 
 class Compared(Struct, frozen=True):

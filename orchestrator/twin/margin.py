@@ -105,7 +105,7 @@ def margin_of(
 
 
 def work_of(traffic: Traffic, streams: float) -> Floats:
-    """How much it has of what each of the five straight costs is for."""
+    """How much it has of what each of the five chief costs is for."""
     prompt, output = traffic.prompt.astype(np.float64), traffic.output.astype(np.float64)
     fresh, context = (prompt - traffic.cached).clip(1), output * (prompt + output / 2)
     return np.array(

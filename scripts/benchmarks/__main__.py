@@ -72,7 +72,8 @@ parser = argparse.ArgumentParser(
 parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument(
-    "--only", help="for peers, shapes, searches and recording: which rows, like tokenstorm,vllm-rs"
+    "--only",
+    help="for peers, shapes, searches, recording and llama_twin: which rows, like tokenstorm,vllm-rs",
 )
 parser.add_argument(
     "--share", type=float, default=1, help="for shapes and recording: of the usual load"

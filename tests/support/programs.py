@@ -56,6 +56,14 @@ def program(name):
     return need(shutil.which(name, path=places), f"{name} (see docs/development.md)")
 
 
+def cut_short(model, folder):
+    """With two layers. It talks nonsense, but with all 30 a slow core makes 10 tokens a second."""
+    rest, cut = ",".join(map(str, range(2, 30))), folder / "model.gguf"
+    command = [program("llama-quantize"), "--prune-layers", rest, model, cut, "COPY"]
+    subprocess.run(command, check=True, capture_output=True)
+    return cut
+
+
 def need_root():
     if os.geteuid() != 0:
         pytest.skip("needs root, to make namespaces")

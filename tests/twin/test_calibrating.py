@@ -9,11 +9,15 @@ from orchestrator.errors import InputError
 from orchestrator.reducer.reduce import analysis_of
 from orchestrator.reports.calibration import twin_page
 from orchestrator.reports.page import write_page
+from orchestrator.scenario.schema import TwinKeys
 from orchestrator.steps.timings import open_at
 from orchestrator.store.folder import Folder
 from orchestrator.store.twin import Bound
+from orchestrator.twin.replay import replay
+from orchestrator.twin.traffic import Traffic
 from tests.support import gpu_twins
 from tests.support.browser import check
+from tests.support.cases.case import single_requests
 from tests.support.twins import calibrated
 from tests.support.virtual import engine
 
@@ -53,6 +57,16 @@ def test_it_finds_prefill_first_reserved_answers_and_no_cache(tmp_path):
         Bound(0, True),
         pytest.approx(6000, rel=0.05),
     )
+
+
+@pytest.mark.slow
+def test_a_cost_that_only_large_steps_show_is_carried_on_past_the_token_budget():
+    """A step takes 20 ms, or 0.12 ms a token if that is more."""
+    flags = {"step_ms": 20, "decode_ms": 0, "prefill_ms": 0.12, "batch_tokens": 512, "max_batch": 8}
+    case = replace(single_requests((1, 1), (1, 1)), shape=("roofline", 1, 1))
+    twin = calibrated(flags, case.new_service, budget_s=60, context=4096)[0]
+    times = replay(Traffic.of(0, [4000], 1), twin.model.settings(TwinKeys(batch_tokens=4096)))
+    assert times.ms["ttft_ms"][0] == pytest.approx(480, rel=0.1)
 
 
 @pytest.mark.slow

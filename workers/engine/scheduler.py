@@ -44,6 +44,7 @@ class Costs(Struct, frozen=True):
     context_ns: float = 0  # a token that a decoding sequence attends to
     prefill_ns: float = 0  # a prompt token
     attention_ns: float = 0  # a pair of a prompt token and a token that it attends to
+    chunk_ns: float = 0  # a prompt of which the step reads any part, beyond `decode_ns`
     # What a step of so many tokens takes besides. It is straight between these, and level beyond.
     bends: tuple[tuple[int, float], ...] = ()
 
@@ -217,6 +218,7 @@ class Engine:
         """They hold from the next step on."""
         self._step_ps = _fixed_costs_ps(costs.step_ns, costs.bends)
         self._decode_ps = round(costs.decode_ns * _PS_PER_NS)
+        self._chunk_ps = self._decode_ps + round(costs.chunk_ns * _PS_PER_NS)
         self._context_ps = round(costs.context_ns * _PS_PER_NS)
         self._prefill_ps = round(costs.prefill_ns * _PS_PER_NS)
         self._attention_ps = round(costs.attention_ns * _PS_PER_NS)
@@ -276,7 +278,7 @@ class Engine:
         job.computed, job.named = known + tokens, job.named + len(filled)
         self._read += tokens
         pairs = tokens * known + tokens * (tokens + 1) // 2
-        return self._decode_ps + self._prefill_ps * tokens + self._attention_ps * pairs
+        return self._chunk_ps + self._prefill_ps * tokens + self._attention_ps * pairs
 
     def _admit(self, job: Job) -> int | None:
         """Returns how many of its tokens need no computing, or None if it does not fit."""

@@ -20,6 +20,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     context_ns: float = 0.0
     prefill_ms: float = 0.03
     attention_ns: float = 0.0
+    chunk_ms: float = 0.0
     entry_ms: float = 0.0
     entry_token_ns: float = 0.0
 
@@ -67,7 +68,7 @@ class Settings(Struct, frozen=True, kw_only=True):
         each_ns = step, decode, self.context_ns, prefill, self.attention_ns
         step, decode, context, prefill, attention = (factor * cost_ns for cost_ns in each_ns)
         bends = tuple((tokens, factor * cost_ns) for tokens, cost_ns in self.bends)
-        return Costs(step, decode, context, prefill, attention, bends)
+        return Costs(step, decode, context, prefill, attention, factor * self.chunk_ms * 1e6, bends)
 
     def entry_ns(self, prompt_tokens: int) -> int:
         return round(self.entry_ms * 1e6 + self.entry_token_ns * prompt_tokens)
@@ -84,6 +85,7 @@ _HELP = {
     "context_ns": "added for each token of context that the decoding sequences hold",
     "prefill_ms": "added for each prompt token",
     "attention_ns": "added for each pair of a prompt token and a token that it attends to",
+    "chunk_ms": "added for each prompt of which the step reads any part",
     "entry_ms": "how long a request takes to reach the engine",
     "entry_token_ns": "added to that for each token of its prompt",
     "max_batch": "sequences that run at once",
