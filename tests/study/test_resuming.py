@@ -111,8 +111,8 @@ class Serving(VirtualWorld):
         self.runner = replace(runner(self), served=lambda _: [("alias", weights)])
         self._weights = weights
 
-    def _facts(self, scenario):
-        return replace(super()._facts(scenario), models=["alias"], weights=[self._weights])
+    def _facts(self, scenario, twin):
+        return replace(super()._facts(scenario, twin), models=["alias"], weights=[self._weights])
 
 
 @pytest.mark.parametrize("keys", [SWEEP, SEARCH, (*SWEEP, "target.model=alias")])
