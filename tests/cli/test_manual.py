@@ -20,6 +20,7 @@ from tests.support.programs import (
 
 PAGES = sorted((ROOT / "docs/manual").glob("*.md"))
 BLOCK = re.compile(r"(<!-- needs .*? -->\n)?```(\w+)\n(.*?)```", re.S)
+AS_PRINTED = "tokenstorm run ..."
 
 
 @pytest.mark.slow
@@ -27,7 +28,7 @@ BLOCK = re.compile(r"(<!-- needs .*? -->\n)?```(\w+)\n(.*?)```", re.S)
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_a_page(page, tmp_path):
     (tmp_path / "conf").symlink_to(ROOT / "conf")
-    port, other_port, typed = free_port(), free_port(), 0
+    port, other_port, printed = free_port(), free_port(), ""
     text = re.sub(
         "800[01]", lambda m: str(port if m[0] == "8000" else other_port), page.read_text()
     )
@@ -38,6 +39,8 @@ def test_a_page(page, tmp_path):
             for line in (
                 block.replace("\\\n", "").splitlines() if kind == "sh" and not needs_more else ()
             ):
+                if line.startswith(AS_PRINTED):
+                    line = line.replace(AS_PRINTED, re.findall("tokenstorm run .*", printed)[-1])
                 command, *words = shlex.split(line, comments=True)
                 assert command == "tokenstorm"
                 if words[0] in ("simulate", "record"):
@@ -50,5 +53,5 @@ def test_a_page(page, tmp_path):
                 folder = tmp_path / (named[1] if named else "runs")
                 done = expect_exit(3 if "exits with 3" in line else 0, attempt, folder, tries=3)
                 print(f"$ {line}\n{done.stderr}{done.stdout}")
-                typed += 1
-    assert typed
+                printed += done.stdout
+    assert printed
