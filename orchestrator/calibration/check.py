@@ -11,6 +11,7 @@ from msgspec import structs
 
 from orchestrator.calibration.experiment import Experiment
 from orchestrator.calibration.fit import Fitted, replayed
+from orchestrator.calibration.joining import IN_STEP
 from orchestrator.calibration.prober import ExperimentFailedError, Prober, lengths_around
 from orchestrator.calibration.sender import Prompt
 from orchestrator.columns.percentiles import Floats
@@ -26,7 +27,7 @@ from workers.model.corpus import Passage
 _LOAD = 0.65  # of the greatest throughput, for the open loops
 _MOST_STREAMS, _MOST_REQUESTS = 256, 1500
 _FEWEST_REQUESTS, _LONG_PROMPT = 4, 4000
-_IN_STEP, _FEWEST_PAIRS = 0.12, 6  # a share of a step, and pairs of streams to go by
+_FEWEST_PAIRS = 6  # of streams, to tell whether they keep step
 _PERCENTILES = np.arange(5, 100, 10)
 # No check is so long, or so like all other traffic, that it could vouch for less than these.
 _LEAST_SPEED, _LEAST_TTFT, _LEAST_TPOT = 0.025, 0.04, 0.01
@@ -211,9 +212,9 @@ def _out_of_step(beside: Sequence[Experiment]) -> bool:
     for timings in (experiment.timings for experiment in beside if experiment.counted.all()):
         gap_s, each = timings.gap_s, np.split(timings.chunks_s, timings.starts[1:])
         jitter_s = np.quantile(abs(timings.some_gaps_s - gap_s), 0.4)
-        if timings.tokens_a_chunk < 1.05 and jitter_s < _IN_STEP * gap_s / 4:
+        if timings.tokens_a_chunk < 1.05 and jitter_s < IN_STEP * gap_s / 4:
             near += [
-                bool(abs(stream_s - newcomer_s[1]).min() < _IN_STEP * gap_s)
+                bool(abs(stream_s - newcomer_s[1]).min() < IN_STEP * gap_s)
                 for stream_s, newcomer_s in product(each, repeat=2)
                 if len(newcomer_s) == 2 < len(stream_s)
                 and stream_s[0] < newcomer_s[1] < stream_s[-1]

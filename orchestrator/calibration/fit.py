@@ -12,7 +12,7 @@ each value. Bends are fitted last, and only as far as the straight costs leave a
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from scipy.optimize import least_squares
 from orchestrator.calibration.ceilings import peak_of
 from orchestrator.calibration.direct import Direct
 from orchestrator.calibration.experiment import Experiment
+from orchestrator.calibration.joining import joining_of
 from orchestrator.columns.percentiles import Floats
 from orchestrator.steps.costs import fit as quantile_fit
 from orchestrator.steps.costs import pairs
@@ -36,7 +37,6 @@ _STRAIGHT = 8  # the five chief costs, the two of the way to the engine, and tha
 _BUDGETS = [2**power for power in range(5, 18)]
 _BUDGET_SHARES = (0.5, 2), (0.7, 0.85, 1.2, 1.45), (0.93, 1.07)
 _KV_SHARES = (1, 1.06, 1.15, 1.3), (0.9, 0.95, 0.98, 1.02), (0.99, 1.01)
-_SCHEDULINGS: tuple[Literal["mixed"], Literal["prefill_first"]] = "mixed", "prefill_first"
 _FAR = 1 << 24  # tokens
 _STIFFNESS = 0.25  # a change of slope costs this much beside an error of its size
 
@@ -63,22 +63,23 @@ def fitted(experiments: Sequence[Experiment], start: Model) -> Fitted:
     model = start if start.costs.step_ns else _guessed(start, experiments)
     scales = _scales(model, experiments)
     problem, structure = _Problem(whole, direct), _Problem(loaded, direct)
+    schedulings, late = problem.joining.schedulings, problem.joining.most_late_steps
+    model = replace(model, late_steps=min(model.late_steps, late))
     if alone:
         # A prompt's cost and the number of steps that it takes can stand in for each other.
         sized = (replace(model, batch_tokens=Bound(size)) for size in _budgets(model, experiments))
         starts = [_Problem(alone, direct).solved(each, scales)[0] for each in sized]
-        ways = (replace(each, scheduling=way) for each in starts for way in _SCHEDULINGS)
+        ways = (replace(each, scheduling=way) for each in starts for way in schedulings)
         model = structure.with_limits(min(ways, key=structure.loss))
         model, jacobian = problem.solved(structure.with_budget(model, [(0.7, 1.4)]), scales)
         model = structure.settled(model)
     else:
         # Runs hardly show the token budget: a wrong one makes up for other errors. It stays the usual.
-        ways = (replace(model, scheduling=way) for way in _SCHEDULINGS)
+        ways = (replace(model, scheduling=way) for way in schedulings)
         model = min((problem.solved(each, scales)[0] for each in ways), key=problem.loss)
         model, jacobian = problem.solved(structure.with_limits(model), scales)
-    model = problem.solved(model, scales, bent=direct.has_steps and problem.misfit(model) > 0.004)[
-        0
-    ]
+    bent = direct.has_steps and problem.misfit(model) > 0.004
+    model, _ = problem.solved(model, scales, bent=bent)
 
     spread = max(1, problem.misfit(model) / NOISE)
     # The 1 says that no cost is many times its scale, which bounds those that nothing shows.
@@ -103,6 +104,7 @@ def _continued(model: Model) -> Model:
 class _Problem:
     def __init__(self, experiments: Sequence[Experiment], direct: Direct) -> None:
         self._experiments, self._direct = experiments, direct
+        self.joining = joining_of(experiments)
         self._is_probed = any(
             experiment.kind != "mixed" for experiment in experiments
         )  # or else only runs
@@ -172,7 +174,7 @@ class _Problem:
 
     def with_limits(self, model: Model) -> Model:
         """With the best of each choice, in turn."""
-        model = self._best(model, _each(late_steps=range(4)))
+        model = self._best(model, _each(late_steps=range(self.joining.most_late_steps + 1)))
         preempts = any(peak_of(experiment).preempted for experiment in self._experiments)
         admissions = ["prompt", *["answer"] * (not preempts)]
         for shares in _KV_SHARES if model.kv_tokens.reached else ():
@@ -191,7 +193,8 @@ class _Problem:
     def settled(self, model: Model) -> Model:
         """Every choice again, now that the costs are known. A budget that never binds is a lower bound."""
         model = self.with_budget(self.with_limits(model), _BUDGET_SHARES)
-        model, size = self._best(model, _each(scheduling=_SCHEDULINGS)), model.batch_tokens.value
+        model = self._best(model, _each(scheduling=self.joining.schedulings))
+        size = model.batch_tokens.value
         if not self._ties(model, _BUDGETS[-1]):
             return replace(model, batch_tokens=Bound(size, reached=True))
         while size // 2 >= _least_budget(model) and self._ties(model, size // 2):

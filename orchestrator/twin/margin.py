@@ -26,7 +26,8 @@ from workers.engine.settings import Settings
 
 _FOR_A_DOUBLING = 0.12
 _NEAR = 1.2  # times the most that was probed, which is not yet beyond it
-_LIFTED = 8  # times its lower bound, at the hopeful end
+_LIFTED = 8  # times the batch's lower bound, at the hopeful end
+_ENDLESS_KV = 10**9  # tokens. A slow server's probes may fill only a tiny part of its cache.
 
 
 @dataclass(frozen=True)
@@ -81,22 +82,24 @@ def margin_of(
     if not (model.max_streams.reached or keys.max_streams) and streams.max() >= settings.max_batch:
         hopeful = structs.replace(hopeful, max_batch=_LIFTED * settings.max_batch)
         beyond.append(never.format("the batch", counted(settings.max_batch, "stream")))
-    if (
-        not (model.kv_tokens.reached or keys.kv_tokens)
-        and context.max() > 0.85 * settings.kv_tokens
-    ):
-        hopeful = structs.replace(hopeful, kv_tokens=_LIFTED * settings.kv_tokens)
+    # Long requests can be held back while much of the cache is free.
+    is_full = context.max() + longest > 0.85 * settings.kv_tokens
+    if is_full and not (model.kv_tokens.reached or keys.kv_tokens):
+        hopeful = structs.replace(hopeful, kv_tokens=_ENDLESS_KV)
         beyond.append(never.format("the KV cache", counted(settings.kv_tokens, "token")))
     told = model.cache_tokens.reached or keys.cache_tokens is not None
+    crowded = hopeful.kv_tokens > settings.kv_tokens  # so that running requests pushed out the rest
     hoped, missed = traffic, (every_hit or traffic).cached.mean() - traffic.cached.mean()
     scatters = keys.replicas > 1 and keys.routing in BLIND_ROUTINGS  # which no larger cache mends
     if (
         every_hit
-        and not (told or scatters)
+        and (crowded or not told)
+        and not scatters
         and missed > 0.05 * traffic.prompt.mean() + settings.block_tokens
     ):
         hoped = every_hit
-        beyond.append(never.format("the prefix cache", counted(settings.cache_tokens, "token")))
+        if not told:
+            beyond.append(never.format("the prefix cache", counted(settings.cache_tokens, "token")))
 
     work = work_of(traffic, 1 / np.mean(1 / streams))
     unknown = cost_error(model.costs, twin.error.covariance, work)

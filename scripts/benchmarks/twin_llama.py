@@ -1,7 +1,10 @@
 """A twin of a real llama.cpp server, beside that machine's own noise."""
 
+import os
+import sys
 import tempfile
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -20,13 +23,17 @@ _WORKLOADS = {
 }
 _SAME_WORK = "dataset={input_tokens: 16, output_tokens: 16}", "load={concurrency: 1, duration: 8}"
 _SECONDS, _METRICS = {"cut": 25, "whole": 45}, ("ttft", "tpot", "e2e")
+# A virtual machine's core runs slower after a rest. So each gets this, which yields to all other work.
+_AWAKE = "chrt", "--idle", "0", sys.executable, "-c", "while True: pass"
 
 
 def llama_twin(options: Namespace) -> None:
     """A twin of llama.cpp on one core against real runs, with 2 of the model's layers and with all."""
     for name in (options.only or "cut,whole").split(","):
         print(f"\nThe {name} model")
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+            for core in os.sched_getaffinity(0):
+                stack.enter_context(started(["taskset", "--cpu-list", str(core), *_AWAKE]))
             model = CACHE / "smol/model.gguf"
             _measure(
                 cut_short(model, Path(scratch)) if name == "cut" else model,

@@ -1,6 +1,6 @@
 """Twins of simulated servers, calibrated in virtual time."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 from msgspec.structs import replace
 
@@ -22,13 +22,19 @@ from workers.engine.settings import Settings
 from workers.engine.wording import MODEL
 
 
-def calibrated(flags, new_service=Service, *, budget_s=240, cap=None, context=None, runs=()):
-    """Returns the twin, and the records of its probes."""
+@contextmanager
+def virtual_sender(flags, new_service=Service, cap=None):
     scenario = build(settings(engine(**flags)))
     with closing(VirtualWorld(new_service)) as world:
         world.start_servers(scenario)
         target = resolve_target(scenario, [replica_url(0)])
-        sender = ProbeSender(world, target, MODEL, random_corpus(single_token_words(NONE)), cap)
+        corpus = random_corpus(single_token_words(NONE))
+        yield ProbeSender(world, target, MODEL, corpus, cap), scenario
+
+
+def calibrated(flags, new_service=Service, *, budget_s=240, cap=None, context=None, runs=()):
+    """Returns the twin, and the records of its probes."""
+    with virtual_sender(flags, new_service, cap) as (sender, scenario):
         twin = from_server(Prober(sender, budget_s, context), scenario, runs)
     return replace(twin, served=MODEL), sender.records
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from orchestrator.calibration.joining import joining_of
 from orchestrator.calibration.runs import experiment_of
 from orchestrator.errors import InputError
 from orchestrator.reducer.reduce import analysis_of
@@ -18,7 +19,7 @@ from orchestrator.twin.traffic import Traffic
 from tests.support import gpu_twins
 from tests.support.browser import check
 from tests.support.cases.case import single_requests
-from tests.support.twins import calibrated
+from tests.support.twins import calibrated, virtual_sender
 from tests.support.virtual import engine
 
 SMALL = {"step_ms": 20, "decode_ms": 0.5, "context_ns": 300, "prefill_ms": 0.2, "max_batch": 12}
@@ -43,6 +44,15 @@ def test_it_finds_the_costs_and_limits_within_its_time():
     assert (records[-1].end_ns - records[0].sent_ns) / 1e9 < 90
     assert max(r.input_tokens + r.output_tokens for r in records) <= 2048
     assert [each.name for each in twin.checks] == ["Long prompts", "Long answers", "Saturated"]
+
+
+@pytest.mark.parametrize("late", [0, 1, 2])
+@pytest.mark.parametrize("scheduling", ["mixed", "prefill_first"])
+def test_the_order_of_tokens_shows_how_a_newcomer_joins(scheduling, late):
+    traffic = Traffic.of(np.array([0, 0.3, 0.75, 1.2, 1.6]), [20] * 5, np.array([99, 2, 2, 2, 2]))
+    with virtual_sender(SMALL | {"scheduling": scheduling, "late_steps": late}) as (sender, _):
+        found = joining_of([sender.send("", "beside", traffic, 10)])
+    assert (found.most_late_steps, found.schedulings[-1]) == (late, scheduling)
 
 
 @pytest.mark.slow

@@ -110,6 +110,18 @@ def test_a_limit_that_was_never_reached_widens_the_hopeful_end(predict):
     assert "never reached the server's limit on the batch" in str(summary["findings"])
 
 
+def test_the_hopeful_end_is_rid_of_a_kv_bound_however_small(predict):
+    twin, keys = (
+        exact_twin(**FLAGS | {"max_batch": 32}),
+        ("load.concurrency=32", "load.requests=800"),
+    )
+    true = predict(*keys, twin=twin).summary["throughput"]["requests_per_s"]
+    twin = replace(twin, model=replace(twin.model, kv_tokens=Bound(400, reached=False)))
+    summary = predict(*keys, twin=twin, name="bounded").summary
+    low, high = summary["prediction"]["throughput"]["requests_per_s"]
+    assert 4 * low < true < high
+
+
 def test_beside_a_real_run_it_says_what_each_remedy_gains(run_virtual):
     keys = *TRAFFIC, "load.rate=22", "slo.ttft_ms=200"
     folder = run_virtual(None, engine(**FLAGS), *keys)._folder
