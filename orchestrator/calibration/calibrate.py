@@ -14,6 +14,7 @@ from orchestrator.calibration.prober import Prober
 from orchestrator.calibration.probes import Probes
 from orchestrator.calibration.runs import split, with_own_limit
 from orchestrator.calibration.text import counting_of
+from orchestrator.calibration.unlike import reorders
 from orchestrator.console import counted, percent, say, waiting
 from orchestrator.errors import TargetError
 from orchestrator.scenario.schema import Scenario
@@ -23,6 +24,7 @@ from workers.engine.scheduler import Costs
 
 _USUAL_BUDGET = 2048
 _MOST_DISAGREEMENT = 0.4  # of a run with the probes, as a logarithm
+_FOR_REORDERING = 0.12  # added to the error in speed
 _TEXT_COUNTING = Counting(space=0.9, byte=0.02, mark=0.6)  # about that of a usual tokenizer
 
 
@@ -55,6 +57,12 @@ def from_server(prober: Prober, scenario: Scenario, runs: Sequence[Experiment] =
         problems.append(
             "The server kept refusing or failing requests, which a twin cannot foresee. Calibrate it "
             "past any rate limit, or within a lower load.concurrency."
+        )
+    if reorders([*experiments, *held_back]):
+        error = replace(error, speed=round(error.speed + _FOR_REORDERING, 4))
+        warnings.append(
+            "The server takes waiting requests out of turn, and a twin takes them in turn. Its intervals "
+            "are wider for that, and where requests queue, trust its means more than its percentiles."
         )
     return Twin(
         start_ns=start_ns,

@@ -5,13 +5,14 @@ Where it was held at about the most context that any experiment had, that is the
 held with far less, that is the batch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from orchestrator.calibration.experiment import Experiment
 from orchestrator.steps.timings import open_at
-from orchestrator.store.twin import Bound, Extent
+from orchestrator.store.twin import Bound, Extent, Model
 
 _IDLE_STEPS = 6  # with no first token, after which a waiting request is taken to be held
 _LEAST_KV_TOKENS = 128
@@ -66,6 +67,19 @@ def _was_idle(experiment: Experiment, at_s: float) -> bool:
     return bool(after[0] - before[-1] > 1.3 * np.diff(before, prepend=0).max())
 
 
+def most_kv_tokens(experiments: Sequence[Experiment], model: Model, admission: str) -> int:
+    """With a larger KV cache than this, an experiment that it held would have gone on."""
+    seen, bounds = [(each, peak_of(each)) for each in experiments], list[int]()
+    context = max(peak.context for _, peak in seen)
+    for experiment, peak in seen:
+        if peak.held and (peak.preempted or peak.streams < 0.95 * model.max_streams.value):
+            prompt, output = experiment.traffic.prompt.max(), experiment.traffic.output.max()
+            each = model.block_tokens // 2 + output * (admission == "answer")
+            unseen = peak.streams * each + (prompt + each) * (not peak.preempted)
+            bounds += [int(peak.context + unseen)] * (experiment.kind == "full")
+    return max(context, min(bounds, default=10**12))
+
+
 def ceilings_of(experiments: list[Experiment]) -> tuple[Bound, Bound, Extent]:
     """The greatest batch, the size of the KV cache, and the most that was seen."""
     peaks = [peak_of(experiment) for experiment in experiments]
@@ -75,7 +89,12 @@ def ceilings_of(experiments: list[Experiment]) -> tuple[Bound, Bound, Extent]:
     )
     held = [peak for peak in peaks if peak.held]
     by_kv = [
-        p for p in held if p.context > 0.5 * context and (p.streams < 0.95 * streams or p.preempted)
+        p
+        for p, experiment in zip(peaks, experiments, strict=True)
+        # A run may have been held by another limit on the batch, so it has to come nearer.
+        if p.held
+        and p.context > (0.8 if experiment.kind == "mixed" else 0.5) * context
+        and (p.streams < 0.95 * streams or p.preempted)
     ]
     by_batch = [
         p for p in held if p.streams >= 0.95 * streams and not (by_kv and p.context > 0.6 * context)

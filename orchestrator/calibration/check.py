@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 
 import numpy as np
 from msgspec import structs
 
 from orchestrator.calibration.experiment import Experiment
 from orchestrator.calibration.fit import Fitted, replayed
-from orchestrator.calibration.joining import IN_STEP
 from orchestrator.calibration.prober import ExperimentFailedError, Prober, lengths_around
 from orchestrator.calibration.sender import Prompt
+from orchestrator.calibration.unlike import unlike_any_twin
 from orchestrator.columns.percentiles import Floats
 from orchestrator.console import percent
-from orchestrator.steps.replicas import replicas_of
 from orchestrator.store.twin import FIGURES, Bound, Check, Compared, Extent, Model, ModelError
 from orchestrator.twin.intervals import figure_of, served_per_s
 from orchestrator.twin.margin import cost_error, work_of
@@ -27,7 +25,6 @@ from workers.model.corpus import Passage
 _LOAD = 0.65  # of the greatest throughput, for the open loops
 _MOST_STREAMS, _MOST_REQUESTS = 256, 1500
 _FEWEST_REQUESTS, _LONG_PROMPT = 4, 4000
-_FEWEST_PAIRS = 6  # of streams, to tell whether they keep step
 _PERCENTILES = np.arange(5, 100, 10)
 # No check is so long, or so like all other traffic, that it could vouch for less than these.
 _LEAST_SPEED, _LEAST_TTFT, _LEAST_TPOT = 0.025, 0.04, 0.01
@@ -115,7 +112,7 @@ def judged(
         round(_LEAST_TPOT + tpot, 4),
         fit.covariance,
     )
-    if problems := list(_pooled([*checks, *others])):
+    if problems := unlike_any_twin([*checks, *others], model.costs):
         return found, error, problems
     if not found:
         problems.append(
@@ -190,36 +187,6 @@ def _errors(model: Model, experiment: Experiment) -> Floats:
     # A few requests that meet by chance, or just miss each other, move a short check's TTFT.
     ttft = (2 * error(times, "ttft_ms.mean") + error(times, "ttft_ms.p90")) / 3
     return np.array([middle, ttft, error(times, "tpot_ms.mean")])
-
-
-def _pooled(experiments: Sequence[Experiment]) -> Iterator[str]:
-    mixed = [
-        t.timings for t in experiments if t.kind == "mixed" and t.steps and len(t.timings) >= 12
-    ]
-    counts = [replicas_of(timings).count for timings in mixed]
-    if np.median(counts or [1]) >= 1.5 or _out_of_step(
-        [e for e in experiments if e.kind == "beside"]
-    ):
-        yield (
-            "The streams do not all keep step, so several engines stand behind this address. Calibrate "
-            "one of them at its own address, and set twin.replicas to the number that you run."
-        )
-
-
-def _out_of_step(beside: Sequence[Experiment]) -> bool:
-    """One engine gives a newcomer's second token in the very step that gives every stream its next."""
-    near = list[bool]()
-    for timings in (experiment.timings for experiment in beside if experiment.counted.all()):
-        gap_s, each = timings.gap_s, np.split(timings.chunks_s, timings.starts[1:])
-        jitter_s = np.quantile(abs(timings.some_gaps_s - gap_s), 0.4)
-        if timings.tokens_a_chunk < 1.05 and jitter_s < IN_STEP * gap_s / 4:
-            near += [
-                bool(abs(stream_s - newcomer_s[1]).min() < IN_STEP * gap_s)
-                for stream_s, newcomer_s in product(each, repeat=2)
-                if len(newcomer_s) == 2 < len(stream_s)
-                and stream_s[0] < newcomer_s[1] < stream_s[-1]
-            ]
-    return len(near) >= _FEWEST_PAIRS and bool(np.mean(near) < 0.6)
 
 
 def _untold(fit: Fitted, probed: Extent) -> Iterator[str]:

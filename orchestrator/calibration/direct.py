@@ -35,6 +35,7 @@ class Direct:
         table = np.array(rows).reshape(-1, 6)
         self._work = np.column_stack([np.ones(len(table)), table[:, :4]])
         self._took_s, self._weights = table[:, 4], table[:, 5]
+        self.has_prompts = bool(table[:, 2].any())
 
     def errors(self, costs: Costs) -> Floats:
         """As weighted logarithms."""

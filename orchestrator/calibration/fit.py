@@ -18,7 +18,7 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.optimize import least_squares
 
-from orchestrator.calibration.ceilings import peak_of
+from orchestrator.calibration.ceilings import most_kv_tokens, peak_of
 from orchestrator.calibration.direct import Direct
 from orchestrator.calibration.experiment import Experiment
 from orchestrator.calibration.joining import joining_of
@@ -75,8 +75,11 @@ def fitted(experiments: Sequence[Experiment], start: Model) -> Fitted:
         model = structure.settled(model)
     else:
         # Runs hardly show the token budget: a wrong one makes up for other errors. It stays the usual.
+        if direct.has_prompts:  # these residuals are smooth, so they lead to the right region
+            model, _ = _Problem([], direct).solved(model, scales)
         ways = (replace(model, scheduling=way) for way in schedulings)
-        model = min((problem.solved(each, scales)[0] for each in ways), key=problem.loss)
+        mixed, *others = (problem.solved(each, scales)[0] for each in ways)
+        model = problem.best_of(mixed, others)
         model, jacobian = problem.solved(structure.with_limits(model), scales)
     bent = direct.has_steps and problem.misfit(model) > 0.004
     model, _ = problem.solved(model, scales, bent=bent)
@@ -134,11 +137,10 @@ class _Problem:
         knots = self._knots(model) if bent else []
         sizes = np.array([model.costs.step_ns + model.costs.prefill_ns * each for each in knots])
         sizes += model.costs.decode_ns * np.minimum(knots, model.max_streams.value) + scales[0] / 10
-        scales, priors = np.append(scales, sizes), np.full(3 + len(knots), 0.5)
-        if not any(
-            experiment.kind == "alone" for experiment in self._experiments
-        ):  # which show the way in
-            priors[:3] = 5
+        scales, priors = np.append(scales, sizes), np.full(4 + len(knots), 0.5)
+        # Only prompts of many lengths, each alone, show the way in, or a cost that grows with the square.
+        has_alone = any(experiment.kind == "alone" for experiment in self._experiments)
+        priors[:4] = (0, 0.5, 0.5, 0.5) if has_alone else 5
 
         def model_of(point: Floats) -> Model:
             each_ns = ((point - 1) * scales).tolist()
@@ -155,7 +157,7 @@ class _Problem:
             turns = np.diff(slopes) * knots[1:] / sizes[1:] * _STIFFNESS / NOISE
             # Where nothing tells them apart, time goes to the engine, and to its straight costs.
             return np.concatenate(
-                [self.residuals(model_of(point)), turns, priors * (point[5:] - 1)]
+                [self.residuals(model_of(point)), turns, priors * (point[4:] - 1)]
             )
 
         # The 1 is added so that SciPy's relative step is also a step for a cost of 0.
@@ -164,7 +166,8 @@ class _Problem:
         start = 1 + np.maximum(np.append(given, 0 * sizes) / scales, 0.003)
         options = {
             "loss": "soft_l1",
-            "diff_step": 0.01,
+            # In a long replay a tiny change reorders requests, and that noise would pass for a slope.
+            "diff_step": 0.01 if self._is_probed else 0.05,
             "ftol": 0.005,
             "xtol": 1e-4,
             "max_nfev": 14,
@@ -177,9 +180,14 @@ class _Problem:
         model = self._best(model, _each(late_steps=range(self.joining.most_late_steps + 1)))
         preempts = any(peak_of(experiment).preempted for experiment in self._experiments)
         admissions = ["prompt", *["answer"] * (not preempts)]
+        most = {way: most_kv_tokens(self._experiments, model, way) for way in admissions}
         for shares in _KV_SHARES if model.kv_tokens.reached else ():
-            sizes = [Bound(round(share * model.kv_tokens.value), True) for share in shares]
-            model = self._best(model, _each(kv_tokens=sizes, admission=admissions))
+            sizes = [round(share * model.kv_tokens.value) for share in shares]
+            changes = (
+                {"kv_tokens": Bound(min(size, most[way]), True), "admission": way}
+                for size, way in product(sizes, admissions)
+            )
+            model = self._best(model, changes)
         return model
 
     def with_budget(self, model: Model, rounds: Iterable[Sequence[float]]) -> Model:
@@ -205,9 +213,12 @@ class _Problem:
         return self.loss(replace(model, batch_tokens=Bound(budget))) < 1.02 * self.loss(model) + 1
 
     def _best(self, model: Model, changes: Iterable[dict[str, Any]]) -> Model:
+        return self.best_of(model, (replace(model, **each) for each in changes))
+
+    def best_of(self, model: Model, others: Iterable[Model]) -> Model:
         """`model` stays unless another is clearly better."""
         best, least = model, (0.99 if self._is_probed else 0.9) * self.loss(model) - 0.3
-        for other in (replace(model, **each) for each in changes):
+        for other in others:
             if other != model and (loss := self.loss(other)) < least:
                 best, least = other, loss
         return best

@@ -82,7 +82,10 @@ class Probes:
         steps = int(np.clip(prober.left_s / 25 / token_s, _FEWEST_STEPS, _MOST_STEPS))
         peak = None
         with suppress(ExperimentFailedError):
-            while streams < min(_WIDEST, prober.cap) and not (peak and peak.held):
+            # If only one or two were held, they may merely have missed a batch that had just begun.
+            while streams < min(_WIDEST, prober.cap) and not (
+                peak and peak.held and peak.streams < streams - 2
+            ):
                 wider = min(_WIDEST, prober.cap, streams + 1 if streams < 4 else 2 * streams)
                 wider = wider if wider < 1024 else min(_WIDEST, prober.cap)
                 output = min(

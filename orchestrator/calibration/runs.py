@@ -14,7 +14,7 @@ from orchestrator.twin.replay import Times
 
 _MOST_TOKENS_A_CHUNK = 16  # or else its chunks show no steps
 _MOST_REQUESTS, _MOST_IN_ALL = 1500, 6000  # from its start, when the server was idle
-_FEWEST_REQUESTS, _HELD_BACK = 20, 0.3
+_FEWEST_REQUESTS, _HELD_BACK, _MOST_IN_FIRST_WAVE = 20, 0.3, 0.2
 
 
 def experiment_of(name: str, run: Analysis, runs: int = 1) -> Experiment:
@@ -48,6 +48,8 @@ def experiment_of(name: str, run: Analysis, runs: int = 1) -> Experiment:
     timings = excerpt_of(run, -np.inf, until_s).timings
     if timings.tokens_a_chunk > _MOST_TOKENS_A_CHUNK:
         timings = timings.without_chunks()
+    # Its first wave may have met a cold server, or the end of earlier traffic.
+    counted[: int(min(timings.streams.max(), _MOST_IN_FIRST_WAVE * counted.sum()))] = False
     return Experiment(name, "mixed", traffic, times, counted, timings)
 
 

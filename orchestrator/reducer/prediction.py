@@ -55,10 +55,7 @@ class Replayed:
         traffic, settings = self._traffic, self._twin.model.settings(self._keys)
         own = replay(traffic, settings, gaps=self._gaps)
         margin = margin_of(self._twin, self._keys, traffic, own, self._every_hit)
-        return (
-            own,
-            *margin.ends(traffic, settings, gaps=self._gaps),
-        ), margin
+        return (own, *margin.ends(traffic, gaps=self._gaps)), margin
 
     def with_intervals(self, summary: Summary) -> Summary:
         """The summary's own intervals, which were for chance alone, come to hold the twin's error."""

@@ -95,7 +95,7 @@ def summarise(run: Analysis) -> Summary:
     summary = with_verdict(measured)
     run.explanation = explanation_of(run, summary)
     summary = replace(summary, diagnosis=(diagnosis := run.explanation.diagnosis))
-    if twin and diagnosis.causes:
+    if twin and (diagnosis.causes or not manifest.predicted):
         return Replayed(run, twin, summary).with_gains(summary, diagnosis)
     return summary
 

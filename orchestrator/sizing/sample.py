@@ -27,6 +27,7 @@ from workers.model.session import Step
 
 _REQUESTS, _MOST_TEXT_TOKENS = 30_000, 3e7
 _NEIGHBOURS = 10  # of a run's requests, among which one like ours is drawn
+_ALIKE = 0.02  # the share by which lengths of one kind may differ
 _SAMPLE_TOKENS = 4096
 
 
@@ -43,7 +44,13 @@ class PlanSample:
         kinds = np.where(ideal > 0, ideal, -rows.input_tokens[told])
         order, rng = np.argsort(kinds), np.random.default_rng(0)
         own = np.where(traffic.cached > 0, traffic.cached, -traffic.prompt)
-        first, last = kinds[order].searchsorted(own - 0.5), kinds[order].searchsorted(own + 0.5)
+        # The run counts tokens a little differently, and may have a great many of one kind.
+        known = np.unique(kinds)
+        nearest = known[((known[1:] + known[:-1]) / 2).searchsorted(own)]
+        first, last = (
+            kinds[order].searchsorted(nearest + sign * (0.5 + _ALIKE * abs(nearest)))
+            for sign in (-1, 1)
+        )
         places = rng.integers(first - _NEIGHBOURS, last + _NEIGHBOURS)
         split = int((ideal == 0).sum())
         places = np.where(own > 0, places.clip(min=split), places.clip(max=split - 1))

@@ -36,9 +36,9 @@ class Asking:
         return replace(self, twin=structs.replace(self.twin, model=model))
 
     def ends(self, *, gaps: bool) -> tuple[Times, Times, Times]:
-        own = replay(self.traffic, settings := self.twin.model.settings(self.keys), gaps=gaps)
+        own = replay(self.traffic, self.twin.model.settings(self.keys), gaps=gaps)
         margin = margin_of(self.twin, self.keys, self.traffic, own)
-        return own, *margin.ends(self.traffic, settings, gaps=gaps)
+        return own, *margin.ends(self.traffic, gaps=gaps)
 
 
 def remedies_for(code: Code, now: Asking, every_hit: Traffic) -> Iterator[tuple[str, Asking]]:

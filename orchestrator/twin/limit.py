@@ -75,13 +75,17 @@ def limit_of(question: LoadQuestion, *, rough: bool = False) -> LoadLimit:
     if margin.hopeful != settings or margin.hoped is not traffic:
         hoped = asking.traffic if margin.hoped is traffic else margin.hoped
         hopeful = _Curve(question, hoped, margin.hopeful, _ROUGH)
+    wary = coarse
+    if margin.wary.kv_tokens < settings.kv_tokens:
+        smaller = structs.replace(settings, kv_tokens=margin.wary.kv_tokens)
+        wary = _Curve(question, asking.traffic, smaller, _ROUGH)
     # Where a closed loop's slots mostly rest, slower answers hardly lower the rate that they send.
     follows = coarse.paused_s / (coarse.paused_s + answer_s) if question.closed_loop else 1
     errors = margin.speed + np.array([margin.ttft, margin.tpot])
     low, high = (
         curve.root(first or curve.least, 1.2, 0.1, sign * errors)
         * math.exp(-sign * follows * margin.speed)
-        for sign, curve in ((1, coarse), (-1, hopeful))
+        for sign, curve in ((1, wary), (-1, hopeful))
     )
     if not load:
         return LoadLimit(0, 0, high, *there)

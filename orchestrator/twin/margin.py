@@ -27,6 +27,10 @@ from workers.engine.settings import Settings
 _FOR_A_DOUBLING = 0.12
 _NEAR = 1.2  # times the most that was probed, which is not yet beyond it
 _LIFTED = 8  # times the batch's lower bound, at the hopeful end
+_KV_ERROR = 0.04  # of a size that was reached
+_RESERVED = (
+    0.5  # of the answers' rest, for which SGLang may keep room without the probes showing it
+)
 _ENDLESS_KV = 10**9  # tokens. A slow server's probes may fill only a tiny part of its cache.
 
 
@@ -38,11 +42,12 @@ class Margin:
     beyond: list[str]  # how the question lies beyond what was probed, in words
     hopeful: Settings  # with the lower bounds that held it back lifted
     hoped: Traffic  # likewise
+    wary: Settings  # at the other end
 
-    def ends(self, traffic: Traffic, settings: Settings, *, gaps: bool) -> tuple[Times, Times]:
+    def ends(self, traffic: Traffic, *, gaps: bool) -> tuple[Times, Times]:
         """The replays at the quick and the slow end."""
         quick = replay(self.hoped, self.hopeful, math.exp(-self.speed), gaps=gaps)
-        slow = replay(traffic, settings, math.exp(self.speed), gaps=gaps)
+        slow = replay(traffic, self.wary, math.exp(self.speed), gaps=gaps)
         ttft, tpot = math.exp(self.ttft), math.exp(self.tpot)
         return quick.stretched(1 / ttft, 1 / tpot), slow.stretched(ttft, tpot)
 
@@ -87,8 +92,16 @@ def margin_of(
     if is_full and not (model.kv_tokens.reached or keys.kv_tokens):
         hopeful = structs.replace(hopeful, kv_tokens=_ENDLESS_KV)
         beyond.append(never.format("the KV cache", counted(settings.kv_tokens, "token")))
+    wary = settings
+    if is_full and model.kv_tokens.reached:
+        unsure = _KV_ERROR * (not keys.kv_tokens)
+        hopeful = structs.replace(hopeful, kv_tokens=round((1 + unsure) * settings.kv_tokens))
+        if (model.scheduling, model.admission) == ("prefill_first", "prompt"):
+            unsure += _RESERVED * _share_to_come(traffic)
+        least = min(settings.kv_tokens, int((traffic.prompt + traffic.output).max()) + 256)
+        wary = structs.replace(wary, kv_tokens=max(least, round(settings.kv_tokens / (1 + unsure))))
     told = model.cache_tokens.reached or keys.cache_tokens is not None
-    crowded = hopeful.kv_tokens > settings.kv_tokens  # so that running requests pushed out the rest
+    crowded = hopeful.kv_tokens == _ENDLESS_KV  # so that running requests pushed out the rest
     hoped, missed = traffic, (every_hit or traffic).cached.mean() - traffic.cached.mean()
     scatters = keys.replicas > 1 and keys.routing in BLIND_ROUTINGS  # which no larger cache mends
     if (
@@ -104,7 +117,13 @@ def margin_of(
     work = work_of(traffic, 1 / np.mean(1 / streams))
     unknown = cost_error(model.costs, twin.error.covariance, work)
     speed = math.hypot(twin.error.speed, unknown) + _FOR_A_DOUBLING * doublings
-    return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, hoped)
+    return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, hoped, wary)
+
+
+def _share_to_come(traffic: Traffic) -> float:
+    """The tokens that running requests have yet to write, over those that they hold."""
+    output = traffic.output.astype(np.float64)
+    return float(output @ output / 2 / (output @ (traffic.prompt + output / 2)))
 
 
 def work_of(traffic: Traffic, streams: float) -> Floats:

@@ -21,6 +21,8 @@ from tests.support.browser import check
 from tests.support.cases.case import single_requests
 from tests.support.twins import calibrated, virtual_sender
 from tests.support.virtual import engine
+from workers.engine.scheduler import Engine
+from workers.engine.service import Service
 
 SMALL = {"step_ms": 20, "decode_ms": 0.5, "context_ns": 300, "prefill_ms": 0.2, "max_batch": 12}
 
@@ -34,7 +36,8 @@ def test_it_finds_the_costs_and_limits_within_its_time():
     flags = SMALL | {"batch_tokens": 256, "kv_tokens": 5000, "entry_ms": 8, "block_tokens": 32}
     twin, records = calibrated(flags, budget_s=90, context=2048)
     model, costs = twin.model, twin.model.costs
-    assert (twin.problems, model.scheduling, model.admission) == ([], "mixed", "prompt")
+    assert (twin.problems, twin.warnings) == ([], [])
+    assert (model.scheduling, model.admission) == ("mixed", "prompt")
     assert (model.max_streams, model.block_tokens) == (Bound(12, True), 32)
     assert (model.kv_tokens.reached, model.batch_tokens.reached) == (True, True)
     sizes = model.kv_tokens.value, model.cache_tokens.value, model.batch_tokens.value
@@ -98,6 +101,47 @@ def test_a_pool_gets_no_twin(replicas, routing, slots):
         context=4096,
     )[0]
     assert "several engines stand behind this address" in twin.problems[0]
+
+
+class Stalling(Engine):
+    def _begin_step(self):
+        turn = self._end_ps // 10**13
+        super()._begin_step()
+        self._end_ps += 10**12 * (self._end_ps // 10**13 > turn)
+
+    def _count_quiet_steps(self):
+        return 0
+
+
+class BatchingWhole(Engine):
+    def _plan_prompts(self, budget, *, admit):
+        return super()._plan_prompts(budget, admit=admit and not self._endings)
+
+
+class ShortestFirst(Engine):
+    def add(self, job, now_ns):
+        super().add(job, now_ns)
+        for each in sorted(self.waiting, key=lambda each: each.prompt_tokens):
+            self.waiting.move_to_end(each)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "field", "words"),
+    [
+        (Stalling, "problems", "stood still"),
+        (BatchingWhole, "problems", "until the running ones have ended"),
+        (ShortestFirst, "warnings", "out of turn"),
+    ],
+)
+def test_what_no_twin_does_is_named(kind, field, words):
+    def new_service(settings):
+        service = Service(settings)
+        service.replicas[0].engine = kind(settings.costs(), settings.limits())
+        return service
+
+    twin = calibrated(SMALL, new_service, budget_s=80, context=1024)[0]
+    assert words in str(getattr(twin, field))
 
 
 @pytest.mark.slow
