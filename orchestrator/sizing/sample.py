@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import msgspec
 import numpy as np
 
-from orchestrator.columns.percentiles import Ints, Mask
+from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.columns.rows import Rows, or_zero
 from orchestrator.errors import InputError
 from orchestrator.plan.plan import Plan
@@ -27,7 +27,7 @@ from workers.model.session import Step
 
 _REQUESTS, _MOST_TEXT_TOKENS = 30_000, 3e7
 _NEIGHBOURS = 10  # of a run's requests, among which one like ours is drawn
-_ALIKE = 0.02  # the share by which lengths of one kind may differ
+_ALIKE = 0.04  # the share by which lengths of one kind may differ
 _SAMPLE_TOKENS = 4096
 
 
@@ -41,17 +41,13 @@ class PlanSample:
         """With the hits that requests of about the same kind got in a predicted run."""
         traffic, told = self.traffic, rows.ok
         ideal, got = rows.could_be_cached[told], or_zero(rows.cached_tokens[told])
-        kinds = np.where(ideal > 0, ideal, -rows.input_tokens[told])
-        order, rng = np.argsort(kinds), np.random.default_rng(0)
-        own = np.where(traffic.cached > 0, traffic.cached, -traffic.prompt)
-        # The run counts tokens a little differently, and may have a great many of one kind.
-        known = np.unique(kinds)
+        kinds, own = _kinds(ideal, rows.input_tokens[told]), _kinds(traffic.cached, traffic.prompt)
+        order, known = np.argsort(kinds, kind="stable"), np.unique(kinds)
         nearest = known[((known[1:] + known[:-1]) / 2).searchsorted(own)]
-        first, last = (
-            kinds[order].searchsorted(nearest + sign * (0.5 + _ALIKE * abs(nearest)))
-            for sign in (-1, 1)
-        )
-        places = rng.integers(first - _NEIGHBOURS, last + _NEIGHBOURS)
+        first = kinds[order].searchsorted(nearest) - _NEIGHBOURS
+        last = kinds[order].searchsorted(nearest, "right") + _NEIGHBOURS
+        # Misses come in streaks, so each kind's are taken in the run's own order.
+        places = first + (last - first) * (np.arange(len(own)) % len(kinds)) // len(kinds)
         split = int((ideal == 0).sum())
         places = np.where(own > 0, places.clip(min=split), places.clip(max=split - 1))
         like = order[places.clip(0, len(order) - 1)]
@@ -70,6 +66,12 @@ class PlanSample:
             prefix=np.minimum(traffic.prefix, cached),
             output=output.astype(np.int64),
         )
+
+
+def _kinds(cached: Floats | Ints, prompt: Floats | Ints) -> Floats:
+    """By how much could be cached or, if nothing could, by the prompt's length and below 0."""
+    tokens = np.where(cached > 0, cached, prompt)
+    return np.asarray(np.copysign(np.round(np.log1p(tokens) / _ALIKE), cached - 0.5))
 
 
 def sample_of(scenario: Scenario, twin: Twin) -> PlanSample:

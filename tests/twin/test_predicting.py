@@ -10,8 +10,12 @@ from msgspec.structs import replace
 
 import tokenstorm
 from orchestrator.reports.publish import publish
+from orchestrator.scenario.schema import TwinKeys
 from orchestrator.store.manifest import MANIFEST, read_manifest
 from orchestrator.store.twin import Bound
+from orchestrator.twin.gains import Asking
+from orchestrator.twin.replay import replay
+from orchestrator.twin.traffic import Traffic
 from tests.support.folders import codes
 from tests.support.twins import exact_twin, saved
 from tests.support.virtual import engine
@@ -120,6 +124,21 @@ def test_the_hopeful_end_is_rid_of_a_kv_bound_however_small(predict):
     summary = predict(*keys, twin=twin, name="bounded").summary
     low, high = summary["prediction"]["throughput"]["requests_per_s"]
     assert 4 * low < true < high
+
+
+@pytest.mark.parametrize(
+    ("scheduling", "prompt", "output", "true_kv"),
+    [("mixed", 820, 8, 3280), ("prefill_first", 400, 400, 2600)],
+)
+def test_at_the_brim_of_the_kv_cache_the_slow_end_has_less_room(
+    scheduling, prompt, output, true_kv
+):
+    """The twin's cache holds these four requests, and the server's does not."""
+    flags, traffic = FLAGS | {"scheduling": scheduling}, Traffic.of(0, [prompt] * 4, output)
+    twin, server = (exact_twin(**flags, kv_tokens=kv) for kv in (3400, true_kv))
+    own, _, slow = Asking(twin, TwinKeys(), traffic).ends(gaps=False)
+    real = replay(traffic, server.model.settings())
+    assert 1.1 * own.last_s.max() < real.last_s.max() < slow.last_s.max()
 
 
 def test_beside_a_real_run_it_says_what_each_remedy_gains(run_virtual):

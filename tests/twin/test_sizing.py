@@ -75,6 +75,17 @@ def test_a_shared_prefix_is_counted_as_the_server_counts_it(tmp_path):
     assert capacities[1] == pytest.approx(capacities[0], rel=0.03)
 
 
+def test_misses_that_come_in_streaks_lower_the_capacity_as_in_the_twins_own_runs(tmp_path):
+    """Twelve prefixes take turns in a cache that holds about eight."""
+    dataset = {"input_tokens": 800, "prefix_tokens": 768, "prefixes": 12, "output_tokens": 4}
+    twin = exact_twin(**FLAGS | {"kv_tokens": 6500, "cache_tokens": 6500})
+    given = {"dataset": dataset, "slo": SLO}, saved(twin, tmp_path / "twin")
+    capacity = tokenstorm.search(*given, f"output.dir={tmp_path}/search").summary["capacity"]
+    load = f"load={{rate: {capacity}, requests: 4000}}"
+    run = tokenstorm.run(*given, load, f"output.dir={tmp_path}/run")
+    assert run.summary["slo"]["attainment"] == pytest.approx(0.95, abs=0.02)
+
+
 def test_a_sweep_of_searches_is_marked_and_is_not_resumed_on_another_twin(tmp_path):
     keys = {"dataset": {"input_tokens": 20, "output_tokens": 8}, "slo": SLO}
     keys["sweep"] = {"search": True, "grid": {"twin.max_streams": [2, 8]}}
