@@ -41,6 +41,7 @@ from orchestrator.study.steps import within
 from orchestrator.study.trials import allowed_share, trial_of
 from orchestrator.twin.gains import Asking
 from orchestrator.twin.limit import LoadLimit, LoadQuestion, limit_of
+from workers.engine.routing import BLIND_ROUTINGS
 
 CONFIRMING = "to-confirm"
 _REQUESTS, _FEWER_REQUESTS = 2000, 1000
@@ -50,6 +51,8 @@ _MOST_POINTS, _SETTLED = 6, 1.06
 _FAR_OVER = 0.45  # a share of misses
 _LONGEST_S = 1200  # of a point, unless its answers are long
 _ABOVE = 1.2  # times the limit, to see what breaks
+# A cache that drops prompts does so most when the server is busy, which a replay does not know.
+_EVICTING, _FOR_EVICTIONS = 1.15, 1.22  # times the least that could be read; and on each end
 _CONFIRMING_S = 30, 300
 
 
@@ -85,9 +88,11 @@ class _Search:
         self._keys, self._by_streams = scenario.search, scenario.search.over == "concurrency"
         self._questions = _Questions(scenario, closed_loop=self._by_streams)
         self._summaries = list[Summary]()
+        self._sound_s = math.inf  # what an answer took in the last run under the limit
 
     def run(self, *, confirm: bool) -> Capacity:
-        seen, bounds = self._seen(0, None), None
+        ideal = self._seen(0, None)
+        seen, bounds = ideal, None
         if seen.limit.load:
             seen, bounds = self._settled(seen)
         with waiting("Replaying its requests at loads near the limit"):
@@ -96,6 +101,10 @@ class _Search:
             load = min(max(limit.load, bounds[0]), math.sqrt(bounds[0] * bounds[1]))
             low, high = (end * load / limit.load for end in (limit.low, limit.high))
             limit = replace(limit, load=load, low=min(low, bounds[0]), high=max(high, bounds[1]))
+        twin = self._scenario.twin
+        scatters = twin.replicas > 1 and twin.routing in BLIND_ROUTINGS  # at any load alike
+        if not scatters and (bounds or seen.fresh_tokens > _EVICTING * ideal.fresh_tokens):
+            limit = replace(limit, low=limit.low / _FOR_EVICTIONS, high=limit.high * _FOR_EVICTIONS)
         most, above = self._keys.max or math.inf, None
         load = self._tidy(min(limit.load, most)) * (limit.load >= (self._keys.min or 0))
         if limit.load < most:
@@ -134,6 +143,8 @@ class _Search:
             if not overruled and (near or (same_hits and not over)):
                 return seen, None
             under, over = (seen, over) if seen.limit.load > load else (under, seen)
+            if under is seen and summary.latency_ms.e2e.mean:
+                self._sound_s = summary.latency_ms.e2e.mean / 1000
             wanted = seen.limit.load or load / 2
             if under and over:
                 least, most = _between(under, over)
@@ -168,7 +179,9 @@ class _Search:
         scenario, over = deepcopy(self._scenario), self._keys.over
         setattr(keys := scenario.load, over, load)
         keys.duration, keys.requests = seconds, None
-        keys.answer_time = keys.answer_time or float(f"{near.answer_s:.2g}")
+        # Slower answers would open the run with more sessions, whose cold misses can swamp it.
+        answer_s = min(near.answer_s, _ABOVE * self._sound_s)
+        keys.answer_time = keys.answer_time or float(f"{answer_s:.2g}")
         keys.warmup = keys.warmup or math.ceil(_FILLING * near.answer_s)
         self._series.points.append(point := Point(name, {f"load.{over}": load}, seconds=seconds))
         self._summaries.append(predicted_point(self._runner, scenario, self._folder, point))

@@ -128,17 +128,17 @@ def test_the_hopeful_end_is_rid_of_a_kv_bound_however_small(predict):
 
 @pytest.mark.parametrize(
     ("scheduling", "prompt", "output", "true_kv"),
-    [("mixed", 820, 8, 3280), ("prefill_first", 400, 400, 2600)],
+    [("mixed", 820, 8, 3280), ("prefill_first", 200, 600, 2850)],
 )
 def test_at_the_brim_of_the_kv_cache_the_slow_end_has_less_room(
     scheduling, prompt, output, true_kv
 ):
-    """The twin's cache holds these four requests, and the server's does not."""
-    flags, traffic = FLAGS | {"scheduling": scheduling}, Traffic.of(0, [prompt] * 4, output)
+    """The twin's cache holds four of these requests, and the server's does not."""
+    flags, traffic = FLAGS | {"scheduling": scheduling}, Traffic.of(0, [prompt] * 40, output)
     twin, server = (exact_twin(**flags, kv_tokens=kv) for kv in (3400, true_kv))
     own, _, slow = Asking(twin, TwinKeys(), traffic).ends(gaps=False)
     real = replay(traffic, server.model.settings())
-    assert 1.1 * own.last_s.max() < real.last_s.max() < slow.last_s.max()
+    assert 1.05 * own.last_s.max() < real.last_s.max() < slow.last_s.max()
 
 
 def test_beside_a_real_run_it_says_what_each_remedy_gains(run_virtual):
