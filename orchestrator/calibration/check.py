@@ -131,7 +131,11 @@ def judged(
             "If it is a pool or has other traffic, calibrate one quiet replica. If it stalls, or schedules "
             "in another way, measure it with `tokenstorm search`."
         )
-    return found, error, problems or list(_untold(fit, probed))
+    if not (
+        problems or others
+    ):  # what probes leave unknown widens each question's interval instead
+        problems += _untold(fit, probed)
+    return found, error, problems
 
 
 def _figure(experiment: Experiment, times: Times, name: str) -> float:
@@ -198,6 +202,6 @@ def _untold(fit: Fitted, probed: Extent) -> Iterator[str]:
         if cost_error(fit.model.costs, fit.covariance, work) > _MOST_UNKNOWN:
             yield (
                 "The requests are too much alike to tell what a stream costs from what its context and "
-                "its prompt cost. Add runs with other lengths, or probe the server for longer."
+                "its prompt cost. Add runs with other lengths, or calibrate the server itself."
             )
             return
