@@ -31,14 +31,14 @@ from tests.support.virtual_server import Answer, Scripted
 NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal client_lost counters_fell
 driver_too_slow key_refused prompts_truncated python_transport rejected_requests
  server_counts_differ stream_buffered
-rate_limit_falling turns_abandoned""".split()  # noqa: SIM905
+rate_limit_falling turns_abandoned beyond_probes twin_disagrees""".split()  # noqa: SIM905
 # These only tell what happened.
 NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset dataset_reused
 ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
 nothing_succeeded probe profiled records_recovered refusals_within_slo server_froze servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
-tenant_missed_slo tokenizer trace_too_short""".split()  # noqa: SIM905
+tenant_missed_slo tokenizer trace_too_short calibration itl_of_tokens""".split()  # noqa: SIM905
 
 
 @dataclass
