@@ -72,11 +72,12 @@ def most_kv_tokens(experiments: Sequence[Experiment], model: Model, admission: s
     seen, bounds = [(each, peak_of(each)) for each in experiments], list[int]()
     context = max(peak.context for _, peak in seen)
     for experiment, peak in seen:
-        if peak.held and (peak.preempted or peak.streams < 0.95 * model.max_streams.value):
+        by_kv = peak.preempted or peak.streams < 0.95 * model.max_streams.value
+        if experiment.kind == "full" and peak.held and by_kv:
             prompt, output = experiment.traffic.prompt.max(), experiment.traffic.output.max()
             each = model.block_tokens // 2 + output * (admission == "answer")
             unseen = peak.streams * each + (prompt + each) * (not peak.preempted)
-            bounds += [int(peak.context + unseen)] * (experiment.kind == "full")
+            bounds.append(int(peak.context + unseen))
     return max(context, min(bounds, default=10**12))
 
 

@@ -131,9 +131,8 @@ def judged(
             "If it is a pool or has other traffic, calibrate one quiet replica. If it stalls, or schedules "
             "in another way, measure it with `tokenstorm search`."
         )
-    if not (
-        problems or others
-    ):  # what probes leave unknown widens each question's interval instead
+    # What probes leave unknown widens each question's interval instead.
+    if not (problems or others):
         problems += _untold(fit, probed)
     return found, error, problems
 

@@ -178,10 +178,12 @@ class _Problem:
     def with_limits(self, model: Model) -> Model:
         """With the best of each choice, in turn."""
         model = self._best(model, _each(late_steps=range(self.joining.most_late_steps + 1)))
+        if not model.kv_tokens.reached:
+            return model
         preempts = any(peak_of(experiment).preempted for experiment in self._experiments)
         admissions = ["prompt", *["answer"] * (not preempts)]
         most = {way: most_kv_tokens(self._experiments, model, way) for way in admissions}
-        for shares in _KV_SHARES if model.kv_tokens.reached else ():
+        for shares in _KV_SHARES:
             sizes = [round(share * model.kv_tokens.value) for share in shares]
             changes = (
                 {"kv_tokens": Bound(min(size, most[way]), True), "admission": way}

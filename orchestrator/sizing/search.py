@@ -41,7 +41,7 @@ from orchestrator.study.steps import within
 from orchestrator.study.trials import allowed_share, trial_of
 from orchestrator.twin.gains import Asking
 from orchestrator.twin.limit import LoadLimit, LoadQuestion, limit_of
-from workers.engine.routing import BLIND_ROUTINGS
+from orchestrator.twin.margin import scatters
 
 CONFIRMING = "to-confirm"
 _REQUESTS, _FEWER_REQUESTS = 2000, 1000
@@ -101,9 +101,8 @@ class _Search:
             load = min(max(limit.load, bounds[0]), math.sqrt(bounds[0] * bounds[1]))
             low, high = (end * load / limit.load for end in (limit.low, limit.high))
             limit = replace(limit, load=load, low=min(low, bounds[0]), high=max(high, bounds[1]))
-        twin = self._scenario.twin
-        scatters = twin.replicas > 1 and twin.routing in BLIND_ROUTINGS  # at any load alike
-        if not scatters and (bounds or seen.fresh_tokens > _EVICTING * ideal.fresh_tokens):
+        loses_hits = bounds or seen.fresh_tokens > _EVICTING * ideal.fresh_tokens
+        if loses_hits and not scatters(self._scenario.twin):
             limit = replace(limit, low=limit.low / _FOR_EVICTIONS, high=limit.high * _FOR_EVICTIONS)
         most, above = self._keys.max or math.inf, None
         load = self._tidy(min(limit.load, most)) * (limit.load >= (self._keys.min or 0))

@@ -28,9 +28,7 @@ _FOR_A_DOUBLING = 0.12
 _NEAR = 1.2  # times the most that was probed, which is not yet beyond it
 _LIFTED = 8  # times the batch's lower bound, at the hopeful end
 _KV_ERROR = 0.04  # of a size that was reached
-_RESERVED = (
-    0.5  # of the answers' rest, for which SGLang may keep room without the probes showing it
-)
+_RESERVED = 0.5  # of the answers' rest, for which SGLang may keep room unseen by the probes
 _ENDLESS_KV = 10**9  # tokens. A slow server's probes may fill only a tiny part of its cache.
 
 
@@ -103,11 +101,10 @@ def margin_of(
     told = model.cache_tokens.reached or keys.cache_tokens is not None
     crowded = hopeful.kv_tokens == _ENDLESS_KV  # so that running requests pushed out the rest
     hoped, missed = traffic, (every_hit or traffic).cached.mean() - traffic.cached.mean()
-    scatters = keys.replicas > 1 and keys.routing in BLIND_ROUTINGS  # which no larger cache mends
     if (
         every_hit
         and (crowded or not told)
-        and not scatters
+        and not scatters(keys)
         and missed > 0.05 * traffic.prompt.mean() + settings.block_tokens
     ):
         hoped = every_hit
@@ -118,6 +115,11 @@ def margin_of(
     unknown = cost_error(model.costs, twin.error.covariance, work)
     speed = math.hypot(twin.error.speed, unknown) + _FOR_A_DOUBLING * doublings
     return Margin(speed, twin.error.ttft, twin.error.tpot, beyond, hopeful, hoped, wary)
+
+
+def scatters(keys: TwinKeys) -> bool:
+    """Whether the router itself loses cache hits, which it does at any load and with any cache."""
+    return keys.replicas > 1 and keys.routing in BLIND_ROUTINGS
 
 
 def _share_to_come(traffic: Traffic) -> float:
