@@ -5,9 +5,11 @@ pip:
   - aiohappyeyeballs>=2.5
   - aiohttp>=3.12,<4
   - chardet>=7.8,<8
+  - cloudpickle>=3
   - httptools>=0.6
   - huggingface-hub>=0.25
   - jinja2>=3.1
+  - jsonschema-rs>=0.68
   - msgspec>=0.19
   - numpy>=1.26
   - nvidia-ml-py>=12

@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from os import PathLike
 from time import sleep
@@ -21,6 +21,7 @@ from orchestrator.gate import outcomes
 from orchestrator.gate.confirm import confirmed
 from orchestrator.gate.levels import Rules
 from orchestrator.readers.own import lent
+from orchestrator.readers.user_code import lent_check
 from orchestrator.reports.calibration import twin_page
 from orchestrator.reports.page import write_page
 from orchestrator.reports.points import show_point
@@ -48,34 +49,42 @@ from workers.model.assignment import USUAL_DRAIN_S
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None
+Check = Callable[[Any, Any], Any] | None
 _connections: list["Connection"] = []
 
 
-def run(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
+def run(
+    scenario: Given = None, *overrides: str, prompts: Prompts = None, check: Check = None
+) -> Result:
     """Run a scenario, given as a YAML file or a nested mapping, with any `key=value` overrides.
 
     `prompts` are texts, rows as a file would have them, `Session`s, or a DataFrame of rows.
+    `check` is a function for `dataset.check`: (row, answer) -> whether the answer is right.
 
     Raises `InputError` or `TargetError` if no load could be sent. A run that sent load returns,
     whatever became of it: check `exit_code`. After Ctrl-C or SIGTERM it saves the run, and then
     raises `KeyboardInterrupt`. It uses the program's own Ray if that is running.
     """
-    with _settings(scenario, overrides, prompts) as settings:
+    with _settings(scenario, overrides, prompts, check) as settings:
         result = run_once(settings)
     if result.exit_code == Exit.INTERRUPTED:
         raise KeyboardInterrupt(f"the run so far is saved in {result._folder}")
     return result
 
 
-def search(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
+def search(
+    scenario: Given = None, *overrides: str, prompts: Prompts = None, check: Check = None
+) -> Result:
     """Find the highest load that meets the scenario's SLO. It is called like `run`, and resumes."""
-    with _settings(scenario, overrides, prompts) as settings:
+    with _settings(scenario, overrides, prompts, check) as settings:
         return run_study(settings, "search")
 
 
-def sweep(scenario: Given = None, *overrides: str, prompts: Prompts = None) -> Result:
+def sweep(
+    scenario: Given = None, *overrides: str, prompts: Prompts = None, check: Check = None
+) -> Result:
     """Run every point of the scenario's `sweep`. It is called like `run`, and resumes."""
-    with _settings(scenario, overrides, prompts) as settings:
+    with _settings(scenario, overrides, prompts, check) as settings:
         return run_study(settings, "sweep")
 
 
@@ -214,7 +223,8 @@ def runner_of(resources: Resources) -> Runner:
             if scenario.target.check:
                 with waiting("Waiting for the server to empty its queue"):
                     setup = Setup(scenario, resources)
-                    await_idle(setup.target, setup.model, scenario.load.drain or USUAL_DRAIN_S)
+                    for site, model in dict(zip(setup.sites, setup.models, strict=True)).items():
+                        await_idle(site.target, model, scenario.load.drain or USUAL_DRAIN_S)
         return summary
 
     def served(scenario: Scenario) -> list[tuple[str | None, str | None]]:
@@ -236,16 +246,22 @@ def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
 
 
 @contextmanager
-def _settings(scenario: Given, overrides: tuple[str, ...], prompts: Prompts) -> Iterator[Settings]:
+def _settings(
+    scenario: Given, overrides: tuple[str, ...], prompts: Prompts, check: Check = None
+) -> Iterator[Settings]:
     if isinstance(scenario, str) and "=" in scenario and "/" not in scenario.partition("=")[0]:
         overrides = (scenario, *overrides)
         scenario = None
     settings = read_settings(scenario, overrides)
-    if prompts is None:
+    with ExitStack() as stack:
+        if prompts is not None:
+            name = stack.enter_context(lent(prompts))
+            settings = merge(settings, {"dataset": {"source": name, "path": None}})
+        if check is not None:
+            settings = merge(
+                settings, {"dataset": {"check": stack.enter_context(lent_check(check))}}
+            )
         yield settings
-        return
-    with lent(prompts) as name:
-        yield merge(settings, {"dataset": {"source": name, "path": None}})
 
 
 @contextmanager

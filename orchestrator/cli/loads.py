@@ -1,23 +1,28 @@
 """The commands that send load: `demo`, `run`, `sweep`, `search` and `calibrate`."""
 
 from argparse import Namespace
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 
 from orchestrator.api import run_calibration, run_once, run_study
 from orchestrator.calibration.command import check_calibrable, plan_words
 from orchestrator.cli.compat import run_llm_load_test
+from orchestrator.cli.results import write_file
 from orchestrator.compat.llm_load_test import is_config
 from orchestrator.console import show
 from orchestrator.errors import Exit
+from orchestrator.reports.exports import run_as_junit
 from orchestrator.reports.terminal import show_run
 from orchestrator.results import Result
 from orchestrator.run.dry import dry_run_text
 from orchestrator.scenario.read import Settings, build, merge, read_settings, read_yaml
 from orchestrator.scenario.rules import section_of
+from orchestrator.store.summary import Summary
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.dry import search_lines, sweep_lines
+from orchestrator.study.raised import set_load
 from orchestrator.study.steps import first_load
 
 _SMALL_AGENTS: Settings = {"prefix_tokens": 2000, "input_tokens": 400, "output_tokens": 16}
@@ -44,7 +49,7 @@ def run(options: Namespace) -> Exit:
     file, overrides = _file_and_overrides(options.settings)
     if is_config(file):
         return run_llm_load_test(file, overrides, dry=options.dry_run)
-    return _run(read_settings(file, overrides), dry=options.dry_run)
+    return _run(read_settings(file, overrides), dry=options.dry_run, junit=options.junit)
 
 
 def sweep(options: Namespace) -> Exit:
@@ -69,8 +74,7 @@ def search(options: Namespace) -> Exit:
         )
         return Exit.OK
     if options.dry_run:
-        first = replace(scenario.load)
-        setattr(first, scenario.search.over, first_load(scenario))
+        set_load(first := deepcopy(scenario), first_load(scenario))
         show(dry_run_text(scenario, list(search_lines(scenario)), first))
         return Exit.OK
     return _shown(run_study(settings, "search", show))
@@ -91,11 +95,20 @@ def _file_and_overrides(words: list[str]) -> tuple[Settings, list[str]]:
     return {}, words
 
 
-def _run(settings: Settings, *, dry: bool) -> Exit:
+def _run(settings: Settings, *, dry: bool, junit: str | None = None) -> Exit:
     if dry:
         show(dry_run_text(build(settings)))
         return Exit.OK
-    return _shown(run_once(settings, show_run))
+
+    def shown(summary: Summary) -> None:
+        show_run(summary)
+        summaries.append(summary)
+
+    summaries: list[Summary] = []
+    code = _shown(run_once(settings, shown))
+    if junit:
+        write_file(junit, run_as_junit(summaries[0]))
+    return code
 
 
 def _shown(result: Result) -> Exit:

@@ -20,6 +20,7 @@ _EXAMPLES = """examples:
 
 exit codes: 0 fine, 1 a bug of ours, 2 bad input, 3 SLO missed or a regression,
 4 measurement invalid, 5 target unreachable or nothing succeeded, 130 interrupted"""
+_JUNIT = "also write the run's verdicts as JUnit XML"
 _SCENARIO = "[SCENARIO.yaml] [key=value ...]"
 
 
@@ -62,12 +63,15 @@ def _parser() -> argparse.ArgumentParser:
         sub = command(name, "loads", summary, f"{usage} [--dry-run]")
         sub.add_argument("settings", nargs="*", metavar="key=value", help="see docs/scenario.md")
         sub.add_argument("--dry-run", action="store_true", help="show what would be sent, and stop")
+        if name == "run":
+            sub.add_argument("--junit", metavar="FILE", help=_JUNIT)
 
     sub = command("report", "results", "rebuild a result", "DIR [key=value ...]")
     sub.add_argument("dir", metavar="DIR", help="a result's folder or URI")
     sub.add_argument(
         "settings", nargs="*", metavar="key=value", help="slo.*, telemetry.gpus or its price"
     )
+    sub.add_argument("--junit", metavar="FILE", help=_JUNIT)
 
     compare = command("compare", "results", "two results, as a gate", "BASE NEW [options]")
     add = compare.add_argument

@@ -1,5 +1,6 @@
 """The commands that read results: `report`, `compare`, `history` and `accept`."""
 
+import re
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
@@ -13,7 +14,7 @@ from orchestrator.gate.levels import Rules
 from orchestrator.gate.outcomes import is_result, read_history
 from orchestrator.reports import calibration
 from orchestrator.reports.comparison import comparison_page, comparison_text
-from orchestrator.reports.exports import EXPORTS
+from orchestrator.reports.exports import EXPORTS, run_as_junit
 from orchestrator.reports.history import history_report
 from orchestrator.reports.page import REPORT, Page, write_page
 from orchestrator.reports.publish import publish
@@ -30,9 +31,15 @@ from orchestrator.store.twin import TWIN, read_twin
 from orchestrator.study.hardware import HARDWARE_KEYS, give, hardware_in
 from orchestrator.study.series import pass_hardware_down, read_series
 
+_OWN_SLO = re.compile(r"dataset\.(mix|chains)\..+\.slo(\.\w+)?")
+
 
 def report(options: Namespace) -> Exit:
     folder, given = folder_at(options.dir), read_settings(None, options.settings)
+    if options.junit and not folder.has(MANIFEST):
+        raise InputError(
+            "--junit is for one run; for other results, use `tokenstorm compare --junit`."
+        )
     if folder.has(TWIN):
         if given:
             raise InputError("a twin's report takes no keys; give them to a run or a search on it.")
@@ -45,7 +52,10 @@ def report(options: Namespace) -> Exit:
         show(rebuilt.text)
         code = rebuilt.exit_code
     else:
-        findings = publish(folder, _changed_slo(folder, given), show_run).findings
+        slo, own = _changed_slos(folder, given)
+        findings = (summary := publish(folder, slo, show_run, own)).findings
+        if options.junit:
+            write_file(options.junit, run_as_junit(summary))
         # The run may have been interrupted, but this command was not.
         code = exit_code_of(finding for finding in findings if finding.severity != "interrupted")
     show(f"Results: {folder}")
@@ -59,9 +69,12 @@ def _give_hardware(folder: Folder, given: Settings) -> Settings:
     variants = [f"sweep.variants.{name}." for name in scenario.sweep.variants if series]
     taken = [start + key for start in ("", *variants) for key in HARDWARE_KEYS]
     slo = {"slo": given.pop("slo")} if "slo" in given else {}
-    if others := dict(leaves(given)).keys() - taken:
+    of_tenants = [key for key, _ in leaves(given) if _OWN_SLO.fullmatch(key)]
+    slo |= {"dataset": given["dataset"]} if of_tenants else {}
+    if others := dict(leaves(given)).keys() - {*taken, *of_tenants}:
         raise InputError(
-            f"report takes only slo.*, {first_of(taken, 4)}; to change {min(others)}, run again."
+            f"report takes only slo.*, a tenant's slo.*, {first_of(taken, 4)}; "
+            f"to change {min(others)}, run again."
         )
     if slo and series and (series.kind == "search" or scenario.sweep.search):
         raise InputError("a search's points depend on its SLO; to use another SLO, search again.")
@@ -75,17 +88,37 @@ def _rebuild_series(folder: Folder, given: Settings) -> SeriesReport:
         if inner.has(SERIES):
             _rebuild_series(inner, given)
         elif inner.has(MANIFEST):
-            publish(inner, _changed_slo(inner, given))
+            slo, own = _changed_slos(inner, given)
+            publish(inner, slo, own=own)
     return publish_series(folder)
 
 
-def _changed_slo(folder: Folder, given: Settings) -> Slo:
+def _changed_slos(folder: Folder, given: Settings) -> tuple[Slo, dict[str, Slo]]:
+    """The run's, and those of its tenants and chains. The other keys here only serve to check them."""
     scenario = asdict(read_manifest(folder).scenario)
-    kept = scenario["slo"]
-    if "preset" in section_of(given, "slo"):
-        kept = {name: value for name, value in kept.items() if name not in ("ttft_ms", "tpot_ms")}
-    target = {name: scenario["target"][name] for name in ("api", "stream")}
-    return build(merge({"slo": kept, "target": target}, given)).slo
+
+    def kept(own: Settings, names: tuple[str, ...], changes: Settings) -> Settings:
+        slo = own["slo"] and dict(own["slo"])
+        if slo and "preset" in section_of(changes, "slo"):
+            del slo["ttft_ms"], slo["tpot_ms"]
+        return {name: own[name] for name in names} | {"slo": slo}
+
+    settings: Settings = kept(scenario, (), given) | {"dataset": {}}
+    settings["target"] = {name: scenario["target"][name] for name in ("api", "stream")}
+    for kind, names in {"mix": ("api", "stream"), "chains": ("steps",)}.items():
+        changes, entries = section_of(section_of(given, "dataset"), kind), scenario["dataset"][kind]
+        for name in changes.keys() - entries.keys():
+            raise InputError(
+                f"the run has no dataset.{kind}.{name}; it has {first_of(list(entries), 10) or 'none'}."
+            )
+        settings["dataset"][kind] = {
+            name: kept(own, names, section_of(changes, name)) for name, own in entries.items()
+        }
+    built = build(merge(settings, given))
+    own = {name: each.slo for name, each in built.dataset.mix.items() if each.slo}
+    return built.slo, own | {
+        name: each.slo for name, each in built.dataset.chains.items() if each.slo
+    }
 
 
 def compare(options: Namespace) -> Exit:
@@ -99,14 +132,18 @@ def compare(options: Namespace) -> Exit:
         )
     show(EXPORTS[piped[0]](comparison) if piped else comparison_text(comparison))
     for form in files.keys() - piped:
-        file = Path(resolved(files[form]))
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(EXPORTS[form](comparison), "utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {file}: {error.strerror}.") from None
+        write_file(files[form], EXPORTS[form](comparison))
     _save(options.output, new / "comparison", comparison_page(comparison))
     return comparison.exit_code
+
+
+def write_file(path: str, text: str) -> None:
+    file = Path(resolved(path))
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, "utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}.") from None
 
 
 def history(options: Namespace) -> Exit:

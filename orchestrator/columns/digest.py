@@ -15,12 +15,13 @@ import pyarrow.compute as pc
 from orchestrator.columns.chunks import Chunks, ChunkTimes, added, chunk_times
 from orchestrator.columns.percentiles import Floats, Histogram, Ints, Mask
 from orchestrator.columns.rows import DELIVERING, Columns, Label, Labels, Rows, or_zero
-from orchestrator.store.summary import ErrorKind
+from orchestrator.store.summary import ErrorKind, Example
 from workers.model.record import FILTERED_FINISH
 from workers.model.refusals import refuses_key
 
 SLOWEST = 10
 _MOST_MESSAGES = 100  # of each kind of failure
+_MOST_EXAMPLES, _EXAMPLE_CHARS = 10, 600
 _TIMES = ["due", "ready", "started", "sent", "first_byte", "first_token", "first_answer"]
 _TIMES += ["last_token", "end"]
 _DURATIONS = ("connect_lag", "session", "session_wait", "server_queue", "server_prefill")
@@ -42,7 +43,7 @@ _NUMBERS: tuple[str, ...] = (
     "retries",
     "refusals",
 )
-_NUMBERS += ("conversation",)
+_NUMBERS += ("conversation", "session_steps", "sample_weight", "inputs")
 _LABELS: tuple[Label, ...] = get_args(Label)
 _RATE_LIMITS = ("requests_left", "tokens_left", "requests_limit", "tokens_limit")
 _OF_A_CHOICE = ("request_index", "due_ns", "warmup", "stage", "turn", *_LABELS)
@@ -73,6 +74,8 @@ class Digest:
     slowest: list[SlowRequest] = field(default_factory=list)  # overall, then among traced requests
     failures: Counter[Failure] = field(default_factory=Counter)
     messages: dict[Failure, Counter[str]] = field(default_factory=dict)  # only the commonest
+    reasons: Counter[str] = field(default_factory=Counter)  # for which answers failed their checks
+    examples: list[Example] = field(default_factory=list)
 
     def plus(self, other: "Digest") -> "Digest":
         slowest = sorted(self.slowest + other.slowest, key=lambda slow: -slow.e2e_from_due_ms)
@@ -88,6 +91,8 @@ class Digest:
             slowest[:SLOWEST] + [slow for slow in slowest[SLOWEST:] if slow.trace_id][:SLOWEST],
             self.failures + other.failures,
             messages,
+            self.reasons + other.reasons,
+            _few(self.examples + other.examples),
         )
 
     def errors(self) -> list[ErrorKind]:
@@ -124,6 +129,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     columns |= {f"{t}_ns": _floats(pc.subtract(table[f"{t}_ns"], setting.start_ns)) for t in _TIMES}
     columns |= {name: _floats(table[name]) for name in _RATE_LIMITS}
     columns["warmup"] = table["warmup"].to_numpy()
+    columns["stale_key"] = table["stale_key"].fill_null(False).to_numpy()
     columns["key_refused"] = _key_refused(table, columns["http_status"] >= 400)
     columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in _DURATIONS}
     columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()
@@ -151,7 +157,9 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
 
     changed = 0 if respaced is seen else int((seen.gaps_ns != respaced.gaps_ns).sum())
     slowest, failures = _slowest(table, rows), _failures(table, rows)
-    rest = Digest(seen.itl, respaced.itl, changed, token_bins, slowest, *failures)
+    rest = Digest(
+        seen.itl, respaced.itl, changed, token_bins, slowest, *failures, *_checks(table, rows)
+    )
     return Piece(_by_due_time(columns), _by_due_time(choices), rest, records, chunk_times(table))
 
 
@@ -209,6 +217,29 @@ def _failures(table: pa.Table, rows: Rows) -> tuple[Counter[Failure], dict[Failu
         if message is not None:
             messages.setdefault(failure, Counter())[message] += 1
     return counts, messages
+
+
+def _checks(table: pa.Table, rows: Rows) -> tuple[Counter[str], list[Example]]:
+    """There are examples only if the run kept its answers' text."""
+    names = ["request_id", "check", "check_reason", "output_text"]
+    found = table.select(names).filter(
+        rows.measured & rows.checked & (rows.bad | rows.where("check", "no_schema"))
+    )
+    reasons = Counter(found["check_reason"].drop_null().to_pylist())
+    found = found.filter(
+        pc.and_(found["output_text"].is_valid(), pc.not_equal(found["check"], "no_schema"))
+    )
+    found = found.set_column(3, names[3], pc.utf8_slice_codeunits(found[3], 0, _EXAMPLE_CHARS))
+    return reasons, _few(list(map(Example, *found.to_pydict().values())))
+
+
+def _few(examples: list[Example]) -> list[Example]:
+    """The earliest two for each of the first few reasons."""
+    kept, counts = list[Example](), Counter[tuple[str, str | None]]()
+    for each in sorted(examples, key=lambda each: (len(each.request_id), each.request_id)):
+        counts[each.check, each.reason] += 1
+        kept += [each] * (counts[each.check, each.reason] <= 2)
+    return kept[:_MOST_EXAMPLES]
 
 
 def _by_due_time(columns: Columns) -> Columns:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from workers.model.record import FAILURES
+from workers.model.said import BAD_OUTCOMES
 
 DELIVERING = ("ok", "cancelled", "unfinished")  # a failed stream's tokens are not throughput
 BURST_MS = 0.1  # chunks this close together left a buffer together
@@ -31,6 +32,9 @@ Label = Literal[  # the columns that hold text
     "dataset",
     "session_status",
     "canary",
+    "check",
+    "sample_check",
+    "chain",
 ]
 Metric = Literal[
     "ttft",
@@ -44,7 +48,7 @@ Metric = Literal[
     "send_lag",
     "connect",
 ]
-Grouping = Literal[Label, "stage", "turn"]
+Grouping = Literal[Label, "stage", "chat_turn"]
 Codes = NDArray[np.int16]
 Columns = dict[str, NDArray[Any]]
 Load = Callable[[str], NDArray[Any]]
@@ -102,6 +106,10 @@ class Rows:
 
     warmup = _Stored[Mask]()
     key_refused = _Stored[Mask]()
+    stale_key = _Stored[Mask]()
+    session_steps = _Stored[Ints]()
+    sample_weight = _Stored[Ints]()
+    inputs = _Stored[Ints]()
     request_index = _Stored[Ints]()
     client = _Stored[Ints]()
     stage = _Stored[Ints]()
@@ -146,6 +154,9 @@ class Rows:
     dataset = _Stored[Codes]()
     session_status = _Stored[Codes]()
     canary = _Stored[Codes]()
+    check = _Stored[Codes]()
+    sample_check = _Stored[Codes]()
+    chain = _Stored[Codes]()
 
     # From the chunks' times. workers/model/pace.py explains `slack` and `respaced`.
     chunks = _Stored[Ints]()
@@ -191,6 +202,17 @@ class Rows:
     answered = _mask(lambda r: r.where("answer", "real"))
     empty = _mask(lambda r: r.where("answer", "empty"))
     filtered = _mask(lambda r: r.where("answer", "filtered"))
+    checked = _mask(lambda r: (r.check >= 0) & ~r.where("check", "unchecked"))
+    # An unchecked answer goes as the sampled one that stands for it. With none, it is not good.
+    bad = _mask(
+        lambda r: (
+            r.where("check", *BAD_OUTCOMES)
+            | r.where("sample_check", *BAD_OUTCOMES)
+            | (r.where("check", "unchecked") & (r.sample_check < 0))
+        )
+    )
+    right = _mask(lambda r: r.answered & ~r.bad)
+    in_chain = _mask(lambda r: r.chain >= 0)
 
     def __init__(self, load: Load, labels: Labels, closed_loop: bool, until_s: float = np.inf):
         self.until_s = until_s  # the rows that follow these are due at this time or later
@@ -206,6 +228,15 @@ class Rows:
     def where(self, label: Label, *texts: str) -> Mask:
         codes = self[label]
         return np.asarray(self._labels.among(label, texts)[codes])
+
+    def of_tenant(self, *names: str) -> Mask:
+        """The one tenant of a run with no mix has an empty name."""
+        return np.ones_like(self.warmup) if "" in names else self.where("dataset", *names)
+
+    @cached_property
+    def chat_turn(self) -> Ints:
+        """A chain's steps are no turns."""
+        return np.where(self.in_chain, -1, self.turn)
 
     def or_waited(self, metric: Metric) -> Floats:
         """A time from due, or the time until the request ended if it had no such output."""

@@ -83,6 +83,7 @@ class Sections:
         if len(places) == 1 and len(places[0]) == self._count:
             return self._only_section
         parts = [(rows, own) for rows, own in zip(self, places, strict=True) if len(own)]
+        parts = parts or [(next(iter(self)), places[0])]
 
         def load(name: str) -> NDArray[Any]:
             return np.concatenate([rows.stored(name)[own] for rows, own in parts])

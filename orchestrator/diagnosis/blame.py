@@ -70,7 +70,7 @@ def blame_slow_requests(
     overdue = rows.where("status", "unfinished") & (rows.waited > longest_ms)
     if overloaded and delays is None:
         overdue |= rows.waited > 2 * np.nanmin(rows.waited[rows.answered], initial=np.inf)
-    wanted = shares.any(axis=1) | overdue | rows.failed | rows.empty | rows.filtered
+    wanted = shares.any(axis=1) | overdue | rows.failed | rows.empty | rows.filtered | rows.bad
     wanted &= excerpt.chosen & goodness.judged(rows)
     return Blame(completed(excerpt, server, delays, shares, wanted), worst)
 

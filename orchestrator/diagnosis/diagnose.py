@@ -31,7 +31,7 @@ from orchestrator.store.diagnosis import Cause, Code, Diagnosis
 _LEAST_SHARE = 0.08  # of the requests explained, for a cause to be named
 # With no SLO, so many of all requests must be slow for a cause: fewer if it is plainly a fault.
 _SLOW_SHARE, _SLOW_SHARE_OF_A_FAULT, _FEWEST_SLOW = 0.1, 0.01, 3
-_FAILURES: tuple[Code, ...] = ("rate_limit", "errors")
+_FAILURES: tuple[Code, ...] = ("rate_limit", "errors", "bad_answers")
 _FAULTS: tuple[Code, ...] = ("stalls", "cold_start", *_FAILURES)
 
 
@@ -95,7 +95,7 @@ def diagnose(
 
 def _examined(excerpt: Excerpt, server: Server, question: Question) -> _Examined:
     rows, delays, figures, spent = excerpt.rows, None, Diagnosis(), None
-    if excerpt.served.sum() > max(0, rows.answered.sum() / 2):
+    if (excerpt.served & excerpt.chosen).sum() > max(0, (rows.answered & excerpt.chosen).sum() / 2):
         long_prompt_s = question.limits.get("ttft_ms", 0) / 1000 * MOST_OF_THE_LIMIT
         delays = Delays(EngineView(excerpt, server), long_prompt_s)
         spent, replicas = spent_of(delays), delays.view.replicas

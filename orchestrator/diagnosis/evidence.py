@@ -12,6 +12,7 @@ from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.excerpt import Excerpt, Server
 from orchestrator.steps.timings import Spans, open_at
 from orchestrator.store.diagnosis import Code
+from workers.model.said import BAD_OUTCOMES
 
 # Each follows "78% of the misses".
 HAPPENED: dict[Code, str] = {
@@ -28,6 +29,7 @@ HAPPENED: dict[Code, str] = {
     "frontend": "were held up outside the engine, by its frontend or a gateway",
     "rate_limit": "met a rate limit",
     "errors": "failed, or gave no answer",
+    "bad_answers": "gave an answer that failed its check",
     "clients": "were delayed by our own clients",
     "unknown": "have no cause that the token times show",
 }
@@ -39,6 +41,16 @@ def evidence_of(
     """`blamed` are the rows that have this cause."""
     if code == "clients":
         return _clients(excerpt, blamed)
+    if code == "bad_answers":
+        counts = {each: (blamed & excerpt.rows.where("check", each)).sum() for each in BAD_OUTCOMES}
+        return (
+            ", ".join(
+                f"{n:,} {'were' if n > 1 else 'was'} {kind.replace('_', ' ')}"
+                for kind, n in counts.items()
+                if n
+            )
+            + "."
+        )
     failed = blamed & ~excerpt.rows.answered & ~excerpt.rows.where("status", "unfinished")
     queued = delays is not None and delays.queue.ceiling.code == code
     if code == "errors" or (

@@ -96,6 +96,8 @@ _WITHOUT_A_FLAG: dict[Code, str] = {
     "swapping, or others' traffic on the same server.",
     "cold_start": "Warm a replica before it takes traffic. To measure the warm server, set load.warmup.",
     "errors": "Read the server's log, and the errors in the report.",
+    "bad_answers": "If they were cut off, raise max_tokens. If not, look at the server's tool parser, "
+    "chat template and backend for structured output, and at the model itself.",
     "slow_backend": "Replace that replica, or route by load.",
 }
 _LEAST_BUDGET = 32

@@ -28,6 +28,7 @@ def completed(
     if delays:
         _inherit(excerpt, delays, shares, unexplained & in_vain, wanted & ~unexplained)
     shares[~rows.answered & ~in_vain] = only("errors")
+    shares[rows.bad] = only("bad_answers")
     shares[rows.where("status", "client_error")] = only("clients")
     broken = [each for each in server.errors if each.status == "stream_error"]
     if broken and _KV_ERROR.search(broken[0].message):  # llama.cpp then ends every stream

@@ -13,10 +13,9 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-import pyarrow as pa
-
 from orchestrator.cluster.actors import Callee, Lost, answer
 from orchestrator.errors import StorageError, TargetError
+from orchestrator.fleet.checking import Checking
 from orchestrator.plan.datasets import Dataset
 from orchestrator.plan.feed import Feed, top_up
 from orchestrator.plan.plan import Plan
@@ -25,10 +24,11 @@ from orchestrator.prompts.tokenizer import Tokenizer
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.shards import ShardWriter, Written, can_write_shards
+from workers.checks.examine import Rules
 from workers.client.counters import Counters
 from workers.client.recorder import Batch
 from workers.model.assignment import Assignment
-from workers.model.record import SCHEMA, decode, encode
+from workers.model.record import decode, encode, with_columns
 from workers.transport.fetch import in_thread
 
 ROUND_S, LOST_S, PREPARE_S = 0.75, 10, 120
@@ -49,6 +49,7 @@ class Briefing:
     scenario: Scenario
     size: Size | None
     clients: list[tuple[Callee, Assignment]]
+    rules: list[Rules]  # for each dataset's answers
 
 
 @dataclass
@@ -59,6 +60,7 @@ class Round:
     lost: dict[int, str] = field(default_factory=dict)  # how each was lost
     batches: list[Batch] = field(default_factory=list)  # only if it cannot reach the run folder
     problem: str | None = None  # why its records cannot be written
+    bad_answers: int = 0  # so far
 
 
 @dataclass
@@ -72,8 +74,9 @@ class _Member:
 
 class Collector:
     def __init__(self, *, hurried: bool = True) -> None:
-        """If it is `hurried`, it plans only for as long as a round allows."""
-        self._spare_s = 0 if hurried else math.inf
+        """If it is `hurried`, it plans and checks only as much as it has time for."""
+        self._spare_s, self._hurried = 0 if hurried else math.inf, hurried
+        self._checking: Checking | None = None
 
     def ready(self) -> None:
         """Answers if it is alive."""
@@ -83,6 +86,9 @@ class Collector:
         self._counter = inputs.counter
         plan = Plan(briefing.scenario, inputs.datasets, briefing.clients[0][1].start)
         self._writer: ShardWriter | None = None
+        if self._checking is not None:  # of a run that never began
+            self._checking.close(0)
+        self._checking = Checking(briefing.rules, inputs.datasets, sampling=self._hurried)
         self._members = {
             own.client: _Member(actor, Feed(plan, briefing.size, own.client, own.clients))
             for actor, own in briefing.clients
@@ -109,26 +115,34 @@ class Collector:
         for pending in [m.actor.call("start", start_ns, offset_ns) for m in self._members.values()]:
             answer(pending, LOST_S)
 
-    def exchange(self, elapsed_s: float, offset_ns: int, halt: bool) -> Round:
+    def exchange(self, elapsed_s: float, offset_ns: int, halt: bool, keys: dict[str, str]) -> Round:
         free = [member for member in self._members.values() if member.pending is None]
         budget_s = max(0.7 * ROUND_S, _LEAST_PLANNING_S * len(free)) + self._spare_s
         blocks = {} if halt else top_up({m.feed: m.taken for m in free}, elapsed_s, budget_s)
         for member in free:
             more = blocks.get(member.feed, [])
-            member.pending = member.actor.call("exchange", more, offset_ns, halt)
+            member.pending = member.actor.call("exchange", more, offset_ns, halt, keys)
             member.asked_s = monotonic()
         wait([member.pending for member in self._members.values() if member.pending], ROUND_S)
 
         told = Round()
         for number, member in list(self._members.items()):
             self._receive(number, member, told)
+        assert self._checking is not None
+        told.batches, told.bad_answers = self._checking.passed_on(told.batches), self._checking.bad
         if self._writer is not None:
             self._writer.add(told.batches)
             told.batches, told.problem = [], self._writer.problem()
         return told
 
-    def finish(self) -> Written:
-        return self._writer.close() if self._writer else Written()
+    def finish(self, checking_s: float | None) -> tuple[Written, list[Batch]]:
+        """Also gives the last records, if it cannot write them itself."""
+        assert self._checking is not None
+        batches, self._checking = self._checking.close(checking_s), None
+        if self._writer is None:
+            return Written(), batches
+        self._writer.add(batches)
+        return self._writer.close(), []
 
     def _receive(self, number: int, member: _Member, told: Round) -> None:
         pending = member.pending
@@ -166,7 +180,4 @@ def with_counts(tokenizer: Tokenizer | None, batch: Batch) -> bytes:
             columns["token_count_source"][row] = "tokenizer"
     except TargetError:  # the server's own tokenizer has gone, so the estimates stand
         return batch.message
-    for name, values in columns.items():
-        column = pa.array(values, SCHEMA.field(name).type)
-        table = table.set_column(SCHEMA.get_field_index(name), name, column)
-    return encode(table.combine_chunks().to_batches()[0])
+    return encode(with_columns(table, columns))

@@ -5,12 +5,13 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, replace
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 from orchestrator.clock import Clock
 from orchestrator.cluster.actors import Actor, Callee, Lost, answer
 from orchestrator.console import first_of, one_line, say
 from orchestrator.errors import TokenstormError
+from orchestrator.fleet.checking import CheckError
 from orchestrator.fleet.clients import START_S, Clients
 from orchestrator.fleet.collector import (
     LOST_S,
@@ -27,11 +28,13 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import Ending
 from orchestrator.store.shards import ShardWriter, Written
+from workers.checks.examine import Rules
 from workers.client.counters import Counters
 from workers.model.assignment import Assignment
 
 _LOST_EARLY = "a client or its node was lost before the start; try again."
 _CLOCK_EVERY_S = 10
+_LAST_CHECKS_S, _HURRIED_CHECKS_S = 45, 0.3
 _CLOCK_SHARE = 0.25  # a round that overruns is lengthened by this share, to read clocks
 
 
@@ -43,6 +46,13 @@ class _Node:
     pending: Future[Round] | None = None
     asked_s: float = 0
     lost: bool = False
+    bad_answers: int = 0
+
+
+class RenewedKeys(Protocol):
+    def current(self) -> dict[str, str]: ...
+
+    def renew(self, *, refused: bool = False) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -61,7 +71,8 @@ class Collected:
 
 
 class Fleet:
-    def __init__(self, clients: Clients, clock: Clock, inputs: Inputs) -> None:
+    def __init__(self, clients: Clients, clock: Clock, inputs: Inputs, keys: RenewedKeys) -> None:
+        self._keys, self._key_refusals = keys, 0
         self.counters = [Counters() for _ in clients.members]  # the latest of each client
         self._clients, self._clock, self._inputs = clients, clock, inputs
         self._nodes: list[_Node] = []
@@ -75,19 +86,21 @@ class Fleet:
         scenario: Scenario,
         size: Size | None,
         assignments: list[Assignment],
+        rules: list[Rules],
         stored_inputs: Callable[[], Any],
     ) -> None:
         """Brief the collectors, and learn each node's clock."""
         clients = [
             (m.actor, own) for m, own in zip(self._clients.members, assignments, strict=True)
         ]
-        brief = partial(self._brief, Briefing(scenario, size, clients), stored_inputs)
+        brief = partial(self._brief, Briefing(scenario, size, clients, rules), stored_inputs)
         try:
             brief()
-        except TokenstormError:
-            raise
-        except Exception as error:  # as when a tokenizer's own code is on the driver's node alone
-            if not any(isinstance(each, Actor) for each in self._clients.collectors.values()):
+        except Exception as error:  # as when a tokenizer's or a check's code is on the driver alone
+            on_nodes = any(isinstance(each, Actor) for each in self._clients.collectors.values())
+            if not on_nodes or (
+                isinstance(error, TokenstormError) and not isinstance(error, CheckError)
+            ):
                 raise
             reason = one_line(str(error).strip().rpartition("\n")[2])
             say(f"The driver will serve every client itself, as the nodes cannot: {reason}")
@@ -134,7 +147,12 @@ class Fleet:
                 self._halted_ns = self._halted_ns or began_ns
             self._exchange(halt=ending is not None)
             live = [each for n, each in enumerate(self.counters) if n not in self._lost]
-            wanted = watch(self._elapsed_s(), Counters.total(live))
+            total = Counters.total(live)
+            # Which bad answers were also late is not known yet, so this is the least that missed.
+            total.missed = min(
+                total.judged, max(total.missed, sum(n.bad_answers for n in self._nodes))
+            )
+            wanted = watch(self._elapsed_s(), total)
             if problem := self._problem or self._writer.problem():
                 wanted = Ending("aborted", problem)
             if ending is None and self._active():
@@ -144,20 +162,25 @@ class Fleet:
             if ending is None and self._active():
                 # Early rounds are shorter, so that a short run ends promptly.
                 round_s = min(ROUND_S, max(0.1, self._elapsed_s() / 8))
-                self._clock.sleep_until(began_ns + int(round_s * 1e9), interrupted)
+                self._clock.sleep_until(
+                    began_ns + int(round_s * 1e9), lambda: interrupted() or self._keys.renew()
+                )
         for node in self._nodes if ending is None else ():
             self._read_clock(node, 5, 1)
         return ending or Ending("complete")
 
-    def finish(self) -> Collected:
-        """Close the shards."""
-        asked = [(node, node.collector.call("finish")) for node in self._nodes if not node.lost]
-        written = self._writer.close()
+    def finish(self, *, hurried: bool) -> Collected:
+        """Close the shards. If it is `hurried`, it does not wait for answers to be checked."""
+        most_s, written = _HURRIED_CHECKS_S if hurried else _LAST_CHECKS_S, Written()
+        asked = [(n, n.collector.call("finish", most_s)) for n in self._nodes if not n.lost]
         for node, pending in asked:
             try:
-                written = written.plus(answer(pending, PREPARE_S))
+                own, batches = answer(pending, PREPARE_S)
+                written = written.plus(own)
+                self._writer.add(batches)
             except Lost as how:
                 self._lose_node(node, how, node.clients)
+        written = self._writer.close().plus(written)
         clocks = {number: node.clock for node in self._nodes for number in node.clients}
         ends = [ClientEnd(own, self._lost.get(n), clocks[n]) for n, own in enumerate(self.counters)]
         return Collected(written, not any(node.lost for node in self._nodes), ends, self._halted_ns)
@@ -182,22 +205,29 @@ class Fleet:
         return [node for node in self._nodes if self._sending(node)]
 
     def _exchange(self, *, halt: bool) -> None:
-        active, elapsed_s = self._active(), self._elapsed_s()
+        self._keys.renew()
+        active, elapsed_s, keys = self._active(), self._elapsed_s(), self._keys.current()
         for node in [node for node in active if node.pending is None]:
-            node.pending = node.collector.call("exchange", elapsed_s, node.clock.offset_ns, halt)
+            node.pending = node.collector.call(
+                "exchange", elapsed_s, node.clock.offset_ns, halt, keys
+            )
             node.asked_s = monotonic()
         wait([node.pending for node in active if node.pending], ROUND_S + 0.1)
         for node in active:
             try:
                 if node.pending is not None and node.pending.done():
                     pending, node.pending = node.pending, None
-                    self._receive(answer(pending, 0))
+                    self._receive(node, answer(pending, 0))
                 elif monotonic() - node.asked_s > LOST_S and isinstance(node.collector, Actor):
                     raise Lost(f"did not answer for {LOST_S} s")
             except Lost as how:
                 self._lose_node(node, how, self._sending(node))
+        before, self._key_refusals = self._key_refusals, sum(c.key_refusals for c in self.counters)
+        if self._key_refusals > before:
+            self._keys.renew(refused=True)
 
-    def _receive(self, told: Round) -> None:
+    def _receive(self, node: _Node, told: Round) -> None:
+        node.bad_answers = told.bad_answers
         self._writer.add(told.batches)
         self._problem = self._problem or told.problem
         for number, counters in told.counters.items():

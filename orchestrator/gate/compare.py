@@ -19,7 +19,8 @@ from orchestrator.gate.likeness import lost_cache, same_workload, setup_changes,
 from orchestrator.gate.noise import MEMORY, learn
 from orchestrator.gate.outcomes import Outcome, Sample
 from orchestrator.gate.work import WorkChange, work_changes
-from orchestrator.store.verdict import Verdict
+from orchestrator.judge.slo import tenant_name
+from orchestrator.store.verdict import SloResult, Verdict
 
 _TAIL_REQUESTS = 100  # beyond a percentile, so that one stall does not decide it
 _LEAST_UNANSWERED, _FAR_MORE, _BY_CHANCE = 0.02, 10, 0.001
@@ -66,6 +67,27 @@ class Miss:
         return self.interval[0] <= self.measured <= self.interval[1]
 
 
+@dataclass(frozen=True)
+class TenantResult:
+    point: str
+    tenant: str
+    before: SloResult | None  # in the latest baseline, if that had the same SLO
+    result: SloResult
+    is_new_miss: bool
+
+    @property
+    def title(self) -> str:
+        return f"{f'{self.point}: ' * bool(self.point)}The SLO of {tenant_name(self.tenant)}"
+
+    @property
+    def told(self) -> str:
+        words = {"pass": "met", "fail": "MISSED", "inconclusive": "inconclusive"}
+        if self.before == self.result:
+            return f"{words[self.result]}, as in the baseline"
+        before = f"; in the baseline it was {words[self.before].lower()}" if self.before else ""
+        return words[self.result] + before
+
+
 @dataclass
 class Comparison:
     baselines: list[Outcome]
@@ -73,6 +95,7 @@ class Comparison:
     rules: Rules
     differences: list[Difference] = field(default_factory=list)
     problems: list[tuple[Exit, str]] = field(default_factory=list)
+    slos: list[TenantResult] = field(default_factory=list)  # if there are several tenants
     changes: list[str] = field(default_factory=list)
     work: list[WorkChange] = field(default_factory=list)  # behind the measures that changed
     unlike: bool = False  # it did other work or lost something, so it cannot join the baseline
@@ -306,9 +329,29 @@ def _check(result: Comparison, point: str) -> bool:
     if broken := _newly_broken(recent, after):
         result.unlike = True
         problem(Exit.MISSED, broken)
-    if missed := _newly_missed(recent, after):
-        problem(Exit.MISSED, missed)
+    if overloaded := _newly_overloaded(recent, after):
+        problem(Exit.MISSED, overloaded)
+    tenants = [name for name in after[0].slos if name is not None and len(after[0].slos) > 2]
+    missed = [name for name in (*tenants, None) if _is_newly_missed(recent, after, name)]
+    result.slos += [
+        _tenant_result(point, name, before[0], after, name in missed) for name in tenants
+    ]
+    for name in () if overloaded else [name for name in missed if name is not None] or missed:
+        whose = "The SLO" if name is None else f"The SLO of {tenant_name(name)}"
+        problem(Exit.MISSED, f"{whose} was met before, and is now missed")
     return True
+
+
+def _tenant_result(
+    point: str, name: str, before: Sample, after: list[Sample], is_new_miss: bool
+) -> TenantResult:
+    def result(sample: Sample) -> SloResult:
+        return sample.verdict.tenants[name].result if sample.verdict else "inconclusive"
+
+    results = set(map(result, after))
+    alike = before.slos.get(name) == after[0].slos[name]
+    now = results.pop() if len(results) == 1 else "inconclusive"
+    return TenantResult(point, name, result(before) if alike else None, now, is_new_miss)
 
 
 def _check_measures(result: Comparison, point: str) -> None:
@@ -317,7 +360,7 @@ def _check_measures(result: Comparison, point: str) -> None:
     def titles(repeats: list[Sample]) -> dict[str, str]:
         """An attainment stands for any other, since `report` may judge by other limits."""
         return {
-            "attainment" if name.startswith("attainment") else name: measure.title
+            name.partition(".{")[0]: measure.title
             for name, measure in repeats[0].measures.items()
             if all(name in sample.measures for sample in repeats)
         }
@@ -328,7 +371,7 @@ def _check_measures(result: Comparison, point: str) -> None:
     if not (lost := [name for name in old if name not in new and name not in optional]):
         return
     result.unlike = True
-    if "ttft_from_due.p50" in lost or "tpot.p50" in lost:
+    if any(name.endswith(("ttft_from_due.p50", "tpot.p50")) for name in lost):
         _problem(result, point, Exit.MISSED, "Answers are no longer streamed")
     else:  # a regression may be the cause, and must not be hidden
         code = Exit.MISSED if result.exit_code == Exit.MISSED else Exit.INVALID
@@ -358,12 +401,12 @@ def _newly_broken(before: list[list[Sample]], after: list[Sample]) -> str | None
     if special.bdtrc(new - 1, old + new, new_all / (old_all + new_all)) > _BY_CHANCE:
         return None
     return (
-        f"{new:,} of {new_all:,} requests got no real answer, against {old:,} of {old_all:,} before"
+        f"{new:,} of {new_all:,} requests got no good answer, against {old:,} of {old_all:,} before"
     )
 
 
-def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None:
-    """How the server misses a load that it met in one of the last results, if it plainly does."""
+def _newly_overloaded(before: list[list[Sample]], after: list[Sample]) -> str | None:
+    """How the server fails to keep up with a load that it took in one of the last results."""
 
     def overloaded(repeats: list[Sample]) -> bool:
         return all(sample.verdict and sample.verdict.overloaded for sample in repeats)
@@ -372,14 +415,14 @@ def _newly_missed(before: list[list[Sample]], after: list[Sample]) -> str | None
         queued = any(sample.verdict and sample.verdict.server == "queue_grew" for sample in after)
         how = "its queue grows" if queued else "it keeps refusing requests"
         return f"The server no longer keeps up: {how}"
-    for tenant, slo in after[0].slos.items():
-        alike = [each for each in before if each[0].slos.get(tenant) == slo]
-        if all(_slo_was(sample, tenant) == "failed" for sample in after) and any(
-            all(_slo_was(sample, tenant) == "met" for sample in each) for each in alike
-        ):
-            whose = "The SLO" if tenant is None else f"The SLO of {tenant}"
-            return f"{whose} was met before, and is now missed"
     return None
+
+
+def _is_newly_missed(before: list[list[Sample]], after: list[Sample], tenant: str | None) -> bool:
+    alike = [each for each in before if each[0].slos.get(tenant) == after[0].slos.get(tenant)]
+    return all(_slo_was(sample, tenant) == "failed" for sample in after) and any(
+        all(_slo_was(sample, tenant) == "met" for sample in each) for each in alike
+    )
 
 
 def _slo_was(sample: Sample, tenant: str | None) -> Literal["met", "failed"] | None:
@@ -390,4 +433,6 @@ def _slo_was(sample: Sample, tenant: str | None) -> Literal["met", "failed"] | N
         return None
     if slo.result == "fail":
         return "failed"
-    return "met" if slo.result == "pass" or verdict.load == "met" else None
+    return (
+        "met" if slo.result == "pass" or verdict.load == "met" or tenant in sample.within else None
+    )

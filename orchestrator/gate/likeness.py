@@ -1,6 +1,7 @@
 """Whether two results did the same work, as planned and as it turned out."""
 
 import math
+import re
 from statistics import fmean, median_low
 
 from orchestrator.console import percent
@@ -17,6 +18,7 @@ _ONLY_CHANGES = {
     f"load.{name}" for name in ("duration", "requests", "warmup", "drain", "answer_time")
 }
 _ONLY_CHANGES.add("target.api_key_env")
+_OF_A_TENANTS_TARGET = re.compile(r"dataset\.(mix|chains)\..+\.(url|headers|api_key_\w+|slo)\b")
 _UNREMARKABLE = ("dataset.salt", "output.", "sweep.")
 
 
@@ -27,6 +29,7 @@ def setup_changes(before: Sample, after: Sample) -> tuple[list[str], list[str]]:
     found = differences(before.setup, after.setup)
     keys = [key for key in found if not key.startswith(_UNREMARKABLE)]
     workload = [key for key in keys if key.startswith(_WORKLOAD) and key not in _ONLY_CHANGES]
+    workload = [key for key in workload if not _OF_A_TENANTS_TARGET.match(key)]
     if "load.stages" in workload and _stages(before.setup) == _stages(after.setup):
         workload.remove("load.stages")
     return [found[key] for key in workload], [found[key] for key in keys if key not in workload]

@@ -4,10 +4,13 @@ import math
 from dataclasses import asdict, dataclass, field, replace
 from itertools import islice, product
 
+import msgspec
+
 from orchestrator.console import shown
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Severity
 from orchestrator.judge.intervals import SECTIONS, t_value
+from orchestrator.judge.slo import allows, tenant_name
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.scenario.schema import limits_text
 from orchestrator.store.diagnosis import Diagnosis
@@ -19,6 +22,7 @@ from orchestrator.store.summary import (
     Figures,
     Headline,
     Intervals,
+    SloFigures,
     Summary,
 )
 from orchestrator.store.verdict import Verdict
@@ -34,6 +38,7 @@ _FEWEST_SAMPLES, _MOST_TURNS = 5, 8
 # With no interval, we take so many requests to be worth one independent sample. A steady run lacks
 # one because its requests are too correlated; one with stages or a trace never has one.
 _CORRELATION_IF_STEADY, _CORRELATION = 50, 5
+_FEWEST_OF_A_TENANT = 50  # for the gate to wait on its figures
 _FEWEST_FOR_P99_9 = 5000
 _PREDICTED_NOISE = 0.015  # of a twin's capacity, from its seed
 _MISSES_PER_LATENCY = 10  # latencies that are 1% higher give about 10% more misses
@@ -71,6 +76,7 @@ class Sample:
     verdict: Verdict | None = None  # a run's
     # Its limits and target as they were judged, which `report` can change. A tenant's is by its name.
     slos: dict[str | None, tuple[dict[str, float], float]] = field(default_factory=dict)
+    within: tuple[str, ...] = ()  # the tenants that met their targets as measured
     problem: str | None = None  # why it cannot be compared
     exit_code: Exit = Exit.INVALID  # of the gate, for that problem
     cache_share: float | None = None  # of the prompts' tokens
@@ -183,10 +189,15 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         setup,
         lengths,
         answered,
-        unanswered=summary.demanded - answered,
+        unanswered=summary.demanded - answered + summary.answers.bad,
         buffered=bool(summary.found("stream_buffered")),
         verdict=verdict,
         slos={tenant: (own.limits, own.target) for tenant, own in judged if own},
+        within=tuple(
+            name
+            for name, own in summary.tenants.items()
+            if own.reason == "too_short" and allows(own.target, own.miss_share)
+        ),
         cache_share=cache_share,
         cached_unplanned=bool(summary.found("prompts_cached")),
         own_cache_share=_own_cache_share(summary, manifest),
@@ -239,12 +250,17 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
         correlation = math.inf if manifest.steady else _CORRELATION_IF_STEADY
     # A prediction's intervals hold the twin's error, which is no noise between two predictions.
     intervals = Headline(*[Intervals()] * 5) if summary.predicted else summary.intervals_ms
-    measures = latency_measures(summary.latency_ms, intervals, correlation)
+    measures = (
+        {}
+        if summary.tenants_differ
+        else latency_measures(summary.latency_ms, intervals, correlation)
+    )
     # A growing queue makes latencies grow with the run. The server's speed then shows in its output.
     queued = verdict.server == "queue_grew" and manifest.steady
     for name, measure in measures.items():
         in_doubt = not verdict.can_use(f"latency_ms.{name}")
         measures[name] = replace(measure, in_doubt=in_doubt, chief=measure.chief and not queued)
+    measures |= _tenant_measures(summary, correlation, queued=queued)
     for turn, group in list(summary.groups.get("turn", {}).items())[:_MOST_TURNS]:
         # A failed turn ends its conversation, so the pooled figures flatter a failing server.
         if (ttft := group.latency_ms.ttft_from_due).count >= _FEWEST_SAMPLES and ttft.p50:
@@ -261,28 +277,83 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
         noise = pace.noise if pace and manifest.closed_loop else None
         noise = 0.5 / math.sqrt(answered) if queued else noise
         measures["tokens"] = Measure("Output tokens/s", tokens_per_s, noise, True, chief=queued)
-    served = answered / summary.demanded
-    noise = math.sqrt((1 - served) / answered)
-    measures["successes"] = _served_share("Successes", served, noise)
+    measures["successes"] = _successes(
+        "Successes", answered - summary.answers.bad, summary.demanded, summary
+    )
     if with_ttft := summary.latency_ms.ttft.count:  # TTFT and TPOT say nothing of the others
         streamed = min(1, with_ttft / answered) if summary.found("not_streamed") else 1
         noise = math.sqrt((1 - streamed) / with_ttft)
         measures["streamed"] = _served_share("Streamed", streamed, noise)
-    if slo and slo.attainment is not None:
-        share = max(slo.attainment, 1e-3)
-        width = (
-            slo.interval[1] - slo.interval[0] if slo.interval and not summary.predicted else None
+    return measures | _attainment(summary, slo)
+
+
+def _successes(title: str, good: int, count: int, summary: Summary) -> Measure:
+    share, answers = min(1, max(good / count, 1e-3)), summary.answers
+    sampled = (
+        (answers.checked or 0) / (answers.checked + answers.unchecked)
+        if answers.checked and answers.unchecked
+        else 1
+    )
+    return _served_share(title, share, math.sqrt((1 - share) / max(1, good * sampled)))
+
+
+def _attainment(summary: Summary, slo: SloFigures | None) -> dict[str, Measure]:
+    if slo is None or slo.attainment is None or not slo.limits:
+        return {}
+    share = max(slo.attainment, 1e-3)
+    width = slo.interval[1] - slo.interval[0] if slo.interval and not summary.predicted else None
+    measure = Measure(
+        f"Attainment of {limits_text(slo.limits)}",
+        share,
+        None if width is None else width / share / 2 / t_value(SECTIONS - 1),
+        higher_is_better=True,
+        is_share=True,
+        in_doubt=not summary.verdict.can_use("slo"),
+        sensitivity=_MISSES_PER_LATENCY * (1 - share),
+    )
+    return {f"attainment.{slo.limits}": measure}
+
+
+def _tenant_measures(summary: Summary, correlation: float, *, queued: bool) -> dict[str, Measure]:
+    """A small tenant's loss would vanish among the others' requests.
+
+    Where tenants differ, these take the place of the joint latencies, and so are the chief ones.
+    """
+    groups, each = summary.groups.get("dataset", {}), dict[str, dict[str, Measure]]()
+    for name, group in groups.items() if len(groups) > 1 else ():
+        own = each[name] = {}
+        intervals = None if summary.predicted else group.intervals_ms
+        latencies = latency_measures(
+            group.latency_ms, intervals or Headline(*[Intervals()] * 5), correlation
         )
-        measures[f"attainment.{slo.limits}"] = Measure(
-            f"Attainment of {limits_text(slo.limits)}",
-            share,
-            None if width is None else width / share / 2 / t_value(SECTIONS - 1),
-            higher_is_better=True,
-            is_share=True,
-            in_doubt=not verdict.can_use("slo"),
-            sensitivity=_MISSES_PER_LATENCY * (1 - share),
-        )
-    return measures
+        is_small = group.ok < _FEWEST_OF_A_TENANT
+        for key, measure in latencies.items() if group.ok >= _FEWEST_SAMPLES else ():
+            if key.endswith(("p50", "p99")):
+                own[key] = replace(
+                    measure,
+                    in_doubt=not summary.verdict.can_use(f"latency_ms.{key}"),
+                    chief=measure.chief and summary.tenants_differ and not (queued or is_small),
+                    optional=is_small,
+                )
+        if group.judged:
+            own["successes"] = replace(
+                _successes("Successes", group.right, group.judged, summary), optional=is_small
+            )
+    for name, slo in summary.tenants.items() if len(summary.tenants) > 1 else ():
+        each[name] = each.get(name, {}) | {
+            key: replace(m, optional=True) for key, m in _attainment(summary, slo).items()
+        }
+    for name, chain in summary.chains.items():
+        if (took := chain.duration_ms).count >= _FEWEST_SAMPLES and took.p50:
+            noise = _spread(took) / math.sqrt(max(1, took.count / correlation))
+            each[name] = each.get(name, {}) | {
+                "session.p50": Measure("Session p50, ms", took.p50, noise)
+            }
+    return {
+        f"tenants.{name}.{key}": replace(measure, title=f"{tenant_name(name)}: {measure.title}")
+        for name, own in each.items()
+        for key, measure in own.items()
+    }
 
 
 def _problem(summary: Summary) -> tuple[Exit, str] | None:
@@ -354,10 +425,13 @@ def _search_sample(folder: Folder) -> Sample:
     hardest = [p for p in tried if found.replayed and p.since_s == found.replayed.since_s]
     run = _sample(folder / (found.confirm_dir or (hardest or tried or series.points)[-1].dir or ""))
     setup |= {name: run.setup.get(name) for name in ("versions", "nodes", "models")}
-    setup["searched"] = {"over": found.over, "slo": setup["slo"]}
+    setup["searched"] = {"over": found.over, "slo": setup["slo"], "tenant": found.tenant}
+    setup["searched"]["tenants"] = msgspec.to_builtins(found.tenants)
     if replayed := found.replayed:  # a busiest stretch is judged more strictly than a whole trace
         setup["searched"]["replayed"] = replayed.part
     setup["load"][found.over] = None  # it only says where the search starts
+    if found.tenant:
+        setup["dataset"]["chains" if found.counts_sessions else "mix"][found.tenant]["rate"] = None
     measures = _search_measures(found, found.capacity, run)
     extent = "search.budget", whole_time(series.scenario, replayed).left_s
     intervals = {"estimate": found.interval} if found.predicted and found.interval else {}
@@ -389,7 +463,11 @@ def _search_measures(found: Capacity, capacity: float, run: Sample) -> dict[str,
     if found.estimate and found.interval and found.interval[0]:
         noise = math.log(most / found.interval[0]) / 2 / t_value(SECTIONS - 1)
         measures[chief := "estimate"] = Measure("Estimate", found.estimate, noise, True)
-    if found.over == "concurrency" and not found.limits and "tokens" in run.measures:
+    if (
+        found.over == "concurrency"
+        and not (found.limits or found.tenants)
+        and "tokens" in run.measures
+    ):
         measures[chief := "tokens"] = run.measures["tokens"]  # it looked for the most throughput
     elif found.over == "concurrency" and most - capacity <= 1:
         chief = None  # streams are whole, so no longer search can be more exact

@@ -62,12 +62,23 @@ def percentile_interval(ordered: Samples, percent: float, burst: float) -> Inter
     return float(min(low, middle * (1 - _FLAT))), float(max(high, middle * (1 + _FLAT)))
 
 
-def attainment_interval(ratios: Samples) -> Interval:
+def attainment_interval(ratios: Samples, sample_worth: float | None = None) -> Interval:
     """The 95% interval for the share of good requests.
 
     `ratios` is each request's latency as a share of its limit, in order of time, and infinite for
-    one that failed. A run may have seen no burst of misses by luck, but the further it stayed
-    from the limit, the less a burst could do. Far enough from it, every request counts.
+    one that failed. If only a sample of the answers was checked, it is no narrower than that allows.
+    """
+    low, high = _interval_by_bursts(ratios)
+    if sample_worth is None:
+        return low, high
+    share = 1 - int(ratios.above(1, np.array([len(ratios)]))[0]) / len(ratios)
+    least, most = _binomial(share, sample_worth)
+    return min(low, least), max(high, most)
+
+
+def _interval_by_bursts(ratios: Samples) -> Interval:
+    """A run may have seen no burst of misses by luck, but the further it stayed from the limit, the
+    less a burst could do. Far enough from it, every request counts.
     """
     within = ratios.mapped(lambda part: part[part <= 1])
     count, share, seen = len(ratios), len(within) / len(ratios), _inflation(ratios, 1)
@@ -83,7 +94,7 @@ def attainment_interval(ratios: Samples) -> Interval:
     return max(by_bursts, min(low, share - unseen)), high
 
 
-def plainly_below(share: float, count: int, target: float) -> bool:
+def plainly_below(share: float, count: float, target: float) -> bool:
     """Whether this run missed a target by more than a few stray requests, in whatever order."""
     return _binomial(share, count)[1] < target
 

@@ -6,7 +6,7 @@ from typing import Literal
 from orchestrator.console import number, percent
 from orchestrator.findings import Finding
 from orchestrator.judge import remedies
-from orchestrator.judge.slo import is_within_allowance, miss_share
+from orchestrator.judge.slo import has_too_many_misses
 from orchestrator.store.summary import (
     METRIC_NAMES,
     Observations,
@@ -36,7 +36,7 @@ def server_result(summary: Summary) -> ServerResult:
         return "kept_up"
     if summary.overload.queued:
         return "queue_grew"
-    allowed = summary.slo and is_within_allowance(summary, miss_share(summary))
+    allowed = summary.slo and not has_too_many_misses(summary)
     return "refused_within_slo" if allowed else "refused"
 
 

@@ -8,6 +8,7 @@ from orchestrator.store.summary import KeyRefusals, Summary
 from workers.model.refusals import rejects_request
 
 _FEWEST_IN_A_ROW, _CHANCE = 3, 0.001
+_MOST_STALE = 0.2
 
 
 def is_lasting(found: KeyRefusals) -> bool:
@@ -42,8 +43,30 @@ def refusal_findings(summary: Summary) -> Iterator[Finding]:
                 when = f"{found.since_s:.1f} s into the run"
                 told = f"The key stopped working {when}: the server refused it for {refused} since."
         message = f"{told} So the run says nothing about the load."
-        yield Finding("key_refused", message, "Use a key that lasts for the whole run.", "failed")
-    elif are_mostly_rejections(summary):
+        remedy = "Use a key that lasts for the whole run, or renew it with target.api_key_command."
+        if summary.stale_key:
+            failed = summary.found("key_command_failed")
+            remedy = (
+                failed[0].message if failed else "target.api_key_command gave no key that it takes."
+            )
+        yield Finding("key_refused", message, remedy, "failed")
+        return
+    if summary.stale_key:
+        many = summary.stale_key > _MOST_STALE * summary.requests.recorded
+        yield Finding(
+            "key_renewed_late",
+            f"The key expired before it was renewed, so the server refused "
+            f"{counted(summary.stale_key, 'request')}. "
+            + (
+                "That left the load far lighter than was asked for."
+                if many
+                else "They do not count toward any SLO."
+            ),
+            "Set target.api_key_refresh to less than half of a key's life.",
+            "invalid" if many else "warning",
+            ("failure_share", "throughput"),
+        )
+    if are_mostly_rejections(summary):
         yield Finding(
             "rejected_requests",
             f"The server rejected {counted(_rejected(summary), 'request')} as invalid, too large or "

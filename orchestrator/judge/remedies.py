@@ -13,8 +13,12 @@ _HEADROOM = 0.7
 def lower_load(asked: Asked, sustained_per_s: float, offered_per_s: float | None) -> str:
     """A load that a server which finished so many requests a second should keep up with."""
     rate = _HEADROOM * sustained_per_s
+    share = min(_HEADROOM, rate / (offered_per_s or rate))
+    if asked.rates:
+        return _steady(
+            asked, " ".join(f"{key}={_rounded(own * share)}" for key, own in asked.rates.items())
+        )
     if asked.trace_speedup:
-        share = min(_HEADROOM, rate / (offered_per_s or rate))
         scale = asked.trace_scale or 1
         if scale * share >= 1:
             return f"load.scale={_rounded(scale * share)}"
@@ -28,6 +32,7 @@ def one_at_a_time(asked: Asked) -> str:
     few = " load.requests=3" * bool(asked.counted or asked.trace_speedup)  # all would take too long
     unset = "load.rate=null " * asked.has_rate + "load.speedup=null " * bool(asked.trace_speedup)
     unset += "load.scale=null " * bool(asked.trace_scale) + "load.skip=null " * asked.trace_skipped
+    unset += "".join(f"{key}=null " for key in asked.rates if key != "load.rate")
     return _steady(asked, f"{unset}load.concurrency=1{few}")
 
 

@@ -5,6 +5,7 @@ the SLO's results, the overload and the findings. The verdict then follows from 
 with no `observed` cannot be checked again, so it keeps the results that it has.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Literal, cast
 
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from orchestrator.findings import Finding, exit_code_of
 from orchestrator.judge.answers import canary_findings
+from orchestrator.judge.checks import check_findings, is_check_broken, is_mostly_unseen
 from orchestrator.judge.keeping_up import (
     drift_findings,
     overload_findings,
@@ -19,10 +21,16 @@ from orchestrator.judge.keeping_up import (
     server_result,
 )
 from orchestrator.judge.refusals import are_mostly_rejections, refusal_findings
-from orchestrator.judge.slo import is_within_allowance, miss_share, slo_findings, with_result
+from orchestrator.judge.slo import (
+    has_too_many_misses,
+    is_within_allowance,
+    slo_findings,
+    with_results,
+    worst_tenant,
+)
 from orchestrator.judge.steady import is_overdrawn, is_unsteady, steady_findings
 from orchestrator.judge.validity import validity_findings
-from orchestrator.store.summary import Summary, Validity
+from orchestrator.store.summary import SloFigures, Summary, Validity
 from orchestrator.store.verdict import (
     CLIENT_LIMITS,
     AnswersResult,
@@ -33,6 +41,7 @@ from orchestrator.store.verdict import (
     SloVerdict,
     Verdict,
 )
+from workers.model.said import BAD_OUTCOMES
 
 _OUR_DELAY = ("client_saturated", "client_starved", "figures_in_doubt")
 # The codes of the findings that the checks give. Checking a summary again replaces these.
@@ -41,6 +50,8 @@ _CHECKED |= {"answers_crossed", "answers_wrong", "canaries_unjudged", "slo_misse
 _CHECKED |= {"rate_limit_falling", "rate_not_reached", "still_filling", "cold_start"}
 _CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo", "latency_drifted"}
 _CHECKED |= {"target_died", "nothing_succeeded", "interrupted", "key_refused", "rejected_requests"}
+_CHECKED |= {"answers_bad", "answers_sampled", "answers_cut_off", "schema_unusable", "check_broken"}
+_CHECKED |= {"key_renewed_late"}
 
 
 def judge(summary: Summary) -> Verdict:
@@ -64,21 +75,20 @@ def with_verdict(summary: Summary) -> Summary:
         recovery=_recovery(summary),
     )
     load, limited_by = _load(summary, verdict)
-    return replace(summary, verdict=replace(verdict, load=load, limited_by=limited_by))
+    tenant = worst_tenant(summary) if load == "missed" else None
+    verdict = replace(verdict, load=load, limited_by=limited_by, limited_tenant=tenant)
+    return replace(summary, verdict=verdict)
 
 
 def _checked(summary: Summary) -> Summary:
     if (seen := summary.observed) is None:
         return summary
     summary = replace(summary, overload=overload_of(seen.trends, summary.rate_limit))
-    summary = replace(
-        summary,
-        slo=with_result(summary.slo, summary) if summary.slo else None,
-        tenants={name: with_result(slo, summary, name) for name, slo in summary.tenants.items()},
-    )
+    summary = with_results(summary)
     findings = [
         *(finding for finding in summary.findings if finding.code not in _CHECKED),
         *canary_findings(summary.canaries, seen.idle_canaries),
+        *check_findings(summary.answers),
         *overload_findings(summary, seen),
         *drift_findings(seen.trends),
         *steady_findings(summary),
@@ -137,9 +147,12 @@ def _usable(summary: Summary) -> Literal["all", "some", "none"]:
 def _answers(summary: Summary) -> AnswersResult:
     if summary.found("answers_wrong", "answers_crossed"):
         return "wrong"
-    if summary.canaries is None:
+    if summary.found("answers_bad"):
+        return "bad"
+    if summary.canaries is None and not summary.answers.checked:
         return "unchecked"
-    return "unjudged" if summary.found("canaries_unjudged") else "right"
+    unseen = is_check_broken(summary.answers) or is_mostly_unseen(summary.answers)
+    return "unjudged" if unseen or summary.found("canaries_unjudged") else "right"
 
 
 def _recovery(summary: Summary) -> Recovery | None:
@@ -172,7 +185,7 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
     blocked = summary.found("nothing_succeeded") and summary.streams.open.max
     if not (summary.demanded or gave_up or blocked):
         return "unknown", "no_requests"
-    too_many = not is_within_allowance(summary, miss_share(summary))
+    too_many = has_too_many_misses(summary)
     if too_many or gave_up or verdict.overloaded or not summary.answered:
         return "missed", _why_missed(summary, verdict, too_many_misses=too_many)
     if is_overdrawn(summary):
@@ -185,10 +198,12 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
 
 def _why_missed(summary: Summary, verdict: Verdict, *, too_many_misses: bool) -> Limit:
     """Requests with no answer come first, then latency limits, and then a queue on its own."""
+    failure: Limit = "rejected_requests" if are_mostly_rejections(summary) else "errors"
+    if (tenant := worst_tenant(summary)) is not None:
+        return _why_tenant_missed(summary, summary.tenants[tenant], failure)
     unanswered: dict[Limit, int] = {
-        "rejected_requests"
-        if are_mostly_rejections(summary)
-        else "errors": summary.requests.failed,
+        failure: summary.requests.failed - summary.stale_key,
+        "bad_answers": summary.answers.bad,
         "empty_answers": summary.answers.empty or 0,
         "filtered_answers": summary.answers.filtered or 0,
     }
@@ -202,3 +217,18 @@ def _why_missed(summary: Summary, verdict: Verdict, *, too_many_misses: bool) ->
     if too_many_misses and count > requests.unfinished + summary.held_back:
         return commonest
     return "errors" if verdict.server == "refused" else "throughput"
+
+
+def _why_tenant_missed(summary: Summary, slo: SloFigures, failure: Limit) -> Limit:
+    """By its commonest kind of miss."""
+    kinds: dict[str, Limit] = {
+        "failed": failure,
+        "empty": "empty_answers",
+        "filtered": "filtered_answers",
+    }
+    kinds |= dict.fromkeys((*BAD_OUTCOMES, "presumed_bad"), "bad_answers")
+    kinds["spoiled"] = "bad_answers" if summary.answers.bad > summary.requests.failed else failure
+    counts = Counter[Limit]()
+    for kind, count in slo.misses.items():
+        counts[cast(Limit, kind) if kind in slo.limits else kinds.get(kind, "throughput")] += count
+    return counts.most_common(1)[0][0]

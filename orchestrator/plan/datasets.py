@@ -1,9 +1,11 @@
 """Loads the scenario's dataset, or each one of its mix, ready for planning."""
 
+import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial
 from hashlib import blake2b
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,6 +23,7 @@ from orchestrator.readers.reading import Reading
 from orchestrator.readers.recorded import Alter, Recorded
 from orchestrator.scenario.schema import Scenario, Source, Tenant
 from orchestrator.scenario.secrets import mask_url
+from orchestrator.scenario.tenants import key_of, target_of
 from workers.dialects import DIALECTS
 from workers.model.assignment import Sender
 from workers.model.corpus import Corpus
@@ -35,7 +38,11 @@ class Dataset:
     source: Source
     sessions: Generated | Recorded
     attachments: Attachments
-    weight: float = 1
+    weight: float = 1  # its share of the load's sessions; 0 with a rate, or as a chain's later step
+    rate: float | None = None  # of its own sessions a second
+    chain: str | None = None
+    following: tuple[int, ...] = ()  # the datasets of the later steps, if it is a chain's first
+    talks: bool = True  # whether it is answered in text
     corpus: Corpus | None = None
     exact: bool = False  # its prompts are generated, and have just the length planned
     notes: list[str] = field(default_factory=list)
@@ -67,7 +74,16 @@ class Dataset:
     def sender(self, model: str | None, salt: str) -> Sender:
         salt = f"{salt}/{self.name}"
         corpus = self.corpus and replace(self.corpus, salt=salt)
-        return Sender(self.name, model, corpus, self.attachments.stocks, salt)
+        source = self.source
+        return Sender(
+            self.name,
+            model,
+            corpus,
+            self.attachments.stocks,
+            salt,
+            chain=self.chain,
+            prompt=source.prompt if isinstance(source, Tenant) else None,
+        )
 
     @property
     def shared_tokens(self) -> int | None:
@@ -96,10 +112,10 @@ def load_datasets(
 ) -> list[Dataset]:
     """The tokenizer is loaded only if a dataset calls for it, and so is its `template`."""
     words = cache(lambda: single_token_words(tokenizer()))
-    dialect, seed = DIALECTS[scenario.target.api], scenario.seed
-    datasets = []
+    seed, datasets = scenario.seed, []
     for (name, source), context in zip(scenario.dataset.sources.items(), contexts, strict=True):
         notes: list[str] = []
+        dialect, chain = DIALECTS[target_of(scenario, name).api], scenario.dataset.chain_of(name)
         corpus, digest, account, too_long = None, None, None, 0
         sessions: Generated | Recorded
         if source.kind == "agent":
@@ -118,16 +134,25 @@ def load_datasets(
                 corpus = random_corpus(words())
         else:
             reading = Reading(scenario, name, tokenizer, context, partial(template, name))
-            sessions, digest = Recorded(reading, seed, name, tokenizer), reading.digest
+            # The steps of a chain shuffle alike, so that those of one file get the same row.
+            sessions, digest = Recorded(reading, seed, chain or name, tokenizer), reading.digest
             notes, too_long, account = notes + sessions.notes, reading.too_long, reading.account
             corpus = random_corpus(words()) if sessions.needs_corpus else None
 
         attachments = Attachments(source, seed, name, uploads=dialect.uploads)
         dataset = Dataset(name or None, source, sessions, attachments, corpus=corpus, notes=notes)
         dataset.digest, dataset.too_long, dataset.account = digest, too_long, account
-        dataset.plain_text = "documents" not in dialect.takes
-        if isinstance(source, Tenant):
-            dataset.weight = source.weight
+        batched = "batches" in dialect.takes and source.batch > 1
+        reworded = isinstance(source, Tenant) and source.prompt is not None
+        dataset.plain_text = not (
+            "documents" in dialect.takes or batched or reworded or dialect.uploads
+        )
+        dataset.chain, dataset.talks = chain, dialect.talks
+        if chain and sessions.mean_steps > 1:
+            raise InputError(
+                f"{key_of(name)} is a step of the chain {chain}, which is one request, but it has "
+                "sessions of several. Give it single prompts."
+            )
         if corpus is not None:
             dataset.exact = is_exact(corpus, tokenizer())
             if tokenizer().exact and not dataset.exact:
@@ -136,6 +161,25 @@ def load_datasets(
                 )
         datasets.append(dataset)
     return datasets
+
+
+def with_shares(scenario: Scenario, datasets: list[Dataset]) -> list[Dataset]:
+    """With the weights and rates of the mix. A chain's go to its first step."""
+    keys, found = scenario.dataset, []
+    if not keys.mix:
+        return datasets
+    for dataset in datasets:
+        chain, changes = keys.chains.get(dataset.chain or ""), dict[str, Any]()
+        if chain and chain.steps[0] != dataset.name:
+            changes = {"weight": 0}
+        elif flow := chain or keys.mix.get(dataset.name or ""):
+            rate = flow.rate and flow.rate / dataset.sessions.mean_steps
+            changes = {"weight": 0 if rate else flow.weight, "rate": rate}
+            changes["following"] = tuple(
+                map(list(keys.mix).index, chain.steps[1:] if chain else ())
+            )
+        found.append(dataclasses.replace(dataset, **changes) if changes else dataset)
+    return found
 
 
 @waiting("Reading the dataset")

@@ -26,7 +26,8 @@ def least_prompt_tokens(plan: Plan) -> dict[int, int]:
                 return found
             total += (own := _least(step))
             tokens.append(own + (0 if step.continues is None else tokens[step.continues]))
-            if tokens[-1] >= _LONG_TOKENS and plan.datasets[session.dataset].plain_text:
+            dataset = plan.datasets[session.dataset_of(step)]
+            if tokens[-1] >= _LONG_TOKENS and dataset.plain_text:
                 found[index] = tokens[-1]
     return found
 

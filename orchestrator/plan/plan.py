@@ -16,17 +16,22 @@ from itertools import count
 from random import Random
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
+from orchestrator.columns.percentiles import Floats
 from orchestrator.console import counted
 from orchestrator.errors import InputError
 from orchestrator.plan import schedule
-from orchestrator.plan.datasets import Dataset
+from orchestrator.plan.arrivals import Reached, Stream, next_frame, own_stream
+from orchestrator.plan.datasets import Dataset, with_shares
 from orchestrator.plan.replay import Replay, recorded_times
-from orchestrator.prompts.draws import BLOCK, any_numbers, by_position, generator, unit_gaps
+from orchestrator.prompts.draws import BLOCK, any_numbers, by_position
 from orchestrator.prompts.graphs import primer_of, resumed, timeline_s
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.scenario.schema import MOST_REQUESTS, Load, Scenario
+from orchestrator.scenario.tenants import flows_of, own_rates, targets_of
+from workers.model.assignment import Stage
 from workers.model.canary import LEAST_TOKENS
 from workers.model.session import Session, Step
 from workers.model.start import JOINED, Start
@@ -45,7 +50,7 @@ NEVER_NS = 2**62
 class _Totals:
     """What the frames before this one have used."""
 
-    arrival: float
+    arrivals: tuple[Reached, ...]  # in each stream
     requests: int
     positions: tuple[int, ...]  # in each dataset
 
@@ -65,9 +70,10 @@ class Plan:
     ) -> None:
         load = self.load = replace(scenario.load, warmup=scenario.load.warmup + start.warmup_s)
         self.start = start
-        self.datasets = datasets
+        self.datasets = datasets = with_shares(scenario, datasets)
         self._seed, self._salt = scenario.seed, scenario.dataset.salt
         paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
+        paced = _check_rates(scenario, paced=paced) or paced
         capped = load.speedup or load.replay_key
         driven = paced or load.stages or (load.concurrency is not None and not capped)
         replayed = not driven and len(datasets) == 1
@@ -87,9 +93,15 @@ class Plan:
             )
         self.closed_loop = not paced and self.trace_s is None
         self.cap = None if self.closed_loop else load.concurrency
-        level = load.rate or load.concurrency or 1
+        self._lengths = np.array([d.sessions.mean_steps + len(d.following) for d in datasets])
+        level = load.rate or (0 if paced else load.concurrency or 1)
+        shared = [] if self.trace_s is not None else schedule.stages_of(load, level, start.ramp_s)
+        own = float(self._lengths @ [d.rate or 0 for d in datasets])
+        # In requests, of all tenants.
         self.stages = (
-            [] if self.trace_s is not None else schedule.stages_of(load, level, start.ramp_s)
+            [structs.replace(s, first=s.first + own, last=s.last + own) for s in shared]
+            if own
+            else shared
         )
 
         self.duration_s = load.length_s
@@ -111,11 +123,9 @@ class Plan:
             limit = f"the limit of {MOST_REQUESTS:,} requests"
             raise InputError(f"the plan is past {limit}; lower load.rate or load.duration.")
 
-        self._weights = np.array([d.weight for d in datasets]) / sum(d.weight for d in datasets)
-        self.mean_steps = float(self._weights @ [d.sessions.mean_steps for d in datasets])
-        first = self.mean_steps * bool(
-            start.sessions
-        )  # a run that is under way opens with no arrival
+        self._streams, self._weights = self._streams_of(shared)
+        self.mean_steps = float(self._weights @ self._lengths)
+        first = tuple((0, stream.first) for stream in self._streams)
         self._totals = [
             _Totals(first, (start.sessions + start.reserve) * start.indices, (0,) * len(datasets))
         ]
@@ -125,12 +135,31 @@ class Plan:
         self._canary = by_position(
             self._seed, "canary", lambda rng: rng.random(BLOCK) < load.canaries
         )
-        self._urls = len(scenario.target.urls) or (
-            1 if scenario.serve.routed else scenario.serve.replicas
-        )
+        served = 1 if scenario.serve.routed else scenario.serve.replicas
+        # A client divides a session's endpoint by its own tenant's count, and takes the remainder.
+        self._urls = math.lcm(*(len(keys.urls) or served for keys in targets_of(scenario).values()))
         self._first_url = by_position(self._seed, "url", any_numbers)
         from_files = any(dataset.sessions.rows for dataset in datasets)
         self._first_client = by_position(self._seed, "client", any_numbers) if from_files else None
+
+    def _streams_of(self, shared: list[Stage]) -> tuple[list[Stream], Floats]:
+        """Also each dataset's share of all sessions."""
+        datasets, seed = self.datasets, self._seed
+        streams = [
+            own_stream(seed, each.name or "", which, len(datasets), each.rate)
+            for which, each in enumerate(datasets)
+            if each.rate
+        ]
+        rates, weights = np.array([(each.rate or 0, each.weight) for each in datasets], float).T
+        if not weights.any():
+            return streams, rates / rates.sum()
+        weights = weights / weights.sum()
+        gap = float(weights @ self._lengths)  # the load's rate counts requests
+        first = gap * bool(self.start.sessions)  # a run that is under way opens with no arrival
+        rest = Stream("", [] if self.closed_loop else shared, weights, gap, first)
+        if streams:
+            rates = rates + weights * max(stage.last for stage in shared) / gap
+        return [rest, *streams], rates / rates.sum() if streams else weights
 
     @cached_property
     def peak(self) -> float:
@@ -201,7 +230,10 @@ class Plan:
             ) > dice.random() * start.longest_s:
                 break
         age_s = length_s * dice.random()  # evenly spread ages would arrive evenly, and never queue
-        left, primers = resumed(steps, spans, age_s, number)
+        # A chain has no context to rebuild, and the warm-up brings as many as would be under way.
+        left, primers = (
+            ([], []) if self.datasets[which].chain else resumed(steps, spans, age_s, number)
+        )
         if self.closed_loop and not left:  # its slot begins another session when this one ends
             steps = left = self._steps(which, position)
             steps[0].pause_s += length_s - age_s
@@ -229,6 +261,8 @@ class Plan:
         dataset, load = self.datasets[which], self.load
         steps = (self.replay.steps if self.replay else dataset.session)(position, self._salt)
         steps[0].parts += dataset.attachments.at(position)
+        if dataset.chain:
+            return self._chained(which, steps, position)
         for step in steps if len(steps) > 1 or steps[0].pause_s else ():
             recorded_s = min(
                 step.pause_s / (load.speedup or 1),
@@ -237,11 +271,21 @@ class Plan:
             step.pause_s = recorded_s if step.pause_s or not step.after else load.think_time
         return steps
 
+    def _chained(self, which: int, steps: list[Step], position: int) -> list[Step]:
+        steps[0].dataset, steps[0].pause_s = which, 0
+        for before, later in enumerate(self.datasets[which].following):
+            (step,) = self.datasets[later].session(position, self._salt)
+            step.parts += self.datasets[later].attachments.at(position)
+            step.dataset, step.after, step.pause_s = later, (before,), 0
+            steps.append(step)
+        return steps
+
     def _finished(self, session: Session) -> Session:
         """With its canaries, its cancellations and its URL."""
         marked = self.load.cancel.fraction or self.load.canaries
         for index, step in enumerate(session.steps, session.first_index) if marked else ():
-            step.canary = bool(self._canary(index))
+            may_ask = self.datasets[session.dataset].talks and not session.is_chain
+            step.canary = may_ask and bool(self._canary(index))
             if step.canary and step.cap and step.cap < LEAST_TOKENS:  # too short for the code
                 step.output_tokens = step.output_tokens or LEAST_TOKENS
             step.cancel = bool(self._cancelled(index)) and not step.canary
@@ -253,6 +297,10 @@ class Plan:
     def reuse_notes(self, positions: list[int]) -> list[str]:
         if self.replay:  # its copies are new users
             return []
+        positions = [*positions]
+        for first, dataset in enumerate(self.datasets):
+            for later in dataset.following:
+                positions[later] = positions[first]
         notes = [d.reuse_note(used) for d, used in zip(self.datasets, positions, strict=True)]
         return [note for note in notes if note]
 
@@ -263,34 +311,35 @@ class Plan:
         while len(self._totals) <= block:
             self.frame(len(self._totals) - 1)
         before = self._totals[block]
-        dataset = np.zeros(BLOCK, np.int64)
-        if len(self.datasets) > 1:
-            rng = generator(self._seed, "mix", block)
-            dataset = rng.choice(len(self.datasets), BLOCK, p=self._weights)
+        due_s, dataset, arrivals = next_frame(self._streams, before.arrivals, self.load, self._seed)
         position, steps, positions = np.empty_like(dataset), np.empty_like(dataset), []
         for which, start in enumerate(before.positions):
             chosen = np.flatnonzero(dataset == which)
             position[chosen] = start + np.arange(len(chosen))
             steps[chosen] = (self.replay or self.datasets[which].sessions).step_counts(
                 position[chosen]
-            )
+            ) + len(self.datasets[which].following)
             positions.append(start + len(chosen))
 
-        arrival, due_s = before.arrival, np.zeros(BLOCK)
         if self.trace_s is not None:
             times_s = self.trace_s[block * BLOCK :][:BLOCK] / (self.load.speedup or 1)
             due_s = np.pad(times_s, (0, BLOCK - len(times_s)), constant_values=np.inf)
-        elif not self.closed_loop:
-            # The rate counts requests, so the gaps between sessions are `mean_steps` times as long.
-            gaps = unit_gaps(self.load, generator(self._seed, "arrivals", block), BLOCK)
-            ends = before.arrival + gaps.cumsum() * self.mean_steps
-            due_s = schedule.due_s(self.stages, np.concatenate([[before.arrival], ends[:-1]]))
-            arrival = float(ends[-1])
         if len(self._totals) == block + 1:
             requests = before.requests + int(steps.sum())
-            self._totals.append(_Totals(arrival, requests, tuple(positions)))
+            self._totals.append(_Totals(arrivals, requests, tuple(positions)))
         due_ns = np.minimum(due_s * 1e9, NEVER_NS).round().astype(np.int64)
         return Frame(due_ns, dataset, position, before.requests + steps.cumsum() - steps, steps)
+
+
+def _check_rates(scenario: Scenario, *, paced: bool) -> bool:
+    """Returns whether any tenant has a rate of its own."""
+    rates, flows = own_rates(scenario), flows_of(scenario)
+    for key in (key for key, each in flows.items() if rates and not (each.rate or paced)):
+        raise InputError(
+            f"{key} has no rate, though {next(iter(rates))} is set. Give it one, or set load.rate, "
+            "which the tenants with none share."
+        )
+    return bool(rates)
 
 
 def _shortened(

@@ -7,8 +7,9 @@ from itertools import count
 
 import numpy as np
 
-from orchestrator.console import counted, waiting
+from orchestrator.console import counted, first_of, waiting
 from orchestrator.errors import InputError
+from orchestrator.plan.datasets import Dataset
 from orchestrator.plan.plan import NEVER_NS, Plan
 from orchestrator.prompts.draws import BLOCK
 
@@ -117,6 +118,8 @@ def describe(plan: Plan, size: Size | None) -> str:
         )
         shape = f"{counted(len(load.stages), 'stage')} of up to " if load.stages else ""
         shape += streams + " at once" * plan.has_pauses if plan.closed_loop else rate
+        if own := [_own_rate(dataset) for dataset in plan.datasets if dataset.rate]:
+            shape += f" ({first_of(own, 6)})"
     shape += f" (at most {plan.cap:,} at once)" if plan.cap else ""
     timed = plan.duration_s is not None and is_timed(plan, size)
     requests = sum(size.requests_by_client) if size else 0
@@ -124,6 +127,11 @@ def describe(plan: Plan, size: Size | None) -> str:
     if plan.replay and plan.replay.has_earlier and plan.has_pauses and not (timed or plan.requests):
         shape += " and those of the sessions under way" * (load.start == "steady")
     return shape + (f" after {load.warmup:.3g} s of warm-up" if load.warmup else "")
+
+
+def _own_rate(dataset: Dataset) -> str:
+    rate = (dataset.rate or 0) * dataset.sessions.mean_steps
+    return f"{dataset.chain or dataset.name} {rate:,.4g}{' sessions' * bool(dataset.chain)}/s"
 
 
 def knows_its_rows(plan: Plan, size: Size | None) -> bool:

@@ -55,10 +55,17 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
     sessions = reserve = 0
     least_s = max(_LEAST_S / 2, _MATTERS * duration_s / (_MOST_SLOWDOWN if idle else 1))
     busy_share = 1 - float(rests_s.sum() / lengths_s.sum()) if lengths_s.any() else 0
-    if len(steps) > len(sample) and _left_s(lengths_s) > least_s:
+    chains = [each for each in sample if each[0].dataset is not None]
+    if (
+        len(steps) - sum(map(len, chains)) > len(sample) - len(chains)
+        and _left_s(lengths_s) > least_s
+    ):
         alive = level if plan.closed_loop else level * lengths_s.sum() / len(steps)
         sessions = round(alive) if level > 1 or not plan.closed_loop else 0
-    fill_s = _fill_s(unit_s * work) if _left_s(unit_s * work) > least_s else 0
+    # A chain's steps follow at once, so it fills the servers as one long request would.
+    alone = [step.work for step in steps if step.dataset is None]
+    open_s = unit_s * np.array([*alone, *(sum(step.work for step in each) for each in chains)])
+    fill_s = _fill_s(open_s) if _left_s(open_s) > least_s else 0
     ramp_s = 0.0
     if plan.closed_loop and level > 1 and not sessions and not load.stages:
         ramp_s = float(lengths_s.mean())  # or its streams would start, and stay, in step

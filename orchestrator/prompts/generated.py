@@ -24,7 +24,7 @@ def family(*names: object) -> int:
 
 class Generated:
     rows = None  # it never runs out
-    timestamps_s = None
+    timestamps_s = originals = None
     has_lengths, has_pauses, rows_without_length = True, False, 0
 
     def __init__(self, source: Source, seed: int, name: str, dialect: Dialect) -> None:
@@ -50,6 +50,8 @@ class Generated:
             return [Step([], None, self._output(n) if self.has_lengths else None) for n in serials]
         if "documents" in self._dialect.takes:
             return list(map(self._ranking, serials))
+        if "batches" in self._dialect.takes and self._source.batch > 1:
+            return list(map(self._batch, serials))
         steps = [self._step(OWN, serial, self._input(serial)) for serial in serials]
         tokens = steps[0].input_tokens or 0
         if shared := min(self._source.prefix_tokens, tokens):
@@ -67,6 +69,12 @@ class Generated:
         """Each prefix is used equally often, but in no order that URLs or clients follow."""
         group, member = divmod(position, self._source.prefixes)
         return Passage(PREFIX, (member + self._rotation(group)) % self._source.prefixes, tokens)
+
+    def _batch(self, serial: int) -> Step:
+        count, parts = self._source.batch, list[Part]()
+        for each in range(serial * count, (serial + 1) * count):
+            parts += Role("user"), Passage(OWN, each, self._input(each))
+        return Step(parts[1:], sum(part.tokens for part in parts if isinstance(part, Passage)))
 
     def _ranking(self, serial: int) -> Step:
         count, parts = (

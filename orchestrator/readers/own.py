@@ -1,22 +1,16 @@
 """`dataset.source`: rows from the user's own function, and the public `Session` and `Step`."""
 
-import importlib
-import os
-import runpy
-import sys
-import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
 from hashlib import blake2b
 from itertools import islice
-from pathlib import Path
 from typing import Any, cast
 
-from orchestrator.console import one_line
 from orchestrator.errors import InputError
 from orchestrator.readers.entry import BadRow, Entry, FileRow
 from orchestrator.readers.messages import chats
+from orchestrator.readers.user_code import looked_up
 from workers.model import session as model
 
 MOST_ROWS = 100_000  # taken from a generator, which may be endless
@@ -97,18 +91,8 @@ def own_rows(name: str, most: int | None, notes: list[str]) -> Iterator[FileRow]
     if name in _lent:
         yield from ((f"item {number}", row) for number, row in enumerate(_lent[name], 1))
         return
-    module, _, function = name.rpartition(":")
-    if not module or not function.isidentifier():
-        raise InputError(f'dataset.source must be like my_module:function, not "{one_line(name)}".')
-    with _running(name, module):
-        names = (
-            runpy.run_path(module)
-            if module.endswith(".py")
-            else vars(importlib.import_module(module))
-        )
-        if function not in names:
-            raise InputError(f"dataset.source: {module} has no function {function}.")
-        made = names[function]() if callable(names[function]) else names[function]
+    with looked_up("dataset.source", name) as (found, _):
+        made = found() if callable(found) else found
         if not hasattr(made, "__iter__") or isinstance(made, str | dict):
             raise InputError(
                 f"{name} must yield rows, or return a list of them; it gave {type(made).__name__}."
@@ -118,33 +102,3 @@ def own_rows(name: str, most: int | None, notes: list[str]) -> Iterator[FileRow]
         yield from ((f"item {number}", row) for number, row in numbered)
         if not most and next(rows, None) is not None:
             notes.append(f"{name} was stopped after {MOST_ROWS:,} rows; set dataset.max_rows.")
-
-
-@contextmanager
-def _running(name: str, module: str) -> Iterator[None]:
-    """Make the user's module importable, and turn its errors into ours.
-
-    Its folder is searched last, so that nothing in it hides a library that we use.
-    """
-    sys.path.append(
-        folder := os.path.abspath(Path(module).parent if module.endswith(".py") else "")
-    )
-    try:
-        yield
-    except InputError:
-        raise
-    except (Exception, SystemExit) as error:
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename != __file__]
-        theirs = [
-            f
-            for f in frames
-            if not f.filename.startswith(("<", sys.prefix, sys.base_prefix))
-            and "contextlib" not in f.filename
-        ]
-        lines = traceback.format_list(theirs[-3:]) + traceback.format_exception_only(error)
-        hint = "" if theirs or isinstance(error, SyntaxError) else f" It is looked for in {folder}."
-        raise InputError(
-            f"dataset.source {name} failed:\n{''.join(lines).rstrip()}{hint}"
-        ) from None
-    finally:
-        sys.path.remove(folder)

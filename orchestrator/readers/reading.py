@@ -26,13 +26,15 @@ from orchestrator.readers.forms import Form
 from orchestrator.readers.mapping.mapper import Mapper
 from orchestrator.readers.mapping.names import plain
 from orchestrator.readers.mapping.picker import Given
+from orchestrator.readers.originals import Originals
 from orchestrator.readers.sharing.opening import Opening
 from orchestrator.readers.traces.recording import Recording
 from orchestrator.readers.traces.whole import WholeSessions, is_whole_session
 from orchestrator.scenario.schema import Filter, Scenario, Source
+from orchestrator.scenario.tenants import is_checked, key_of, target_of
 from workers.dialects import DIALECTS
 from workers.dialects.query import Unsupported, text_of
-from workers.model.session import Step, chained
+from workers.model.session import Part, Role, Step, chained
 from workers.model.target import Json
 
 T = TypeVar("T")
@@ -63,8 +65,9 @@ class Reading:
         self.source: Source = scenario.dataset.sources[name]
         self._remarks, self.account = Remarks(), Account()
         self.notes, self.rows, self.opening = self._remarks.notes, 0, Opening()
-        self._key, self._tokenizer = f"dataset.mix.{name}" if name else "dataset", tokenizer
-        self._dialect, self._carried = DIALECTS[scenario.target.api], Carried(scenario.target)
+        self._key, self._tokenizer, target = key_of(name), tokenizer, target_of(scenario, name)
+        self._dialect, self._carried = DIALECTS[target.api], Carried(target)
+        self.originals = Originals() if is_checked(scenario, name) else None
         self._template = template
         self._most = None if scenario.load.warmup else scenario.load.requests
         limit = context if self._dialect.talks else None
@@ -116,7 +119,8 @@ class Reading:
 
     def _sessions(self) -> Iterator[Entry]:
         source, given = self.source, Given(self.source, self._key)
-        mapper, turns = Mapper(given, self._dialect), source.turns or 1
+        batch = source.batch if "batches" in self._dialect.takes else 1
+        mapper, joined = Mapper(given, self._dialect), batch if batch > 1 else source.turns or 1
         own_models = source.fields.model not in (None, "none")
         recording = Recording(self._dialect, self._template, own_models=own_models)
         whole = WholeSessions(
@@ -128,16 +132,18 @@ class Reading:
         )
         mapper.look_at(row for row in objects if not is_whole_session(row))
         form = Form(mapper, self._dialect, media_folder(source), self._remarks)
-        chat: Entry | None = None  # consecutive single prompts, being joined for `dataset.turns`
+        chat: Entry | None = None  # consecutive single prompts, being joined for turns or a batch
         where = {plain(name): value for name, value in source.filter.where.items()}
         for self._place, number, row in chain(sample, rows):
             self.rows += 1
             if type(row) is not dict:
                 if isinstance(row, own.Session):
+                    self._keep(number, row)
                     yield from self._whole(whole, row, number)
                     continue
                 if (row := self._tried(_as_object, row)) is None:
                     continue
+            self._keep(number, row)
             if where and not _matches(mapper.cells(row), where):
                 self._remarks.left_out[self._outside] += 1
             elif is_whole_session(row):
@@ -146,9 +152,13 @@ class Reading:
                 mapping, cells = mapper.read(row)
                 if mapping.rows == 1:
                     check_lengths(mapper, mapping)
-                if (entry := self._tried(form.read, mapping, cells, number)) and turns > 1:
-                    entry = _with_turn(chat, entry) if chat else entry
-                    chat = entry if form.texts.single_prompt and len(entry.steps) < turns else None
+                if (entry := self._tried(form.read, mapping, cells, number)) and joined > 1:
+                    entry = (
+                        (_with_input if batch > 1 else _with_turn)(chat, entry) if chat else entry
+                    )
+                    size = _inputs(entry.steps[0]) if batch > 1 else len(entry.steps)
+                    is_single = form.texts.single_prompt or (batch > 1 and len(entry.steps) == 1)
+                    chat = entry if is_single and size < joined else None
                 if entry and entry is not chat:
                     yield entry
         yield from [chat] if chat else ()
@@ -162,6 +172,10 @@ class Reading:
         self.account = account_of(mapper, form, whole.described, self._remarks)
         notes = notes_on(mapper, form, self.account) + recording.notes
         self.notes += [f"{shown_name(source)}: {n}" for n in notes]
+
+    def _keep(self, number: int, row: object) -> None:
+        if self.originals is not None:
+            self.originals.add(number, row)
 
     def _name_place(self, place: str) -> None:
         self._place = place
@@ -264,6 +278,21 @@ def _matches(cells: Json, wanted: dict[str, str]) -> bool:
 def _with_turn(chat: Entry, more: Entry) -> Entry:
     later = [replace(step, parts=step.parts[-1:], input_tokens=None) for step in more.steps]
     return Entry(chained(chat.steps + later), chat.replies + more.replies, chat.timestamp_s)
+
+
+def _inputs(step: Step) -> int:
+    return sum(type(part) in (Role, dict) for part in step.parts) + (
+        type(step.parts[0]) is not dict
+    )
+
+
+def _with_input(batch: Entry, more: Entry) -> Entry:
+    first, later = batch.steps[0], more.steps[0]
+    tokens = first.input_tokens and later.input_tokens and first.input_tokens + later.input_tokens
+    parts: list[Part] = [*first.messages(), *later.messages()]
+    if first.generated or later.generated:
+        parts = [*first.parts, Role("user"), *later.parts]
+    return Entry([replace(first, parts=parts, input_tokens=tokens)], [], batch.timestamp_s)
 
 
 def _texts(step: Step) -> list[str]:

@@ -4,14 +4,10 @@ The file is read once before any load, so that a bad row cannot stop a run. Its 
 temporary file in one form, from which any row can be fetched; memory holds only their offsets.
 """
 
-import mmap
-import os
 import random
-import tempfile
 from array import array
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -27,6 +23,7 @@ from orchestrator.prompts.tokenizer import NONE, Tokenizer
 from orchestrator.readers.entry import Entry
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.readers.reading import Reading
+from orchestrator.readers.shared_file import SharedFile
 from orchestrator.readers.sharing.opening import insert, opens_with_text
 from orchestrator.readers.sharing.shared_starts import SharedStarts
 from orchestrator.readers.sharing.sorting import no_room
@@ -40,32 +37,23 @@ _FIRST_DATE_S = 1e9  # a smaller time counts from the start of its trace
 _decode = msgspec.msgpack.Decoder(Entry).decode
 
 
-class _Spool:
-    """A temporary file. It is pickled as an array, which Ray shares without a copy."""
-
-    def __init__(self) -> None:
-        self.file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115 (it lives as long as we do)
-
-    def __getitem__(self, span: slice) -> bytes:
-        return os.pread(self.file.fileno(), span.stop - span.start, span.start)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        mapped = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
-        return np.asarray, (np.frombuffer(mapped, np.uint8),)
-
-
 class _Rows:
     """A file's rows in a spool, in the file's order, and what was counted on the way."""
 
     def __init__(self, reading: Reading) -> None:
-        self.spool, self.starts = _Spool(), SharedStarts(reading.source)
+        self.spool, self.starts = SharedFile(), SharedStarts(reading.source)
         self.offsets, self.numbers = array("q", [0]), array("q")
         self.step_counts, self.times_s = array("i"), array("d")
         self.output_tokens = self.steps_with_length = self.without_length = 0
         self.has_replies = self.generated = self.has_pauses = False
+        self.uses_replies = (
+            not reading.originals
+        )  # to a check, they are what is right, not a length
         try:
             self._read(reading)
             self.spool.file.flush()
+            if reading.originals:
+                reading.originals.finish()
         except OSError as error:
             raise no_room(error) from None
 
@@ -95,10 +83,12 @@ class _Rows:
             if step.output_tokens:
                 self.output_tokens += step.output_tokens
                 self.steps_with_length += 1
-            elif not (reply or step.cap):
+            elif not ((reply and self.uses_replies) or step.cap):
                 unset = True
         self.without_length += unset
-        self.has_replies |= known == self.steps_with_length and any(entry.replies)
+        self.has_replies |= (
+            known == self.steps_with_length and any(entry.replies) and self.uses_replies
+        )
 
 
 class Recorded:
@@ -111,6 +101,7 @@ class Recorded:
             raise InputError(" ".join([f"{shown_name(source)} has no usable rows.", *self.notes]))
         self._spool, self._offsets = rows.spool, rows.offsets
         self.longest, self.opening = reading.longest, reading.opening
+        self.originals = reading.originals
         self.needs_corpus, self.has_pauses = rows.generated, rows.has_pauses
 
         fixed = source.output_tokens
@@ -203,7 +194,7 @@ class Recorded:
         for number, (step, reply) in enumerate(zip(entry.steps, entry.replies, strict=True)):
             if self._output:
                 step.output_tokens = self._output(position + number * self.rows)
-            elif reply and step.output_tokens is None:
+            elif reply and step.output_tokens is None and not self.originals:
                 step.set_recorded_length(self._reply_tokens[reply] or 1)
             if repeat and step.generated:  # a trace that is used again gets new text
                 step.parts = [

@@ -10,11 +10,14 @@ import pyarrow as pa
 
 from orchestrator.columns.chunks import ChunkTimes, chunk_times
 from orchestrator.columns.digest import Digest, Piece, Setting
+from orchestrator.columns.goodness import Limits
 from orchestrator.columns.percentiles import Floats, Mask, Samples
-from orchestrator.columns.rows import Metric
+from orchestrator.columns.rows import Metric, Rows
 from orchestrator.columns.sections import Sections
 from orchestrator.diagnosis.diagnose import Explanation
 from orchestrator.findings import Finding
+from orchestrator.scenario.schema import TargetKeys
+from orchestrator.scenario.tenants import Goal, goals_of, targets_of
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.summary import asked_of
 from workers.model.record import STATUSES, Status
@@ -27,8 +30,9 @@ class Analysis:
     def __init__(
         self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece], reread: Reread
     ) -> None:
-        self.manifest, self.scenario, self.slo = manifest, manifest.scenario, manifest.scenario.slo
-        self.asked = asked_of(self.scenario.load, steady=manifest.steady)
+        self.manifest = manifest
+        self.scenario = manifest.scenario  # `report` may replace it, for other SLOs
+        self.asked = asked_of(self.scenario, steady=manifest.steady)
         self.telemetry: pd.DataFrame | None = None
         self.explanation: Explanation | None = None  # once it has been summarised
         self.findings: list[Finding] = []  # about the folder's files
@@ -47,6 +51,32 @@ class Analysis:
     def chunk_times(self, first: int, last: int) -> Iterable[ChunkTimes]:
         """Of the requests with these indices and those between, and perhaps of others."""
         return self._kept or map(chunk_times, self._reread(first, last))
+
+    @cached_property
+    def goals(self) -> list[Goal]:
+        return goals_of(self.scenario, self.requests.labels.codes["dataset"])
+
+    @cached_property
+    def common_limits(self) -> dict[str, float]:
+        """Empty unless every tenant has the same."""
+        each = [goal.limits for goal in self.goals if not goal.by_session]
+        return each[0] if each and each.count(each[0]) == len(each) else {}
+
+    def limits(self, rows: Rows) -> Limits:
+        """Each request's, by its tenant."""
+        if self.common_limits:
+            return self.common_limits
+        found: dict[str, Floats] = {}
+        for goal in (goal for goal in self.goals if not goal.by_session):
+            for name, limit in goal.limits.items():
+                found[name] = np.where(rows.of_tenant(goal.name), limit, found.get(name, np.inf))
+        return found
+
+    def sent_with(self, test: Callable[[TargetKeys], object]) -> Callable[[Rows], Mask]:
+        """Selects the requests of the tenants whose target keys pass the test."""
+        targets = targets_of(self.scenario)
+        names = [name for name, keys in targets.items() if test(keys)]
+        return lambda rows: rows.of_tenant(*([""] if len(names) == len(targets) else names))
 
     def rows_of(self, metric: Metric) -> Sections:
         return self._choices if metric == "tpot" else self.requests

@@ -40,16 +40,17 @@ def events_of(run: Analysis) -> list[EventFigures]:
     starts_s = [(entry.at_ns - run.manifest.start_ns) / 1e9 for entry in entries]
 
     before = partial(_between, since_s=_warm_from_s(run, starts_s[0]), until_s=starts_s[0])
-    limits = run.slo.limits or _usual_limits(run, before, 99)
+    has_limits = any(goal.limits for goal in run.goals if not goal.by_session)
+    usual_limits = {} if has_limits else _usual_limits(run, before, 99)
 
     def bad(rows: Rows) -> Mask:
-        return np.asarray(
-            ~rows.where("status", "cancelled") & (goodness.worst_ratio_to_limit(rows, limits) > 1)
-        )
+        ratios = goodness.worst_ratio_to_limit(rows, usual_limits or run.limits(rows))
+        return np.asarray(~rows.where("status", "cancelled") & (ratios > 1))
 
     settled = run.requests.count(lambda r: before(r) & r.measured)
     usual = run.requests.count(lambda r: before(r) & r.measured & bad(r)) / max(1, settled)
-    usual = min(0.5, max(0.002, 1 - run.slo.attainment, 0 if run.slo.limits else usual))
+    target = min((goal.attainment for goal in run.goals), default=run.scenario.slo.attainment)
+    usual = min(0.5, max(0.002, 1 - target, 0 if has_limits else usual))
     found = []
     for entry, at_s in zip(entries, starts_s, strict=True):
         later_s = [each for each in starts_s if each > at_s + _TOGETHER_S] + [math.inf]

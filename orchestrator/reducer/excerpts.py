@@ -12,6 +12,7 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask, percentiles
 from orchestrator.columns.rows import Label, Rows
 from orchestrator.diagnosis.excerpt import Excerpt
 from orchestrator.reducer.analysis import MOST_KEPT_CHUNKS, Analysis
+from orchestrator.scenario.tenants import shares_a_server, targets_of
 
 MOST_REQUESTS = 40_000  # of a run that is read whole
 _EXCERPTS, _REQUESTS, _CHUNKS = 3, 4000, 400_000  # and the usual size of each
@@ -21,11 +22,13 @@ _MOST_ADDRESSES = 256
 _ADDRESSES: tuple[Label, ...] = ("url", "header_value", "peer")
 
 
-def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -> Iterator[Excerpt]:
-    """`wanted` selects the requests that they should lie among."""
+def excerpts_of(
+    run: Analysis, wanted: Callable[[Rows], Mask], most_open: int, tenant: str = ""
+) -> Iterator[Excerpt]:
+    """`wanted` selects the requests that they should lie among. Only the `tenant`'s are explained."""
     count, chunks = len(run.requests), run.requests.total(lambda r: r.chunks)
     if count <= MOST_REQUESTS and chunks <= MOST_KEPT_CHUNKS:
-        yield excerpt_of(run, -np.inf, np.inf)
+        yield excerpt_of(run, -np.inf, np.inf, tenant)
         return
     size = max(min(_REQUESTS, int(_CHUNKS * count / max(1, chunks))), _LIVES * most_open, 100)
     size = min(size, MOST_REQUESTS)
@@ -40,22 +43,26 @@ def excerpts_of(run: Analysis, wanted: Callable[[Rows], Mask], most_open: int) -
             done = min(count, first + size)
             since_s, until_s = every.at(np.array([first, done - 1]))
             yield excerpt_of(
-                run, since_s if first else -np.inf, until_s if done < count else np.inf
+                run, since_s if first else -np.inf, until_s if done < count else np.inf, tenant
             )
 
 
-def excerpt_of(run: Analysis, since_s: float, until_s: float) -> Excerpt:
-    left = 2 * MOST_REQUESTS
+def excerpt_of(run: Analysis, since_s: float, until_s: float, tenant: str = "") -> Excerpt:
+    left, targets = 2 * MOST_REQUESTS, targets_of(run.scenario)
+    beside = run.sent_with(
+        lambda keys: tenant not in targets or shares_a_server(keys, targets[tenant])
+    )
 
     def overlaps(rows: Rows) -> Mask:
         nonlocal left
         found = (rows.due_s <= until_s) & ((rows.due_s >= since_s) | (rows.end_s >= since_s))
+        found &= beside(rows)
         found &= found.cumsum() <= left
         left -= int(found.sum())
         return np.asarray(found)
 
     rows = run.requests.taken(overlaps)
-    chosen = rows.due_s >= since_s
+    chosen = (rows.due_s >= since_s) & rows.of_tenant(tenant)
     # What ends later met prompts that the excerpt lacks.
     if (within := chosen & (rows.end_s <= until_s)).sum() > chosen.sum() / 4:
         chosen = within
@@ -64,7 +71,8 @@ def excerpt_of(run: Analysis, since_s: float, until_s: float) -> Excerpt:
 
 
 def _addresses(run: Analysis, rows: Rows) -> tuple[Ints, list[str]]:
-    for label in _ADDRESSES:
+    by_apis = len({keys.api for keys in targets_of(run.scenario).values()}) > 1
+    for label in _ADDRESSES[by_apis:]:  # two routes of one server are no two replicas
         codes, address = np.unique(rows[label], return_inverse=True)
         if 1 < (codes >= 0).sum() <= min(_MOST_ADDRESSES, len(address) / 5):
             names = [*run.requests.labels.codes[label], "no address"]

@@ -1,6 +1,10 @@
-"""Hands a judged run to the diagnosis."""
+"""Hands a judged run to the diagnosis: as a whole, and each tenant that has misses of its own."""
+
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from orchestrator.columns.goodness import judged, worst_ratio_to_limit
 from orchestrator.columns.percentiles import Mask
@@ -10,39 +14,109 @@ from orchestrator.diagnosis.excerpt import Server
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.excerpts import excerpts_of
 from orchestrator.reducer.slo import without_our_delay
-from orchestrator.store.diagnosis import Diagnosis
-from orchestrator.store.summary import Summary
+from orchestrator.scenario.tenants import have_one_engine
+from orchestrator.store.diagnosis import Cause, Code, Diagnosis
+from orchestrator.store.summary import SloFigures, Summary
+
+_MOST_TENANTS = 8  # that are explained apart, since each takes as long as the whole
 
 
 def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     if not len(run.requests):
         return Explanation(Diagnosis(), [], list)
-    manifest, slo, verdict = run.manifest, summary.slo, summary.verdict
-    limits = slo.limits if slo else {}
-    shares = [
-        each.attainment
-        for each in (slo, *summary.tenants.values())
-        if each and each.attainment is not None
+    groups = summary.groups.get("dataset", {})
+    names = sorted(
+        groups,
+        key=lambda name: (
+            not _needs_a_cause(summary, name),
+            not groups[name].latency_ms.ttft.count,
+        ),
+    )
+    if len(names) < 2:
+        return _explained(run, summary, "")
+    wanting = [name for name in names if _needs_a_cause(summary, name)][:_MOST_TENANTS]
+    if summary.slo is None:  # any of them may have slow requests
+        wanting = names[:_MOST_TENANTS] * summary.tenants_differ
+    each = {name: _explained(run, summary, name) for name in wanting}
+    tenants = {name: own.diagnosis.causes for name, own in each.items() if own.diagnosis.causes}
+    if summary.tenants_differ:
+        whole = _joined(list(each.values()) or [_explained(run, summary, names[0])])
+    else:
+        whole = _explained(run, summary, "")
+    return replace(whole, diagnosis=structs.replace(whole.diagnosis, tenants=tenants))
+
+
+def _is_missed(slo: SloFigures | None) -> bool:
+    return slo is not None and slo.attainment is not None and slo.attainment < slo.target
+
+
+def _needs_a_cause(summary: Summary, name: str) -> bool:
+    own = summary.tenants.get(name)
+    queued = summary.verdict.overloaded and not (own and own.is_steady)
+    return _is_missed(own) or queued or _makes_sessions_late(summary, name)
+
+
+def _makes_sessions_late(summary: Summary, name: str) -> bool:
+    """Its sessions missed their limit, or it is the step that takes most of a late chain's time."""
+    for chain_name, chain in summary.chains.items():
+        if name in chain.steps:
+            longest = max(chain.steps, key=lambda step: chain.steps[step].share_of_late or 0)
+            return longest == name and _is_missed(summary.tenants.get(chain_name))
+    return _is_missed(summary.tenants.get(f"{name} sessions".strip()))
+
+
+def _joined(each: list[Explanation]) -> Explanation:
+    """The figures of the tenant with most to explain, and the causes of all."""
+    each = sorted(each, key=lambda own: (-own.diagnosis.requests, not own.spent))
+    total, counts, causes = (
+        sum(own.diagnosis.requests for own in each),
+        Counter[Code](),
+        dict[Code, Cause](),
+    )
+    for diagnosis in (own.diagnosis for own in each):
+        for cause in diagnosis.causes:
+            counts[cause.code] += round(cause.share * diagnosis.requests)
+            causes.setdefault(cause.code, cause)
+    joined = [
+        structs.replace(causes[code], share=round(n / max(1, total), 3))
+        for code, n in counts.most_common()
     ]
-    missed = slo is not None and min(shares, default=1) < slo.target
+    return replace(
+        each[0], diagnosis=structs.replace(each[0].diagnosis, causes=joined, requests=total)
+    )
+
+
+def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
+    """All requests, if `tenant` is empty."""
+    manifest, slo = run.manifest, summary.tenants.get(tenant) if tenant else summary.slo
+    limits = slo.limits if slo else {}
+    judged_ones = [slo] if tenant else [slo, *summary.tenants.values()]
+    missed = any(_is_missed(each) for each in judged_ones if each and not each.by_session)
+    overloaded = summary.verdict.overloaded and not (slo and slo.is_steady)
+    slow = slo is None or overloaded or _makes_sessions_late(summary, tenant)
     question = Question(
-        "misses" if missed else "slow_requests" if slo is None or verdict.overloaded else None,
+        "misses" if missed else "slow_requests" if slow else None,
         limits,
         without_our_delay(run) if missed else Rows.or_waited,
-        verdict.overloaded,
+        overloaded,
     )
     slow_ms = summary.latency_ms.ttft_from_due.p99 or 0
 
     def wanted(rows: Rows) -> Mask:
+        own = rows.measured & rows.of_tenant(tenant)
         if missed:
-            return np.asarray(judged(rows) & (worst_ratio_to_limit(rows, limits) > 1))
+            return np.asarray(own & judged(rows) & (worst_ratio_to_limit(rows, limits) > 1))
         if question.about is None:
-            return rows.measured
-        return np.asarray(rows.measured & (rows.failed | (rows.ttft_from_due >= slow_ms)))
+            return own
+        return np.asarray(own & (rows.failed | rows.bad | (rows.ttft_from_due >= slow_ms)))
 
     engine = "simulator" if manifest.simulated else manifest.engine or run.scenario.serve.engine
     twin = manifest.twin if manifest.predicted else None
     limit = twin.model.settings(run.scenario.twin).max_batch if twin else None
     server = Server(engine, summary.server, summary.errors, run.asked, summary.streams, limit)
-    excerpts = excerpts_of(run, wanted, summary.streams.open.max)
-    return diagnose(excerpts, server, question, len(run.requests))
+    if not have_one_engine(
+        run.scenario
+    ):  # the metrics and counts may be of another tenant's server
+        server = replace(server, metrics=None, streams=None)
+    excerpts = excerpts_of(run, wanted, summary.streams.open.max, tenant)
+    return diagnose(excerpts, server, question, run.requests.count(lambda r: r.of_tenant(tenant)))

@@ -1,9 +1,10 @@
 """Throughput and open streams, and the figures for each URL, peer, dataset, stage, turn and so on."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
+from msgspec.structs import replace
 
 from orchestrator.columns import goodness
 from orchestrator.columns.chunks import BIN_S
@@ -13,24 +14,36 @@ from orchestrator.columns.sections import Values
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.doubt import figures_and_doubt_by
 from orchestrator.reducer.sessions import CACHE_COUNTS, cache_is_known, hit_shares
+from orchestrator.reducer.slo import latency_intervals
 from orchestrator.store.summary import Group, Headline, Level, Streams, Throughput
 
 _GROUPINGS: dict[str, Grouping] = {"header": "header_value"}  # and the column that each goes by
-_GROUPINGS |= {"url": "url", "peer": "peer", "dataset": "dataset", "stage": "stage", "turn": "turn"}
+_GROUPINGS |= {
+    "url": "url",
+    "peer": "peer",
+    "dataset": "dataset",
+    "stage": "stage",
+    "turn": "chat_turn",
+}
 _MOST_GROUPS = 64
 
 
 def throughput_of(run: Analysis) -> Throughput:
-    amounts = map(run.requests.total, _delivered(run.inside))
-    return Throughput(run.offered_per_s, *map(run.per_s, amounts))
+    return _throughput(run, run.offered_per_s, map(run.requests.total, _delivered(run.inside)))
+
+
+def _throughput(run: Analysis, offered_per_s: float | None, amounts: Iterable[float]) -> Throughput:
+    requests, prompt, output, inputs = map(run.per_s, amounts)
+    return Throughput(offered_per_s, requests, prompt, output, inputs or None)
 
 
 def _delivered(inside: Callable[[Floats], Mask]) -> list[Values]:
-    """What each request adds to the requests, input tokens and output tokens of a span of time."""
+    """What each request adds to a span of time: requests, input and output tokens, and inputs."""
     return [
         lambda r: r.where("status", "ok") & inside(r.end_s),
         lambda r: only(r.where("status", *DELIVERING) & inside(r.prefilled_s), r.input_tokens),
         lambda r: only(r.where("status", *DELIVERING), r.window_tokens),
+        lambda r: r.inputs.clip(0) * (r.where("status", "ok") & inside(r.end_s)),
     ]
 
 
@@ -50,12 +63,19 @@ def _stage_throughput(run: Analysis, number: int) -> Throughput:
     so_far = np.append(0, run.digest.token_bins.cumsum())
     output = np.ptp(np.interp([since_s, until_s], np.arange(len(so_far)) * BIN_S, so_far))
     amounts = offered, *map(run.requests.total, _delivered(during)[:2]), output
-    return Throughput(*(float(amount / (until_s - since_s)) for amount in amounts))
+    inputs = run.requests.total(_delivered(during)[3]) / (until_s - since_s)
+    return replace(
+        Throughput(*(float(amount / (until_s - since_s)) for amount in amounts)),
+        inputs_per_s=inputs or None,
+    )
 
 
-def groups_of(run: Analysis) -> dict[str, dict[str, Group]]:
+def groups_of(run: Analysis, *, growing: bool = False) -> dict[str, dict[str, Group]]:
     """Figures for each value of anything that had several."""
     found = {grouping: _groups(run, column) for grouping, column in _GROUPINGS.items()}
+    if len(tenants := found["dataset"]) > 1:
+        for name, group in tenants.items():
+            tenants[name] = replace(group, intervals_ms=latency_intervals(run, growing, name)[0])
     return {grouping: groups for grouping, groups in found.items() if groups}
 
 
@@ -70,9 +90,10 @@ def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
     keys.sort(key=texts.__getitem__ if texts else None)
     metrics = [figures_and_doubt_by(run, m, column, keys) for m in metrics_of(Headline)]
     ok, failed = totals(lambda r: r.ok), totals(lambda r: r.failed)
-    judged = totals(goodness.judged)
+    bad = totals(lambda r: r.measured & r.bad)
+    judged, right = totals(goodness.judged), totals(lambda r: goodness.judged(r) & r.right)
     good = totals(
-        lambda r: goodness.judged(r) & (goodness.worst_ratio_to_limit(r, run.slo.limits) <= 1)
+        lambda r: goodness.judged(r) & (goodness.worst_ratio_to_limit(r, run.limits(r)) <= 1)
     )
     delivered = list(map(totals, _delivered(run.inside)))
     known = cache_is_known(run)
@@ -83,7 +104,7 @@ def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
         if column == "stage":
             return _stage_throughput(run, key)
         offered = run.offered_per_s if sizes[key] == run.measured else run.per_s(sizes[key])
-        return Throughput(offered, *(run.per_s(amounts[key]) for amounts in delivered))
+        return _throughput(run, offered, (amounts[key] for amounts in delivered))
 
     return {
         texts[key] if texts else str(key): Group(
@@ -93,9 +114,12 @@ def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
             latency_ms=Headline(*(metric[key][0] for metric in metrics)),
             doubt_ms=Headline(*(metric[key][1] for metric in metrics)),
             throughput=throughput(key),
-            attainment=good[key] / judged[key] if run.slo.limits and judged[key] else None,
+            attainment=good[key] / judged[key] if run.goals and judged[key] else None,
             cache_hit_share=shares[key][0],
             ideal_cache_hit_share=shares[key][1],
+            judged=int(judged[key]),
+            right=int(right[key]),
+            bad=int(bad[key]),
         )
         for key in keys
     }

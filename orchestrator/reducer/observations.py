@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE
-from orchestrator.columns.percentiles import Floats, Mask
+from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.columns.rows import Metric, Rows, only
 from orchestrator.judge.validity import DELAY_SHARE, SEND_FLOOR_MS
 from orchestrator.reducer.analysis import Analysis
@@ -27,7 +27,7 @@ from orchestrator.store.summary import (
 )
 from workers.model.record import TOO_BUSY
 
-_STALL_MS = 50
+_STALL_MS, _RENEWAL_S = 50, 5
 
 
 def observations_of(run: Analysis) -> Observations:
@@ -56,29 +56,37 @@ def observations_of(run: Analysis) -> Observations:
 
 
 def _key_refusals(run: Analysis) -> KeyRefusals | None:
-    """The longest series of them that lasted to the end. Each URL may have a key of its own."""
-    urls = {url for rows in run.requests for url in np.unique(rows.url[rows.key_refused])}
-    found = [_key_refusals_at(run, url) for url in sorted(urls)]
+    """The longest series of them that lasted to the end. A URL or tenant may have its own key."""
+    keys = {key for rows in run.requests for key in np.unique(_keys(rows)[rows.key_refused])}
+    found = [_key_refusals_of(run, key) for key in sorted(keys)]
     return max(filter(None, found), key=lambda each: each.count, default=None)
 
 
-def _key_refusals_at(run: Analysis, url: int) -> KeyRefusals | None:
+def _keys(rows: Rows) -> Ints:
+    return (rows.url.astype(np.int64) << 16) + rows.dataset
+
+
+def _key_refusals_of(run: Analysis, key: int) -> KeyRefusals | None:
     """It goes by when requests were sent: a stream that has begun outlives its key."""
 
     def taken(rows: Rows) -> Mask:
         return np.asarray(rows.where("status", "ok") | (rows.chunks > 0))
 
     def count(which: Callable[[Rows], Mask]) -> int:
-        return run.requests.count(lambda r: (r.url == url) & which(r))
+        return run.requests.count(lambda r: (_keys(r) == key) & which(r))
 
-    taken_s = run.requests.most(lambda r: r.sent_s[(r.url == url) & taken(r)], -math.inf)
+    taken_s = run.requests.most(lambda r: r.sent_s[(_keys(r) == key) & taken(r)], -math.inf)
 
     def refused(rows: Rows) -> Mask:
-        return np.asarray((rows.url == url) & rows.key_refused & (rows.sent_s > taken_s))
+        return np.asarray((_keys(rows) == key) & rows.key_refused & (rows.sent_s > taken_s))
 
     if not (since := count(refused)):
         return None
     since_s = run.requests.least(lambda r: r.sent_s[refused(r)])
+    last_s = run.requests.most(lambda r: r.sent_s[refused(r)])
+    renewing = count(lambda r: refused(r) & r.stale_key) and taken_s > -math.inf
+    if renewing and last_s - since_s < _RENEWAL_S:  # the run ended before a new key could come
+        return None
     return KeyRefusals(
         since_s=round(since_s, 3),
         count=since,

@@ -44,7 +44,7 @@ class Replayed:
             until_s = run.requests.samples(lambda r: r.due_s).at(np.array([most]))[0]
         self._rows, self._traffic = traffic_in(run, until_s)
         self._every_hit = with_every_hit(self._traffic, self._rows.could_be_cached)
-        self._gaps = "max_itl_ms" in run.slo.limits
+        self._gaps = any("max_itl_ms" in goal.limits for goal in run.goals)
         if self._keys.replicas == 1 and not run.manifest.predicted:
             found = summary.diagnosis.replicas if summary.diagnosis else None
             given = max(len(run.scenario.target.urls), len(run.scenario.serve.roles))
@@ -66,7 +66,7 @@ class Replayed:
 
         def widened(name: str, slo: SloFigures) -> SloFigures:
             own = judged(rows) & (rows.where("dataset", name) if name else True)
-            if slo.attainment is None or slo.interval is None or not own.any():
+            if slo.attainment is None or slo.interval is None or not (slo.limits and own.any()):
                 return slo
             low, high = shares[name] = intervals.attainment_interval(
                 slo.attainment, ends, own, slo.limits

@@ -20,6 +20,7 @@ from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer.analysis import Analysis, Reread
 from orchestrator.reducer.summarise import summarise
 from orchestrator.scenario.schema import Slo
+from orchestrator.scenario.tenants import with_slos
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
 from orchestrator.store.sources import THREADS, Sources, ahead
@@ -31,8 +32,13 @@ _SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row takes as much memory as 32 c
 
 
 @waiting("Working out the results")
-def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summary]:
-    """`slo` replaces the run's own. Nothing is written if that would lose part of an earlier result."""
+def reduce_run(
+    folder: Folder, slo: Slo | None = None, own: dict[str, Slo] | None = None
+) -> tuple[Analysis, Summary]:
+    """`slo` replaces the run's own, and `own` those of tenants and chains.
+
+    Nothing is written if that would lose part of an earlier result.
+    """
     manifest, earlier = read_manifest(folder), None
     if folder.has(SUMMARY):
         with suppress(InputError):  # a damaged one holds nothing to protect
@@ -41,7 +47,7 @@ def reduce_run(folder: Folder, slo: Slo | None = None) -> tuple[Analysis, Summar
     run = analyse(manifest, sources.tables(), sources.again)
     lacking = earlier.requests.recorded - run.measured if earlier else 0
     _refuse_a_loss(folder, manifest, sources, lacking)
-    run.slo, run.findings = slo or run.slo, sources.findings()
+    run.scenario, run.findings = with_slos(run.scenario, slo, own or {}), sources.findings()
     _add_telemetry(run, folder)
     summary = summarise(run)
     if earlier and run.telemetry is None:  # the telemetry is gone, so keep the figures made from it

@@ -10,6 +10,7 @@ from orchestrator.columns.percentiles import Floats
 from orchestrator.console import one_line
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.scenario.tenants import have_one_engine
 from orchestrator.store.summary import (
     GpuFigures,
     Level,
@@ -87,6 +88,7 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
         pairs["uncached prompt"] = figures.uncached_prompt_tokens, uncached
     all_ok = not run.requests.count(lambda r: ~r.where("status", "ok"))
     comparable = run.manifest.state == "complete" and all_ok and not run.manifest.events
+    comparable &= have_one_engine(run.scenario)  # the metrics may be of only some tenants' servers
     return figures, findings + [
         Finding(
             "server_counts_differ",

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from orchestrator.columns.percentiles import Floats, distribution
+from orchestrator.columns.percentiles import Floats, Mask, distribution
 from orchestrator.columns.rows import Rows, only, or_zero
 from orchestrator.columns.sections import Values
 from orchestrator.console import percent
@@ -42,15 +42,19 @@ def hit_shares(totals: list[float], known: tuple[bool, bool]) -> tuple[float | N
 
 
 def sessions_of(run: Analysis) -> Sessions | None:
-    """None where each request stands alone and shares nothing."""
+    """None where each request stands alone and shares nothing. Chains have their own figures."""
     requests, known = run.requests, cache_is_known(run)
-    finished = requests.count(lambda r: r.measured & r.where("session_status", "finished"))
-    failed = requests.count(lambda r: r.measured & r.where("session_status", "failed"))
-    if not (known[1] or failed or requests.most(lambda r: r.turn) > 1):
+
+    def own(rows: Rows) -> Mask:
+        return rows.measured & ~rows.in_chain
+
+    finished = requests.count(lambda r: own(r) & r.where("session_status", "finished"))
+    failed = requests.count(lambda r: own(r) & r.where("session_status", "failed"))
+    if not (known[1] or failed or requests.most(lambda r: r.chat_turn) > 1):
         return None
-    took = requests.samples(lambda r: only(r.measured, r.session))
-    waited = requests.samples(lambda r: only(r.measured, r.session_wait))
-    started = requests.count(lambda r: r.measured & (r.turn == 1))
+    took = requests.samples(lambda r: only(own(r), r.session))
+    waited = requests.samples(lambda r: only(own(r), r.session_wait))
+    started = requests.count(lambda r: own(r) & (r.turn == 1))
     shares = hit_shares(list(map(requests.total, CACHE_COUNTS)), known)
     return Sessions(started, finished, failed, distribution(took), distribution(waited), *shares)
 

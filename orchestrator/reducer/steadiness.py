@@ -5,6 +5,7 @@ import numpy as np
 from orchestrator.columns.percentiles import Floats, percentile
 from orchestrator.columns.rows import Rows
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.scenario.tenants import requests_per_s
 from orchestrator.store.summary import Steadiness
 
 _MOMENTS, _FEWEST, _COLD = 5, 10, 2
@@ -28,10 +29,10 @@ def steadiness_of(run: Analysis) -> Steadiness | None:
     if start.sessions and start.answer_s and not manifest.closed_loop:
         released = sum(client.released for client in manifest.clients)
         under_way = released / max(1, start.sessions_for(all_s / run.ok / start.answer_s))
-    elif run.requests.most(lambda r: r.turn) > 1 and not manifest.closed_loop:
+    elif run.requests.most(lambda r: r.chat_turn) > 1 and not manifest.closed_loop:
         under_way = 0  # we expected answers to take no time, so only the rate sent can tell
     return Steadiness(
-        asked_per_s=load.rate,
+        asked_per_s=requests_per_s(run.scenario),
         answer_s=round(all_s / run.ok, 6),
         longest_s=round(run.requests.most(took_s), 6),
         filled_share=round(float(filled), 4),

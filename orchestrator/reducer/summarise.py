@@ -9,7 +9,9 @@ from orchestrator.judge.keeping_up import overload_of
 from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer import slo
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.answers import answers_of
 from orchestrator.reducer.canaries import canaries_of
+from orchestrator.reducer.chains import WholeSessions, chains_of
 from orchestrator.reducer.doubt import figures_and_doubt
 from orchestrator.reducer.events import events_of
 from orchestrator.reducer.explanation import explanation_of
@@ -20,7 +22,8 @@ from orchestrator.reducer.rate_limit import rate_limit_of
 from orchestrator.reducer.server_side import gpu_figures, server_figures
 from orchestrator.reducer.sessions import cache_findings, sessions_of
 from orchestrator.reducer.warnings import warnings
-from orchestrator.store.summary import Answers, Latencies, Requests, Slow, Summary, Tokens
+from orchestrator.scenario.tenants import tenants_differ
+from orchestrator.store.summary import Latencies, Requests, Slow, Summary, Tokens
 from orchestrator.store.upgrade import FORMAT_VERSION
 
 
@@ -31,11 +34,12 @@ def summarise(run: Analysis) -> Summary:
     observed = observations_of(run)
     rate_limit = rate_limit_of(run)
     overload = overload_of(observed.trends, rate_limit)
-    intervals, needed = slo.latency_intervals(run, overload is not None and overload.queued)
+    growing = overload is not None and overload.queued
+    intervals, needed = slo.latency_intervals(run, growing)
     growths = (trend.queue_growth_ms_per_s for trend in observed.trends if manifest.steady)
-    attainment, tenants = slo.attainments_of(run)
-    empty = run.requests.count(lambda r: r.measured & r.empty)
-    answers = Answers(empty, run.requests.count(lambda r: r.measured & r.filtered))
+    by_session = run.scenario.dataset.chains or any(goal.by_session for goal in run.goals)
+    whole = WholeSessions(run) if by_session else None
+    (attainment, tenants), answers = slo.attainments_of(run, whole, overload), answers_of(run)
     server, disagreements = server_figures(run)
     throughput, streams, sessions = throughput_of(run), streams_of(run), sessions_of(run)
     findings = [
@@ -60,10 +64,11 @@ def summarise(run: Analysis) -> Summary:
         failure_share=failed / (failed + run.ok) if failed + run.ok else None,
         held_back=run.held_back,
         overdue=_overdue(run),
-        empty_answers=empty,
+        empty_answers=answers.empty,
         answers=answers,
         retries=int(run.requests.total(lambda r: r.retries[r.measured])),
         refusals=int(run.requests.total(lambda r: r.refusals[r.measured].clip(0))),
+        stale_key=run.requests.count(lambda r: r.measured & r.stale_key),
         errors=run.digest.errors(),
         latency_ms=latency,
         doubt_ms=doubts,
@@ -79,10 +84,12 @@ def summarise(run: Analysis) -> Summary:
         streams=streams,
         slo=attainment,
         tenants=tenants,
+        tenants_differ=tenants_differ(run.scenario),
+        chains=chains_of(run, whole),
         sessions=sessions,
         canaries=canaries_of(run),
         events=events_of(run),
-        groups=groups_of(run),
+        groups=groups_of(run, growing=growing),
         server=server,
         gpus=gpu_figures(run, throughput),
         slowest=[Slow(s.request_id, s.trace_id, s.e2e_from_due_ms) for s in run.digest.slowest],

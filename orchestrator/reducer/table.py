@@ -29,6 +29,8 @@ _LAST = [
     "stage",
     "url",
     "canary",
+    "check",
+    "chain",
     "error",
 ]
 

@@ -6,17 +6,18 @@ from functools import partial
 import numpy as np
 
 from orchestrator.columns.goodness import FROM_DUE
-from orchestrator.columns.percentiles import Floats
+from orchestrator.columns.percentiles import Floats, Samples, percentile
 from orchestrator.columns.rows import Metric, Rows, only, or_zero
 from orchestrator.columns.sections import Values
 from orchestrator.judge import overload
 from orchestrator.judge.overload import Counts, Rise
 from orchestrator.judge.validity import DELAY_SHARE
 from orchestrator.reducer.analysis import Analysis
-from orchestrator.store.summary import Drift, Trend
+from orchestrator.store.summary import Drift, Overload, Trend
 from workers.model.record import TOO_BUSY
 
 _MOMENTS = 400  # sampled while the load is sent, and as many again for the rest of the run
+_LEVEL, _LEVEL_MS, _FEWEST_TO_BE_LEVEL = 1.2, 5, 20  # from a span's middle third to its last
 _Rises = dict[tuple[Metric, int], Rise]  # by a metric and its percentile
 
 
@@ -64,6 +65,35 @@ def trends_of(run: Analysis) -> list[Trend]:
         return Trend(stage, growth, for_cap, refusing, offered, sustained, drift)
 
     return [trend(stage, *span) for stage, span in (spans or {None: (0.0, end_s)}).items()]
+
+
+def steady_tenants(run: Analysis, overload: Overload) -> list[str]:
+    """Those whose own delays stayed level while a queue grew, as with priorities or another server.
+
+    If all did, the queue's owner is unknown, and none counts as steady.
+    """
+    spans = [(s.start_s, s.end_s) for s in run.manifest.stages if s.number == overload.stage]
+    last_s = run.requests.most(lambda r: r.due_s[r.measured])
+    since_s, until_s = (
+        (spans[0][0], min(last_s, spans[-1][1])) if spans else (run.window_s[0], last_s)
+    )
+    edges_s = np.linspace(since_s, until_s, 4)
+
+    def is_level(name: str, metric: Metric) -> bool:
+        def third(n: int) -> Samples:
+            return run.requests.samples(
+                lambda r: _delays_ms(r, metric, *edges_s[n : n + 2])[r.of_tenant(name)]
+            )
+
+        if min(len(middle := third(1)), len(last := third(2))) < _FEWEST_TO_BE_LEVEL:
+            return False
+        return all(
+            percentile(last, p) <= _LEVEL * percentile(middle, p) + _LEVEL_MS for p in (50, 75)
+        )
+
+    names = list(run.requests.labels.codes["dataset"])
+    level = [name for name in names if all(is_level(name, metric) for metric in FROM_DUE)]
+    return level if len(level) < len(names) else []
 
 
 def _offered_s(rows: Rows) -> Floats:

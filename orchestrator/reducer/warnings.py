@@ -12,6 +12,7 @@ from orchestrator.findings import Finding
 from orchestrator.judge import remedies
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.freezes import freeze_findings
+from orchestrator.scenario.tenants import is_streamed, target_of
 from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Answers, Latencies, Streams
 from workers.dialects import DIALECTS
@@ -155,8 +156,8 @@ def _queued_streams(run: Analysis, latency: Latencies, streams: Streams) -> Iter
 
 def _lengths(run: Analysis) -> Iterator[Finding]:
     target, requests, choices = run.scenario.target, run.requests, run.scenario.target.n
-    if not DIALECTS[target.api].generates:
-        return
+    has_choices = run.sent_with(lambda keys: keys.n > 1)
+    held = run.sent_with(lambda keys: DIALECTS[keys.api].generates and keys.ignore_eos is not False)
     streamed = choices > 1 and requests.count(lambda r: r.ok & (r.chunks > 0))
     if streamed and not requests.count(lambda r: r.ok & r.several_choices):
         choices = 1
@@ -165,7 +166,9 @@ def _lengths(run: Analysis) -> Iterator[Finding]:
 
     def asked(rows: Rows, if_estimated: float = 1) -> Floats:
         leeway = np.where(rows.where("token_count_source", "server"), 1, if_estimated)
-        return np.asarray(rows.planned_output_tokens * choices * leeway)
+        return np.asarray(
+            rows.planned_output_tokens * np.where(has_choices(rows), choices, 1) * leeway
+        )
 
     def told(how: str, which: Callable[[Rows], Mask]) -> str | None:
         if not (count := requests.count(which)):
@@ -177,10 +180,9 @@ def _lengths(run: Analysis) -> Iterator[Finding]:
         )
 
     def is_short(rows: Rows) -> Mask:
-        return rows.ok & rows.answered & (rows.output_tokens < asked(rows, 0.9))
+        return rows.ok & rows.answered & held(rows) & (rows.output_tokens < asked(rows, 0.9))
 
-    short = told("shorter", is_short)
-    if short and target.ignore_eos is not False:
+    if short := told("shorter", is_short):
         cause = "The server stops early (it lacks ignore_eos, or its context is full)."
         yield Finding("answers_short", f"{short} {cause}", figures=_PACE)
     if long := told("longer", lambda r: r.ok & (r.output_tokens > asked(r, 1.5) + choices)):
@@ -217,7 +219,7 @@ def _delivery(run: Analysis) -> Iterator[Finding]:
     def long(rows: Rows) -> Mask:
         return rows.ok & (rows.output_tokens - or_zero(rows.reasoning_tokens) >= 8)
 
-    target, requests, gaps = run.scenario.target, run.requests, run.digest.respaced_itl
+    streamed, requests, gaps = run.sent_with(is_streamed), run.requests, run.digest.respaced_itl
     in_bursts = gaps.counts[gaps.values_us <= 1000 * BURST_MS].sum()
     at_once = requests.count(lambda r: long(r) & (r.chunks > 0) & r.came_at_once)
     if (len(gaps) >= 8 and in_bursts > len(gaps) / 2) or at_once > requests.count(long) / 2:
@@ -228,8 +230,7 @@ def _delivery(run: Analysis) -> Iterator[Finding]:
             "Look for a proxy on the way (in nginx: proxy_buffering off).",
             figures=("latency_ms.ttft", "latency_ms.itl"),
         )
-    whole = requests.count(lambda r: r.ok & (r.chunks == 0) & ~np.isnan(r.e2e))
-    if target.stream and DIALECTS[target.api].generates and whole:
+    if whole := requests.count(lambda r: r.ok & streamed(r) & (r.chunks == 0) & ~np.isnan(r.e2e)):
         message = f"The server did not stream {counted(whole, 'answer')}, so they have no TTFT."
         yield Finding("not_streamed", message, figures=("latency_ms.ttft",))
     if requests.count(lambda r: r.ok & r.where("clock", "user")) > 0.01 * run.ok:
@@ -245,7 +246,7 @@ def _cached_rows(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
         return
 
     def opening(rows: Rows) -> Mask:
-        return np.asarray(_ok_in(rows, dataset) & (rows.turn == 1))
+        return np.asarray(_ok_in(rows, dataset) & (rows.chat_turn <= 1))
 
     def remembered(rows: Rows) -> Mask:
         shared = or_zero(rows.ideal_cached_tokens)  # with an earlier row of this run
@@ -306,13 +307,13 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
     def comparable(rows: Rows) -> Mask:
         both = rows.where("token_count_source", "server") & (rows.planned_input_tokens >= 0)
         # A session that was under way at the start has a history, which the cache is meant to hold.
-        return np.asarray(both & _ok_in(rows, dataset) & (rows.turn <= 1))
+        return np.asarray(both & _ok_in(rows, dataset) & (rows.chat_turn <= 1))
 
     def of_prompts(values: Callable[[Rows], Floats]) -> Samples:
         return run.requests.samples(lambda r: values(r)[comparable(r)])
 
     def differs(rows: Rows) -> Floats:
-        chat = "messages" in DIALECTS[run.scenario.target.api].takes
+        chat = "messages" in DIALECTS[target_of(run.scenario, dataset.name or "").api].takes
         template = _TEMPLATE_TOKENS if chat else _SPECIAL_TOKENS
         extra = rows.input_tokens - rows.planned_input_tokens
         leeway = 0 if dataset.exact_lengths else 0.05 * rows.planned_input_tokens

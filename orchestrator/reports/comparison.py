@@ -140,7 +140,13 @@ def table_of(comparison: Comparison) -> Table:
 def notes(comparison: Comparison) -> dict[str, list[str]]:
     problems = [one_line(text, 600) for _, text in comparison.problems]
     changes = [*map(str, comparison.work), *comparison.changes]
-    titled = {"Problems": problems, "What changed": changes, "Notes": _hints(comparison)}
+    tenants = [f"{each.title}: {each.told}." for each in comparison.slos]
+    titled = {
+        "Problems": problems,
+        "Tenants": tenants,
+        "What changed": changes,
+        "Notes": _hints(comparison),
+    }
     return {title: lines for title, lines in titled.items() if lines}
 
 

@@ -1,4 +1,4 @@
-"""A comparison for other programs: Markdown for a pull request, JSON, and JUnit XML."""
+"""A comparison for other programs: Markdown for a pull request, JSON, and JUnit XML. A run has JUnit too."""
 
 import re
 from xml.etree import ElementTree
@@ -18,7 +18,11 @@ from orchestrator.reports.comparison import (
     table_of,
 )
 from orchestrator.reports.prediction import miss_name
+from orchestrator.reports.sentences import wrong_answer_lines
+from orchestrator.reports.tenants import several, slo_line, verdict_text
+from orchestrator.store.summary import Summary
 
+_Case = tuple[str, str | None, str]  # a test's name, how it ended unless it passed, and why
 _VERDICTS = {Exit.OK: "pass", Exit.MISSED: "regression", Exit.INVALID: "not_comparable"}
 _UNJUDGED = {
     "our_delay": "our own delay could have moved it",
@@ -85,14 +89,27 @@ def as_json(comparison: Comparison) -> str:
         "tolerance": comparison.rules.tolerance,
         "measures": measures,
         "problems": [text for _, text in comparison.problems] + doubts(comparison),
+        "tenants": [
+            {
+                "point": each.point or None,
+                "tenant": each.tenant,
+                "base": each.before,
+                "new": each.result,
+            }
+            for each in comparison.slos
+        ],
         "changes": comparison.changes,
     }
     return msgspec.json.format(msgspec.json.encode(fields)).decode() + "\n"
 
 
 def as_junit(comparison: Comparison) -> str:
-    """A test for each measure, and one for each problem."""
-    cases: list[tuple[str, str | None, str]] = []
+    """A test for each tenant's SLO, each measure and each problem."""
+    cases: list[_Case] = []
+    for each in comparison.slos:
+        # One that is no worse than before does not fail the gate, yet it has not passed.
+        ending = "failure" if each.is_new_miss else None if each.result == "pass" else "skipped"
+        cases.append((each.title, ending, each.told))
     for d in comparison.differences:
         why = _why_not_judged(d)
         ending = "failure" if d.verdict == "worse" else "skipped" if why else None
@@ -106,12 +123,42 @@ def as_junit(comparison: Comparison) -> str:
         cases.append(("Undecided", "error", conclusion(comparison)))
     for code, text in comparison.problems:
         cases.append((one_line(text, 100), "error" if code == Exit.INVALID else "failure", text))
+    return _junit("tokenstorm compare", cases)
+
+
+def run_as_junit(summary: Summary) -> str:
+    """A test for the measurement, and one for each tenant's SLO. They fail as the exit code does."""
+    grave = [each for each in summary.findings if each.severity not in ("warning", "missed")]
+    cases: list[_Case] = [
+        ("The measurement", "error" if grave else None, " ".join(map(str, grave)))
+    ]
+    slos = {f"The SLO of {name}": own for name, own in several(summary).items()}
+    for title, own in (slos | {"The SLO": summary.slo} if summary.slo else {}).items():
+        ending = {"pass": None, "fail": "failure"}.get(own.result, "skipped")
+        cases.append(
+            (title, ending, slo_line(summary) if own is summary.slo else verdict_text(summary, own))
+        )
+    if (answers := summary.verdict.answers) != "unchecked":
+        ending = {"right": None, "wrong": "failure"}.get(answers, "skipped")
+        if answers == "bad" and summary.verdict.limited_by == "bad_answers" and summary.exit_code:
+            ending = "failure"
+        cases.append(
+            (
+                "The answers",
+                ending,
+                " ".join(wrong_answer_lines(summary)) or "too few could be judged",
+            )
+        )
+    return _junit("tokenstorm run", cases)
+
+
+def _junit(suite_name: str, cases: list[_Case]) -> str:
     endings = [ending for _, ending, _ in cases]
     counts = {"tests": len(cases), "skipped": endings.count("skipped")}
     counts |= {"failures": endings.count("failure"), "errors": endings.count("error")}
     totals = {name: str(count) for name, count in counts.items()}
     root = ElementTree.Element("testsuites", totals)
-    suite = ElementTree.SubElement(root, "testsuite", totals, name="tokenstorm compare")
+    suite = ElementTree.SubElement(root, "testsuite", totals, name=suite_name)
     for name, ending, message in cases:
         case = ElementTree.SubElement(
             suite, "testcase", classname="tokenstorm", name=one_line(name)

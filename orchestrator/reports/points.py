@@ -8,6 +8,8 @@ from typing import Any
 from orchestrator.console import counted, first_of, number, one_line, percent, say, shown
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding, caveats
+from orchestrator.judge.checks import rises
+from orchestrator.judge.slo import tenant_name
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
@@ -20,6 +22,7 @@ _FINAL_ENDINGS = {
     "target_died": "server died",
     "out_of_time": "out of time",
 }  # nothing else is said
+_LEAST_RANGE = 1.2  # of the load, over which a trend can show
 _EARLY_ENDINGS = {"clearly_failed": "stopped early", "interrupted": "interrupted"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "capacity": ("capacity", number),
@@ -84,8 +87,12 @@ def _verdict_text(summary: Summary) -> str:
         return ", ".join([*wrong, "INVALID"])
     ended = max(1, requests.failed + requests.ok)
     counts = {"refused": summary.refused, "failed": requests.failed - summary.refused}
-    counts |= {"empty": answers.empty or 0, "filtered": answers.filtered or 0}
-    missed_by = [name for name, own in verdict.tenants.items() if own.result == "fail"]
+    counts |= {
+        "empty": answers.empty or 0,
+        "filtered": answers.filtered or 0,
+        "bad answers": answers.bad,
+    }
+    missed_by = [tenant_name(name) for name, own in verdict.tenants.items() if own.result == "fail"]
     notes = [
         *wrong,
         summary.found("nothing_succeeded") and "nothing succeeded",
@@ -113,6 +120,28 @@ def caveat_lines(rows: list[PointResult]) -> Iterator[str]:
         first, *others = sorted(having, key=lambda row: not row.best)
         also = f" (and {counted(len(others), 'more point')})" if others else ""
         yield f"{code} at {first.label}{also}: {one_line(str(caveats(first.findings)[code]), 500)}"
+
+
+def bad_answer_lines(rows: list[PointResult]) -> Iterator[str]:
+    """Whether their share rises from the lighter points of a layout to the heavier ones."""
+    runs = [row for row in rows if row.summary and row.summary.answers.checked]
+    for layout in dict.fromkeys(row.layout for row in runs):
+        own = [row.summary for row in runs if row.summary and row.layout == layout]
+        own.sort(key=lambda summary: summary.streams.open.mean or 0)
+        sides = own[: len(own) // 2], own[len(own) // 2 :]
+        low, high = (
+            (sum(s.answers.checked or 0 for s in side), sum(s.answers.seen_bad for s in side))
+            for side in sides
+        )
+        streams = [
+            sum(s.streams.open.mean or 0 for s in side) / max(1, len(side)) for side in sides
+        ]
+        if low[0] and low[1] + high[1] and streams[1] > _LEAST_RANGE * streams[0]:
+            yield (
+                f"The share of bad answers {'rises' if rises(low, high) else 'shows no rise'} with load: "
+                f"{percent(round(low[1] / low[0], 3))} at about {number(streams[0])} open requests, and "
+                f"{percent(round(high[1] / high[0], 3))} at about {number(streams[1])}."
+            )
 
 
 def show_point(summary: Summary) -> None:

@@ -12,10 +12,13 @@ from orchestrator.store.summary import Summary
 
 
 def publish(
-    folder: Folder, slo: Slo | None = None, show: Callable[[Summary], None] | None = None
+    folder: Folder,
+    slo: Slo | None = None,
+    show: Callable[[Summary], None] | None = None,
+    own: dict[str, Slo] | None = None,
 ) -> Summary:
     """The summary comes first, and is shown before the page and the merged records are written."""
-    run, summary = reduce_run(folder, slo)
+    run, summary = reduce_run(folder, slo, own)
     if show is not None:
         show(summary)
     write_page(folder, run_page(run, summary))

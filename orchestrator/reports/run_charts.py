@@ -1,6 +1,7 @@
 """A run's charts. Each draws a bounded number of points, whatever the size of the run."""
 
 import math
+from itertools import cycle
 
 import numpy as np
 
@@ -29,6 +30,28 @@ _TAILS: dict[str, list[tuple[str, Metric, str]]] = {
 _TICK: Json = {"symbol": "line-ns", "size": 12, "line": {"width": 1, "color": BLUE}}
 
 
+def chain_parts(summary: Summary) -> Json | None:
+    """Each chain's mean session as one bar, with a part for each step."""
+    steps = [
+        (row, *step)
+        for row, chain in enumerate(summary.chains.values())
+        for step in chain.steps.items()
+    ]
+    traces = [
+        charts.bars(name, [step.duration_ms.mean or 0], [row], colour)
+        | {"orientation": "h", "width": 0.6}
+        for (row, name, step), colour in zip(steps, cycle(charts.PALETTE), strict=False)
+    ]
+    down = charts.row_axis("", list(summary.chains)) | {"range": [len(summary.chains) - 0.5, -0.5]}
+    chart = figure(traces, "mean session, ms", down, 130 + 40 * len(summary.chains))
+    if chart:
+        chart["layout"] |= {
+            "barmode": "stack",
+            "legend": chart["layout"]["legend"] | {"traceorder": "normal"},
+        }
+    return chart
+
+
 def tails(run: Analysis) -> list[Json | None]:
     """Latency against percentile, on an axis that gives each further nine the same room."""
     drawn: list[Json | None] = []
@@ -36,9 +59,9 @@ def tails(run: Analysis) -> list[Json | None]:
     ticks = {"tickvals": list(_NINES), "ticktext": list(_NINES.values())}
     for limit, lines in _TAILS.items():
         curves = [_tail(run, *line) for line in lines]
-        if limit in run.slo.limits and (nines := curves[0]["x"]):
+        if limit in run.common_limits and (nines := curves[0]["x"]):
             name = f"{curves[0]['name']} SLO"
-            curves.append(charts.limit_line(name, nines, run.slo.limits[limit]))
+            curves.append(charts.limit_line(name, nines, run.common_limits[limit]))
         drawn.append(figure(curves, axis | ticks, "ms", 290))
     return drawn
 

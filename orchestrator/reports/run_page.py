@@ -11,7 +11,7 @@ from orchestrator.columns.percentiles import distribution
 from orchestrator.console import counted, number, one_line, percent
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.explanation import explanation_of
-from orchestrator.reports import run_charts, sentences
+from orchestrator.reports import run_charts, sentences, tenants
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.prediction import confirm_section
 from orchestrator.reports.tables import Table, group_tables, latency_table, traced_table
@@ -25,7 +25,7 @@ _MOST_CLIENTS = 200
 _NO_SLO = "No SLO was set. Judge this run against one with: tokenstorm report DIR slo.ttft_ms=500"
 _SEARCH = "A search finds the server's own limit."
 _TONES = dict.fromkeys(("pass", "right", "met"), "good")
-_TONES |= dict.fromkeys(("fail", "wrong", "missed"), "bad")
+_TONES |= dict.fromkeys(("fail", "wrong", "bad", "missed"), "bad")
 
 
 def run_page(run: Analysis, summary: Summary) -> Page:
@@ -34,7 +34,7 @@ def run_page(run: Analysis, summary: Summary) -> Page:
     return Page(
         f"{'Prediction for' if summary.predicted else 'Load test of'} {one_line(', '.join(models), 80)}",
         subtitle(manifest.start_ns, summary.labels, manifest.load),
-        [_trust(summary), *_answers(summary), _slo(summary), *_events(summary), _limit(summary)],
+        [_trust(summary), *_answers(summary), *_slo(summary), *_events(summary), _limit(summary)],
         _sections(run, summary) + scenario_sections("run", manifest.scenario),
         sentences.banner_of(summary),
     )
@@ -52,7 +52,21 @@ def _sections(run: Analysis, summary: Summary) -> list[Section]:
     singles = [run_charts.ttft_by_length(run), run_charts.slowest(run)]
     return [
         why_section(run, explanation),
-        Section("Warnings", lines=summary.validity.warnings),
+        Section(
+            "Chains",
+            " ".join(tenants.chain_lines(summary)),
+            list(tenants.chain_tables(summary)),
+            [run_charts.chain_parts(summary)],
+        ),
+        Section("Examples of bad answers", tables=[tenants.examples_table(summary)]),
+        Section(
+            "Warnings",
+            lines=[
+                each
+                for each in summary.validity.warnings
+                if each not in sentences.wrong_answer_lines(summary)
+            ],
+        ),
         confirm_section(summary.confirm),
         Section("Errors", tables=[Table(["Kind", "count", "message"], errors, prose=True)]),
         worst_moment_section(explanation),
@@ -96,8 +110,13 @@ def _trust(summary: Summary) -> Conclusion:
 
 def _answers(summary: Summary) -> Iterator[Conclusion]:
     if (answers := summary.verdict.answers) != "unchecked":
-        lines = sentences.wrong_answer_lines(summary) or summary.found("canaries_unjudged")
-        text = "\n".join(map(str, lines)) or f"{dict(sentences.facts(summary))['Canaries']}."
+        unjudged = summary.found(
+            "canaries_unjudged", "check_broken", "answers_cut_off", "schema_unusable"
+        )
+        counts = [
+            f"{text}." for name, text in sentences.facts(summary) if name in ("Answers", "Canaries")
+        ]
+        text = "\n".join(map(str, sentences.wrong_answer_lines(summary) or unjudged or counts))
         yield Conclusion("Were the answers right?", _TONES.get(answers, "unsure"), text)
 
 
@@ -107,16 +126,14 @@ def _events(summary: Summary) -> Iterator[Conclusion]:
         yield Conclusion("Did it recover?", "bad" if recovery == "not_recovered" else "good", text)
 
 
-def _slo(summary: Summary) -> Conclusion:
-    question, slo, tenants = (
-        "Was the SLO met?",
-        summary.verdict.slo,
-        sentences.tenant_lines(summary),
-    )
+def _slo(summary: Summary) -> Iterator[Conclusion]:
+    slo, question = summary.verdict.slo, "Was the SLO met?"
     if slo is None:
-        return Conclusion(question, "unsure", _NO_SLO)
-    tone = "unsure" if tenants and slo.result == "pass" else _TONES.get(slo.result, "unsure")
-    return Conclusion(question, tone, "\n".join([sentences.slo_line(summary), *tenants]))
+        yield Conclusion(question, "unsure", _NO_SLO)
+        return
+    yield Conclusion(question, _TONES.get(slo.result, "unsure"), tenants.slo_line(summary))
+    for name, own in tenants.several(summary).items():
+        yield Conclusion(name, _TONES.get(own.result, "unsure"), tenants.verdict_text(summary, own))
 
 
 def _limit(summary: Summary) -> Conclusion:
@@ -133,8 +150,10 @@ def _limit(summary: Summary) -> Conclusion:
 
 def _limit_in_words(summary: Summary) -> str:
     limit, answers = summary.verdict.limited_by, summary.answers
-    if limit in LIMIT_NAMES and summary.slo:
-        late = counted(summary.slo.misses[limit], "request")
+    tenant = summary.verdict.limited_tenant
+    if limit in LIMIT_NAMES and (slo := summary.slo if tenant is None else summary.tenants[tenant]):
+        late = counted(slo.misses[limit], "session" if slo.by_session else "request")
+        late += f" of {tenant}" * bool(tenant)
         return f"Latency: {late} went over the {LIMIT_NAMES[limit]} limit."
     if limit in CLIENT_LIMITS:
         return "Our own clients, not the server."
@@ -148,6 +167,7 @@ def _limit_in_words(summary: Summary) -> str:
     return {
         "target_died": "The server died.",
         "wrong_answers": "Wrong answers.",
+        "bad_answers": f"Bad answers: {answers.bad:,} were malformed, wrong or cut off.",
         "rejected_requests": "The requests themselves: the server rejects them at any load.",
         "key_refused": "Unknown: the server refused our key.",
         "empty_answers": f"Empty answers: {answers.empty or 0:,} had no output.",

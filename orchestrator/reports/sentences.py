@@ -9,9 +9,9 @@ from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
 from orchestrator.judge import remedies
-from orchestrator.scenario.schema import LIMIT_NAMES, limits_text
 from orchestrator.store.summary import (
     COLUMNS,
+    Answers,
     Asked,
     ErrorKind,
     EventFigures,
@@ -21,7 +21,6 @@ from orchestrator.store.summary import (
     Summary,
 )
 
-_OTHER_MISSES = {"held_back": "never got a slot"}
 PHASE_NAMES = {"queue": "queue", "prefill": "prefill", "others_prefill": "others' prefill"}
 PHASE_NAMES |= {"decoding": "decoding", "stalls": "stalls"}
 SIMULATED = "SIMULATED: these figures come from the built-in simulator, not from a real model."
@@ -48,7 +47,7 @@ def banner_of(*results: Marked) -> str | None:
 
 def facts(summary: Summary) -> Iterator[tuple[str, str]]:
     yield "Requests", _requests_line(summary)
-    offered, done, inputs, outputs = map(number, astuple(summary.throughput))
+    offered, done, inputs, outputs = map(number, astuple(summary.throughput)[:4])
     tokens_per_s = f"{inputs} tokens/s in, {outputs} out"
     if summary.prediction and (ends := summary.prediction.throughput).get("output_tokens_per_s"):
         done, outputs = (
@@ -56,7 +55,10 @@ def facts(summary: Summary) -> Iterator[tuple[str, str]]:
             for value, name in ((done, "requests_per_s"), (outputs, "output_tokens_per_s"))
         )
         tokens_per_s = f"{inputs} tokens/s in, {outputs} out"
-    yield "Throughput", f"{done} requests/s of {offered} offered; {tokens_per_s}"
+    batches = f"; {number(per_s)} inputs/s" if (per_s := summary.throughput.inputs_per_s) else ""
+    yield "Throughput", f"{done} requests/s of {offered} offered{batches}; {tokens_per_s}"
+    if summary.answers.checked:
+        yield "Answers", _answers_line(summary.answers)
     streams, tokens = summary.streams, summary.tokens
     means = f"{number(streams.waiting.mean)} waiting and {number(streams.decoding.mean)} decoding"
     asked = (
@@ -125,6 +127,23 @@ def _requests_line(summary: Summary) -> str:
     return line
 
 
+def _answers_line(answers: Answers) -> str:
+    counts = {
+        "malformed": answers.malformed,
+        "wrong": answers.wrong,
+        "cut off at the request's own limit": (answers.cut_off or 0) - answers.cut_at_length,
+        "cut off at a length that we set": answers.cut_at_length,
+        "with no usable schema": answers.no_schema,
+    }
+    passed = (answers.checked or 0) - sum(filter(None, counts.values()))
+    parts = [
+        f"{passed:,} passed",
+        *(f"{count:,} {name}" for name, count in counts.items() if count),
+    ]
+    rest = f"; {answers.unchecked:,} more were not checked" if answers.unchecked else ""
+    return f"{answers.checked:,} checked: {', '.join(parts)}{rest}"
+
+
 def _server_line(server: ServerFigures) -> str:
     levels = {"running": server.running, "waiting": server.waiting}
     parts = [f"{number(level.mean)} {name}" for name, level in levels.items() if level]
@@ -177,7 +196,7 @@ def intervals_note(summary: Summary) -> str | None:
     if any(in_doubt(summary, *each) for each in product(asdict(summary.latency_ms), COLUMNS)):
         notes.append("± is how far our own delay could have moved a figure.")
     if needed := summary.requests_needed:
-        length = _length(summary, needed[max(needed)])
+        length = longer_run(summary, needed[max(needed)])
         notes.append(f"The run is too short to bound every {max(needed)}: {length}.")
     return " ".join(notes) or None
 
@@ -186,7 +205,7 @@ def in_doubt(summary: Summary, metric: str, column: str) -> bool:
     return f"latency_ms.{metric}.{column}" in summary.verdict.in_doubt
 
 
-def _length(summary: Summary, requests: int) -> str:
+def longer_run(summary: Summary, requests: int) -> str:
     """A number of requests, rounded up, as a run to make."""
 
     def rounded(amount: float) -> int:
@@ -208,34 +227,6 @@ def error_kind(error: ErrorKind) -> str:
     return error.status.replace("_", " ")
 
 
-def slo_line(summary: Summary) -> str:
-    if (slo := summary.slo) is None or (verdict := summary.verdict.slo) is None:
-        return ""
-    results = {"pass": "SLO met", "fail": "SLO MISSED"}
-    result = results.get(verdict.result, f"SLO inconclusive, since {slo.why}")
-    result = f"Predicted: {result}" if summary.predicted else result
-    if slo.interval is None or verdict.reason == "key_refused":
-        return f"{result}."
-    low, high = map(percent, slo.interval)
-    in_bursts = verdict.result == "fail" and slo.interval[1] >= slo.target
-    line = (
-        f"{result}: {percent(slo.attainment)} of requests{'' if in_bursts else f' ({low} to {high})'} "
-        f"had {limits_text(slo.limits)}, and {percent(slo.target)} must. "
-        f"Goodput {number(slo.goodput_per_s)}/s."
-    )
-    names = _OTHER_MISSES | {name: f"over the {LIMIT_NAMES[name]} limit" for name in slo.limits}
-    misses = [f"{count:,} {names.get(name, name)}" for name, count in slo.misses.items()]
-    if misses:
-        line += f" Misses: {', '.join(misses)}."
-    if refused := summary.refused:
-        line += f" The server refused {counted(refused, 'request')} as too busy."
-    if in_bursts:
-        line += " They came in so few bursts that a longer run could attain much more, or less."
-    if slo.requests_needed:
-        line += f" To show that it is met: {_length(summary, slo.requests_needed)}."
-    return line
-
-
 def trust_lines(summary: Summary) -> list[str]:
     findings = summary.findings
     lines = [str(finding) for finding in findings if finding.severity == "failed"]
@@ -251,7 +242,7 @@ def trust_lines(summary: Summary) -> list[str]:
 
 
 def wrong_answer_lines(summary: Summary) -> list[str]:
-    return list(map(str, summary.found("answers_crossed", "answers_wrong")))
+    return list(map(str, summary.found("answers_crossed", "answers_wrong", "answers_bad")))
 
 
 def event_name(event: EventFigures) -> str:
@@ -278,7 +269,3 @@ def event_lines(summary: Summary) -> Iterator[str]:
 
 def overload_lines(summary: Summary) -> list[str]:
     return list(map(str, summary.found("overloaded", "refusals_within_slo")))
-
-
-def tenant_lines(summary: Summary) -> list[str]:
-    return list(map(str, summary.found("tenant_missed_slo")))

@@ -12,6 +12,7 @@ from orchestrator.findings import caveats
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
 from orchestrator.reports.points import (
+    bad_answer_lines,
     cause_lines,
     caveat_lines,
     points_csv,
@@ -31,6 +32,8 @@ from orchestrator.reports.series_charts import (
 )
 from orchestrator.reports.sizing import fleets_table, hours_table, sizing_page
 from orchestrator.reports.tables import aligned
+from orchestrator.scenario.schema import Slo
+from orchestrator.scenario.tenants import common_slo
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import SLO_REASONS
@@ -96,9 +99,10 @@ def series_report(folder: Folder) -> SeriesReport:
     ]
     problems += caveat_lines([row for row in rows if row.usable and series.kind == "sweep"])
 
+    problems += bad_answer_lines([row for row in rows if row.usable])
     causes = list(cause_lines([row for row in rows if row.usable and series.kind == "sweep"]))
 
-    runs, slo = list(_runs(folder, rows)), series.scenario.slo
+    runs, slo = list(_runs(folder, rows)), common_slo(series.scenario) or Slo()
     near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
     sections = [
         Section("Why", lines=causes),

@@ -7,13 +7,14 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats
 from orchestrator.console import number, percent, shown
+from orchestrator.judge.slo import tenant_name
 from orchestrator.reports import charts
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, escape, figure, trace
 from orchestrator.reports.points import result_text
 from orchestrator.scenario.schema import Slo, limits_text
 from orchestrator.store.summary import METRIC_NAMES
 from orchestrator.study.capacity import Capacity
-from orchestrator.study.points import PointResult, label_of
+from orchestrator.study.points import OWN_RATE, PointResult, label_of
 from orchestrator.study.trials import allowed_share
 from workers.model.target import Json
 
@@ -35,12 +36,15 @@ def _mark(row: PointResult) -> str:
 
 
 def _load(row: PointResult) -> list[float]:
-    return [float(row.point.settings.get(key) or 0) for key in _LOADS]
+    settings = row.point.settings
+    own = [float(rate or 0) for key, rate in settings.items() if OWN_RATE.fullmatch(key)]
+    return [*(float(settings.get(key) or 0) for key in _LOADS), *own]
 
 
 def _short_label(row: PointResult) -> str:
     settings = row.point.settings
     loads = [form.format(shown(settings[key])) for key, form in _LOADS.items() if settings.get(key)]
+    loads += [f"{shown(rate)}/s" for key, rate in settings.items() if OWN_RATE.fullmatch(key)]
     return ", ".join(loads) or row.label
 
 
@@ -48,7 +52,11 @@ def _layouts(rows: list[PointResult]) -> Iterator[tuple[str, str, list[PointResu
     """Lines along which only the load changes, with a name and a colour."""
     lines: dict[str, list[PointResult]] = {}
     for row in rows:
-        rest = {key: value for key, value in row.point.settings.items() if key not in _LOADS}
+        rest = {
+            key: value
+            for key, value in row.point.settings.items()
+            if not (key in _LOADS or OWN_RATE.fullmatch(key))
+        }
         lines.setdefault((label_of(rest) or "points") + row.mark, []).append(row)
     ordered = (sorted(line, key=_load) for line in lines.values())
     return zip(lines, cycle(charts.PALETTE), ordered, strict=False)
@@ -172,13 +180,20 @@ def limit_chart(rows: list[PointResult], found: Capacity, slo: Slo) -> Json | No
     loads, axis = [max(_load(row)) for row in runs], {"title": "output tokens/s"}
     ys = [row.cells["output_tokens_per_s"] or 0 for row in runs]
     traces, bottom = _key(runs), 0.0
-    if runs and slo.limits:
-        allowed = allowed_share(slo)
+    tenant = found.limited_tenant if found.tenants else None
+    if runs and (slo.limits or tenant is not None):
+        allowed = allowed_share(
+            slo.attainment if tenant is None else found.tenants[tenant].attainment
+        )
+        cell = "attainment" if tenant is None else f"attainment.{tenant}"
+        title = (
+            "requests that missed the SLO" if tenant is None else f"misses of {tenant_name(tenant)}"
+        )
         bottom = allowed / 30
-        ys = [max(bottom, 1 - (row.cells["attainment"] or 0)) for row in runs]
+        ys = [max(bottom, 1 - (row.cells.get(cell) or 0)) for row in runs]
         ticks = [share for power in range(-1, 5) if (share := allowed * 10**power) < 1.01]
         marks: Json = {"tickvals": [bottom, *ticks], "ticktext": ["none", *map(percent, ticks)]}
-        axis = {"title": "requests that missed the SLO", "type": "log", **marks}
+        axis = {"title": title, "type": "log", **marks}
         traces.append(charts.limit_line("allowed", [*loads, least, most], allowed))
     counts = np.array([row.cells["planned"] for row in runs])
     dots = _dots("points", BLUE, runs, loads, ys)

@@ -59,6 +59,8 @@ def group_tables(summary: Summary) -> Iterator[Table]:
     for grouping, members in groups.items():
         if grouping == "peer" and len(members) == len(groups.get("url", ())):
             continue
+        if grouping in ("url", "peer") and _sizes(members) == _sizes(groups.get("dataset", {})):
+            continue  # each tenant has its own server
         figures = {name: _group_cells(group, summary) for name, group in members.items()}
         rows = [[one_line(name, 60), *cells.values()] for name, cells in figures.items()]
         yield Table([f"By {grouping}", *next(iter(figures.values()))], rows)
@@ -66,6 +68,10 @@ def group_tables(summary: Summary) -> Iterator[Table]:
     if summary.server and (replicas := summary.server.replicas):
         header = ["By replica", "running", "waiting", "prompt tokens", "output tokens", "cached"]
         yield Table(header, [_replica_row(*each) for each in replicas.items()])
+
+
+def _sizes(members: dict[str, Group]) -> list[tuple[int, float]]:
+    return sorted((each.requests, each.latency_ms.e2e.mean or 0) for each in members.values())
 
 
 def _replica_row(name: str, replica: ReplicaFigures) -> list[str]:
@@ -89,6 +95,10 @@ def _group_cells(group: Group, summary: Summary) -> dict[str, str]:
     }
     cells |= {title: number(figure) for title, figure in figures.items()}
     cells["tokens/s"] = number(group.throughput.output_tokens_per_s)
+    if summary.throughput.inputs_per_s:
+        cells["inputs/s"] = number(group.throughput.inputs_per_s)
+    if summary.answers.bad:
+        cells["bad answers"] = f"{group.bad:,}"
     if sessions := summary.sessions:
         if sessions.cache_hit_share is not None:
             cells["cached"] = percent(group.cache_hit_share)

@@ -32,7 +32,7 @@ _MOST_BINS, _REQUESTS_A_BIN, _ROW_HEIGHT = 60, 8, 12
 
 
 def why_section(run: Analysis, found: Explanation) -> Section:
-    causes, share, note = found.diagnosis.causes, found.diagnosis.examined_share, None
+    causes, share, note = found.diagnosis.shown_causes(), found.diagnosis.examined_share, None
     if share < 1:
         note = f"The run is too large to read whole, so this is from {percent(round(share, 3))} of it. "
         note += "Pale bars only divide the rest at the first token."

@@ -95,7 +95,13 @@ class _Probe:
         for number in range(min(most, sum(size.positions) if size else most)):
             # A copy is new to a server that has seen the trace only at a lower scale.
             is_copy = plan.replay and plan.replay.is_copy(number)
-            if is_copy or number < due or (session := plan.session(number)).dataset != self.which:
+            if is_copy or number < due:
+                continue
+            session = plan.session(number)
+            session.steps = [
+                each for each in session.steps if session.dataset_of(each) == self.which
+            ]
+            if not session.steps:
                 continue
             if opens_with_text(step := session.steps[0]):
                 place, at = self.opening.end_in(step)
@@ -140,13 +146,13 @@ class _Probe:
         return cold_s - warm_s
 
     def _send(self, session: Session, step: Step, ending: str = "") -> _Answer:
-        facts, messages = self.facts, list(step.messages())
+        facts, messages, target = self.facts, list(step.messages()), self.facts.targets[self.which]
         if ending:
             messages[-1] = messages[-1] | {"content": messages[-1]["content"] + ending}
         self.sent += 1
         request = self.world.send_one(
-            facts.target,
-            facts.target.endpoints[session.endpoint],
+            target,
+            target.endpoints[session.endpoint % len(target.endpoints)],
             Query(facts.models[self.which], messages, _TOKENS),
             f"{facts.run_id}-probe-cache-{self.which}-{self.sent}",
             step.body,

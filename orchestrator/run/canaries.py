@@ -71,12 +71,13 @@ class IdleCanaries:
     def _one(self) -> str | None:
         assignment, plan, number = self.prepared.assignments[0], self.prepared.facts.plan, self.sent
         self.sent += 1
-        which = plan.session(number).dataset
+        if not (drawn := plan.datasets[which := plan.session(number).dataset]).talks or drawn.chain:
+            which = max(range(len(plan.datasets)), key=lambda each: plan.datasets[each].talks)
         step = plan.datasets[which].sessions.session(_FAR + number, f"idle-{number}")[0]
         sender, name = assignment.senders[which], f"{assignment.run_id}-probe-canary-{number}"
         code, target = (
             canary.code_of(assignment.run_id, name),
-            replace(assignment.target, ignore_eos=False),
+            replace(sender.target or assignment.target, ignore_eos=False),
         )
         query = canary_query(
             Query(sender.model, list(step.messages(sender)), step.output_tokens), code, step.cap

@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 import yaml
 
@@ -15,23 +15,26 @@ from orchestrator.deployment.servers import layouts_of
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import describe, size_of
 from orchestrator.run.overview import overview
-from orchestrator.run.prepare import load_warnings
+from orchestrator.run.prepare import checks_of, load_warnings
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.scenario.endpoints import resolve_target
-from orchestrator.scenario.schema import Load, Scenario
+from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
+from orchestrator.scenario.tenants import targets_of
 from workers.model.target import Json
 
 _MOST_REPLICAS = 64
 
 
-def dry_run_text(scenario: Scenario, study: Iterable[str] = (), load: Load | None = None) -> str:
+def dry_run_text(
+    scenario: Scenario, study: Iterable[str] = (), first: Scenario | None = None
+) -> str:
     """The scenario as YAML, then comments.
 
-    For a sweep or a search, `study` replaces the load's line. `load` is a search's first.
+    For a sweep or a search, `study` replaces the load's line. `first` is a search's first point.
     """
-    first = replace(scenario, load=load or scenario.load)
+    first = first or scenario
     shape = _shape(first, Setup(first, Resources(), offline=True), one_load=not study)
     comments = "".join(f"\n# {line}" for line in [*shape, *study])
     settings = asdict(masked(scenario))
@@ -47,8 +50,17 @@ def _without(given: Json, defaults: Json) -> Json:
 
 
 def _shape(scenario: Scenario, setup: Setup, *, one_load: bool) -> Iterator[str]:
-    for endpoint in resolve_target(scenario, scenario.target.urls).endpoints:
-        yield f"Target: {endpoint.label}"
+    targets = [
+        resolve_target(scenario, keys.urls, keys=keys) for keys in targets_of(scenario).values()
+    ]
+    yield from dict.fromkeys(
+        f"Target: {each.label}" for target in targets for each in target.endpoints
+    )
+    checks_of(scenario)
+    yield from (
+        f"Chain {name}: {', then '.join(chain.steps)}"
+        for name, chain in scenario.dataset.chains.items()
+    )
     yield from _commands(scenario) if scenario.serve.engine else ()
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)

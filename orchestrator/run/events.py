@@ -58,7 +58,7 @@ class Events:
         if missed := len(scenario.events) - len(self._entries):
             message = f"The run ended before {missed} of its events."
             last_s = max(event.at or 0 for event in scenario.events)
-            asked = asked_of(scenario.load, steady=bool(self._facts.plan.stages))
+            asked = asked_of(scenario, steady=bool(self._facts.plan.stages))
             remedy = "Move them earlier."
             if asked.counted and (longer := remedies.longer(asked, round(last_s) + _AFTER_LAST_S)):
                 remedy = f"Move them earlier, or use {longer}."

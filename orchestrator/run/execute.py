@@ -74,10 +74,10 @@ def carry_out(
     if scenario.target.reset_cache:
         world.reset_caches(facts.replicas)
 
-    fleet = Fleet(clients, world.clock, prepared.inputs)
+    fleet = Fleet(clients, world.clock, prepared.inputs, world.keys)
     with waiting("Giving the clients their first requests"):
         stored = partial(world.stored, prepared.inputs)
-        fleet.prepare(scenario, prepared.size, prepared.assignments, stored)
+        fleet.prepare(scenario, prepared.size, prepared.assignments, prepared.rules, stored)
     with signals.deferred() as received:
         manifest = replace(prepared.manifest, idle_canaries=idle)
         try:
@@ -108,10 +108,20 @@ class _Load:
     ) -> Manifest:
         world, facts, folder, fleet = self._world, self._facts, self._folder, self._fleet
         start = self._begin(manifest, stop_rule, interrupted)
-        liveness = Liveness(facts.target, start.start_ns, world.clock, world.fetch)
+        endpoints = {each.url: each for target in facts.targets for each in target.endpoints}
+        every = replace(facts.target, endpoints=list(endpoints.values()))
+        liveness = Liveness(every, start.start_ns, world.clock, world.fetch)
         exporter = world.exporter(facts.scenario.telemetry.listen)
         sources = liveness, self._scraper, world.servers
-        watch = Watch(start, facts.plan, self._prepared.size, *sources, stop_rule, exporter)
+        watch = Watch(
+            start,
+            facts.plan,
+            self._prepared.size,
+            *sources,
+            stop_rule,
+            exporter,
+            lambda: world.keys.patience_s,
+        )
         events = Events(world, facts, start.start_ns, watch.event_began)
         ending = Ending("aborted", "an error in tokenstorm ended the run")
         try:
@@ -170,9 +180,10 @@ class _Load:
     @waiting("Saving the records")
     def _save(self, start: Manifest, ending: Ending, events: Events) -> Manifest:
         """Complete the run folder. The records come first, since a stopped job has only seconds."""
-        folder, collected = self._folder, self._fleet.finish()
+        folder, collected = self._folder, self._fleet.finish(hurried=ending.state == "interrupted")
+        findings = [*events.findings, *self._world.keys.end_run()]
         stepped_ns = self._world.clock.wall_ahead_ns()
-        end = manifests.End(ending, collected, events.entries, events.findings, stepped_ns)
+        end = manifests.End(ending, collected, events.entries, findings, stepped_ns)
         manifest, written = manifests.joined(start, self._prepared, end), collected.written
         try:
             if written.left:

@@ -20,11 +20,14 @@ from orchestrator.plan.least_tokens import least_prompt_tokens
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.plan.steady import start_for
+from orchestrator.readers.user_code import pickled_check
 from orchestrator.run.world import Facts
 from orchestrator.scenario.endpoints import chat_settings
-from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.schema import Scenario, TargetKeys
 from orchestrator.scenario.secrets import masked, masked_setting
+from orchestrator.scenario.tenants import goals_of, key_of, targets_of
 from orchestrator.store.manifest import DatasetEntry, Manifest
+from workers.checks.examine import Rules
 from workers.dialects import DIALECTS, request_body
 from workers.dialects.query import Query, is_text, text_of
 from workers.model.assignment import Assignment, Sender
@@ -53,12 +56,22 @@ class Prepared:
     assignments: list[Assignment]
     manifest: Manifest
     inputs: Inputs
+    rules: list[Rules]  # for each dataset's answers
 
 
 def salted(scenario: Scenario, run_id: str) -> Scenario:
     scenario = deepcopy(scenario)
     scenario.dataset.salt = scenario.dataset.salt or run_id
     return scenario
+
+
+def checks_of(scenario: Scenario) -> dict[int, tuple[bytes, str]]:
+    """Each `dataset.check`, by the number of its dataset. A twin's answers have no content."""
+    return {
+        which: pickled_check(f"{key_of(name)}.check", source.check)
+        for which, (name, source) in enumerate(scenario.dataset.sources.items())
+        if source.check and not scenario.predicts
+    }
 
 
 def steadied(facts: Facts) -> Facts:
@@ -78,13 +91,29 @@ def prepare(facts: Facts) -> Prepared:
     )
     clients = min(clients, int(plan.peak) if plan.closed_loop else plan.cap or clients)
     size = facts.size if clients == 1 else size_of(plan, clients)
-    pairs = zip(plan.datasets, facts.models, strict=True)
-    senders = [dataset.sender(model, scenario.dataset.salt or "") for dataset, model in pairs]
+    senders = [_sender(facts, which) for which in range(len(plan.datasets))]
+    rules = [
+        Rules(target.api, target.extra_body, sender.validates, *facts.checks.get(which, ()))
+        for which, (target, sender) in enumerate(zip(facts.targets, senders, strict=True))
+    ]
     common = Assignment(facts.run_id, facts.target, senders, clients=clients)
     adds_load = tokenizer and tokenizer.mode == "server" and scenario.tokenizer.mode != "server"
     inputs = Inputs(plan.datasets, None if adds_load else tokenizer)
     assignments = _assignments(scenario, plan, size, common)
-    return Prepared(facts, size, assignments, _manifest(facts, size), inputs)
+    return Prepared(facts, size, assignments, _manifest(facts, size), inputs, rules)
+
+
+def _sender(facts: Facts, which: int) -> Sender:
+    scenario, dataset = facts.scenario, facts.plan.datasets[which]
+    sender = dataset.sender(facts.models[which], scenario.dataset.salt or "")
+    limits = (goal.limits for goal in goals_of(scenario) if goal.name == dataset.name)
+    return replace(
+        sender,
+        target=facts.own_targets.get(which),
+        limits_ms=next(limits, None),
+        validates=dataset.source.validate and not scenario.predicts,
+        has_check=which in facts.checks,
+    )
 
 
 def _manifest(facts: Facts, size: Size | None) -> Manifest:
@@ -96,7 +125,7 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         "dataset_reused": reused,
     }
     warnings = [Finding(code, text) for code, texts in notes.items() for text in texts]
-    example = request_body(Query(facts.models[0], [], example_length(plan)), facts.target)
+    example = request_body(Query(facts.models[0], [], example_length(plan)), facts.targets[0])
     example = {name: value for name, value in example.items() if name not in _PROMPT_FIELDS}
     return Manifest(
         run_id=facts.run_id,
@@ -118,7 +147,7 @@ def _manifest(facts: Facts, size: Size | None) -> Manifest:
         request=masked_setting("request", example),
         tokenizer=str(tokenizer) if tokenizer else None,
         datasets=list(map(_entry, plan.datasets, facts.models, chain(facts.weights, repeat(None)))),
-        least_prompt_tokens={} if DIALECTS[facts.target.api].uploads else least_prompt_tokens(plan),
+        least_prompt_tokens=least_prompt_tokens(plan),
         servers=facts.servers,
         served_files=facts.served_files,
         router=facts.router,
@@ -173,7 +202,8 @@ def wanted_clients(scenario: Scenario, plan: Plan) -> int:
     tokens = max(dataset.sessions.mean_output_tokens or 512 for dataset in plan.datasets)
     rate = plan.peak * (1 if plan.trace_s is None else plan.mean_steps)  # a trace counts sessions
     chunks_per_s = rate * tokens * scenario.target.n
-    tls = any(url.lower().startswith("https:") for url in scenario.target.urls)
+    urls = [url for keys in targets_of(scenario).values() for url in keys.urls]
+    tls = any(url.lower().startswith("https:") for url in urls)
     each_per_s = (
         _SLOW_CHUNKS_PER_S if tls or scenario.cluster.transport == "python" else _CHUNKS_PER_S
     )
@@ -215,16 +245,26 @@ def _assignments(
     return [replace(common, client=client, quota=quota) for client, quota in enumerate(quotas)]
 
 
-def example_length(plan: Plan) -> int | None:
-    mean = plan.datasets[0].sessions.mean_output_tokens
+def example_length(plan: Plan, which: int = 0) -> int | None:
+    mean = plan.datasets[which].sessions.mean_output_tokens
     return None if mean is None else round(mean)
 
 
 def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator[Finding]:
-    target, cancel, dialect = scenario.target, scenario.load.cancel, DIALECTS[scenario.target.api]
+    cancel, targets = scenario.load.cancel, list(targets_of(scenario).values())
     if not cancel.fraction and (cancel.after is not None or cancel.after_chunks is not None):
         yield Finding("nothing_cancelled", "Nothing is cancelled, since load.cancel.fraction is 0.")
-    sources = [dataset.sessions for dataset in plan.datasets]
+    for target in {keys.api: keys for keys in targets}.values():
+        own = zip(plan.datasets, targets, strict=True)
+        yield from _length_warnings(target, [d for d, keys in own if keys.api == target.api])
+    planned = sum(size.requests_by_client) if size else None
+    if planned and plan.requests and planned < plan.requests and plan.stop_s is None:
+        message = f"The trace ends after {counted(planned, 'request')}, short of load.requests."
+        yield Finding("trace_too_short", message)
+
+
+def _length_warnings(target: TargetKeys, datasets: list[Dataset]) -> Iterator[Finding]:
+    dialect, sources = DIALECTS[target.api], [dataset.sessions for dataset in datasets]
     unset = sum(source.rows_without_length for source in sources)
     set_in_body = re.search(r"'max_\w*tokens'", str(target.extra_body))
     if unset and dialect.default_output_tokens and not set_in_body:
@@ -242,7 +282,3 @@ def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator
             "model may stop sooner.",
             f"For exact lengths, use {chat_settings(target)}.",
         )
-    planned = sum(size.requests_by_client) if size else None
-    if planned and plan.requests and planned < plan.requests and plan.stop_s is None:
-        message = f"The trace ends after {counted(planned, 'request')}, short of load.requests."
-        yield Finding("trace_too_short", message)

@@ -1,8 +1,11 @@
 """What is slow to get, and so is kept from run to run: Ray, the servers, the clients and loaded inputs."""
 
-from collections.abc import Callable, Coroutine
+import dataclasses
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, TypeVar
+
+from msgspec.structs import replace
 
 from orchestrator.clock import Clock
 from orchestrator.cluster.actors import stored
@@ -12,6 +15,7 @@ from orchestrator.deployment.probe import await_idle, send_one
 from orchestrator.deployment.servers import Servers, layouts_of
 from orchestrator.fleet.clients import Clients, room_for_clients
 from orchestrator.fleet.collector import Inputs
+from orchestrator.run.keys import Keys
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.watch.exporter import Exporter
 from workers.client.polling import ticker_for
@@ -21,7 +25,7 @@ from workers.client.tuning import raise_file_limit
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Json, Target
 from workers.transport.build import BuildError
-from workers.transport.fetch import fetch, run_async
+from workers.transport.fetch import HttpRequest, HttpResponse, fetch, run_async
 
 T = TypeVar("T")
 
@@ -29,13 +33,13 @@ T = TypeVar("T")
 class Resources(ExitStack):
     """The real `World`."""
 
-    clock, fetch = Clock(), staticmethod(fetch)
-    await_idle, reset_caches = staticmethod(await_idle), staticmethod(reset_caches)
+    clock, reset_caches = Clock(), staticmethod(reset_caches)
 
     def __init__(self) -> None:
         super().__init__()
         self.servers: Servers | None = None
         self.clients: Clients | None = None
+        self.keys = Keys()
         self._kept: dict[str, tuple[str, Any]] = {}
 
     def keep(self, name: str, keys: object, make: Callable[[], T]) -> T:
@@ -55,7 +59,21 @@ class Resources(ExitStack):
     def send_one(
         self, target: Target, endpoint: Endpoint, query: Query, name: str, fields: Json | None
     ) -> Request:
-        return run_async(send_one(target, endpoint, query, name, fields))
+        return run_async(send_one(target, self._renewed(endpoint), query, name, fields))
+
+    def fetch(
+        self, target: Target, calls: Sequence[HttpRequest], timeout_s: float
+    ) -> list[HttpResponse]:
+        calls = [dataclasses.replace(call, endpoint=self._renewed(call.endpoint)) for call in calls]
+        return fetch(target, calls, timeout_s)
+
+    def await_idle(self, target: Target, model: str | None, most_s: float) -> None:
+        await_idle(
+            replace(target, endpoints=list(map(self._renewed, target.endpoints))), model, most_s
+        )
+
+    def _renewed(self, endpoint: Endpoint) -> Endpoint:
+        return endpoint.renewed(self.keys.current())
 
     def with_timers(self, work: Callable[[Timers], Coroutine[Any, Any, T]]) -> T:
         """For load that this process sends by itself."""

@@ -6,18 +6,14 @@ before any server starts.
 
 import math
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 from orchestrator.console import first_of, say
-from orchestrator.deployment import engines
 from orchestrator.deployment.models import (
     Listing,
-    context_length,
     default_model,
-    list_models,
     weights_of,
 )
-from orchestrator.deployment.probe import with_keys_asked_for
 from orchestrator.deployment.template import measure_template
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset, load_datasets
@@ -25,8 +21,10 @@ from orchestrator.prompts.template import Template
 from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, server_tokenizer
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.run.resources import Resources
-from orchestrator.scenario.endpoints import resolve_target
+from orchestrator.run.site import Site
 from orchestrator.scenario.schema import Audio, Images, Scenario
+from orchestrator.scenario.tenants import is_elsewhere, named_models, targets_of
+from workers.dialects import DIALECTS
 from workers.model.target import Target
 
 
@@ -41,58 +39,64 @@ class Setup:
     def __init__(self, scenario: Scenario, resources: Resources, *, offline: bool = False) -> None:
         self.scenario, self.resources = scenario, resources
         self._offline = offline  # for a dry run, which neither starts nor asks any server
-        target = scenario.target
+        target, self._keys = scenario.target, list(targets_of(scenario).values())
         self._tokenizer_keys = scenario.tokenizer, target.model, target.url, scenario.serve.model
         if (known := self.tokenizer_if_loaded) and known.mode == "server" and scenario.serve.engine:
             resources.forget("tokenizer", "datasets")  # the tokenizing server may be restarted
 
     @cached_property
+    def sites(self) -> list[Site]:
+        """Of each dataset."""
+        made: dict[str, Site] = {}
+        return [
+            made.setdefault(repr(keys), Site(self.scenario, keys, self.resources))
+            for keys in self._keys
+        ]
+
+    @cached_property
+    def main(self) -> int:
+        """The dataset whose server stands for them all: our own if any is, and one that talks."""
+        tenants = self.scenario.dataset.mix.values()
+        ranks = [
+            (is_elsewhere(self.scenario, tenant), not DIALECTS[keys.api].talks)
+            for tenant, keys in zip(tenants, self._keys, strict=False)
+        ]
+        return ranks.index(min(ranks)) if ranks else 0
+
+    @property
     def target(self) -> Target:
-        scenario = self.scenario
-        if scenario.serve.engine is not None:
-            servers = self.resources.start_servers(scenario)
-            urls = [servers.router.url] if servers.router else servers.replica_urls
-            return self._resolved(urls, engines.api_key(scenario.serve))
-        if not scenario.target.urls:
-            raise InputError(
-                "no target. Name a server with target.url=http://localhost:8000, have one "
-                "started with serve.engine, or ask a twin with twin.path. `tokenstorm demo` needs none."
-            )
-        self.resources.stop_servers()
-        return self._resolved(scenario.target.urls)
+        return self.sites[self.main].target
 
-    @cached_property
+    @property
     def replicas(self) -> Target:
-        """The servers themselves, and not any router that we put in front."""
-        target, servers = self.target, self.resources.servers
-        if servers is None or servers.router is None:
-            return target
-        return self._resolved(servers.replica_urls, engines.api_key(servers.keys))
+        return self.sites[self.main].replicas
 
-    @cached_property
+    @property
     def listings(self) -> list[Listing]:
-        keys = self.scenario.target
-        asks = not self._offline and (keys.check or not keys.model)
-        return list_models(self.replicas) if asks else [{}]
+        return self.sites[self.main].listings
 
     @cached_property
     def models(self) -> list[str | None]:
         """Of each dataset."""
-        scenario = self.scenario
-        if all(named := scenario.named_models) or self._offline:
+        named, started = named_models(self.scenario), self.scenario.serve.model
+        if self._offline:
             return named
-        return [name or default_model(self.listings[0], scenario.serve.model) for name in named]
+        return [
+            name or default_model(site.listings[0], started if site.is_ours else None)
+            for name, site in zip(named, self.sites, strict=True)
+        ]
 
     @property
     def model(self) -> str | None:
-        return self.scenario.target.model or self.models[0]
+        return self.scenario.target.model or self.models[self.main]
 
     @cached_property
     def weights(self) -> list[str | None]:
         """What answers to each of `models`. Between the points of a study, that may not change."""
-        now, scenario = [weights_of(self.listings, model) for model in self.models], self.scenario
+        scenario, listings = self.scenario, (site.listings for site in self.sites)
+        now = list(map(weights_of, listings, self.models))
         if all(now) and not scenario.serve.engine:
-            keys = self.replicas.endpoints, scenario.named_models
+            keys = [each.urls for each in self._keys], named_models(scenario)
             if (before := self.resources.keep("models", keys, lambda: now)) != now:
                 raise InputError(
                     f"the server's model was {first_of(before, 3)} at an earlier point, and is "
@@ -140,23 +144,21 @@ class Setup:
     @cached_property
     def _contexts(self) -> list[int | None]:
         """Of each dataset's model."""
-        keys = self.scenario.target
-        if not keys.check or self._offline or keys.max_context:
-            return [keys.max_context] * len(self.scenario.dataset.sources)
-        return list(map(cache(partial(context_length, self.replicas)), self.models))
-
-    def _resolved(self, urls: list[str], key: str | None = None) -> Target:
-        target = resolve_target(self.scenario, urls, key)
-        return with_keys_asked_for(target, self.scenario.target.model)
+        return [
+            keys.max_context
+            if not keys.check or self._offline or keys.max_context
+            else self.sites[which].context_of(self.models[which])
+            for which, keys in enumerate(self._keys)
+        ]
 
     def _load_datasets(self) -> list[Dataset]:
         """Files are checked before a server is started, and read again if they may not fit it."""
         load = partial(
             load_datasets, self.scenario, lambda: self.tokenizer, template=self._template
         )
-        if self.scenario.target.urls or self._offline:
+        if all(keys.urls for keys in self._keys) or self._offline:
             return load(self._contexts)
-        datasets = load([self.scenario.target.max_context] * len(self.scenario.dataset.sources))
+        datasets = load([keys.max_context for keys in self._keys])
         pairs = zip(datasets, self._contexts, strict=True)
         fit = all(each.sessions.longest <= (context or math.inf) for each, context in pairs)
         return datasets if fit else load(self._contexts)
@@ -166,8 +168,8 @@ class Setup:
             return Template()
         if not self.scenario.target.check:
             return None
-        model = self.models[list(self.scenario.dataset.sources).index(dataset)]
-        return measure_template(self.target, model)
+        which = list(self.scenario.dataset.sources).index(dataset)
+        return measure_template(self.sites[which].target, self.models[which])
 
     def _load_tokenizer(self) -> Tokenizer:
         def from_server() -> Tokenizer | None:

@@ -15,6 +15,7 @@ from orchestrator.errors import InputError
 from orchestrator.scenario.endpoints import parse_url
 from orchestrator.scenario.schema import Telemetry
 from orchestrator.scenario.secrets import mask_url
+from orchestrator.scenario.tenants import target_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.sources import Sources
@@ -74,7 +75,7 @@ def _span(manifest: Manifest, record: Json) -> Any:
     from opentelemetry.sdk.trace import ReadableSpan
     from opentelemetry.sdk.util.instrumentation import InstrumentationScope
 
-    target, url = manifest.scenario.target, URL(record["url"])
+    target, url = target_of(manifest.scenario, record["dataset"] or ""), URL(record["url"])
     dialect = DIALECTS[target.api]
     model = next(d.model for d in manifest.datasets if d.name == record["dataset"])
     failed, first_ns = record["status"] in FAILURES, record["first_token_ns"]

@@ -11,6 +11,7 @@ from orchestrator.fleet.collector import Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size
 from orchestrator.prompts.tokenizer import Tokenizer
+from orchestrator.run.keys import Keys
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.manifest import ServerEntry
 from orchestrator.store.twin import Twin
@@ -30,12 +31,14 @@ class Facts:
     scenario: Scenario  # with its salt
     plan: Plan
     size: Size | None  # for one client
-    target: Target  # as the probe left it
+    target: Target  # as the probe left it; of several, the one that stands for them all
     replicas: Target  # the servers themselves, behind any router of ours
     scraped: Target  # those, and the ones that events will add
     models: list[str | None]  # of each dataset
     tokenizer: Tokenizer | None
     room_for_clients: int
+    own_targets: dict[int, Target] = field(default_factory=dict)  # of the datasets with another
+    checks: dict[int, tuple[bytes, str]] = field(default_factory=dict)  # as `Rules` has them
     pace: Pace | None = None  # of the probe
     weights: list[str | None] = field(default_factory=list)  # behind those models, if known
     versions: dict[str, str] = field(default_factory=dict)
@@ -47,6 +50,11 @@ class Facts:
     twin: Twin | None = None
     findings: list[Finding] = field(default_factory=list)
 
+    @property
+    def targets(self) -> list[Target]:
+        """Of each dataset."""
+        return [self.own_targets.get(which, self.target) for which in range(len(self.models))]
+
 
 class World(Protocol):
     @property
@@ -54,6 +62,9 @@ class World(Protocol):
 
     @property
     def servers(self) -> Replicas | None: ...
+
+    @property
+    def keys(self) -> Keys: ...
 
     @property
     def fetch(self) -> Fetch: ...

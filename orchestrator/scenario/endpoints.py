@@ -27,8 +27,11 @@ _WHOLE_BASE = re.compile(r"/v\d+\w*(/.+)?/(openai|openapi)$|/openai/deployments/
 _AZURE_HOST = re.compile(r"\.(azure\.(com|us|cn)|azure-api\.net|cognitive\.microsoft\.com)$")
 
 
-def resolve_target(scenario: Scenario, urls: list[str], key: str | None = None) -> Target:
-    keys = scenario.target
+def resolve_target(
+    scenario: Scenario, urls: list[str], key: str | None = None, keys: TargetKeys | None = None
+) -> Target:
+    """`keys` are a tenant's, in place of `target`."""
+    keys = keys or scenario.target
     parsed = [parse_url(url, "target.url") for url in urls]
     api_keys = [key or _api_key(keys, url) for url in parsed]
     named = bool(key or keys.api_key_env)
@@ -61,6 +64,7 @@ def resolve_target(scenario: Scenario, urls: list[str], key: str | None = None) 
         limits=Limits(**limits_s, response_bytes=int(keys.max_response_mb * 2**20)),
         secrets=sorted(logins.union(secrets_of(scenario))),
         credentials=sorted(logins.union(secrets_of(scenario, only_credentials=True))),
+        renews_key=bool(keys.api_key_command),
     )
 
 

@@ -17,7 +17,7 @@ _TEXTS = {"type": [*_SCALAR, "array"], "items": {"type": _SCALAR}}
 _TEXT_MAPPING = {"type": "object", "additionalProperties": {"type": [*_SCALAR, "null"]}}
 _OF_PARSERS: dict[Any, Json] = {
     v.boolean: {"type": "boolean"},
-    v.arguments: {"type": "array", "items": {"type": _SCALAR}},
+    **{parser: {"type": "array", "items": {"type": _SCALAR}} for parser in (v.arguments, v.names)},
     v.mapping: {"type": "object"},
     v.image_sizes: {"type": "object", "additionalProperties": _COUNT},
     v.ramp: {"type": _SCALAR},

@@ -23,12 +23,14 @@ from orchestrator.errors import InputError
 from orchestrator.scenario import values
 from orchestrator.scenario.from_yaml import MOST_DEPTH, PastLimit, from_yaml
 from orchestrator.scenario.rules import check, with_implied
-from orchestrator.scenario.schema import Fields, Scenario
+from orchestrator.scenario.schema import Fields, Scenario, Tenant
 
 Settings = dict[str, Any]
 # Values here are never quoted in an error.
-_PRIVATE: tuple[str, ...] = ("target.url", "target.headers", "target.extra_body", "output.dir")
-_PRIVATE += ("serve", "telemetry", "events", "sweep.grid", "sweep.variants")
+_PRIVATE = re.compile(
+    r"(target|dataset\.mix\..+)\.(url|headers|extra_body|api_key_command)"
+    r"|output\.dir|serve|telemetry|events|sweep\.(grid|variants)"
+)
 _URLS = (values.text_or_texts, values.texts)
 _LENGTH_FORMS = ({"min", "max"}, {"mean", "std"})
 _PASTED = {  # what an editor or a web page leaves in YAML
@@ -68,6 +70,7 @@ _COMMON_NAMES = {
     "slo.tpot_ms": "tbt_ms itl_ms time_per_output_token",
     "slo.max_itl_ms": "tbt_ms itl_ms max_tbt_ms",
     "slo.e2e_ms": "latency_ms e2el_ms total_ms response_time_ms",
+    "slo.session_ms": "chain_ms",
     "slo.attainment": "percentile slo.target",
     "output.dir": "output out output_dir result_dir output.path output.folder output.file "
     "output.directory",
@@ -100,7 +103,7 @@ def build(settings: Settings) -> Scenario:
 
 def _unresolved(where: str, error: OmegaConfBaseException) -> InputError:
     reason = str(error).partition("\n")[0]
-    if where.startswith(_PRIVATE) and "Environment variable" not in reason:
+    if _PRIVATE.match(where) and "Environment variable" not in reason:
         reason = "its value cannot be resolved"
     return InputError(f"{where}: {reason}. Write \\${{ for a literal ${{.")
 
@@ -261,7 +264,7 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
         try:
             return about["parser"](value)
         except ValueError as wanted:
-            got = "" if path.startswith(_PRIVATE) else f", not {one_line(repr(value), 60)}"
+            got = "" if _PRIVATE.match(path) else f", not {one_line(repr(value), 60)}"
             raise InputError(f"{path} must be {wanted}{got}.{_meant(path, value)}") from None
     if container is None:
         return _parse_section(shape, value, f"{path}.")
@@ -274,7 +277,7 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
 
 def _meant(path: str, value: Any) -> str:
     """A hint at what the user probably meant, for a value that does not fit its key."""
-    if path.startswith(_PRIVATE):
+    if _PRIVATE.match(path):
         return ""
     text = ",".join(map(str, value)) if isinstance(value, list) else str(value).replace(" ", "")
     if re.fullmatch(r"[1-9]\d{0,2}(,000)+|[1-9],\d00", text) and not isinstance(value, list):
@@ -309,7 +312,13 @@ def _unknown(path: str, value: Any, prefix: str, siblings: Mapping[str, Any]) ->
     keys = _keys_meant(path) or [prefix + each for each in siblings if _is_typo(name, each)]
     if tenant := re.fullmatch(r"(dataset\.mix\.[^.]+)\..+", path):
         shared = _keys_meant(path.replace(tenant[1], "dataset", 1))
-        keys = [key.replace("dataset", tenant[1], 1) for key in shared] or keys
+        own = {key.partition(".")[2]: key for key in shared}
+        keys = [
+            f"{tenant[1]}.{key if key.startswith('slo.') else rest}"
+            if key.startswith(("slo.", "dataset.")) or rest in _fields(Tenant)
+            else key
+            for rest, key in own.items()
+        ] or keys
     listed = f"The keys here are {', '.join(siblings)}."
     hint = f"Did you mean {' or '.join(keys[:3])}?" if keys else listed
     return f"{path} is not a scenario key. {hint}"

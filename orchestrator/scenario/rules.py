@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.scenario.endpoints import chat_settings
+from orchestrator.scenario.mix_rules import check_mix
 from orchestrator.scenario.schema import (
     AGENT_LENGTHS,
     SLO_PRESETS,
@@ -17,6 +18,7 @@ from orchestrator.scenario.schema import (
     TwinKeys,
 )
 from orchestrator.scenario.shapes import check_events, check_shape
+from orchestrator.scenario.tenants import goals_of, key_of, target_of, targets_of
 from workers.dialects import DIALECTS, api_of
 
 _MOST_STREAMS = 10_000_000
@@ -32,15 +34,10 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     """Fill in what follows from the keys that were given."""
     names = "target", "load", "dataset", "slo"
     target, load, dataset, slo = (section_of(settings, name) for name in names)
-    urls = target.get("url")
-    first_url = urls[0] if urls and isinstance(urls, list) else urls
-    if not target.get("api") and (api := api_of(str(first_url))):
-        target["api"] = api
+    _imply_api(target)
     if load.get("burstiness") is not None and not load.get("arrivals"):
         load["arrivals"] = "gamma"
-    if limits := SLO_PRESETS.get(str(slo.get("preset")).lower()):
-        for name, limit in zip(("ttft_ms", "tpot_ms"), limits, strict=True):
-            slo.setdefault(name, limit)
+    _imply_limits(slo)
     serve = section_of(settings, "serve")
     if isinstance(router := serve.get("router"), bool | str):  # true, or just a policy
         serve["router"] = (
@@ -53,13 +50,34 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
             target.setdefault("session_header", ["X-Session-Id", "X-SMG-Routing-Key"])
             settings["target"] = target
     if isinstance(mix := dataset.get("mix"), dict):
-        shared = {key: value for key, value in dataset.items() if key not in ("mix", "salt")}
+        shared = {
+            key: value for key, value in dataset.items() if key not in ("mix", "salt", "chains")
+        }
         for name, tenant in mix.items():
             mix[name] = shared | (tenant or {}) if isinstance(tenant, dict | None) else tenant
     for source in mix.values() if isinstance(mix, dict) else [dataset]:
         if isinstance(source, dict):
             _imply_in_source(source)
+    for own in (*section_of(dataset, "mix").values(), *section_of(dataset, "chains").values()):
+        if isinstance(own, dict):
+            _imply_api(own)
+        if isinstance(own, dict) and isinstance(own.get("slo"), dict):
+            _imply_limits(own["slo"])
+            own["slo"].setdefault("attainment", slo.get("attainment"))
     return settings
+
+
+def _imply_api(keys: dict[str, Any]) -> None:
+    urls = keys.get("url")
+    first_url = urls[0] if urls and isinstance(urls, list) else urls
+    if not keys.get("api") and (api := api_of(str(first_url))):
+        keys["api"] = api
+
+
+def _imply_limits(slo: dict[str, Any]) -> None:
+    if limits := SLO_PRESETS.get(str(slo.get("preset")).lower()):
+        for name, limit in zip(("ttft_ms", "tpot_ms"), limits, strict=True):
+            slo.setdefault(name, limit)
 
 
 def _imply_in_source(source: dict[str, Any]) -> None:
@@ -78,8 +96,10 @@ def check(scenario: Scenario) -> None:
     check_shape(scenario)
     check_events(scenario)
     for name, source in scenario.dataset.sources.items():
-        _check_source(path := f"dataset.mix.{name}" if name else "dataset", source)
-        _check_inputs(path, source, scenario.target)
+        _check_source(key_of(name), source)
+        _check_inputs(key_of(name), source, target := target_of(scenario, name))
+        _check_request(scenario, name, target)
+    check_mix(scenario)
     search = scenario.search
     if search.min and search.max and search.min > search.max:
         raise InputError("search.min is above search.max.")
@@ -100,7 +120,13 @@ def _check_twin(scenario: Scenario) -> None:
     if not scenario.predicts:
         return
     unknown = {
-        f"target.api={target.api}": not DIALECTS[target.api].talks,
+        **{
+            f"target.api={own.api}": not DIALECTS[own.api].talks
+            for own in targets_of(scenario).values()
+        },
+        "a tenant's own url": any(each.urls for each in scenario.dataset.mix.values()),
+        "dataset.chains": scenario.dataset.chains,
+        "slo.session_ms": any(goal.by_session for goal in goals_of(scenario)),
         "target.n": target.n > 1,
         "load.canaries": scenario.load.canaries,
         "telemetry.profile": scenario.telemetry.profile,
@@ -131,16 +157,12 @@ def _check_target(scenario: Scenario) -> None:
         raise InputError(f"the {target.api} API has no target.n; use chat, completions or sglang.")
     if target.ignore_eos and "ignore_eos" not in dialect.takes:
         raise InputError(f"the {target.api} API has no ignore_eos; remove target.ignore_eos.")
-    for field, key in {"stream": "target.stream", "n": "target.n"}.items():
-        if field in target.extra_body:
-            raise InputError(f"set {key}, not target.extra_body.{field}: the figures depend on it.")
-    if scenario.load.canaries and not dialect.talks:
+    if scenario.load.canaries and not any(
+        DIALECTS[each.api].talks for each in targets_of(scenario).values()
+    ):
         raise InputError(
             f"load.canaries needs a model that answers in text, which {target.api} lacks."
         )
-    if not target.stream or not dialect.generates:
-        for limit in scenario.slo.limits.keys() - {"e2e_ms"}:
-            raise InputError(f"slo.{limit} needs a streamed answer; use slo.e2e_ms.")
     if serve.engine is None and (serve.model or serve.command or serve.args):
         raise InputError("serve.engine is missing: vllm, sglang, llamacpp, simulator or command.")
     if serve.engine in ("vllm", "sglang", "llamacpp") and not serve.model:
@@ -150,6 +172,26 @@ def _check_target(scenario: Scenario) -> None:
             "serve.engine=command needs serve.command, a list of arguments that has {port} in it, "
             "like [my-server, --host, '{host}', --port, '{port}']."
         )
+
+
+def _check_request(scenario: Scenario, name: str, target: TargetKeys) -> None:
+    tenant = scenario.dataset.mix.get(name)
+    for field in filter(target.extra_body.__contains__, ("stream", "n")):
+        at = key_of(name) if tenant and field in tenant.extra_body else "target"
+        wanted = f"{at if field == 'stream' else 'target'}.{field}"
+        raise InputError(f"set {wanted}, not {at}.extra_body.{field}: the figures depend on it.")
+    if target.api_key_env and target.api_key_command:
+        at = key_of(name) if tenant and tenant.api_key_env else "target"
+        raise InputError(f"give {at}.api_key_env or {at}.api_key_command, not both.")
+    source, dialect, keys = scenario.dataset.sources[name], DIALECTS[target.api], scenario.dataset
+    every = [DIALECTS[each.api] for each in targets_of(scenario).values()]
+    # One that is set for the whole mix applies to those that can use it.
+    can_batch = every if source.batch == keys.batch else [dialect]
+    if source.batch > 1 and not any("batches" in each.takes for each in can_batch):
+        raise InputError(f"{key_of(name)}.batch is for embeddings, and its API is {target.api}.")
+    can_check = every if source.check == keys.check else [dialect]
+    if source.check and not any(each.generates for each in can_check):
+        raise InputError(f"{key_of(name)}.check needs an answer in text, which {target.api} lacks.")
 
 
 def _check_load(load: Load) -> None:

@@ -13,7 +13,7 @@ USUAL_KEY_ENV = "OPENAI_API_KEY"
 MOST_REQUESTS, MOST_SCALE, MOST_REPLICAS = 10**9, 100_000, 100_000
 TIME_UNITS = {"s": 1, "ms": 1e-3, "us": 1e-6, "ns": 1e-9, "min": 60, "h": 3600, "days": 86_400}
 LIMIT_NAMES = {"ttft_ms": "TTFT", "tpot_ms": "TPOT", "max_itl_ms": "longest ITL"}
-LIMIT_NAMES["e2e_ms"] = "end to end"
+LIMIT_NAMES |= {"e2e_ms": "end to end", "session_ms": "session time"}
 # (TTFT, TPOT) in ms, as MLPerf Inference's LoadGen 6.0 limits their 99th percentiles.
 SLO_PRESETS = {
     "mlperf-llama2-70b": (2000, 200),
@@ -40,6 +40,10 @@ def section(shape: type) -> Any:
     return field(default_factory=shape, metadata={"section": shape})
 
 
+def optional_section(shape: type) -> Any:
+    return field(default=None, metadata={"section": shape})
+
+
 def sections(shape: type, container: type) -> Any:
     return field(default_factory=container, metadata={"section": shape, "container": container})
 
@@ -58,6 +62,8 @@ class TargetKeys:
     api: str = key("chat", v.one_of(*DIALECTS))
     model: str | None = key(None, v.text)
     api_key_env: str | None = key(None, v.text)
+    api_key_command: list[str] = key([], v.arguments)
+    api_key_refresh: float = key(120.0, v.time(zero=False))
     headers: dict[str, str] = key({}, v.headers)
     extra_body: dict[str, Any] = key({}, v.mapping)
     stream: bool = key(True, v.boolean)
@@ -191,6 +197,9 @@ class Source:
     too_long: str | None = key(None, v.one_of("skip", "truncate", "send"))
     bad_rows: str = key("refuse", v.one_of("refuse", "skip"))
     documents: int = key(10, v.count_up_to(10_000))
+    batch: int = key(1, v.count_up_to(10_000))
+    validate: bool = key(True, v.boolean)
+    check: str | None = key(None, v.text)
     agent: Agent = section(Agent)
     images: Images = section(Images)
     audio: Audio = section(Audio)
@@ -203,15 +212,58 @@ class Source:
 
 
 @dataclass
+class Slo:
+    preset: str | None = key(None, v.one_of(*SLO_PRESETS))
+    ttft_ms: float | None = key(None, v.positive)
+    tpot_ms: float | None = key(None, v.positive)
+    max_itl_ms: float | None = key(None, v.positive)
+    e2e_ms: float | None = key(None, v.positive)
+    session_ms: float | None = key(None, v.positive)
+    attainment: float = key(0.99, v.number(0, 1, above=True))
+
+    @property
+    def limits(self) -> dict[str, float]:
+        """On each request."""
+        given = {name: getattr(self, name) for name in LIMIT_NAMES if name != "session_ms"}
+        return {name: limit for name, limit in given.items() if limit is not None}
+
+
+@dataclass
 class Tenant(Source):
     weight: float = key(1.0, v.positive)
+    rate: float | None = key(None, v.rate)
+    slo: Slo | None = optional_section(Slo)
     model: str | None = key(None, v.text)
+    api: str | None = key(None, v.one_of(*DIALECTS))
+    url: Any = key(None, v.text_or_texts)
+    api_key_env: str | None = key(None, v.text)
+    api_key_command: list[str] = key([], v.arguments)
+    headers: dict[str, str] = key({}, v.headers)
+    extra_body: dict[str, Any] = key({}, v.mapping)
+    stream: bool | None = key(None, v.boolean)
+    prompt: str | None = key(None, v.text)
+
+    @property
+    def urls(self) -> list[str]:
+        return [] if self.url is None else v.texts(self.url)
+
+
+@dataclass
+class Chain:
+    steps: list[str] = key([], v.names)
+    weight: float = key(1.0, v.positive)
+    rate: float | None = key(None, v.rate)
+    slo: Slo | None = optional_section(Slo)
 
 
 @dataclass
 class DatasetKeys(Source):
     salt: str | None = key(None, v.text)
     mix: dict[str, Tenant] = sections(Tenant, dict)
+    chains: dict[str, Chain] = sections(Chain, dict)
+
+    def chain_of(self, entry: str) -> str | None:
+        return next((name for name, chain in self.chains.items() if entry in chain.steps), None)
 
     @property
     def sources(self) -> dict[str, Source]:
@@ -264,20 +316,6 @@ class Load:
     def replay_key(self) -> str | None:
         """A key that is set, and has a meaning only for a trace on its own times."""
         return "load.scale" if self.scale else None if self.skip is None else "load.skip"
-
-
-@dataclass
-class Slo:
-    preset: str | None = key(None, v.one_of(*SLO_PRESETS))
-    ttft_ms: float | None = key(None, v.positive)
-    tpot_ms: float | None = key(None, v.positive)
-    max_itl_ms: float | None = key(None, v.positive)
-    e2e_ms: float | None = key(None, v.positive)
-    attainment: float = key(0.99, v.number(0, 1, above=True))
-
-    @property
-    def limits(self) -> dict[str, float]:
-        return {name: limit for name in LIMIT_NAMES if (limit := getattr(self, name)) is not None}
 
 
 def limits_text(limits: dict[str, float]) -> str:
@@ -379,6 +417,7 @@ class Sweep:
 @dataclass
 class Search:
     over: str = key("rate", v.one_of("rate", "concurrency", "scale", "replicas"))
+    tenant: str | None = key(None, v.text)
     min: float | None = key(None, v.rate)
     max: float | None = key(None, v.positive)
     precision: float = key(0.03, v.number(0.001, 1))
@@ -434,9 +473,3 @@ class Scenario:
     def predicts(self) -> bool:
         """Whether a twin takes the load, and no server."""
         return bool(self.twin.path) and not (self.target.urls or self.serve.engine)
-
-    @property
-    def named_models(self) -> list[str | None]:
-        """Of each dataset."""
-        own = [tenant.model for tenant in self.dataset.mix.values()] or [None]
-        return [model or self.target.model for model in own]

@@ -32,7 +32,10 @@ from workers.model.target import MASK
 _FREE_FORM = re.compile(
     r"(target\.(extra_body|headers)|serve\.(env|(\w+\.)?args)|(serve\.)?command|events\.body|request)\b"
 )
-_SWEEP = re.compile(r"sweep\.(grid|variants\..+?(?=\.(target|serve|events)\b))\.")
+_SWEEP = re.compile(r"sweep\.(grid|variants\..+?(?=\.(target|serve|events|dataset)\b))\.")
+_OF_A_TENANT = re.compile(
+    r"dataset\.mix\..+?\.(?=(headers|extra_body|api_key_env|api_key_command)\b)"
+)
 _WEB_KEYS, _LOCATION_KEYS = ("url", "metrics_urls", "otlp_endpoint"), ("dir", "path", "address")
 _URL = re.compile(r"\w+://\S+$")
 _LOGIN = re.compile(r"^(\w+://|(?!\w+://))([^/?]*:(?!\d+/).*|[^/]*)@")  # a password may hold a /
@@ -71,9 +74,11 @@ def mask_url(url: str) -> str:
 
 def secrets_of(scenario: Scenario, *, only_credentials: bool = False) -> list[str]:
     """The secrets that the scenario holds or names, for redacting what servers say."""
-    masker = _Masker(
-        certain={os.environ.get(scenario.target.api_key_env or USUAL_KEY_ENV, "").strip()}
+    names = (
+        scenario.target.api_key_env,
+        *(each.api_key_env for each in scenario.dataset.mix.values()),
     )
+    masker = _Masker(certain={os.environ.get(name or USUAL_KEY_ENV, "").strip() for name in names})
     masker.value(asdict(scenario), "")
     secrets = masker.certain if only_credentials else masker.certain | masker.possible
     secrets |= {unquote(secret) for secret in secrets}
@@ -126,6 +131,9 @@ class _Masker:
     def value(self, value: Any, path: str) -> Any:
         if sweep := _SWEEP.match(path):
             return replace(self, swept=True).value(value, path[sweep.end() :])
+        if tenant := _OF_A_TENANT.match(path):
+            path = f"target.{path[tenant.end() :]}"
+        path = "command" if path == "target.api_key_command" else path
         name = path.rpartition(".")[2]
         if isinstance(value, dict):
             is_schema = harmless.SCHEMA_NAME.search(name) or value.get("type") == "object"

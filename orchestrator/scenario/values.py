@@ -140,6 +140,12 @@ def arguments(value: Any) -> list[str]:
     return texts(value)
 
 
+def names(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        raise ValueError("a list of names, like [embed, answer]")
+    return texts(value)
+
+
 def one_of(*choices: str) -> Parser:
     def parse(value: Any) -> str:
         if (word := str(value).strip().lower()) in choices:

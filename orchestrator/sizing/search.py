@@ -38,7 +38,7 @@ from orchestrator.study.series import (
     run_point,
 )
 from orchestrator.study.steps import within
-from orchestrator.study.trials import allowed_share, trial_of
+from orchestrator.study.trials import allowed_share, strictest_target, trial_of
 from orchestrator.twin.gains import Asking
 from orchestrator.twin.limit import LoadLimit, LoadQuestion, limit_of
 from orchestrator.twin.margin import scatters
@@ -216,7 +216,7 @@ class _Questions:
 
 def _is_far_over(scenario: Scenario, summary: Summary) -> bool:
     """By more than the chance of one short run at the limit."""
-    return miss_share(summary) > _FAR_OVER + 3 * allowed_share(scenario.slo)
+    return miss_share(summary) > _FAR_OVER + 3 * allowed_share(strictest_target(scenario))
 
 
 def _between(under: _Seen, over: _Seen) -> tuple[float, float]:

@@ -3,8 +3,9 @@
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
-from orchestrator.console import number, percent
+from orchestrator.console import number, one_line, percent
 
 Code = Literal[
     "batch_full",
@@ -20,6 +21,7 @@ Code = Literal[
     "frontend",
     "rate_limit",
     "errors",
+    "bad_answers",
     "clients",
     "unknown",
 ]
@@ -95,3 +97,14 @@ class Diagnosis(Struct, frozen=True, kw_only=True):
     replicas: int | None = None  # None if the streams showed no steps
     time_ms: TimeSpent | None = None
     speeds: Speeds | None = None
+    tenants: dict[str, list[Cause]] = {}  # of several, each that has causes of its own
+
+    def shown_causes(self) -> list[Cause]:
+        """Each tenant's, with its name. A twin's gains are for the run's own, which then stand."""
+        if not self.tenants or any(cause.gains for cause in self.causes):
+            return self.causes
+        return [
+            replace(cause, evidence=f"For {one_line(name, 60)}: {cause.evidence}")
+            for name, causes in self.tenants.items()
+            for cause in causes
+        ]

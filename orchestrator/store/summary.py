@@ -6,7 +6,8 @@ from msgspec import Struct, structs
 
 from orchestrator.errors import Exit, InputError
 from orchestrator.findings import Finding
-from orchestrator.scenario.schema import Load
+from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import own_rates
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY, CanaryCounts, StopReason, read_manifest
@@ -30,6 +31,7 @@ SLO_REASONS: dict[SloReason, str] = {  # `slo.why` for each `slo.reason`
     "unfinished_run": "the run did not finish",
     "no_requests": "no request was judged",
     "key_refused": "the server refused our key",
+    "unchecked_answers": "too many answers could not be checked",
 }
 METRIC_NAMES = {
     "ttft": "TTFT",
@@ -112,11 +114,53 @@ class Requests(Struct, frozen=True):
         return sum(getattr(self, status) for status in FAILURES)
 
 
+class Example(Struct, frozen=True):
+    request_id: str
+    check: str
+    reason: str | None
+    text: str
+
+
+class AnswersAtLoad(Struct, frozen=True):
+    streams: float  # that were open as they were sent, on average
+    checked: int
+    bad: int
+
+
+class AnswersByLoad(Struct, frozen=True):
+    """One tenant's answers, in two halves."""
+
+    tenant: str
+    low: AnswersAtLoad
+    high: AnswersAtLoad
+
+
 class Answers(Struct, frozen=True):
-    """The `ok` requests that gave no real answer. A count is null if the run did not take it."""
+    """What the `ok` requests got. A count is null if the run did not take it."""
 
     empty: int | None = None
     filtered: int | None = None
+    checked: int | None = None
+    malformed: int | None = None
+    wrong: int | None = None
+    cut_off: int | None = None
+    cut_at_length: int = (
+        0  # those of `cut_off` that ended at a length that we set, and are no misses
+    )
+    no_schema: int = 0
+    unchecked: int | None = None  # left out of a sample
+    presumed_bad: int = 0  # of those, going by the sample
+    reasons: dict[str, int] = {}
+    examples: list[Example] = []
+    by_load: list[AnswersByLoad] = []
+
+    @property
+    def seen_bad(self) -> int:
+        return (self.malformed or 0) + (self.wrong or 0) + (self.cut_off or 0) - self.cut_at_length
+
+    @property
+    def bad(self) -> int:
+        return self.seen_bad + self.presumed_bad
 
 
 class ErrorKind(Struct, frozen=True):
@@ -155,6 +199,7 @@ class Throughput(Struct, frozen=True):
     requests_per_s: float | None = None
     input_tokens_per_s: float | None = None
     output_tokens_per_s: float | None = None
+    inputs_per_s: float | None = None  # texts to embed, and documents to rank
 
 
 class Tokens(Struct, frozen=True):
@@ -179,7 +224,10 @@ class Streams(Struct, frozen=True):
 
 
 class SloFigures(Struct, frozen=True, kw_only=True):
-    """The judge fills in `result`, `reason`, `why` and `requests_needed`."""
+    """The judge fills in `result`, `reason`, `why` and `requests_needed`.
+
+    With a limit on `session_ms`, it counts sessions in place of requests.
+    """
 
     attainment: float | None
     attainment_without_our_delay: float | None = None
@@ -197,6 +245,18 @@ class SloFigures(Struct, frozen=True, kw_only=True):
     requests_needed: int | None = None
     burst: float | None = None
     misses: dict[str, int]
+    sample_worth: float | None = None  # in requests, if only a sample of the answers was checked
+    no_schema_share: float = 0
+    is_steady: bool = False  # though a queue grew, this tenant's own delays did not
+
+    @property
+    def by_session(self) -> bool:
+        return "session_ms" in self.limits
+
+    @property
+    def miss_share(self) -> float:
+        """Misses that our own delay caused are left out."""
+        return 1 - (self.attainment_without_our_delay or self.attainment or 0)
 
 
 class Group(Struct, frozen=True, kw_only=True):
@@ -209,6 +269,10 @@ class Group(Struct, frozen=True, kw_only=True):
     attainment: float | None
     cache_hit_share: float | None = None
     ideal_cache_hit_share: float | None = None
+    judged: int = 0
+    right: int = 0  # those of them with a right answer, however late
+    bad: int = 0  # answers, with those presumed from a sample
+    intervals_ms: Headline[Intervals] | None = None  # of a tenant
 
 
 class Sessions(Struct, frozen=True):
@@ -219,6 +283,23 @@ class Sessions(Struct, frozen=True):
     model_wait_ms: Figures
     cache_hit_share: float | None
     ideal_cache_hit_share: float | None
+
+
+class ChainStep(Struct, frozen=True):
+    duration_ms: Figures  # from when it was due, in the sessions that finished
+    share: float | None  # of those sessions' time
+    share_of_late: float | None  # the same, in those over the limit
+    failed: int
+
+
+class ChainFigures(Struct, frozen=True, kw_only=True):
+    started: int
+    started_per_s: float | None
+    finished: int
+    failed: int
+    duration_ms: Figures
+    between_steps_ms: Figures  # our own delay
+    steps: dict[str, ChainStep]
 
 
 class Canaries(Struct, frozen=True):
@@ -379,13 +460,17 @@ class Asked(Struct, frozen=True):
     trace_speedup: float | None = None  # if a trace's own times set the pace
     trace_scale: float | None = None
     trace_skipped: bool = False
+    rates: dict[str, float] = {}  # by key, if any tenant has its own; then load.rate is here too
 
 
-def asked_of(load: Load, *, steady: bool) -> Asked:
+def asked_of(scenario: Scenario, *, steady: bool) -> Asked:
+    load, rates = scenario.load, own_rates(scenario)
+    if rates and (rest := load.rate or max((each.rate or 0 for each in load.stages), default=0)):
+        rates["load.rate"] = rest
     speedup = None if steady or load.stages else load.speedup or 1
     stages_s = load.length_s if load.stages else None
     trace = speedup, load.scale, load.skip is not None
-    return Asked(load.rate is not None, load.requests is not None, stages_s, *trace)
+    return Asked(load.rate is not None, load.requests is not None, stages_s, *trace, rates)
 
 
 class Observations(Struct, frozen=True, kw_only=True):
@@ -438,6 +523,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     answers: Answers = Answers()
     retries: int
     refusals: int = 0
+    stale_key: int = 0  # failed requests whose key had expired before target.api_key_command's next
     errors: list[ErrorKind]
     latency_ms: Latencies
     doubt_ms: Latencies | None = None
@@ -454,6 +540,10 @@ class Summary(Struct, frozen=True, kw_only=True):
     streams: Streams
     slo: SloFigures | None
     tenants: dict[str, SloFigures] = {}
+    tenants_differ: bool = (
+        False  # in their SLOs, APIs or servers, so that joint figures mean little
+    )
+    chains: dict[str, ChainFigures] = {}
     sessions: Sessions | None = None
     canaries: Canaries | None = None
     events: list[EventFigures] = []
@@ -483,7 +573,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     @property
     def demanded(self) -> int:
         """The requests that the server was meant to answer."""
-        return self.requests.recorded - self.requests.cancelled + self.held_back
+        return self.requests.recorded - self.requests.cancelled - self.stale_key + self.held_back
 
     @property
     def refused(self) -> int:

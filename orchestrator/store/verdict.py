@@ -29,23 +29,26 @@ SloReason = Literal[
     "unfinished_run",
     "no_requests",
     "key_refused",
+    "unchecked_answers",
 ]
-AnswersResult = Literal["right", "wrong", "unjudged", "unchecked"]
+AnswersResult = Literal["right", "wrong", "bad", "unjudged", "unchecked"]
 ServerResult = Literal["kept_up", "queue_grew", "refused", "refused_within_slo"]
 Recovery = Literal["unharmed", "recovered", "not_recovered"]
 LoadResult = Literal["met", "missed", "unknown"]
 Limit = Literal[
-    # Why a load was missed. The first four are keys of the scenario's `slo`.
+    # Why a load was missed. The first five are keys of the scenario's `slo`.
     "ttft_ms",
     "tpot_ms",
     "e2e_ms",
     "max_itl_ms",
+    "session_ms",
     "throughput",
     "rate_limit",
     "errors",
     "rejected_requests",
     "empty_answers",
     "filtered_answers",
+    "bad_answers",
     "wrong_answers",
     "target_died",
     # Why it is unknown whether the load was met.
@@ -84,6 +87,7 @@ class Verdict(Struct, frozen=True, kw_only=True):
     recovery: Recovery | None = None  # from the scenario's events
     load: LoadResult = "unknown"  # what a sweep, a search and the gate go by
     limited_by: Limit = "invalid"
+    limited_tenant: str | None = None  # of several, the one that was furthest past its SLO
 
     def can_use(self, path: str) -> bool:
         """`path` is "slo", "throughput", or a latency like "latency_ms.ttft.p99"."""

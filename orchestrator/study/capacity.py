@@ -10,8 +10,10 @@ from orchestrator.console import counted, duration, number, percent
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding, caveats
 from orchestrator.judge.intervals import requests_to_show
+from orchestrator.judge.slo import tenant_name
 from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.scenario.schema import LIMIT_NAMES, Scenario, limits_text
+from orchestrator.scenario.tenants import common_slo, goals_of
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
@@ -20,12 +22,13 @@ from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from orchestrator.store.verdict import Limit, LoadResult
 from orchestrator.study.ceilings import by_rate_limit
 from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers
+from orchestrator.study.raised import fixed_rates, fixed_words, raised_tenant
 from orchestrator.study.replayed import Replayed
 from orchestrator.study.series import Series
 from orchestrator.study.sizing import UNITS, Sizing
 from orchestrator.study.steps import within
 from orchestrator.study.stretches import confirmed, hardest_first
-from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share, strictest_target
 
 CAPACITY = "capacity.json"
 _FEWEST_MISSES = 5
@@ -36,6 +39,7 @@ _MISSES = {name: f"the {text} limit was missed" for name, text in LIMIT_NAMES.it
     "rate_limit": "the server's rate limit was being used up",
     "target_died": "the server died",
     "wrong_answers": "answers were wrong",
+    "bad_answers": "too many answers were malformed, wrong or cut off",
     "empty_answers": "too many answers were empty",
     "filtered_answers": "too many answers were filtered",
 }
@@ -68,6 +72,11 @@ class Demand(Struct, frozen=True):
     replicas_at_most: int | None = None  # within a twin's error
 
 
+class TenantSlo(Struct, frozen=True):
+    limits: dict[str, float]
+    attainment: float
+
+
 class Capacity(Struct, frozen=True, kw_only=True):
     format_version: int = FORMAT_VERSION
     over: str
@@ -82,6 +91,11 @@ class Capacity(Struct, frozen=True, kw_only=True):
     wrong_answers_at: float | int | None = None  # the lowest load at which they were seen
     limits: dict[str, float]
     attainment: float | None
+    tenants: dict[str, TenantSlo] = {}  # in place of those two, if they differ between tenants
+    tenant: str | None = None  # whose rate was raised
+    counts_sessions: bool = False  # that one is a chain
+    fixed_rates: dict[str, float] = {}  # of the tenants that stayed as they were
+    limited_tenant: str | None = None  # that missed its SLO above the limit
     refused_share: float | None = None  # of the requests at `capacity`
     output_tokens_per_s: float | None
     gpus: int | None
@@ -115,7 +129,8 @@ class Capacity(Struct, frozen=True, kw_only=True):
 
     @property
     def unit(self) -> str:
-        return UNITS.get(self.over, self.over)
+        unit = "sessions/s" if self.counts_sessions else UNITS.get(self.over, self.over)
+        return f"{unit} of {self.tenant}" if self.tenant else unit
 
 
 def read_capacity(folder: Folder) -> Capacity | None:
@@ -147,7 +162,8 @@ def conclude(
     above = summaries.get(seen.missed) if seen.missed else None
     gpus, price = best.gpus if best else None, scenario.telemetry.price_per_gpu_hour
     tokens_per_s = best.throughput.output_tokens_per_s if best else None
-    if capacity and scenario.search.over == "rate":
+    slo, tenant, fixed = common_slo(scenario), raised_tenant(scenario), fixed_rates(scenario)
+    if capacity and scenario.search.over == "rate" and not (tenant or fixed):
         tokens_per_s = _tokens_per_s(capacity, [summaries[t] for t in seen.trials if not t.limit])
     cost = cost_per_million(price, gpus.count, tokens_per_s) if gpus else None
     replayed = hardest.replayed
@@ -166,8 +182,15 @@ def conclude(
         diagnosis=_diagnosis(seen, summaries),
         wrong_answers_at=lowest_with_wrong_answers(trials),
         refused_share=best.refused_share if best else None,
-        limits=scenario.slo.limits,
-        attainment=scenario.slo.attainment if scenario.slo.limits else None,
+        limits=slo.limits if slo else {},
+        attainment=slo.attainment if slo and slo.limits else None,
+        tenants={}
+        if slo
+        else {goal.name: TenantSlo(goal.limits, goal.attainment) for goal in goals_of(scenario)},
+        tenant=tenant,
+        counts_sessions=tenant in scenario.dataset.chains,
+        fixed_rates=fixed,
+        limited_tenant=above.verdict.limited_tenant if above else None,
         output_tokens_per_s=tokens_per_s,
         gpus=gpus.count if gpus else None,
         capacity_per_gpu=capacity / gpus.count if gpus and capacity else None,
@@ -216,7 +239,7 @@ def _findings(
 
 def _rate_limit_per_s(scenario: Scenario, seen: Evidence) -> float | None:
     """Only where it is what limits the capacity."""
-    ceiling = by_rate_limit(seen.trials, allowed_share(scenario.slo))
+    ceiling = by_rate_limit(seen.trials, allowed_share(strictest_target(scenario)))
     binds = ceiling and seen.interval and ceiling.load < 1.05 * seen.interval[1]
     limit = by_rate_limit(seen.trials, 0) if binds and scenario.search.over == "rate" else None
     return limit and float(f"{limit.load:.4g}")
@@ -324,9 +347,10 @@ def sureness_words(found: Capacity) -> str:
 
 
 def goal_words(found: Capacity) -> str:
+    beside = f" beside {fixed_words(found.fixed_rates)}" if found.fixed_rates else ""
     if not found.limits:
-        return ""
-    return f" with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
+        return beside + " with every SLO met" * bool(found.tenants)
+    return f"{beside} with {limits_text(found.limits)} for {percent(found.attainment)} of requests"
 
 
 def _cause_words(found: Capacity) -> str | None:
@@ -366,7 +390,8 @@ def in_words(found: Capacity) -> str:
 
     goal, ending = goal_words(found), _STOPS.get(cause, "")
     if high is not None and cause not in NOT_LOAD:
-        ending = f"At {load(high)}, {_MISSES[found.cause or cause]}."
+        whose = "" if found.limited_tenant is None else f" for {tenant_name(found.limited_tenant)}"
+        ending = f"At {load(high)}, {_MISSES[found.cause or cause]}{whose}."
     if rate := found.rate_limit_per_s:
         ending += f" Once any burst allowance is spent, the server lets about {load(rate)} through."
     if cause == "target_died":
@@ -388,9 +413,11 @@ def in_words(found: Capacity) -> str:
             "Run the search again with a larger search.budget."
         ]
     elif capacity is None:
+        target = max((each.attainment for each in found.tenants.values()), default=found.attainment)
         parts = [
             f"{load(low)} was met{goal}, but there were too few requests for it to pass: that takes "
-            f"{requests_to_show(found.attainment or 1):,.0f}, and more near the limit. "
+            f"{requests_to_show(target or 1):,.0f}{' of each tenant' * bool(found.tenants)}, "
+            "and more near the limit. "
             + "Raise search.budget, or lower slo.attainment."
             * (not found.budget_needed_s)
         ]
@@ -403,6 +430,7 @@ def in_words(found: Capacity) -> str:
         parts = [f"{title}{alone}: {bound}{load(capacity)}{at_peak}{goal}."]
     if found.output_tokens_per_s:
         mean = ", on average over what was replayed" * bool(found.replayed)
+        mean += " in all" * bool(found.fixed_rates)
         parts.append(f"That is {number(found.output_tokens_per_s)} output tokens/s{mean}.")
     if found.refused_share:
         parts.append(f"The server refused {percent(found.refused_share)} of the requests there.")
@@ -417,7 +445,11 @@ def in_words(found: Capacity) -> str:
     elif found.estimate and found.interval:
         least, most = found.interval
         between = f"{_amount(least)} to {_amount(most)}"
-        kind = "95% interval" if found.limits or not by_streams else "the points allow"
+        kind = (
+            "95% interval"
+            if found.limits or found.tenants or not by_streams
+            else "the points allow"
+        )
         exact = f"The limit itself is about {_amount(found.estimate)} ({kind} {between})."
         limit += [exact] if least < most else []
         if capacity and most > _WIDE * least + by_streams and not found.budget_needed_s:

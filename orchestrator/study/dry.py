@@ -6,7 +6,9 @@ from itertools import groupby
 from orchestrator.console import counted, duration, number, percent, shown
 from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario, limits_text
+from orchestrator.scenario.tenants import common_slo
 from orchestrator.study.evidence import seeks_plateau
+from orchestrator.study.raised import fixed_rates, fixed_words, raised_tenant
 from orchestrator.study.replayed import Replayed, replayed_by
 from orchestrator.study.search import IN_ALL, whole_time
 from orchestrator.study.series import Point
@@ -16,15 +18,19 @@ _BETWEEN_S, _USUAL_POINTS = 4, 14
 
 
 def search_lines(scenario: Scenario) -> Iterator[str]:
-    keys, slo, load = scenario.search, scenario.slo, scenario.load
+    keys, slo, load = scenario.search, common_slo(scenario), scenario.load
     time = whole_time(scenario, replayed := replayed_by(scenario))
     goal = f"the highest {keys.over} at which the server keeps up"
     if seeks_plateau(scenario):
         goal = "the fewest streams that get 95% of the most throughput"
+    elif slo is None:
+        goal = f"the highest {keys.over} at which every tenant meets its SLO"
     elif slo.limits:
         goal = f"the highest {keys.over} with {limits_text(slo.limits)}"
         goal += f" for {percent(slo.attainment)} of requests"
     yield f"Search: for {goal}."
+    if fixed := fixed_rates(scenario):
+        yield f"  It raises {raised_tenant(scenario) or 'load.rate'}, beside {fixed_words(fixed)}."
     length = duration(time.short_s)
     if load.requests and not load.duration:
         length = counted(load.requests, "request")

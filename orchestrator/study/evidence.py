@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from orchestrator.judge.intervals import requests_to_show
 from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import Goal, goals_of
 from orchestrator.study.estimate import Fit, fit
 from orchestrator.study.trials import Trial, allowed_share
 
@@ -27,7 +28,7 @@ class Evidence:
 
 def seeks_plateau(scenario: Scenario) -> bool:
     """With no SLO a closed loop never misses, so find the fewest streams for nearly all throughput."""
-    return scenario.search.over == "concurrency" and not scenario.slo.limits
+    return scenario.search.over == "concurrency" and not goals_of(scenario)
 
 
 def lowest_with_wrong_answers(trials: list[Trial]) -> float | None:
@@ -60,7 +61,8 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
     missed = [trial for trial in trials if trial.limit is not None]
     if seeks_plateau(scenario):
         return _plateau(trials, met, missed)
-    found = fit(trials, allowed_share(scenario.slo)) if trials else None
+    goals = goals_of(scenario)
+    found = _lowest_fit(trials, goals) if trials else None
     if not (found and met and missed):
         passed = [trial for trial in met if trial.passed]
         return Evidence(trials, _last(passed), _last(met), _first(missed), fit=found)
@@ -69,15 +71,18 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
     low, sure, estimate, high = (
         min(most, found.quantile(chance)) for chance in (SURE / 2, SURE, 0.5, 1 - SURE / 2)
     )
-    likely, needed = found.quantile(_LIKELY), requests_to_show(scenario.slo.attainment)
+    likely = found.quantile(_LIKELY)
+    needs = {goal.name: requests_to_show(goal.attainment) for goal in goals if goal.limits}
 
     def may_be_capacity(own: Trial) -> bool:
         """Its chance of being past the limit must be at most 25% if its own run passed.
 
         Otherwise it must be at most 5%, and enough requests must have tested this load or a higher one.
         """
-        tested = sum(t.requests for t in trials if t.load >= own.load and not t.clearly_failed)
-        return own.load <= (likely if own.passed else sure if tested >= needed else 0)
+        above = [t for t in trials if t.load >= own.load and not t.clearly_failed]
+        wanted = (needs or {"": requests_to_show(scenario.slo.attainment)}).items()
+        tested = all(sum(t.of(name).requests for t in above) >= count for name, count in wanted)
+        return own.load <= (likely if own.passed else sure if tested else 0)
 
     def tidy(load: float) -> float:
         return math.floor(load) if scenario.search.over == "concurrency" else float(f"{load:.4g}")
@@ -91,6 +96,22 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
         return Evidence(trials, best, _last(met), fit=found)
     above = _first([trial for trial in missed if trial.load >= estimate]) or missed[-1]
     return Evidence(trials, best, _last(met), above, tidy(estimate), (tidy(low), tidy(high)), found)
+
+
+def _lowest_fit(trials: list[Trial], goals: list[Goal]) -> Fit:
+    """Each tenant that has missed has a line of its own, and the first to cross its limit decides."""
+    missing = {own.name for trial in trials for own in trial.tenants if own.misses}
+    fits = [
+        fit([trial.of(goal.name) for trial in trials], allowed_share(goal.attainment))
+        for goal in goals
+        if goal.name in missing
+    ]
+    target = max((goal.attainment for goal in goals), default=None)
+    return (
+        min(fits, key=lambda each: each.quantile(0.5))
+        if fits
+        else fit(trials, allowed_share(target))
+    )
 
 
 def _plateau(trials: list[Trial], met: list[Trial], missed: list[Trial]) -> Evidence:

@@ -1,6 +1,7 @@
 """The points of a sweep or a search with their results, and which of them is best."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -34,6 +35,7 @@ from workers.model.target import Json
 _OF_A_SEARCH = ["capacity", "low", "high", "limited_by", "output_tokens_per_s", "capacity_per_gpu"]
 _OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens", "wrong_answers_at"]
 _OF_A_SEARCH += ["predicted"]
+OWN_RATE = re.compile(r"dataset\.(?:mix|chains)\.(.+)\.rate")  # the key of a tenant's
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
 
 
@@ -82,7 +84,16 @@ class PointResult:
     def layout(self) -> str:
         """What it has in common with the points that differ only in their load."""
         own = self.point.settings.items()
-        return str([each for each in own if not each[0].startswith(("load.", "seed"))]) + self.mark
+        return (
+            str(
+                [
+                    each
+                    for each in own
+                    if not (each[0].startswith(("load.", "seed")) or OWN_RATE.fullmatch(each[0]))
+                ]
+            )
+            + self.mark
+        )
 
     @property
     def wrong_answers(self) -> bool:
@@ -190,8 +201,11 @@ def exit_code_of_series(series: Series, rows: list[PointResult], found: Capacity
 
 
 def label_of(settings: Json) -> str:
+    def name(key: str) -> str:
+        return f"{own[1]} rate" if (own := OWN_RATE.fullmatch(key)) else key.rpartition(".")[2]
+
     return ", ".join(
-        shown(value) if key == "variant" else f"{key.rpartition('.')[2]} {shown(value)}"
+        shown(value) if key == "variant" else f"{name(key)} {shown(value)}"
         for key, value in settings.items()
     )
 
@@ -265,8 +279,23 @@ def _run_cells(summary: Summary) -> Json:
         "output_tokens_per_s_per_gpu": summary.gpus and summary.gpus.output_tokens_per_s_per_gpu,
         "unfinished": summary.requests.unfinished,
         "sustained_per_s": summary.overload and summary.overload.sustained_per_s,
+        "bad_answers": summary.answers.bad,
+        **_tenant_cells(summary),
         **_economy_cells(summary),
         **_interval_cells(summary),
+    }
+
+
+def _tenant_cells(summary: Summary) -> Json:
+    return {
+        f"{figure}.{name}": value
+        for name, own in summary.tenants.items()
+        for figure, value in (
+            ("attainment", own.attainment),
+            ("goodput_per_s", own.goodput_per_s),
+            ("slo_result", own.result),
+        )
+        if len(summary.tenants) > 1
     }
 
 

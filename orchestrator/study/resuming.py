@@ -17,6 +17,7 @@ from orchestrator.run.output import twin_of
 from orchestrator.run.resources import Resources
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import leaves
+from orchestrator.scenario.tenants import named_models, targets_of
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.upgrade import is_same_setting
 from orchestrator.study.hardware import HARDWARE_KEYS
@@ -51,7 +52,8 @@ def changed_settings(
     changes |= differences(_settings(before), _settings(after))
     if before.target.model is None:  # naming the model that the points met changes nothing
         changes.pop("target.model", None)
-    return [text for key, text in changes.items() if not key.startswith(_FREE_TO_CHANGE)]
+    free = [key for key in changes if key.startswith(_FREE_TO_CHANGE) or ".api_key_" in key]
+    return [text for key, text in changes.items() if key not in free]
 
 
 def _settings(scenario: Scenario) -> Json:
@@ -86,7 +88,7 @@ def changed_inputs(kept: Iterable[tuple[Scenario, Manifest]], served: Served) ->
 
     for scenario, met in kept:
         scenario = replace(scenario, load=met.scenario.load)  # a search sets each point's own
-        asked = scenario.target, scenario.named_models, scenario.serve
+        asked = targets_of(scenario), scenario.serve
         changes += _changed_models(scenario, met, once(asked, partial(served, scenario)))
         changes += _changed_datasets(scenario, met, once)
         if met.predicted and once(scenario.twin.path, partial(twin_of, scenario)) != met.twin:
@@ -101,9 +103,9 @@ def _changed_models(
     scenario: Scenario, met: Manifest, served: list[tuple[str | None, str | None]]
 ) -> Iterator[str]:
     """A model that was named before is compared as a setting, and here only by its weights."""
-    served = served or [(model, None) for model in scenario.named_models]
+    served = served or [(model, None) for model in named_models(scenario)]
     for entry, named, (model, weights) in zip(
-        met.datasets, met.scenario.named_models, served, strict=False
+        met.datasets, named_models(met.scenario), served, strict=False
     ):
         if entry.weights and weights:
             before, now = entry.weights, weights

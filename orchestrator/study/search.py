@@ -9,6 +9,7 @@ from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.plan.plan import DEFAULT_DURATION_S
 from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import MINUTE_S, Summary
@@ -21,11 +22,12 @@ from orchestrator.study.capacity import (
     with_demand,
 )
 from orchestrator.study.evidence import weigh
+from orchestrator.study.raised import check_raised, load_key, raised_tenant, set_load
 from orchestrator.study.replayed import Replayed, replayed_by
 from orchestrator.study.series import Point, Runner, Series, finished, opened, run_point
 from orchestrator.study.steps import NextPoint, TimeBudget, unmeasured_limit
 from orchestrator.study.stretches import hardest_first, next_point
-from orchestrator.study.trials import Trial, allowed_share, trial_of
+from orchestrator.study.trials import Trial, allowed_share, strictest_target, trial_of
 from orchestrator.watch.early_stop import EarlyStop
 
 _POINTS = 20  # a budget holds this many points of the usual length
@@ -36,11 +38,19 @@ _BETWEEN_S = 2  # the least time that we allow between two points
 IN_ALL = 3
 _COLD_S, _COLD_SHARE = 60, 0.1  # of the budget
 _MISSES_NEEDED, _LENGTHS_NEEDED = 10, 20  # allowed misses, and answers' lengths
+_MISSES_TO_PASS = 3
 _REFILL_REQUESTS, _LONGEST_REST_S = 30, 15
 
 
 def check_searchable(scenario: Scenario) -> None:
     load = scenario.load
+    check_raised(scenario)
+    has_own = any(each.slo or each.rate for each in scenario.dataset.mix.values())
+    if scenario.predicts and (has_own or scenario.search.tenant):
+        raise InputError(
+            "a twin's search takes one load and one SLO for all tenants. For their own, run or sweep "
+            "on the twin, as with sweep.grid.dataset.mix.NAME.rate=[5,10,20], or search on a server."
+        )
     if scenario.search.over == "replicas":
         if scenario.predicts:
             return  # the search of each fleet is checked
@@ -126,7 +136,7 @@ class _Search:
         self._measured_s = 0.0
         for point in series.points:  # of a search that is resumed
             if point.dir and (summary := finished(folder / point.dir)):
-                load = point.settings[f"load.{scenario.search.over}"]
+                load = point.settings[load_key(scenario)]
                 trial = trial_of(scenario, load, point.seconds or summary.window_s, summary)
                 if not trial.unusable:
                     self._note(point, trial, summary)
@@ -151,13 +161,20 @@ class _Search:
             return MINUTE_S * (math.ceil(self._spent_s / MINUTE_S) + 5)
         if not (near := seen.met or (seen.trials and seen.trials[0])) or not near.rate:
             return None
-        requests = (
-            _MISSES_NEEDED / allowed_share(self._scenario.slo) * bool(self._scenario.slo.limits)
-        )
-        needed_s = max(requests / near.rate, _LENGTHS_NEEDED * near.answer_s)
+        needed_s = _LENGTHS_NEEDED * near.answer_s
+        for goal in (goal for goal in goals_of(self._scenario) if goal.limits):
+            per_s = (
+                max(1, near.of(goal.name).requests) / near.seconds if near.tenants else near.rate
+            )
+            # A tenant that has never missed need only pass, and gives no limit to narrow.
+            has_missed = not near.tenants or any(
+                t.of(goal.name).misses for t in seen.trials if t.counts
+            )
+            misses = _MISSES_NEEDED if has_missed else _MISSES_TO_PASS
+            needed_s = max(needed_s, misses / allowed_share(goal.attainment) / per_s)
         if (
             seen.met is None
-            or self._scenario.slo.attainment == 1
+            or (strictest_target(self._scenario) or self._scenario.slo.attainment) == 1
             or needed_s <= 1.05 * share * self._measured_s
         ):
             return None
@@ -192,15 +209,18 @@ class _Search:
             self._scenario.search,
         )
         name = f"{len(points) + 1:02}-{keys.over}-{shown(step.load)}"
-        points.append(point := Point(name, {f"load.{keys.over}": step.load}, seconds=step.seconds))
+        points.append(
+            point := Point(name, {load_key(self._scenario): step.load}, seconds=step.seconds)
+        )
         where = ""
         if replayed and replayed.rivals:
             point.since_s, where = replayed.since_s, f", in {replayed.in_words}"
-        say(f"\nPoint {len(points)}: {keys.over} {shown(step.load)}{where}")
+        whose = f"{tenant} " if (tenant := raised_tenant(scenario)) else ""
+        say(f"\nPoint {len(points)}: {whose}{keys.over} {shown(step.load)}{where}")
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
         stop_rule = EarlyStop(
             scenario,
-            allowed_share(scenario.slo),
+            allowed_share(min((goal.attainment for goal in goals_of(scenario)), default=None)),
             self._longest_wait_s(replayed),
             most_s,
             MINUTE_S * step.whole_minute,
@@ -256,8 +276,8 @@ class _Search:
 
     def _at(self, step: NextPoint, replayed: Replayed | None) -> Scenario:
         scenario = deepcopy(self._scenario)
-        keys, over = scenario.load, scenario.search.over
-        setattr(keys, over, int(step.load) if over == "concurrency" else step.load)
+        set_load(scenario, step.load)
+        keys = scenario.load
         # With one seed, every point would meet the same bursts, and be no new evidence.
         scenario.seed = crc32(f"{scenario.seed} {len(self._series.points)}".encode())
         scenario.cluster.clients = self._fewest_clients or scenario.cluster.clients

@@ -13,7 +13,8 @@ from orchestrator.scenario.schema import MOST_SCALE, Scenario, Search
 from orchestrator.store.summary import MINUTE_S
 from orchestrator.study.ceilings import by_rate_limit, greatest_throughput
 from orchestrator.study.evidence import SURE, Evidence, cold_miss, seeks_plateau
-from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
+from orchestrator.study.raised import given_load
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share, strictest_target
 
 _LEAST_RATE = 0.01
 _ODDS_ABOVE, _LAST_POINTS = 3.5, 2
@@ -46,7 +47,7 @@ class NextPoint:
 
 def first_load(scenario: Scenario) -> float:
     keys = scenario.search
-    return within(keys, getattr(scenario.load, keys.over) or keys.min or 1)
+    return within(keys, given_load(scenario) or keys.min or 1)
 
 
 def next_step(
@@ -159,7 +160,7 @@ def _narrow(
         safe = max(math.floor(safer) if by_streams else safer, (safe + passed) / 2)
     if (last or narrow) and safe > 1.005 * passed:
         return NextPoint(safe, seconds)
-    quota = by_rate_limit(seen.trials, allowed_share(scenario.slo))
+    quota = by_rate_limit(seen.trials, allowed_share(strictest_target(scenario)))
     if quota and quota.load < _BINDS * (middle + by_streams):
         # Points a little above it would live on the burst allowance, and show nothing.
         measured = sum(trial.rate_limit.requests for trial in seen.trials if trial.rate_limit)

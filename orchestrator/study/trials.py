@@ -1,25 +1,39 @@
 """What a search keeps of each point."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from orchestrator.judge import slo
 from orchestrator.judge.overload import planned_dispersion
-from orchestrator.scenario.schema import Scenario, Slo
-from orchestrator.store.summary import RateLimit, Summary
+from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import goals_of
+from orchestrator.store.summary import RateLimit, SloFigures, Summary
 from orchestrator.store.verdict import CLIENT_LIMITS
+from orchestrator.study.raised import part_of
 
 _FOR_NO_MISS = 1e-4  # for slo.attainment=1, since the fit needs a share above 0
 _USUAL_BURST = 3  # where the summary gives none
 # capacity.json's `limited_by` for a verdict's, where the two differ.
 _LIMITED_BY = dict.fromkeys(CLIENT_LIMITS, "clients")
-_LIMITED_BY |= dict.fromkeys(("wrong_answers", "empty_answers", "filtered_answers"), "errors")
+_LIMITED_BY |= dict.fromkeys(
+    ("wrong_answers", "bad_answers", "empty_answers", "filtered_answers"), "errors"
+)
 _LIMITED_BY |= {"ended_early": "search.budget", "no_requests": "invalid"}
 # These end a search: no other load would go differently.
 NOT_LOAD = ("key_refused", "rejected_requests")
 _LASTING = 1.3  # the bursts of sessions are so much longer than one point can show
 _NEARLY_ALL = 0.9
 _LEAST_FAILED = 20  # requests that a point stands for, if it was stopped for its misses
+
+
+class Misses(NamedTuple):
+    """One tenant's, as `Trial` has them for all."""
+
+    name: str
+    requests: float
+    misses: float
+    burst: float
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,16 @@ class Trial:
     throttled: bool = False  # by a rate limit that it was too short to measure
     early: bool = False  # it began so soon after the first point that the server may have been cold
     since_s: float | None = None  # where the stretch of a trace that it replayed begins
+    tenants: tuple[Misses, ...] = ()  # if there are several
+
+    def of(self, tenant: str) -> "Trial":
+        """As if that tenant's requests were all that it had."""
+        own = next((each for each in self.tenants if each.name == tenant), None)
+        return (
+            replace(self, requests=own.requests, misses=own.misses, burst=own.burst)
+            if own
+            else self
+        )
 
     @property
     def counts(self) -> bool:
@@ -66,9 +90,14 @@ class Trial:
         return self.load * self.per_stream or self.sent
 
 
-def allowed_share(keys: Slo) -> float:
+def allowed_share(target: float | None) -> float:
     """The share of requests that may miss, and never quite 0."""
-    return slo.allowed_share(keys.attainment if keys.limits else None) or _FOR_NO_MISS
+    return slo.allowed_share(target) or _FOR_NO_MISS
+
+
+def strictest_target(scenario: Scenario) -> float | None:
+    """Of the attainments that its tenants must reach. None if there is no SLO."""
+    return max((goal.attainment for goal in goals_of(scenario)), default=None)
 
 
 def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) -> Trial:
@@ -94,10 +123,13 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     queued = summary.overload if verdict.server == "queue_grew" else None
     log_rate_error = log_rate_variance = 0.0
     sessions = summary.sessions if "turn" in summary.groups else None
-    burst = (summary.slo and summary.slo.burst) or _USUAL_BURST
-    if by_rate and verdict.ending == "complete" and throughput.offered_per_s and requests:
-        log_rate_error = math.log(throughput.offered_per_s / load)
-        log_rate_variance = planned_dispersion(scenario.load) / requests
+    part = part_of(scenario, summary)
+    offered, arrivals = (
+        (part.offered_per_s, part.count) if part else (throughput.offered_per_s, requests)
+    )
+    if by_rate and verdict.ending == "complete" and offered and arrivals:
+        log_rate_error = math.log(offered / load)
+        log_rate_variance = planned_dispersion(scenario.load) / arrivals
         if sessions:
             # They send more while the server is quick, so a high rate is no sign of a hard point.
             log_rate_error = min(0, log_rate_error)
@@ -107,15 +139,34 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     finished = queued.sustained_per_s if queued else None
     if scenario.search.over == "scale" and queued and finished:
         finished = load * finished / queued.offered_per_s if queued.offered_per_s else None
+    if part and finished:
+        finished = part.finished_per_s()
+
+    def misses_of(name: str, own: SloFigures | None, count: float, share: float) -> Misses:
+        burst = (own.burst if own else None) or _USUAL_BURST
+        worth = own.sample_worth if own else summary.answers.unchecked and summary.answers.checked
+        burst = max(burst * (_LASTING if sessions else 1), count / worth if worth else 0)
+        return Misses(
+            name,
+            max(count * max(share, 1 - filling), _LEAST_FAILED * gave_up),
+            count * share,
+            burst,
+        )
+
+    whole = misses_of("", summary.slo, requests, miss_share)
+    tenants = [
+        misses_of(name, own, own.judged, own.miss_share) for name, own in summary.tenants.items()
+    ]
     return Trial(
         load,
         seconds,
         limit,
         clearly_failed=gave_up or not summary.answered or miss_share == 1,
         passed=verdict.load == "met" and (verdict.slo is None or verdict.slo.result == "pass"),
-        requests=max(requests * max(miss_share, 1 - filling), _LEAST_FAILED * gave_up),
-        misses=requests * miss_share,
-        burst=burst * (_LASTING if sessions else 1),
+        requests=whole.requests,
+        misses=whole.misses,
+        burst=whole.burst,
+        tenants=tuple(tenants) if len(tenants) > 1 else (),
         log_rate_error=log_rate_error if log_rate_variance else 0,
         log_rate_variance=log_rate_variance,
         finished_per_s=finished,
@@ -127,6 +178,8 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         tpot_ms=latency.tpot.p50 or 0,
         tokens_each=((tokens.input or 0) + (tokens.output or 0)) / max(1, summary.requests.ok),
         per_stream=0 if by_rate else (throughput.offered_per_s or 0) / load,
-        rate_limit=summary.rate_limit,
-        throttled=bool(summary.observed and summary.observed.throttled and not summary.rate_limit),
+        rate_limit=None if part else summary.rate_limit,  # which is on all requests
+        throttled=bool(
+            summary.observed and summary.observed.throttled and not (summary.rate_limit or part)
+        ),
     )

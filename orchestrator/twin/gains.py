@@ -75,7 +75,7 @@ def gain_of(
     ends, p99 = changed.ends(gaps="max_itl_ms" in limits), figure_of("p99")
     each = {
         "attainment": (
-            summary.slo.attainment if summary.slo else None,
+            summary.slo.attainment if summary.slo and limits else None,
             [(times.ratios(limits)[measured] <= 1).mean() for times in ends],
         ),
         "ttft_p99_ms": (

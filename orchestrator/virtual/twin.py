@@ -6,6 +6,7 @@ from orchestrator.console import counted
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset
 from orchestrator.scenario.schema import Scenario, TargetKeys, TokenizerKeys
+from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.twin import Twin
 
 
@@ -17,7 +18,7 @@ def as_heard_by(twin: Twin, scenario: Scenario) -> Scenario:
             f"the twin is of the model {twin.served}, and says nothing of {given.model}. Remove "
             "target.model, or calibrate a server with that model."
         )
-    if scenario.slo.max_itl_ms and twin.sends_in_chunks:
+    if any("max_itl_ms" in goal.limits for goal in goals_of(scenario)) and twin.sends_in_chunks:
         raise InputError(
             f"the twin's server sends about {twin.tokens_a_chunk:g} tokens a chunk, and the twin does "
             "not know the gaps between those. Use slo.tpot_ms in place of slo.max_itl_ms."
@@ -31,7 +32,20 @@ def as_heard_by(twin: Twin, scenario: Scenario) -> Scenario:
         timeouts=given.timeouts,
     )
     tokenizer = scenario.tokenizer if scenario.tokenizer.name else TokenizerKeys(mode="none")
-    return replace(scenario, target=target, tokenizer=tokenizer)
+    mix = {
+        name: replace(
+            each,
+            api=None,
+            api_key_env=None,
+            api_key_command=[],
+            headers={},
+            extra_body={},
+            check=None,
+        )
+        for name, each in scenario.dataset.mix.items()
+    }
+    dataset = replace(scenario.dataset, mix=mix, check=None)
+    return replace(scenario, target=target, tokenizer=tokenizer, dataset=dataset)
 
 
 def check_lengths(datasets: list[Dataset]) -> None:

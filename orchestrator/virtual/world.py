@@ -13,13 +13,15 @@ from orchestrator.fleet.collector import Collector, Inputs
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import size_of
 from orchestrator.run.execute import Conclude, carry_out
+from orchestrator.run.keys import Keys
 from orchestrator.run.output import check_vacant, twin_of
-from orchestrator.run.prepare import salted
+from orchestrator.run.prepare import checks_of, salted
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.run.world import Facts
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.scenario.tenants import targets_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.store.twin import Twin
@@ -53,7 +55,7 @@ class VirtualWorld:
         self._loop, self._new_service = VirtualLoop(), new_service
         self.clock = VirtualClock(self._loop, start_ns)
         self._loaded = Resources()  # it keeps datasets and tokenizers, and never starts Ray
-        self._runs = 0
+        self._runs, self.keys = 0, Keys()
 
     def run(
         self, scenario: Scenario, folder: Folder, conclude: Conclude, rule: StopRule | None = None
@@ -126,7 +128,12 @@ class VirtualWorld:
             check_lengths(setup.datasets)
         urls = [ROUTER_URL] if twin else list(map(replica_url, range(len(layouts_of(scenario)))))
         replicas = resolve_target(heard, urls[: serve.replicas])
-        target = resolve_target(heard, [ROUTER_URL]) if serve.routed else replicas
+        ours = [ROUTER_URL] if serve.routed else urls[: serve.replicas]
+        targets = [
+            resolve_target(heard, keys.urls or ours, keys=keys)
+            for keys in targets_of(heard).values()
+        ]
+        target = targets[setup.main]
         models: list[str | None] = [model or MODEL for model in setup.models]
         pace = None
         if scenario.target.check and plan.duration_s and scenario.load.start == "steady":
@@ -140,6 +147,8 @@ class VirtualWorld:
             plan=plan,
             size=size_of(plan, 1),
             target=target,
+            own_targets={n: each for n, each in enumerate(targets) if each != target},
+            checks=checks_of(scenario),
             replicas=replicas,
             scraped=resolve_target(heard, urls),
             twin=twin,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import goals_of, own_rates
 from orchestrator.store.manifest import Ending
 from workers.client.counters import Counters
 
@@ -14,10 +15,19 @@ from workers.client.counters import Counters
 StopRule = Callable[[float, Counters], Ending | None]
 
 _FEWEST_MISSES = 10
+_WAITS = ("ttft_ms", "e2e_ms", "session_ms")
 _MARGIN = 0.15  # it stops once the misses exceed the allowance by this share of the whole point
 _SOONEST_S = 1.5
 _LET_THROUGH = 80  # after a first refusal, to show what a rate limit allows
 _OUT_OF_TIME = Ending("cut_short", "search.budget was spent", "out_of_time")
+
+
+def _wait_allowed_s(limits: dict[str, float], usual_s: float) -> float:
+    """For a first token."""
+    return (
+        min((limit for name, limit in limits.items() if name in _WAITS), default=1000 * usual_s)
+        / 1000
+    )
 
 
 class EarlyStop:
@@ -37,14 +47,13 @@ class EarlyStop:
         A trace's start does not show how many `requests` it has, so those are given.
         """
         self._requests = scenario.load.requests or requests
-        self._load, self._limits = scenario.load, scenario.slo.limits
-        self._allowed, self._most_s = allowed, most_s
-        self._ttft_s = math.inf
-        if "ttft_ms" in self._limits:
-            self._ttft_s = self._limits["ttft_ms"] / 1000
-        elif (scenario.load.rate or scenario.load.scale) and "e2e_ms" not in self._limits:
-            self._ttft_s = longest_wait_s
-        self._e2e_s = self._limits.get("e2e_ms", math.inf) / 1000
+        self._load, self._allowed, self._most_s = scenario.load, allowed, most_s
+        self._has_rate = bool(scenario.load.rate or own_rates(scenario))
+        usual_s = longest_wait_s if self._has_rate or scenario.load.scale else math.inf
+        # The counts do not tell tenants apart, so a request is late only past the loosest limit.
+        each = [goal.limits for goal in goals_of(scenario)] or [{}]
+        self._ttft_s = max(_wait_allowed_s(limits, usual_s) for limits in each)
+        self._e2e_s = max(limits.get("e2e_ms", math.inf) for limits in each) / 1000
         self._times_s, self._started = [0.0], [0]
         self._refused_s, self._refused, self._refusals_s = refused_s, 0, list[float]()
         self._primed_s, self._warmup_s, self._ok_before_refusals = 0.0, 0.0, 0
@@ -67,7 +76,7 @@ class EarlyStop:
         load = self._load
         self._warmup_s = self._warmup_s if counters.planned else elapsed_s
         self._ok_before_refusals = self._ok_before_refusals if counters.refused else counters.ok
-        if elapsed_s < self._warmup_s + _SOONEST_S and not (load.rate and late > started / 2):
+        if elapsed_s < self._warmup_s + _SOONEST_S and not (self._has_rate and late > started / 2):
             late = 0  # a warm-up may be slow, unless most of its requests are overdue
         expected = self._requests or started / max(elapsed_s, _SOONEST_S) * (load.duration or 0)
         misses = counters.missed + late

@@ -8,7 +8,6 @@ from orchestrator.console import counted, number
 from orchestrator.judge import overload
 from orchestrator.judge.slo import allows
 from orchestrator.plan.plan import Plan
-from orchestrator.scenario.schema import Slo
 from orchestrator.watch.freezes import Freezes
 from workers.client.counters import Counters
 from workers.model.assignment import stage_at
@@ -25,10 +24,11 @@ _HELD_SHARE, _HELD_S, _SETTLED = 0.3, 9, 0.1
 
 class FallingBehind:
     def __init__(
-        self, plan: Plan, start_ns: int, last_due_s: float | None, slo: Slo | None = None
+        self, plan: Plan, start_ns: int, last_due_s: float | None, target: float | None = None
     ) -> None:
+        """`target` is the SLO's attainment, if there is an SLO."""
         self.overloaded, self.freezes = False, Freezes()
-        self._target = slo.attainment if slo and slo.limits else None
+        self._target = target
         self._plan, self._start_ns = plan, start_ns
         self._sending_s = min(plan.stop_s or math.inf, last_due_s or math.inf)
         self._moments = [(0.0, 0, 0, 0, 0, 0, math.nan, math.nan)]  # as the fields of Counts

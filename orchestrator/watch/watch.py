@@ -1,9 +1,12 @@
 """Looks at a run once a round: it shows the progress, and says when the run must end early."""
 
+from collections.abc import Callable
+
 from orchestrator.deployment.replicas import Replicas
 from orchestrator.deployment.scrape import Scraper
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size
+from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.manifest import Ending, Manifest
 from orchestrator.watch.early_stop import StopRule
 from orchestrator.watch.exporter import Exporter
@@ -26,19 +29,25 @@ class Watch:
         servers: Replicas | None,
         stop_rule: StopRule | None,
         exporter: Exporter | None,
+        key_patience_s: Callable[[], float],
     ) -> None:
         self._liveness, self._scraper, self._servers = liveness, scraper, servers
         self._stop_rule, self._exporter, self._disturbed = stop_rule, exporter, False
         last_due_s = size.last_due_s if size and not plan.closed_loop else None
-        self._behind = FallingBehind(plan, start.start_ns, last_due_s, start.scenario.slo)
+        # The clients count all tenants' misses together, so only the loosest target is sure to be missed.
+        target = min((goal.attainment for goal in goals_of(start.scenario)), default=None)
+        self._behind = FallingBehind(plan, start.start_ns, last_due_s, target)
         total = size.end_index if size and start.stop_ns is None else None
-        slo, seconds = start.scenario.slo, plan.stop_s if total is None else None
+        seconds = plan.stop_s if total is None else None
         self._progress = (
             PredictingProgress(seconds, total)
             if start.predicted
-            else Progress(seconds, total, plan.load.warmup, slo.attainment)
+            else Progress(seconds, total, plan.load.warmup, target or start.scenario.slo.attainment)
         )
-        self._live, self._key = Live(has_slo=bool(slo.limits)), RefusedKey(start.start_ns)
+        self._live, self._key = (
+            Live(has_slo=target is not None),
+            RefusedKey(start.start_ns, key_patience_s),
+        )
 
     def event_began(self, news: str) -> None:
         """From now on a silent server does not end the run: its silence is being measured."""

@@ -9,9 +9,11 @@ import asyncio
 import math
 from collections import deque
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 
+from workers.client.answers import is_checked, said_in, to_check
 from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.client.joining import Joining
@@ -21,14 +23,14 @@ from workers.client.session_progress import Due, SessionProgress
 from workers.client.slots import Slots, share
 from workers.client.timers import Timers
 from workers.client.window import Window
-from workers.dialects import encoded_body, planned_length
+from workers.dialects import DIALECTS, planned_length, request_body
 from workers.dialects.query import Query
-from workers.dialects.reply import Choice, Reply
 from workers.model import canary
 from workers.model.assignment import Assignment, level_at, next_change_s, stage_at
 from workers.model.record import FAILURES, Record, trace_ids
 from workers.model.session import Session, Step
 from workers.model.start import JOINED
+from workers.model.target import Target
 from workers.transport.pool import Pool
 
 LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
@@ -47,12 +49,14 @@ class Client:
     def __init__(self, assignment: Assignment, timers: Timers) -> None:
         self.offset_ns = 0
         self._assignment, self._timers = assignment, timers
-        self._counters, self._transport, target = (
-            timers.counters,
-            timers.transport,
-            assignment.target,
-        )
-        self._pools = [Pool(endpoint, target, self._transport) for endpoint in target.endpoints]
+        self._counters, self._transport = timers.counters, timers.transport
+        self._targets = [sender.target or assignment.target for sender in assignment.senders]
+        self._pools: list[list[Pool]] = []  # of each dataset; those with one target share theirs
+        for place, target in enumerate(self._targets):
+            first = self._targets.index(target)
+            new = (Pool(endpoint, target, self._transport) for endpoint in target.endpoints)
+            self._pools.append(list(new) if first == place else self._pools[first])
+        self._keys: dict[str, str] = {}
         self._recorder = Recorder(assignment, timers)
         self._cpu_readings: deque[tuple[int, int]] = deque(maxlen=4)  # the time, and the CPU used
         self._closed = False
@@ -72,6 +76,14 @@ class Client:
         self._leased_ns = self._timers.now_ns()
         self._blocks += blocks
         self._supplied.set()
+
+    def renew(self, keys: dict[str, str]) -> None:
+        """Requests from now on carry these keys, each in place of the one that it is listed under."""
+        if keys != self._keys:
+            self._keys = keys
+            self._recorder.hide(keys.values())
+            for pool in chain.from_iterable(self._pools):
+                pool.renew(keys)
 
     def halt(self) -> None:
         """End the run now. Open streams become `unfinished`."""
@@ -334,7 +346,13 @@ class Client:
         return max(await asyncio.gather(*branches), key=lambda request: request.end_ns)
 
     def _is_sent(self, progress: SessionProgress, due: Due) -> bool:
-        """Whether a later step is due within the run. A session is counted once it leaves the warm-up."""
+        """Whether a later step is due within the run. A session is counted once it leaves the warm-up.
+
+        A chain goes on to its end, and is measured whole or not at all. If the run's end cut it off,
+        the slow ones would be left out.
+        """
+        if progress.session.is_chain:
+            return due.place < len(progress.session.steps)
         if due.due_ns >= self._window.stop_ns:
             progress.cut_off |= due.due_ns >= self._window.last_ns
             return due.due_ns < self._window.last_ns
@@ -348,23 +366,35 @@ class Client:
     ) -> tuple[Request, list[Due]]:
         assignment, counters, session = self._assignment, self._counters, progress.session
         step, index = session.steps[due.place], session.first_index + due.place
-        sender, pool = assignment.senders[session.dataset], self._pools[session.endpoint]
+        dataset = session.dataset_of(step)
+        sender, target, pools = (
+            assignment.senders[dataset],
+            self._targets[dataset],
+            self._pools[dataset],
+        )
+        pool, texts = pools[session.endpoint % len(pools)], progress.texts
         history, known_tokens = progress.begin(step)
         name, ready_ns = f"{assignment.run_id}-{index}", max(ready_ns, due.due_ns)
         await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
         window = self._window
-        opens = due.place == 0 and session.number < JOINED  # and was counted with its session
-        measured = progress.measured and (opens or window.holds(due.due_ns))
+        with_session = (due.place == 0 or session.is_chain) and session.number < JOINED
+        measured = progress.measured and (with_session or window.holds(due.due_ns))
         record = Record(name, index, assignment.client, not measured, due.due_ns, ready_ns)
         record.conversation, record.turn = session.number, session.skipped + due.place + 1
-        record.dataset, record.url = sender.name, pool.label
+        record.dataset, record.chain, record.url = sender.name, sender.chain, pool.label
+        record.session_steps = session.length or None
         record.source_row, record.source_id = step.source_row, step.source_id
         messages, model = [*history, *step.messages(sender)], step.model or sender.model
+        messages = texts.asking(sender, target, messages) if texts else messages
         sent = [*messages, {"role": "assistant", "content": ""}] if step.opens_answer else messages
         query, offset_ns = Query(model, sent, step.output_tokens), self.offset_ns
         if code := canary.code_of(assignment.run_id, index) if step.canary else None:
             query = canary_query(query, code, step.cap)
-        message, request = self._prepare(record, step, query, pool, alone=len(session.steps) == 1)
+        message, request = self._prepare(
+            record, step, query, target, pool, alone=len(session.steps) == 1
+        )
+        if sender.prompt is not None:
+            record.planned_input_tokens = None
         retries = assignment.retries if window.start_ns else _PRIMER_RETRIES
         counters.count_started()
         if measured:
@@ -384,24 +414,31 @@ class Client:
                     record.input_tokens = record.input_tokens and planned
                 record.ideal_cached_tokens = _ideal_cached(record, step, known_tokens)
                 following = progress.ended(due.place, record)
-                self._recorder.add(record)
+                said = None
+                if record.answer == "real" and window.start_ns and is_checked(step, sender, target):
+                    reply = request.decoder.reply
+                    said = dataset, to_check(session, due.place, sender, target, query, reply)
+                self._recorder.add(record, said)
                 counters.ended += not request.handed_on
+                limits_ms = assignment.limits_ms if sender.limits_ms is None else sender.limits_ms
                 counters.count_outcome(
-                    record, request.decoder, chunks, request.offered_ns, assignment.limits_ms
+                    record, request.decoder, chunks, request.offered_ns, limits_ms
                 )
             else:  # the run was halted before the request left
                 counters.count_started(-1)
         if request.status == "ok" and window.start_ns and not measured:
             self._joining.note(step, (record.end_ns - record.due_ns) / 1e9)
+        if texts and following:
+            texts.note(sender, query, request.decoder.reply)
         if request.status in ("ok", "cancelled") and progress.is_continued(due.place):
-            answer = step.answer or {"role": "assistant", "content": _said(request.decoder.reply)}
+            answer = step.answer or {"role": "assistant", "content": said_in(request.decoder.reply)}
             if assignment.canaries and not step.answer:  # or a later answer could repeat a code
                 answer["content"] = canary.CODE.sub("CODE", answer["content"])
             live = (
                 0 if step.answer else (record.output_tokens or 0) - (record.reasoning_tokens or 0)
             )
             planned = known_tokens + (step.input_tokens or 0) if step.hang_up else 0
-            tokens = (record.input_tokens or planned) + live // assignment.target.n
+            tokens = (record.input_tokens or planned) + live // target.n
             progress.keep_history(due.place, [*messages, answer], tokens)
         return request, following
 
@@ -415,10 +452,11 @@ class Client:
         return max(self._backoff_ns, int(max(asked_s, self._assignment.think_s) * 1e9))
 
     def _prepare(
-        self, record: Record, step: Step, query: Query, pool: Pool, *, alone: bool
+        self, record: Record, step: Step, query: Query, target: Target, pool: Pool, *, alone: bool
     ) -> tuple[bytes, Request]:
-        assignment, target = self._assignment, self._assignment.target
-        record.planned_output_tokens = planned_length(query, target, step.body)
+        assignment, dialect = self._assignment, DIALECTS[target.api]
+        if dialect.generates:
+            record.planned_output_tokens = planned_length(query, target, step.body)
         record.planned_input_tokens = (
             None if step.continues is not None or step.canary else step.input_tokens
         )
@@ -431,7 +469,9 @@ class Client:
         if assignment.trace_share and (ids := trace_ids(record.request_id, assignment.trace_share)):
             record.trace_id = ids[0]
             headers += f"traceparent: 00-{ids[0]}-{ids[1]}-01\r\n"
-        message = pool.message(headers, encoded_body(query, target, step.body))
+        body = request_body(query, target, step.body)
+        record.inputs = dialect.inputs(body) if dialect.inputs else None
+        message = pool.message(headers, dialect.encode(body))
 
         hang_up = (assignment.cancel_after_s, assignment.cancel_after_chunks) if step.cancel else ()
         if step.hang_up and not step.canary:
@@ -441,7 +481,7 @@ class Client:
             or assignment.closed_loop
             or bool(assignment.cap or assignment.retries or not self._window.start_ns)
         )
-        request = Request(assignment.target, self._timers, *hang_up, awaited=awaited)
+        request = Request(target, self._timers, *hang_up, awaited=awaited)
         request.offered_ns = record.due_ns + max(0, self._now_ns() - record.ready_ns)
         if alone and self._slots and not (assignment.think_s or self._backoff_ns):
             request.on_over = self._hand_on
@@ -454,10 +494,3 @@ def _ideal_cached(record: Record, step: Step, known_tokens: int) -> int | None:
         return min(known_tokens + own, record.input_tokens or 0)
     tokens = record.planned_input_tokens or record.input_tokens
     return None if step.shared is None or not tokens else round(step.shared * tokens)
-
-
-def _said(reply: Reply) -> str:
-    """Servers refuse an empty message, so reasoning or a tool call stands in for a missing answer."""
-    first = reply.choices[min(reply.choices)] if reply.choices else Choice()
-    texts = (first.answer.decode(), first.other.decode())
-    return next((text for text in texts if text.strip()), "...")

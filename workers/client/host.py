@@ -34,13 +34,14 @@ class ClientHost:
         self._running = asyncio.create_task(self._client.run(start_ns))
 
     async def exchange(
-        self, blocks: list[bytes | None], offset_ns: int, halt: bool
+        self, blocks: list[bytes | None], offset_ns: int, halt: bool, keys: dict[str, str]
     ) -> tuple[Counters, list[Batch]]:
-        """Take more of the plan, renew the lease, and hand over the new records."""
+        """Take more of the plan, renew the lease and the keys, and hand over the new records."""
         client = self._client
         assert client is not None
         client.offset_ns = offset_ns
         client.supply(blocks)
+        client.renew(keys)
         if self._running is not None:
             if halt:
                 client.halt()

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,10 @@ from workers.client.request import Request
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS
 from workers.dialects.query import Query
-from workers.dialects.reply import Reply
+from workers.dialects.reply import Choice, Reply
 from workers.model.assignment import Assignment
 from workers.model.record import CHUNK_TIME_MASK, Record, encode, to_batch
+from workers.model.refusals import refuses_key
 from workers.model.target import redact
 
 CHARS_PER_TOKEN = 4
@@ -33,18 +34,20 @@ _REQUESTS_LIMIT, _TOKENS_LIMIT = (
     tuple(name.replace(b"remaining", b"limit") for name in names)
     for names in (_REQUESTS_LEFT, _TOKENS_LEFT)
 )
-_MOST_DIGITS = 18
+_MOST_DIGITS, _MOST_KEYS = 18, 256
 
 
 # For each row whose server gave no usage, the texts for the driver's tokenizer to count: the prompt
 # (None if the server counted that), and each choice's output.
 Uncounted = dict[int, tuple[str | None, list[str]]]
+Unchecked = dict[int, tuple[int, bytes]]  # for each row to be checked: its dataset, and a `Said`
 
 
 class Batch(Struct):
     message: bytes
     rows: int
     uncounted: Uncounted
+    unchecked: Unchecked = {}
 
 
 def estimate_tokens(text: str) -> int:
@@ -57,29 +60,39 @@ class Recorder:
         self._header = (assignment.target.group_by_header or "").lower().encode()
         self._records: list[Record] = []
         self._uncounted: Uncounted = {}
-        self._sealed: deque[tuple[pa.RecordBatch, Uncounted]] = deque()
+        self._unchecked: Unchecked = {}
+        self._keys: list[str] = []  # that were given during the run
+        self._sealed: deque[tuple[pa.RecordBatch, Uncounted, Unchecked]] = deque()
         self._batches: list[Batch] = []
+
+    def hide(self, keys: Iterable[str]) -> None:
+        self._keys = list(dict.fromkeys([*self._keys, *keys]))[-_MOST_KEYS:]
 
     def complete(self, record: Record, request: Request, query: Query, offset_ns: int) -> None:
         """Fill in `record`, and then call `add` with it. `offset_ns` leads to the driver's clock."""
-        decoder, reply, target = request.decoder, request.decoder.reply, self._assignment.target
+        decoder, reply, target = request.decoder, request.decoder.reply, request.target
+        credentials = target.credentials + self._keys
         record.status, record.http_status = request.status, decoder.http.status
         record.peer, record.retries = request.peer, request.retries
         record.connect_lag_ns, record.refusals = request.connect_lag_ns, request.refusals
         record.started_ns = request.started_ns + offset_ns
         record.end_ns = request.end_ns + offset_ns
         error = f"{request.error}. {request.remedy}" if request.remedy else request.error
-        record.error = _tidy(error, target.secrets)
+        record.error = _tidy(error, target.secrets + self._keys)
+        record.stale_key = target.renews_key and refuses_key(record.http_status, record.error)
         if (value := decoder.http.headers.get(self._header)) is not None:
-            record.header_value = _tidy(value.decode(errors="replace"), target.credentials)
+            record.header_value = _tidy(value.decode(errors="replace"), credentials)
         _note_rate_limits(record, decoder.http.headers)
+        if record.status == "ok" and record.inputs and reply.vectors not in (None, record.inputs):
+            record.status = "stream_error"
+            record.error = f"{reply.vectors} embeddings came for {record.inputs} inputs"
         if record.status == "ok":
             record.answer = reply.answer if DIALECTS[target.api].generates else "real"
         if reply.choices:
             first = reply.choices[min(reply.choices)]
-            record.finish_reason = _tidy(first.finish_reason, target.credentials)
+            record.finish_reason = _tidy(first.finish_reason, credentials)
             if self._assignment.keep_text:
-                record.output_text = redact(first.answer.decode(), target.credentials)
+                record.output_text = redact(_text_with_calls(first), credentials)
         if request.sent_ns is not None:
             request.drop_chunks(reply.no_tokens())
             record.sent_ns = request.sent_ns + offset_ns
@@ -88,7 +101,9 @@ class Recorder:
             if record.status == "ok":
                 silent_tokens.account_for(record, reply, request.sent_ns, request.finish_slack_ns)
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, to_check: tuple[int, bytes] | None = None) -> None:
+        if to_check is not None:
+            self._unchecked[len(self._records)] = to_check
         self._records.append(record)
         if len(self._records) == 1:
             self._timers.call_in_a_lull(
@@ -109,14 +124,14 @@ class Recorder:
     def _seal(self) -> None:
         """Make a batch. That and compressing take up to 1 ms each, so sends may go between them."""
         if self._records:
-            self._sealed.append((to_batch(self._records), self._uncounted))
-            self._records, self._uncounted = [], {}
+            self._sealed.append((to_batch(self._records), self._uncounted, self._unchecked))
+            self._records, self._uncounted, self._unchecked = [], {}, {}
             self._timers.call_in_a_lull(self._timers.now_ns(), self._compress)
 
     def _compress(self) -> None:
         if self._sealed:
-            batch, uncounted = self._sealed.popleft()
-            self._batches.append(Batch(encode(batch), len(batch), uncounted))
+            batch, uncounted, unchecked = self._sealed.popleft()
+            self._batches.append(Batch(encode(batch), len(batch), uncounted, unchecked))
 
     def _set_counts(self, record: Record, reply: Reply, query: Query) -> None:
         record.input_tokens = reply.input_tokens
@@ -138,6 +153,11 @@ class Recorder:
                 self._uncounted[len(self._records)] = prompt, texts
         if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
             record.input_tokens = record.planned_input_tokens or estimate_tokens(query.text)
+
+
+def _text_with_calls(choice: Choice) -> str:
+    calls = [f"{call.name or ''}({call.arguments})" for call in choice.tool_calls()]
+    return "\n".join(filter(None, [choice.answer.decode(), *calls]))
 
 
 def _note_rate_limits(record: Record, headers: Mapping[bytes, bytes]) -> None:

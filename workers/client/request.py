@@ -46,7 +46,7 @@ class Request:
         It is `awaited` if another request waits for its end, which must then be noticed at once.
         """
         self._awaited = awaited or cancel_s is not None or chunks is not None
-        self._target, self._timers, self._counters = target, timers, timers.counters
+        self.target, self._timers, self._counters = target, timers, timers.counters
         self._now_ns = timers.now_ns
         self.decoder = self._new_decoder()
         self.status: Status = "unfinished"
@@ -109,7 +109,7 @@ class Request:
         with suppress(ValueError, OverflowError):
             dated = not asked[:1].isdigit()
             wait_s = parsedate_to_datetime(asked).timestamp() - time() if dated else float(asked)
-            return min(max(0, wait_s), self._target.limits.total_s)
+            return min(max(0, wait_s), self.target.limits.total_s)
         return None
 
     async def _wait_to_retry(self, message: bytes) -> bool:
@@ -120,7 +120,7 @@ class Request:
             jitter = Random(crc32(message, self.refusals)).uniform(0.75, 1)  # the same in every run
             wait_s = min(_MOST_BACKOFF_S, _FIRST_BACKOFF_S * 2**self.refusals) * jitter
         again_ns = self.end_ns + int(wait_s * 1e9)
-        if again_ns - (self.sent_ns or 0) >= self._target.limits.total_s * 1e9:
+        if again_ns - (self.sent_ns or 0) >= self.target.limits.total_s * 1e9:
             return False
         self.decoder.http.release()
         self.decoder, self.status, self.error = self._new_decoder(), "unfinished", None
@@ -130,7 +130,7 @@ class Request:
         return True
 
     def _new_decoder(self) -> Decoder:
-        target, skim = self._target, self._timers.transport.skim
+        target, skim = self.target, self._timers.transport.skim
         return Decoder(DIALECTS[target.api], target.limits.response_bytes, target.n, skim)
 
     def drop_chunks(self, dropped: list[int]) -> None:
@@ -315,13 +315,13 @@ class Request:
         reads_at_once = self._timers.reads_at_once
         pause_ns = (now_ns - self._tried_ns) * reads_at_once // max(1, self._reads)
         # Once a first token comes, the idle timeout may be nearer than this deadline.
-        most_ns = min(self._timers.most_pause_ns, int(self._target.limits.idle_s * 1e9))
+        most_ns = min(self._timers.most_pause_ns, int(self.target.limits.idle_s * 1e9))
         pause_ns = min(max(self._timers.least_pause_ns, pause_ns), most_ns)
         next_ns = min(deadline_ns, self._timers.soon_after(now_ns + pause_ns))
         self._timers.call_at(max(now_ns + _UNREAD_NS, next_ns), self._check)
 
     def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
-        limits, reply = self._target.limits, self.decoder.reply
+        limits, reply = self.target.limits, self.decoder.reply
         if reply.done:
             return self.arrived_ns + _AFTER_END_MARKER_NS, "ok", None
         since_ns, limit_s, key = sent_ns, limits.total_s, "total"
@@ -329,7 +329,7 @@ class Request:
             if reply.chunk_ns[-1] + limits.idle_s * 1e9 < sent_ns + limit_s * 1e9:
                 since_ns, limit_s, key = reply.chunk_ns[-1], limits.idle_s, "idle"
         elif (
-            self._target.stream
+            self.target.stream
             and self._tried_ns + limits.first_token_s * 1e9 < sent_ns + limit_s * 1e9
         ):
             since_ns, limit_s, key = self._tried_ns, limits.first_token_s, "first_token"

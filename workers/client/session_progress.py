@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from workers.client.answers import ChainTexts
 from workers.model.record import FAILURES, Record
 from workers.model.session import Session, Step
 from workers.model.target import Json
@@ -17,6 +18,7 @@ class SessionProgress:
         self.session = session
         self.measured = measured  # it is past the warm-up
         self.begun = 0
+        self.texts = ChainTexts() if session.is_chain else None
         self.cut_off = False  # whether a step fell due after the end of the run
         self.failed = False  # whether a measured step has failed
         self._spans_ns: dict[int, tuple[int, int]] = {}  # of each step that ended well: due, end

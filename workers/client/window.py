@@ -51,7 +51,8 @@ class Window:
     @property
     def drained_ns(self) -> int:
         """Until when we wait for any request. One that is within its limits has not missed yet."""
-        limits_ms = (self._assignment.limits_ms or {}).values()
+        every = self._assignment.limits_ms, *(each.limits_ms for each in self._assignment.senders)
+        limits_ms = [limit_ms for each in every for limit_ms in (each or {}).values()]
         usual_s = max([USUAL_DRAIN_S, *(limit_ms / 1000 for limit_ms in limits_ms)])
         drain_s = self._assignment.drain_s
         return self.stop_ns + int((usual_s if drain_s is None else drain_s) * 1e9)

@@ -27,10 +27,11 @@ class Dialect:
     whole_route: str | None = None  # for an answer that is not streamed, if that has its own
     generates: bool = True  # whether an answer has tokens at all
     # The fields that it has: n, ignore_eos, stream_options, max_completion_tokens, instructions.
-    # And the inputs: messages (with tools and images), audio, documents, and blocks (Anthropic's
+    # And the inputs: messages (with tools and images), audio, documents, batches, and blocks (Anthropic's
     # content, untranslated).
     takes: tuple[str, ...] = ()
     encode: Callable[[Json], bytes] = msgspec.json.encode
+    inputs: Callable[[Json], int] | None = None  # how many a body holds, if it may hold several
     holds_length: bool = True  # whether a request can keep the model from stopping early
     default_output_tokens: int | None = None  # the API's limit when a request sets none
     headers: dict[str, str] = field(default_factory=dict)
@@ -115,6 +116,8 @@ DIALECTS = {
         openai.read_embeddings,
         openai.read_embeddings,
         generates=False,
+        takes=("batches",),
+        inputs=openai.embeddings_inputs,
         operation="embeddings",
     ),
     "rerank": Dialect(
@@ -124,6 +127,7 @@ DIALECTS = {
         rerank.read,
         generates=False,
         takes=("documents",),
+        inputs=rerank.inputs,
         operation="rerank",
     ),
     "transcription": Dialect(

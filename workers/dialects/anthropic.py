@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Struct
 
 from workers.dialects.patterns import Varying
-from workers.dialects.query import Count, Query, Unsupported, image_url, text_of
+from workers.dialects.query import Count, Query, Unsupported, arguments_text, image_url, text_of
 from workers.dialects.reply import Reply
 from workers.model.session import content_parts
 from workers.model.target import Json, Target
@@ -98,6 +98,8 @@ class _Block(Struct):
     text: str | None = None
     thinking: str | None = None
     partial_json: str | None = None
+    name: str | None = None
+    input: Any = None
     stop_reason: str | None = None
 
 
@@ -110,6 +112,7 @@ class _Message(Struct):
 
 class _Event(Struct):
     type: str = ""
+    index: int | None = None
     message: _Message | str | None = None
     content_block: _Block | None = None
     delta: _Block | None = None
@@ -126,10 +129,10 @@ def read_event(reply: Reply, data: bytes) -> None:
     if event.type == "error" or event.error:
         reply.fail(data)
     elif event.type == "content_block_delta" and event.delta is not None:
-        _read_block(reply, event.delta)
+        _read_block(reply, event.delta, event.index or 0)
     elif event.type == "content_block_start" and (block := event.content_block) is not None:
         if block.text or block.thinking or block.type == "tool_use":
-            _read_block(reply, block)
+            _read_block(reply, block, event.index or 0)
     elif event.type == "message_start" and isinstance(event.message, _Message):
         _read_input(reply, event.message.usage)  # its output count comes before any output
     elif event.type == "message_delta":
@@ -142,18 +145,20 @@ def read_whole(reply: Reply, data: bytes) -> None:
     message = _decode_message(data)
     if message.error:
         reply.fail(message.error)
-    for block in message.content or ():
-        _read_block(reply, block)
+    for index, block in enumerate(message.content or ()):
+        _read_block(reply, block, index)
     _end(reply, message.usage, message.stop_reason)
 
 
-def _read_block(reply: Reply, block: _Block) -> None:
+def _read_block(reply: Reply, block: _Block, index: int) -> None:
     if block.text is not None:
         reply.output(0, block.text)
     elif block.thinking is not None:
         reply.output(0, "", block.thinking)
     elif block.partial_json is not None or block.type == "tool_use":
-        reply.output(0, "", block.partial_json or "", tool=True)
+        if block.type == "tool_use":
+            reply.calls(0).name(index, block.name, arguments_text(block.input))
+        reply.call_output(index, block.partial_json or "")
 
 
 def _read_input(reply: Reply, usage: _Usage | None) -> None:

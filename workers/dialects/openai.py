@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from workers.dialects.patterns import Varying
-from workers.dialects.query import Count, Query, text_of
+from workers.dialects.query import Count, Query, arguments_text, text_of
 from workers.dialects.reply import Reply
 from workers.model.target import Json, Target
 from workers.transport.repeats import COUNT, DIGITS, TEXT, WORD
@@ -37,6 +37,12 @@ def embeddings_body(query: Query, target: Target) -> Json:
     batch = len(messages) > 1 and all(message.get("role") == "user" for message in messages)
     texts = [text_of(message.get("content")) for message in messages] if batch else query.text
     return {"model": query.model, "input": texts}
+
+
+def embeddings_inputs(body: Json) -> int:
+    """A list of numbers is one input, given as tokens."""
+    given = body.get("input")
+    return len(given) if given and isinstance(given, list) and type(given[0]) is not int else 1
 
 
 def _generation(query: Query, target: Target) -> Json:
@@ -87,6 +93,9 @@ class _Function(Struct, gc=False):
 
 class _ToolCall(Struct, gc=False):
     function: _Function | None = None
+    index: int | None = None
+    id: Any = None
+    type: Any = None
 
 
 class _Delta(Struct, gc=False):
@@ -184,6 +193,7 @@ def read_embeddings(reply: Reply, data: bytes) -> None:
     elif event.data:
         usage = event.usage or _Usage()
         reply.input_tokens = _given(usage.prompt_tokens, usage.input_tokens, usage.total_tokens)
+        reply.vectors = len(event.data)
         reply.total(0)
         reply.done = True
     else:
@@ -207,8 +217,7 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
             other = more and (more if isinstance(more, str) else " ")
         if delta.tool_calls or delta.function_call not in (None, _Function(), _Function("", "")):
             tool = True
-            calls = [call.function for call in delta.tool_calls or ()] or [delta.function_call]
-            other = "".join((f.name or "") + text_of(f.arguments) for f in calls if f is not None)
+            other = _read_calls(reply, index, delta.tool_calls or [_ToolCall(delta.function_call)])
 
     if answer or other or tool:
         reply.output(index, answer or "", other or "", tool=tool)
@@ -218,6 +227,23 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
         reply.choice(index)
     if choice.finish_reason:
         reply.finish(index, choice.finish_reason)
+
+
+def _read_calls(reply: Reply, index: int, given: list[_ToolCall]) -> str:
+    """Returns their text, which the caller adds to the choice."""
+    calls, at, texts = reply.calls(index), len(reply.choice(index).other), list[str]()
+    for place, call in enumerate(given):
+        function = call.function or _Function()
+        name, arguments = function.name or "", arguments_text(function.arguments)
+        key = calls.key_of(place if call.index is None else call.index, str(call.id or ""), name)
+        if call.function is not None and call.type != "custom":
+            calls.name(key, name)
+        if name:
+            calls.mark(at, None)
+        calls.mark(at := at + len(name.encode()), key)
+        at += len(arguments.encode())
+        texts += name, arguments
+    return "".join(texts)
 
 
 def _read_usage(reply: Reply, usage: _Usage, choices: list[_Choice] | None) -> None:

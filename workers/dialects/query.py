@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from workers.model.target import Json, Target
 
@@ -53,6 +53,12 @@ def merged(base: Json, extra: Json) -> Json:
     return found
 
 
+def laid_over(base: Json, extra: Json) -> Json:
+    """Like `merged`, for two sets of fields that are yet to go over a body. So nulls are kept."""
+    both = {key for key in base.keys() & extra if type(base[key]) is type(extra[key]) is dict}
+    return base | extra | {key: laid_over(base[key], extra[key]) for key in both}
+
+
 def has_grammar(fields: Json) -> bool:
     """Whether a schema, a grammar or tools decide where the answer to a request ends."""
     for name, value in fields.items():
@@ -71,6 +77,11 @@ def text_of(content: Any) -> str:
     if isinstance(content, dict):
         return text_of(content.get("text"))
     return content if isinstance(content, str) else ""
+
+
+def arguments_text(arguments: Any) -> str:
+    """A tool call's, which some APIs and servers give as an object."""
+    return arguments or "" if isinstance(arguments, str | None) else json.encode(arguments).decode()
 
 
 def is_text(part: Any) -> bool:

@@ -8,7 +8,9 @@ from typing import Any
 
 import msgspec
 
+from workers.dialects.calls import Calls
 from workers.model.record import FILTERED_FINISH, Answer
+from workers.model.said import Call
 
 MAX_CHOICES = 1024
 _FAILED_FINISH = re.compile(
@@ -20,15 +22,19 @@ _LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # a multiple of the stream's pa
 
 
 class Choice:
-    __slots__ = ("answer", "credited", "finish_reason", "finished_ns", "other", "tokens")
+    __slots__ = ("answer", "calls", "credited", "finish_reason", "finished_ns", "other", "tokens")
 
     def __init__(self) -> None:
         self.answer = bytearray()
         self.other = bytearray()  # reasoning and tool calls
+        self.calls: Calls | None = None
         self.tokens: int | None = None  # the server's count so far
         self.credited = 0  # how many of those tokens belong to chunks already recorded
         self.finish_reason: str | None = None
         self.finished_ns = 0  # when its finish reason first came
+
+    def tool_calls(self) -> list[Call]:
+        return self.calls.found_in(self.other) if self.calls else []
 
 
 class Reply:
@@ -53,6 +59,8 @@ class Reply:
         self.totals_are_estimates = False
         self.last_finished: int | None = None
         self.finished_ns = self.counted_ns = 0  # when the latest choice finished, and a total came
+        self.vectors: int | None = None  # how many embeddings came
+        self.ranking: list[int] | None = None  # the places of a rerank's documents, the best first
         self.filtered = False  # a content filter or a refusal ended some choice
         self.done = False  # the API's end marker has come
         self.error: str | None = None
@@ -78,12 +86,24 @@ class Reply:
         self.chunk_choice.append(index)
         choice.answer += answer.encode()
         if other:
+            if choice.calls and not tool:
+                choice.calls.mark(len(choice.other), None)
             choice.other += other.encode()
         if self.first_answer_ns is None and (answer or tool):
             self.first_answer_ns = self.now_ns
         if choice.tokens is not None and choice.tokens > choice.credited:
             self.chunk_tokens.append(choice.tokens - choice.credited)
             choice.credited = choice.tokens
+
+    def calls(self, index: int) -> Calls:
+        choice = self.choice(index)
+        choice.calls = choice.calls or Calls()
+        return choice.calls
+
+    def call_output(self, key: int, arguments: str) -> None:
+        """Add a chunk of one call, for an API that has one choice and numbers its calls."""
+        self.calls(0).mark(len(self.choices[0].other), key)
+        self.output(0, "", arguments, tool=True)
 
     def count(self, index: int, tokens: int) -> None:
         """The running total of one choice's output tokens."""

@@ -8,7 +8,15 @@ import msgspec
 from msgspec import Struct
 
 from workers.dialects.patterns import Varying
-from workers.dialects.query import Count, Query, Unsupported, image_url, is_text, text_of
+from workers.dialects.query import (
+    Count,
+    Query,
+    Unsupported,
+    arguments_text,
+    image_url,
+    is_text,
+    text_of,
+)
 from workers.dialects.reply import Reply
 from workers.model.target import Json, Target
 from workers.transport.repeats import DIGITS, TEXT, WORD
@@ -78,6 +86,7 @@ class _Usage(Struct):
 
 class _Item(Struct):
     type: str | None = None
+    name: str | None = None
     content: Any = None
     arguments: Any = None
     input: Any = None
@@ -94,6 +103,8 @@ class _Response(Struct):
 class _Event(Struct):
     type: str = ""
     delta: Any = None
+    output_index: int | None = None
+    item: _Item | None = None
     response: _Response | None = None
     error: Any = None
 
@@ -110,7 +121,10 @@ def read_event(reply: Reply, data: bytes) -> None:
         response = event.response or _Response()
         if not reply.chunk_ns:  # some servers send an item only whole
             _read_output(reply, response)
+        _read_calls(reply, response)
         _end(reply, response, response.status or event.type.removeprefix("response."))
+    elif event.item is not None:
+        _read_call(reply, event.output_index or 0, event.item)
     elif not isinstance(event.delta, str):
         return
     elif event.type in _ANSWERS:
@@ -119,11 +133,12 @@ def read_event(reply: Reply, data: bytes) -> None:
     elif event.type.startswith("response.reasoning"):
         reply.output(0, "", event.delta)
     elif "_call" in event.type:  # of a function, a custom tool, MCP, code or a shell
-        reply.output(0, "", event.delta, tool=True)
+        reply.call_output(event.output_index or 0, event.delta)
 
 
 def read_whole(reply: Reply, data: bytes) -> None:
     _read_output(reply, response := _decode_response(data))
+    _read_calls(reply, response)
     _end(reply, response, response.status)
 
 
@@ -134,6 +149,20 @@ def _read_output(reply: Reply, response: _Response) -> None:
         reply.output(0, *((text, "") if item.type == "message" else ("", text)), tool=tool)
         parts = item.content if isinstance(item.content, list) else ()
         reply.filtered |= any(isinstance(part, dict) and part.get("refusal") for part in parts)
+
+
+def _read_calls(reply: Reply, response: _Response) -> None:
+    """Where the stream named its calls, those stand: the closing event may number them anew."""
+    if not (reply.choices and any(call.name for call in reply.choice(0).tool_calls())):
+        for place, item in enumerate(response.output or ()):
+            _read_call(reply, place, item)
+
+
+def _read_call(reply: Reply, place: int, item: _Item) -> None:
+    if item.type == "function_call":
+        reply.calls(0).name(place, item.name, arguments_text(item.arguments))
+    elif (item.type or "").endswith("_call"):
+        reply.calls(0).mark(len(reply.choice(0).other), place)
 
 
 def _end(reply: Reply, response: _Response, status: str | None) -> None:

@@ -3,12 +3,16 @@
 A fault that takes time is a generator: it yields the time at which it wants to go on.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from random import Random
+
+from msgspec.structs import replace
 
 from workers.engine.replica import Replica
 from workers.engine.response import Generation
 from workers.engine.settings import Settings
+from workers.engine.wording import Ask
 
 Fault = Iterator[int]
 
@@ -54,6 +58,16 @@ class WrongAnswers:
     def __init__(self, settings: Settings) -> None:
         self._corrupt, self._swap = settings.corrupt, settings.swap
         self._random, self._last_code = Random(f"{settings.seed}/answers"), ""
+        self._spoil, self._spoil_from, self._forms = settings.spoil, settings.spoil_from, 0
+
+    def spoiled(self, ask: Ask, *, others: int) -> Ask | None:
+        """They are spread evenly, so that any run of whole JSON answers has just its share."""
+        if ask.form is None or ask.finish_reason == "length" or others < self._spoil_from:
+            return None
+        before, self._forms = math.floor(self._forms * self._spoil + 1e-9), self._forms + 1
+        if math.floor(self._forms * self._spoil + 1e-9) == before:
+            return None
+        return replace(ask, form=ask.form.spoiled(before))
 
     def opening(self, code: str, *, alone: bool) -> str:
         """The first word of an answer that should begin with `code`. Empty for the usual word."""

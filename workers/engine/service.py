@@ -11,7 +11,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from workers.engine import faults, wording
+from workers.engine import faults, pooling, wording
 from workers.engine.kv_cache import block_hashes
 from workers.engine.metrics import prometheus_text
 from workers.engine.quota import Quota
@@ -68,8 +68,8 @@ class Service:
         if not self.alive:
             response = Response(0, now_ns)
             response.dropped = True
-        elif path in _IS_CHAT:
-            response = self._generate(_IS_CHAT[path], headers, body, now_ns, on_news)
+        elif path in _IS_CHAT or path in pooling.ROUTES:
+            response = self._generate(path, headers, body, now_ns, on_news)
             response.headers |= self._quota.headers(now_ns)
         else:
             response = self._answer_at_once(path, now_ns)
@@ -132,21 +132,20 @@ class Service:
         return True
 
     def _generate(
-        self, chat: bool, headers: Mapping[str, str], body: bytes, now_ns: int, on_news: OnNews
+        self, path: str, headers: Mapping[str, str], body: bytes, now_ns: int, on_news: OnNews
     ) -> Response:
         try:
-            ask, text = wording.read_request(body, chat=chat, tools=bool(self.settings.counting))
+            ask, prompts, hashes = self._asked(path, body)
         except ValueError as error:
             return _error(400, str(error), now_ns)
-        (prompt, hashes), output = self._read(ask, text), ask.output_tokens
-        ask = replace(ask, prompt_tokens=prompt)
+        prompt, output = max(prompts), ask.output_tokens
         if prompt + output > self.context_tokens:
             message = (
                 f"This model's maximum context length is {self.context_tokens} tokens. The prompt "
                 f"has {prompt}, and {output} more were requested."
             )
             return _error(400, message, now_ns)
-        if wait_ns := self._quota.charge(prompt + output * ask.choices, now_ns):
+        if wait_ns := self._quota.charge(ask.prompt_tokens + output * ask.choices, now_ns):
             response = _error(429, "the rate limit is reached", now_ns)
             response.headers["Retry-After"] = str(-(-wait_ns // 10**9))
             return response
@@ -158,14 +157,28 @@ class Service:
         if not replica.used:
             self._begin_faults(replica, now_ns)
         opening = self._wrong_answers.opening(ask.code, alone=not replica.load)
-        jobs = [Job(prompt, output, hashes, prompt * ask.prefilled) for _ in range(ask.choices)]
-        generation = Generation(ask, opening, jobs, replica.engine, now_ns, on_news)
+        spoiled = self._wrong_answers.spoiled(ask, others=replica.load)
+        jobs = [Job(each, output, hashes, each * ask.prefilled) for each in prompts]
+        generation = Generation(spoiled or ask, opening, jobs, replica.engine, now_ns, on_news)
+        if ask.form and self.settings.spoil:
+            generation.headers["X-Spoiled"] = str(spoiled is not None).lower()
         replica.accept(generation)
         if entry_ns := self.settings.entry_ns(prompt):
             self._go_on(faults.entering(replica, generation, now_ns + entry_ns))
         else:
             replica.enter(generation, now_ns)
         return generation
+
+    def _asked(self, path: str, body: bytes) -> tuple[wording.Ask, list[int], list[int]]:
+        """Also the prompt's tokens for each of its jobs, and its blocks."""
+        if path in pooling.ROUTES:
+            tokens, answer = pooling.read_request(body)
+            return wording.for_inputs(tokens, answer), tokens, []
+        ask, text = wording.read_request(
+            body, chat=_IS_CHAT[path], tools=bool(self.settings.counting)
+        )
+        prompt, hashes = self._read(ask, text)
+        return replace(ask, prompt_tokens=prompt), [prompt] * ask.choices, hashes
 
     def _read(self, ask: wording.Ask, text: str) -> tuple[int, list[int]]:
         """The prompt's tokens, and its blocks with those of the answer, which a chat sends back."""
@@ -174,7 +187,7 @@ class Service:
             # In the larger fleet, it would as seldom meet the replica that has its context.
             salt += int(self._dice.random() * settings.stands_for)
         most = min(ask.output_tokens, self.context_tokens)
-        answer = wording.answer_words(ask.code, most) if caching else []
+        answer = wording.answer_words(ask.code, most) if caching and not ask.form else []
         if settings.counting:
             return settings.counting.read(text, " ".join(answer), settings.block_tokens, salt)
         words = text.split() or [""]

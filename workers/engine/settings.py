@@ -48,6 +48,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     restart_after_s: float = 0.0
     corrupt: float = 0.0
     swap: float = 0.0
+    spoil: float = 0.0
+    spoil_from: int = 0
     seed: int = 0
 
     # Only a twin sets these:
@@ -110,6 +112,8 @@ _HELP = {
     "restart_after_s": "it starts again this long after it died; 0 is never",
     "corrupt": "the share of answers that are garbled, while others are in the batch",
     "swap": "the share that get another request's opening then",
+    "spoil": "the share of JSON answers and tool calls that are malformed",
+    "spoil_from": "none is, unless its replica has at least this many other requests",
     "seed": "of the stalls and the wrong answers",
 }
 _CHOICES = {"scheduling": ("mixed", "prefill_first"), "routing": tuple(ROUTINGS)}
@@ -117,7 +121,7 @@ _CHOICES["admission"] = ("prompt", "answer")
 _RANGES: dict[str, tuple[float, float]] = {  # the rest are from 0 to _MOST
     **dict.fromkeys(("max_batch", "batch_tokens", "kv_tokens", "max_queue"), (1, _MOST)),
     **dict.fromkeys(("block_tokens", "replicas"), (1, 4096)),
-    **dict.fromkeys(("corrupt", "swap"), (0, 1)),
+    **dict.fromkeys(("corrupt", "swap", "spoil"), (0, 1)),
     "stall_every_s": (0.001, _MOST),
     "cold_factor": (1, 1000),
 }

@@ -4,13 +4,14 @@ A word is a token, and every answer repeats the same few words. So the events of
 once, and differ only in their text, as a real server's do.
 """
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import Annotated, Any
 from zlib import crc32
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from workers.engine.structured import Form, form_of
 from workers.model.canary import ASKING
 from workers.model.target import Json
 
@@ -27,6 +28,7 @@ class _Part(Struct, gc=False):
 
 
 class _Message(Struct, gc=False):
+    role: Any = None
     content: str | list[str | _Part] | None = None
     tool_calls: Raw = Raw()
 
@@ -38,6 +40,8 @@ class _StreamOptions(Struct, gc=False):
 class _Body(Struct, gc=False):
     messages: list[_Message] = []
     tools: Raw = Raw()
+    tool_choice: Any = None
+    response_format: Any = None
     prompt: str | list[str | int] | None = None
     max_tokens: _Length | None = None
     max_completion_tokens: _Length | None = None
@@ -66,6 +70,15 @@ class Ask(Struct, frozen=True, gc=False):
     cache_salt: int
     hands_on: bool  # its answer tells a second server that the prompt is computed
     prefilled: bool  # it comes to that second server
+    form: Form | None = None  # if its answer is JSON
+    whole: bytes | None = None  # the answer, if it has no tokens
+
+
+def for_inputs(tokens: list[int], answer: bytes) -> Ask:
+    """An embedding or a rerank, in which each input takes the place of a choice."""
+    return Ask(
+        False, False, False, sum(tokens), 1, len(tokens), "stop", "", 0, False, False, whole=answer
+    )
 
 
 def read_request(data: bytes, *, chat: bool, tools: bool) -> tuple[Ask, str]:
@@ -89,6 +102,18 @@ def read_request(data: bytes, *, chat: bool, tools: bool) -> tuple[Ask, str]:
     asked = texts and ASKING.search(texts[-1][-200:])
     cap = body.max_completion_tokens or body.max_tokens
     tokens = 1 if asked and not body.ignore_eos else cap or _UNCAPPED_TOKENS
+    finish_reason, form = "length" if tokens == cap else "stop", None
+    if (body.response_format or body.tools) and not (asked or tools):  # a twin only takes the time
+        offered = msgspec.json.decode(body.tools) if body.tools and chat else None
+        after_result = bool(body.messages) and body.messages[-1].role == "tool"
+        form = form_of(body.response_format, offered, body.tool_choice, after_result=after_result)
+        tokens = cap or max(tokens, form.least_tokens if form else 0)
+        if (
+            not body.ignore_eos
+            and (form or offered)
+            and tokens >= (form.least_tokens if form else 0)
+        ):
+            finish_reason = "tool_calls" if form and form.tool is not None else "stop"
     return Ask(
         chat=chat,
         stream=bool(body.stream),
@@ -96,7 +121,8 @@ def read_request(data: bytes, *, chat: bool, tools: bool) -> tuple[Ask, str]:
         prompt_tokens=0,
         output_tokens=tokens,
         choices=body.n or 1,
-        finish_reason="length" if tokens == cap else "stop",
+        finish_reason=finish_reason,
+        form=form,
         code=asked[1] if asked else "",
         cache_salt=crc32((body.cache_salt or "").encode()),
         hands_on=bool(body.kv_transfer_params),
@@ -119,6 +145,8 @@ def answer_words(opening: str, tokens: int) -> list[str]:
 
 def token_events(ask: Ask, opening: str, choice: int, start: int, stop: int) -> list[bytes]:
     """The events of one choice's tokens from `start` up to `stop`, which must be beyond it."""
+    if ask.form:
+        return [_form_event(ask, ask.form, choice, token) for token in range(start, stop)]
     events = _repeated(_usual_events(ask.chat, choice), start, stop)
     if opening and start == 0:
         events[0] = _token_event(ask.chat, choice, opening, None)
@@ -135,8 +163,12 @@ def closing_events(ask: Ask, cached_tokens: int) -> list[bytes]:
 
 
 def whole_answer(ask: Ask, opening: str, cached_tokens: int) -> bytes:
-    text = " " + " ".join(answer_words(opening, ask.output_tokens))
-    said = {"message": {"role": "assistant", "content": text}} if ask.chat else {"text": text}
+    if ask.whole is not None:
+        return ask.whole
+    form, tokens = ask.form, ask.output_tokens
+    text = "".join(form.pieces(tokens)) if form else " " + " ".join(answer_words(opening, tokens))
+    message = _content(text, form, opens=True)
+    said = {"message": {"role": "assistant", **message}} if ask.chat else {"text": text}
     choices = [{"index": i, **said, "finish_reason": ask.finish_reason} for i in range(ask.choices)]
     handed_on = {"kv_transfer_params": {"do_remote_prefill": True}} if ask.hands_on else {}
     return _encode(_answer(choices) | _usage(ask, cached_tokens) | handed_on)
@@ -165,6 +197,29 @@ def _token_event(chat: bool, choice: int, word: str, finish_reason: str | None) 
     said = {"delta": {"content": f" {word}"}} if chat else {"text": f" {word}"}
     listed = {"index": choice, **said, "finish_reason": finish_reason}
     return b"data: %b\n\n" % _encode(_answer([listed]))
+
+
+_pieces = lru_cache(1024)(Form.pieces)
+
+
+def _form_event(ask: Ask, form: Form, choice: int, token: int) -> bytes:
+    piece = _pieces(form, ask.output_tokens)[token]
+    said = {"delta": _content(piece, form, opens=token == 0)} if ask.chat else {"text": piece}
+    reason = ask.finish_reason if token == ask.output_tokens - 1 else None
+    return b"data: %b\n\n" % _encode(_answer([{"index": choice, **said, "finish_reason": reason}]))
+
+
+def _content(text: str, form: Form | None, *, opens: bool) -> Json:
+    if form is None or form.tool is None:
+        return {"content": text}
+    call: Json = {"index": 0, "function": {"arguments": text}}
+    if opens:
+        call |= {
+            "id": "call_0",
+            "type": "function",
+            "function": {"name": form.tool, "arguments": text},
+        }
+    return {"tool_calls": [call]}
 
 
 def _answer(choices: list[Json]) -> Json:

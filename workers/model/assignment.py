@@ -22,6 +22,12 @@ class Sender(Struct, frozen=True):
     corpus: Corpus | None = None
     stocks: list[Stock] = []
     salt: str = ""
+    target: Target | None = None  # these two in place of the assignment's
+    limits_ms: dict[str, float] | None = None
+    validates: bool = True  # whether answers are held against a response_format and tools
+    has_check: bool = False  # `dataset.check`
+    chain: str | None = None  # of which its requests are a step
+    prompt: str | None = None  # see chain.py
 
 
 class Stage(Struct, frozen=True):

@@ -1,19 +1,21 @@
-"""Whether one request was good: it ended well, gave a real answer, and was within every limit.
+"""Whether one request was good: it ended well, gave a right answer, and was within every limit.
 
 A client counts by this rule while the run goes on. It leaves our own delay out, so that a slow
-client never ends a run early. The reducer applies the same rule to whole columns
-(orchestrator/columns/goodness.py), and a property test keeps the two equal.
+client never ends a run early, and it has not yet seen any check of the answer. The reducer applies
+the same rule to whole columns (orchestrator/columns/goodness.py), and a property test keeps the two equal.
 """
 
 import numpy as np
 
 from workers.model import pace
 from workers.model.record import Record
+from workers.model.said import BAD_OUTCOMES
 
 
 def is_judged(record: Record) -> bool:
     """Whether it counts toward the SLO. A request that got a leaked code is no canary itself."""
-    return not record.warmup and record.status != "cancelled" and record.canary in (None, "leaked")
+    excused = record.warmup or record.status == "cancelled" or record.stale_key
+    return not excused and record.canary in (None, "leaked")
 
 
 def is_answered(record: Record) -> bool:
@@ -22,7 +24,7 @@ def is_answered(record: Record) -> bool:
 
 def is_good(record: Record, limits_ms: dict[str, float], tpots_ms: list[float]) -> bool:
     """`tpots_ms` are the record's, from `pace.tpots_ms`."""
-    if not is_answered(record):
+    if not is_answered(record) or (record.sample_check or record.check) in BAD_OUTCOMES:
         return False
     own_lag_ns = (record.started_ns or 0) - record.ready_ns + record.connect_lag_ns
     first_ns, last_ns = record.first_token_ns, record.last_token_ns

@@ -5,7 +5,7 @@ import zlib
 from array import array
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -73,6 +73,14 @@ class Record(Struct, gc=False):
     session_ns: int | None = None
     session_wait_ns: int | None = None
     canary: str | None = None
+    check: str | None = None
+    check_reason: str | None = None
+    sample_check: str | None = None
+    sample_weight: int | None = None
+    chain: str | None = None
+    session_steps: int | None = None
+    inputs: int | None = None
+    stale_key: bool = False
     trace_id: str | None = None
     clock: str | None = None
     connect_lag_ns: int = 0
@@ -113,6 +121,14 @@ def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
     bounds = np.cumsum([0, *map(len, offsets)], dtype=np.int32)
     chunks = pa.ListArray.from_arrays(bounds, np.frombuffer(b"".join(offsets), np.int64))
     return pa.RecordBatch.from_arrays([*rows.flatten(), chunks], schema=SCHEMA)
+
+
+def with_columns(table: pa.Table, columns: dict[str, list[Any]]) -> pa.RecordBatch:
+    """The records of one message, with new values in some columns."""
+    for name, values in columns.items():
+        column = pa.array(values, SCHEMA.field(name).type)
+        table = table.set_column(SCHEMA.get_field_index(name), name, column)
+    return table.combine_chunks().to_batches()[0]
 
 
 def encode(batch: pa.RecordBatch) -> bytes:

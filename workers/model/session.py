@@ -70,6 +70,7 @@ class Step(Struct, array_like=True, omit_defaults=True):
     # With no roles, a history has a blank line before each answer. This ends the prompt with that
     # line, so that the prompt and its answer are a prefix of the next prompt.
     opens_answer: bool = False
+    dataset: int | None = None  # in a chain, where each step has its own
 
     @property
     def generated(self) -> bool:
@@ -135,6 +136,13 @@ class Session(Struct, array_like=True):
     skipped: int = 0  # how many first steps are left out, if it starts part-way
     length: int = 0  # how many steps it has, counting any that are skipped or cut off
     primers: list[Step] = []  # sent before the run, to fill the cache as the skipped steps would
+
+    @property
+    def is_chain(self) -> bool:
+        return bool(self.steps) and self.steps[0].dataset is not None
+
+    def dataset_of(self, step: Step) -> int:
+        return self.dataset if step.dataset is None else step.dataset
 
 
 def chained(steps: list[Step]) -> list[Step]:

@@ -2,11 +2,12 @@
 
 import re
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Json = dict[str, Any]
 SIMULATOR = "tokenstorm-simulator"  # the Server header that marks results as simulated
@@ -18,6 +19,11 @@ class Endpoint(Struct, frozen=True):
     headers: dict[str, str] = {}
     proxy: str | None = None
     headers_after_401: dict[str, str] = {}  # a key that is held back until the server asks for one
+
+    def renewed(self, keys: Mapping[str, str]) -> "Endpoint":
+        """`keys` has the key that now stands for each that target.api_key_command once gave."""
+        values = {**keys} | {f"Bearer {old}": f"Bearer {new}" for old, new in keys.items()}
+        return replace(self, headers={k: values.get(v, v) for k, v in self.headers.items()})
 
 
 class Limits(Struct, frozen=True):
@@ -50,6 +56,7 @@ class Target(Struct, frozen=True):
     limits: Limits = Limits()
     secrets: list[str] = []  # redacted in error messages
     credentials: list[str] = []  # the secrets that are also redacted in answers and labels
+    renews_key: bool = False
 
 
 MASK = "***"

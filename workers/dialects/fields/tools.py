@@ -37,7 +37,7 @@ def fit(api: str, fields: Json) -> list[str]:
 
 
 def _must_call(gone: list[Json], given: Any, *, only: bool) -> bool:
-    choice = given and _chats_choice(given)
+    choice = given and chats_choice(given)
     if not isinstance(choice, dict):
         return only and choice == "required"
     name = choice["function"]["name"] if "function" in choice else choice.get("type")
@@ -79,7 +79,7 @@ def _fit_choice(api: str, fields: Json) -> None:
     given = fields.get("tool_choice")
     if isinstance(given, dict) and "disable_parallel_tool_use" in given:
         fields["parallel_tool_calls"] = not given["disable_parallel_tool_use"]
-    choice = given and _chats_choice(given)
+    choice = given and chats_choice(given)
     if api == "messages":
         one_at_once = fields.pop("parallel_tool_calls", True) is False and choice != "none"
         choice = _anthropics_choice(choice or "auto") if choice or one_at_once else None
@@ -90,16 +90,16 @@ def _fit_choice(api: str, fields: Json) -> None:
         fields["tool_choice"] = choice
 
 
-def _chats_choice(given: Any) -> Any:
+def chats_choice(given: Any) -> Any:
     if isinstance(given, str):
         mode = given.lower().replace("any", "required")
         return mode if mode in ("auto", "none", "required") else _forced(given)
     kind = given.get("type") or next(iter(given))  # Converse names the kind by a key
     if kind in ("auto", "none", "any", "required"):
-        return _chats_choice(kind)
+        return chats_choice(kind)
     if kind == "allowed_tools":
         allowed = given.get(kind) or given
-        listed = list(map(_chats_choice, allowed["tools"]))
+        listed = list(map(chats_choice, allowed["tools"]))
         return {"type": kind, kind: {"mode": allowed["mode"], "tools": listed}}
     if kind not in ("function", "tool", "name", "custom"):
         return given

@@ -1,0 +1,111 @@
+"""What the checks of a run's answers show: how many were bad, and whether load makes them so."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from scipy import special
+
+from orchestrator.console import counted, first_of, number, one_line, percent
+from orchestrator.findings import Finding
+from orchestrator.store.summary import Answers, AnswersByLoad
+from workers.model.said import RAISED
+
+CHANCE = 0.001  # of saying that the share rises when it does not
+_LEAST_RANGE, _FEWEST_BAD = 1.5, 20  # of the load, and of bad answers, to say that it does not
+_FIGURES = ("answers",)
+
+
+def is_check_broken(answers: Answers) -> bool:
+    """The user's function gave no verdict on any answer, which says nothing of the server."""
+    given = (answers.checked or 0) - (answers.malformed or 0) - (answers.cut_off or 0)
+    return 0 < given == _raised(answers)
+
+
+def is_mostly_unseen(answers: Answers) -> bool:
+    return answers.cut_at_length + answers.no_schema > (answers.checked or 0) / 2
+
+
+def rises(low: tuple[int, int], high: tuple[int, int], tests: int = 1) -> bool:
+    """Each is how many answers were checked, and how many of those were bad."""
+    if not (low[0] and high[0] and high[1]):
+        return False
+    by_chance = special.bdtrc(high[1] - 1, low[1] + high[1], high[0] / (low[0] + high[0]))
+    return bool(by_chance < CHANCE / tests)
+
+
+def trend_of(found: AnswersByLoad, tests: int) -> Literal["rises", "level", "unknown"]:
+    low, high = found.low, found.high
+    if rises((low.checked, low.bad), (high.checked, high.bad), tests):
+        return "rises"
+    varied = low.checked and high.streams >= _LEAST_RANGE * low.streams
+    return "level" if varied and low.bad + high.bad >= _FEWEST_BAD else "unknown"
+
+
+def check_findings(answers: Answers) -> Iterator[Finding]:
+    if not (checked := answers.checked):
+        return
+    reasons = [f"{one_line(reason, 160)} ({count:,})" for reason, count in answers.reasons.items()]
+    if is_check_broken(answers):
+        message = f"dataset.check gave no verdict on any answer: {first_of(reasons, 2, '; ')}."
+        remedy = "It must return True or False. If bad answers cause the error, catch it."
+        yield Finding("check_broken", message, remedy, "invalid", _FIGURES)
+    elif answers.seen_bad:
+        yield _bad_answers(answers, checked, reasons)
+    if answers.unchecked:
+        yield Finding(
+            "answers_sampled",
+            f"Checking could not keep up, so it took a sample of {checked:,} of "
+            f"{counted(checked + answers.unchecked, 'answer')}. The other {answers.unchecked:,} are "
+            "unchecked: attainment and goodput take them to go as the sample did, with its error.",
+            "A quicker dataset.check, or more client nodes, would check more.",
+            figures=(*_FIGURES, "slo"),
+        )
+    if answers.cut_at_length > checked / 2:
+        yield Finding(
+            "answers_cut_off",
+            f"{answers.cut_at_length:,} of {counted(checked, 'answer')} were cut off at a length that "
+            "we set. That is no miss, but it is not known whether they would have been right.",
+            "Raise dataset.output_tokens, which also replaces the lengths that a file records.",
+            figures=_FIGURES,
+        )
+    if answers.no_schema:
+        own = [each for each in reasons if each.startswith(("the schema", "the validator"))]
+        yield Finding(
+            "schema_unusable",
+            f"{counted(answers.no_schema, 'answer')} parsed, but could not be held against a schema: "
+            f"{first_of(own, 2, '; ')}.",
+            "Use valid JSON Schema with only local references, or set dataset.validate=false.",
+            figures=(*_FIGURES, "slo"),
+        )
+
+
+def _raised(answers: Answers) -> int:
+    return sum(count for reason, count in answers.reasons.items() if reason.startswith(RAISED))
+
+
+def _bad_answers(answers: Answers, checked: int, reasons: list[str]) -> Finding:
+    kinds = {"malformed": answers.malformed, "wrong": answers.wrong}
+    kinds["cut off at the request's own limit"] = (answers.cut_off or 0) - answers.cut_at_length
+    listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
+    share = answers.bad / (checked + (answers.unchecked or 0))
+    message = f"BAD ANSWERS: {percent(round(share, 4))}; of {checked:,} checked, {listed}."
+    if reasons:
+        message += f" Why: {first_of(reasons, 3, '; ')}."
+    message = " ".join([message, *_trend_words(answers.by_load)])
+    remedy = None if answers.examples else "To see examples, run it with output.text=true."
+    return Finding("answers_bad", message, remedy, figures=(*_FIGURES, "slo"))
+
+
+def _trend_words(by_load: list[AnswersByLoad]) -> list[str]:
+    told = []
+    for each in by_load:
+        if (trend := trend_of(each, len(by_load))) != "unknown":
+            shares = (
+                f"{percent(round(side.bad / side.checked, 3))} at about {number(side.streams)}"
+                for side in (each.low, each.high)
+            )
+            how = "rises with load" if trend == "rises" else "shows no rise with load"
+            whose = f"For {each.tenant}, the" if each.tenant else "The"
+            told.append(f"{whose} share {how}: {' open requests, and '.join(shares)}.")
+    unknown = "This run cannot tell whether the share rises with load; load.stages or a sweep can."
+    return told or [unknown] * bool(by_load)
