@@ -57,12 +57,24 @@ def _needs_a_cause(summary: Summary, name: str) -> bool:
 
 
 def _makes_sessions_late(summary: Summary, name: str) -> bool:
-    """Its sessions missed their limit, or it is the step that takes most of a late chain's time."""
+    own = summary.tenants.get(f"{name} sessions".strip())
+    return _is_missed(own) or _left_for_step_ms(summary, name) is not None
+
+
+def _left_for_step_ms(summary: Summary, name: str) -> float | None:
+    """Its part of the chain's limit, if it is the step that takes most of a late chain's time."""
     for chain_name, chain in summary.chains.items():
-        if name in chain.steps:
-            longest = max(chain.steps, key=lambda step: chain.steps[step].share_of_late or 0)
-            return longest == name and _is_missed(summary.tenants.get(chain_name))
-    return _is_missed(summary.tenants.get(f"{name} sessions".strip()))
+        slo, shares = (
+            summary.tenants.get(chain_name),
+            {step: figures.share_of_late or 0 for step, figures in chain.steps.items()},
+        )
+        if slo and _is_missed(slo) and 0 < shares.get(name, 0) == max(shares.values()):
+            others = (
+                each.duration_ms.mean or 0 for step, each in chain.steps.items() if step != name
+            )
+            limit_ms = slo.limits["session_ms"]
+            return round(max(limit_ms - sum(others), limit_ms * shares[name]), 1)
+    return None
 
 
 def _joined(each: list[Explanation]) -> Explanation:
@@ -92,6 +104,8 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
     limits = slo.limits if slo else {}
     judged_ones = [slo] if tenant else [slo, *summary.tenants.values()]
     missed = any(_is_missed(each) for each in judged_ones if each and not each.by_session)
+    if not missed and (left_ms := _left_for_step_ms(summary, tenant)):
+        missed, limits = True, {"e2e_ms": left_ms}
     overloaded = summary.verdict.overloaded and not (slo and slo.is_steady)
     slow = slo is None or overloaded or _makes_sessions_late(summary, tenant)
     question = Question(
@@ -114,9 +128,7 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
     twin = manifest.twin if manifest.predicted else None
     limit = twin.model.settings(run.scenario.twin).max_batch if twin else None
     server = Server(engine, summary.server, summary.errors, run.asked, summary.streams, limit)
-    if not have_one_engine(
-        run.scenario
-    ):  # the metrics and counts may be of another tenant's server
+    if not have_one_engine(run.scenario):  # these may be of another tenant's server
         server = replace(server, metrics=None, streams=None)
     excerpts = excerpts_of(run, wanted, summary.streams.open.max, tenant)
     return diagnose(excerpts, server, question, run.requests.count(lambda r: r.of_tenant(tenant)))

@@ -86,6 +86,8 @@ def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
     sizes, texts = totals(lambda r: r.measured), list(run.requests.labels.codes[column])
     if len(sizes) < (1 if column in ("header_value", "dataset", "stage") else 2):
         return {}
+    if column in ("url", "peer") and _follows_the_tenant(run, column):
+        return {}
     keys = [key for key, _ in sizes.most_common(_MOST_GROUPS)]
     keys.sort(key=texts.__getitem__ if texts else None)
     metrics = [figures_and_doubt_by(run, m, column, keys) for m in metrics_of(Headline)]
@@ -123,6 +125,16 @@ def _groups(run: Analysis, column: Grouping) -> dict[str, Group]:
         )
         for key in keys
     }
+
+
+def _follows_the_tenant(run: Analysis, column: Grouping) -> bool:
+    """Each tenant has one value, so its figures would only be repeated."""
+
+    def values(name: str) -> int:
+        return len(run.requests.totals_by(lambda r: r[column], lambda r: r.of_tenant(name)))
+
+    names = run.requests.labels.codes["dataset"]
+    return len(names) > 1 and all(values(name) < 2 for name in names)
 
 
 def spans_s(rows: Rows, phase: str) -> tuple[Floats, Floats]:

@@ -59,8 +59,6 @@ def group_tables(summary: Summary) -> Iterator[Table]:
     for grouping, members in groups.items():
         if grouping == "peer" and len(members) == len(groups.get("url", ())):
             continue
-        if grouping in ("url", "peer") and _sizes(members) == _sizes(groups.get("dataset", {})):
-            continue  # each tenant has its own server
         figures = {name: _group_cells(group, summary) for name, group in members.items()}
         rows = [[one_line(name, 60), *cells.values()] for name, cells in figures.items()]
         yield Table([f"By {grouping}", *next(iter(figures.values()))], rows)
@@ -68,10 +66,6 @@ def group_tables(summary: Summary) -> Iterator[Table]:
     if summary.server and (replicas := summary.server.replicas):
         header = ["By replica", "running", "waiting", "prompt tokens", "output tokens", "cached"]
         yield Table(header, [_replica_row(*each) for each in replicas.items()])
-
-
-def _sizes(members: dict[str, Group]) -> list[tuple[int, float]]:
-    return sorted((each.requests, each.latency_ms.e2e.mean or 0) for each in members.values())
 
 
 def _replica_row(name: str, replica: ReplicaFigures) -> list[str]:

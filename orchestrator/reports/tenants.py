@@ -19,9 +19,16 @@ _MISSES = {name: f"over the {text} limit" for name, text in LIMIT_NAMES.items()}
 
 
 def several(summary: Summary) -> dict[str, SloFigures]:
-    """The tenants, if more than one has a verdict, by the names to show."""
-    tenants = summary.tenants if len(summary.tenants) > 1 else {}
-    return {one_line(tenant_name(name), 60): own for name, own in tenants.items()}
+    """The tenants, if more than one has a verdict, by the names to show.
+
+    A chain's step with no limit of its own is left out, unless it has something to tell.
+    """
+    steps = {step for chain in summary.chains.values() for step in chain.steps}
+    return {
+        one_line(tenant_name(name), 60): own
+        for name, own in (summary.tenants.items() if len(summary.tenants) > 1 else ())
+        if own.limits or own.result != "pass" or name not in steps
+    }
 
 
 def slo_line(summary: Summary) -> str:

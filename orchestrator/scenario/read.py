@@ -87,6 +87,10 @@ def read_settings(
     given = source if isinstance(source, Mapping) else read_yaml(Path(source)) if source else {}
     settings = merge({}, _plain(given))
     for override in overrides:
+        if not isinstance(override, str):
+            raise InputError(
+                "the scenario comes first, and after it only texts like 'load.rate=5'."
+            )
         settings = merge(settings, _plain(parse_override(override)))
     return settings
 

@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import psutil
 
 from scripts.benchmarks import (
+    application,
     capacity,
     diagnosis,
     fleet,
@@ -37,6 +38,8 @@ BENCHMARKS = {
         transport.held,
         transport.together,
         transport.leaks,
+        application.checking,
+        application.chains,
         workloads.workloads,
         reading.reading,
         recording.recording,

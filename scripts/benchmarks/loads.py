@@ -117,6 +117,7 @@ def _our_figures(folder: Path, truth: pd.DataFrame) -> Figures:
         "valid": summary["validity"]["valid"],
         "ok_share": summary["requests"]["ok"] / summary["requests"]["planned"],
         "kernel_share": (both["clock"] == "kernel").mean(),
+        "passed_share": (both["check"] == "passed").fillna(False).mean(),
         "streams": summary["streams"]["open"]["max"],
     }
 

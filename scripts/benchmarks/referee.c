@@ -11,7 +11,8 @@
  * SIGTERM. With REFEREE_HOLD_HEAD set, the response head leaves with the first token.
  *
  * REFEREE_SHAPE changes the events: `usage` has running counts in each, `tools` sends tool-call
- * deltas, `crlf` ends lines with CR LF, and `vllm` and `llamacpp` have those servers' fields. The
+ * deltas, `crlf` ends lines with CR LF, and `vllm` and `llamacpp` have those servers' fields. With
+ * `json` an answer is {"words": [...]}, and `calls` sends that as the arguments of a tool. The
  * route /v1/messages streams in Anthropic's format. With REFEREE_STEP set, first tokens wait for
  * the next multiple of TTFT on the clock, as in a batching engine, so that streams end together.
  * With REFEREE_RESET=N, every Nth request's connection is reset in place of its last token.
@@ -49,7 +50,7 @@ static unsigned heap_len, wait_head, wait_tail;
 static uint32_t gaps[GAP_BUCKETS];
 static int64_t ttft_ns, itl_ns, slots, slots_used;
 static int hold_head; /* send the response head with the first token, as llama.cpp does */
-static int in_step, reset_every, endings;
+static int in_json, in_calls, in_step, reset_every, endings;
 static const char *shape, *blank; /* REFEREE_SHAPE, and the blank line that ends an event */
 static const char HEAD[] = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n";
 static FILE *truth;
@@ -157,12 +158,13 @@ static int anthropic_token(char *out, const Conn *c, const char *word, int done)
 static int openai_token(char *out, const Conn *c, const char *word, int done) {
     char rest[500];
     const char *said = !c->chat ? "\"text\":\"%s\""
-                       : strcmp(shape, "tools") ? "\"delta\":{\"content\":\"%s\"}"
-                                                : "\"delta\":{\"tool_calls\":[{\"index\":0,\"function\":{\"arguments\":\"%s\"}}]}";
+                       : !in_calls ? "\"delta\":{\"content\":\"%s\"}"
+                       : in_json && !c->sent ? "\"delta\":{\"tool_calls\":[{\"index\":0,\"id\":\"1\",\"function\":{\"name\":\"note\",\"arguments\":\"%s\"}}]}"
+                       : "\"delta\":{\"tool_calls\":[{\"index\":0,\"function\":{\"arguments\":\"%s\"}}]}";
     const char *usage = ",\"usage\":{\"prompt_tokens\":%d,\"completion_tokens\":%d,\"total_tokens\":%d}";
     int prompt = c->body_bytes / 4, n, at = sprintf(rest, "\"choices\":[{\"index\":0,");
     at += sprintf(rest + at, said, word);
-    at += sprintf(rest + at, ",\"logprobs\":null,\"finish_reason\":%s%s}]", done ? "\"length\"" : "null",
+    at += sprintf(rest + at, ",\"logprobs\":null,\"finish_reason\":%s%s}]", !done ? "null" : in_json ? "\"stop\"" : "\"length\"",
                   strcmp(shape, "vllm") ? "" : ",\"token_ids\":null");
     if (!strcmp(shape, "usage")) sprintf(rest + at, usage, prompt, c->sent + 1, prompt + c->sent + 1);
     n = event(out, c, rest);
@@ -183,7 +185,12 @@ static void send_token(Timer t) {
         return drop(t.fd);
     }
     int n = hold_head && !c->sent ? sprintf(out, "%s", HEAD) : 0;
-    n += (c->anthropic ? anthropic_token : openai_token)(out + n, c, words[c->sent % 7], done);
+    static const char *items[] = {"the", "\\\",", " \\\"", "river", "\\\",", " \\\"", "old "};
+    const char *word = !in_json ? words[c->sent % 7]
+                       : !c->sent ? "{\\\"words\\\": [\\\""
+                       : !done ? items[(c->sent - 1) % 7]
+                       : (c->sent - 1) % 7 % 3 == 2 ? "\\\"\\\"]}" : "\\\"]}";
+    n += (c->anthropic ? anthropic_token : openai_token)(out + n, c, word, done);
     int64_t at = now(), bucket = (at - c->last) / GAP_BUCKET_NS;
     if (!put(t.fd, out, n)) return;
     if (c->sent++) gaps[bucket < GAP_BUCKETS ? bucket : GAP_BUCKETS - 1]++;
@@ -273,6 +280,8 @@ int main(int argc, char **argv) {
     in_step = ttft_ns && getenv("REFEREE_STEP");
     reset_every = getenv("REFEREE_RESET") ? atoi(getenv("REFEREE_RESET")) : 0;
     shape = getenv("REFEREE_SHAPE") ? getenv("REFEREE_SHAPE") : "plain";
+    in_calls = !strcmp(shape, "tools") || !strcmp(shape, "calls");
+    in_json = !strcmp(shape, "json") || !strcmp(shape, "calls");
     blank = strcmp(shape, "crlf") ? "\n\n" : "\r\n\r\n";
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);

@@ -254,9 +254,7 @@ def test_secrets_reach_no_file(place, serve, run, monkeypatch, capfd):
 
 
 def test_a_host_that_never_completes_the_handshake_runs_into_the_connect_limit(run, monkeypatch):
-    monkeypatch.setattr(
-        "orchestrator.run.setup.list_models", lambda _: [{}]
-    )  # it has its own limit
+    monkeypatch.setattr("orchestrator.run.site.list_models", lambda _: [{}])  # it has its own limit
     with socket.create_server(("127.0.0.1", 0)) as silent:
         url = f"https://127.0.0.1:{silent.getsockname()[1]}"
         with pytest.raises(TargetError, match=r"target\.timeouts\.connect"):

@@ -102,19 +102,19 @@ def test_with_no_slo_the_streams_that_the_end_of_a_run_cuts_off_are_no_misses():
     assert (verdict.load, verdict.limited_by) == ("met", "concurrency")
 
 
-def test_a_tenant_that_misses_within_a_passing_whole_is_named(tmp_path):
+def test_a_tenant_that_misses_within_a_passing_whole_fails_the_run(tmp_path):
     folder = folder_with(tmp_path, SLO, count=2000, slow=0.05, tenants=True)
     run, summary = reduce_run(folder)
     verdict, tenants = summary.verdict, summary.tenants
-    assert (verdict.slo.result, verdict.exit_code, verdict.load) == ("pass", 0, "met")
+    assert (verdict.slo.result, verdict.exit_code, verdict.load) == ("fail", 3, "missed")
     results = {name: own.result for name, own in verdict.tenants.items()}
     assert results == {"common": "pass", "rare": "fail"}
     assert sum(own.judged for own in tenants.values()) == summary.slo.judged
     assert (tenants["rare"].misses, tenants["common"].misses) == (summary.slo.misses, {})
     assert "tenant_missed_slo" in codes(summary)
     (answer,) = [each for each in run_page(run, summary).answers if "SLO" in each.question]
-    assert (answer.tone, "The dataset rare missed" in answer.text) == ("unsure", True)
-    assert "The dataset rare missed" in run_text(summary)
+    assert (answer.tone, "SLO MISSED by rare." in answer.text) == ("bad", True)
+    assert "common: SLO met; rare: SLO MISSED" in run_text(summary)
 
 
 def test_a_run_with_no_mix_is_one_tenant():

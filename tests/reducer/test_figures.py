@@ -237,7 +237,7 @@ def test_a_stage_has_the_throughput_of_its_own_time(tmp_path):
         tmp_path, backlog, stages=[Stage(0, 2, 100, 100, 1)], stop_ns=START_NS + 2 * 10**9
     )
     throughput = summary.groups["stage"]["1"].throughput
-    assert list(astuple(throughput)) == pytest.approx([100, 19.5, 195, 19.5])
+    assert list(astuple(throughput)) == pytest.approx([100, 19.5, 195, 19.5, None])
 
 
 def test_a_counted_run_is_credited_with_the_warm_ups_stragglers(tmp_path):

@@ -73,7 +73,8 @@ def _run(folder, summary):
     fields, text, result = opened.summary, opened.text, verdict.slo and verdict.slo.result
     assert opened.exit_code == fields["verdict"]["exit_code"] == verdict.exit_code
     assert (fields["slo"] and fields["slo"]["result"]) == result
-    assert ("SLO met:" in text, "SLO MISSED" in text) == (result == "pass", result == "fail")
+    met = "SLO met by every tenant" if len(verdict.tenants) > 1 else "SLO met:"
+    assert (met in text, "SLO MISSED" in text) == (result == "pass", result == "fail")
     assert fields["validity"]["valid"] == verdict.valid == ("INVALID" not in text)
     assert ("WRONG ANSWERS" in text) == (verdict.answers == "wrong")
     assert ("Overloaded" in text) == verdict.overloaded

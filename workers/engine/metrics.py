@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 
 from workers.engine.scheduler import Engine, Job
-from workers.engine.wording import MODEL
+from workers.engine.wording import MODEL, Ask
 
 # fmt: off
 _TTFT_BOUNDS_S = (0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1.0, 2.5, 5.0,
@@ -36,11 +36,13 @@ class Outcomes:
 
     def __init__(self) -> None:
         self.finished = dict.fromkeys(("stop", "length", "abort"), 0)
+        self.pooled = 0  # embeddings and scores, whose one step makes no token
         self.ttft, self.queue_time = _Histogram(_TTFT_BOUNDS_S), _Histogram(_QUEUE_BOUNDS_S)
 
-    def add(self, job: Job, arrived_ns: int, finish_reason: str) -> None:
+    def add(self, job: Job, arrived_ns: int, ask: Ask) -> None:
         assert job.admitted_ns is not None
-        self.finished[finish_reason] += 1
+        self.finished["length" if ask.finish_reason == "length" else "stop"] += 1
+        self.pooled += ask.whole is not None
         self.ttft.add(job.times_ns[0] - arrived_ns)
         self.queue_time.add(job.admitted_ns - arrived_ns)
 
@@ -63,7 +65,7 @@ def _families(engine: Engine, outcomes: Outcomes) -> Iterator[tuple[str, str, li
         "num_requests_waiting": len(engine.waiting),
         "kv_cache_usage_perc": (kv.blocks - kv.free) / kv.blocks,
         "prompt_tokens_total": totals.prompt_tokens,
-        "generation_tokens_total": totals.output_tokens,
+        "generation_tokens_total": totals.output_tokens - outcomes.pooled,
         "prefix_cache_queries_total": totals.queried_tokens,
         "prefix_cache_hits_total": totals.cached_tokens,
         "num_preemptions_total": totals.preemptions,

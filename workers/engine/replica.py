@@ -83,7 +83,7 @@ class Replica:
             response.begun = True
             if job.ended:
                 del self._responses[job]
-                self.outcomes.add(job, response.arrived_ns, response.ask.finish_reason)
+                self.outcomes.add(job, response.arrived_ns, response.ask)
                 if not any(map(self._responses.__contains__, response.jobs)):
                     response.end_ns = max(each.times_ns[-1] for each in response.jobs)
                     news[response] = None
