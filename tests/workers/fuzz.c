@@ -91,7 +91,7 @@ static void forget(Reader *r, Pair *p) {
 
 static void fuzz_reader(int door, struct sockaddr_in *at, Taken *out) {
     Pair pairs[100] = {0};
-    Reader *r = reader_start();
+    Reader *r = reader_start(0);
     int on = 1, urgent[8];
     size_t used = 1 + below(100);
     reader_calibrate(r, below(2) ? UNKNOWN : 0, clock_ns(CLOCK_REALTIME) - clock_ns(CLOCK_MONOTONIC), 0);

@@ -56,4 +56,5 @@ class ClientActor(ClientHost):
 def _new_ticker(assignment: Assignment) -> Ticker:
     gc.collect()
     tuning.ask_for_short_slices()
-    return ticker_for(compiled=assignment.compiled)
+    chains = any(sender.chain for sender in assignment.senders)
+    return ticker_for(compiled=assignment.compiled, chains=chains)

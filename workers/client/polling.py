@@ -111,6 +111,6 @@ class PollingTicker(Ticker):
             self.reader.woken(self._ticked_ns if on_time else 0)
 
 
-def ticker_for(*, compiled: bool) -> Ticker:
+def ticker_for(*, compiled: bool, chains: bool = False) -> Ticker:
     """Timers in real time, over a new transport of either kind."""
-    return AlarmTicker(CompiledReader()) if compiled else PollingTicker(Receiver())
+    return AlarmTicker(CompiledReader(chains=chains)) if compiled else PollingTicker(Receiver())

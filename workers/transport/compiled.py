@@ -28,7 +28,7 @@ _UNKNOWN = -(2**63)
 _URGENT_AT_ONCE = 4096
 _RUN_ROOM = 1 << 16
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
-    "reader_start": (c_void_p,),
+    "reader_start": (c_void_p, c_int),
     "reader_stop": (None, c_void_p),
     "reader_cpu_ns": (c_int64, c_void_p),
     "reader_calibrate": (None, c_void_p, c_int64, c_int64, c_int64),
@@ -93,9 +93,9 @@ class Skimmer:
 class CompiledReader:
     now_ns = staticmethod(monotonic_ns)
 
-    def __init__(self) -> None:
+    def __init__(self, *, chains: bool) -> None:
         self.native = library()
-        self.handle: int | None = self.native.reader_start()
+        self.handle: int | None = self.native.reader_start(chains)
         if self.handle is None:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.clock, self.skim = PacketClock(), Skimmer()

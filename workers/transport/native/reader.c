@@ -41,6 +41,7 @@ enum {
     BATCH_READS = 256,
     EVENTS = 1024,
     DENSE_READS = 8,      /* after this many in one period, we poll and are no longer woken */
+    DENSE_IN_CHAINS = 32, /* there a late read delays the next step, which is worth more wake-ups */
     USUAL_SPREAD = 16,    /* bytes by which a stream's encrypted events usually differ */
     QUIET_PASSES = 8,
 };
@@ -67,7 +68,7 @@ typedef struct {
 typedef struct {
     int64_t alarm, heard_ns, read_until_ns, urgent_since_ns; /* compiled.py reads these directly */
     int64_t packet_offset_ns, wall_offset_ns, calibrated_ns;
-    int epoll, kick, stopping, dozing, open, encrypted, room, listed, awaited;
+    int epoll, kick, stopping, dozing, open, encrypted, room, listed, awaited, dense_reads;
     int first_due, last_due; /* descriptors, or -1 */
     int64_t wake_ns;         /* until when the thread sleeps */
     Connection *connections; /* by descriptor */
@@ -252,7 +253,7 @@ static void *read_until_stopped(void *reader) {
     prctl(PR_SET_TIMERSLACK, 1000);
     for (unsigned pass = 0;;) {
         int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
-        int passing = in_period < DENSE_READS || began_ns - after_ns >= PERIOD_NS;
+        int passing = in_period < r->dense_reads || began_ns - after_ns >= PERIOD_NS;
         if (passing) {
             if (began_ns - period_ns >= PERIOD_NS) period_ns = began_ns, in_period = 0;
             in_period += make_pass(r, after_ns);
@@ -279,7 +280,7 @@ static void *read_until_stopped(void *reader) {
         int64_t left_ns = wake_ns - clock_ns(CLOCK_MONOTONIC);
         struct timespec left = as_timespec(left_ns < 0 ? 0 : left_ns);
         struct pollfd waits[] = {{r->kick, POLLIN, 0}, {r->epoll, POLLIN, 0}};
-        ppoll(waits, in_period < DENSE_READS ? 2 : 1, dozing ? NULL : &left, NULL);
+        ppoll(waits, in_period < r->dense_reads ? 2 : 1, dozing ? NULL : &left, NULL);
         eventfd_t kicks;
         if (waits[0].revents) eventfd_read(r->kick, &kicks);
     }
@@ -293,11 +294,12 @@ static void release(Reader *r) {
 }
 
 /* NULL, with errno set, if it cannot be started. */
-Reader *reader_start(void) {
+Reader *reader_start(int chains) {
     Reader *r = calloc(1, sizeof *r);
     if (!r) return NULL;
     pthread_mutex_init(&r->lock, NULL);
     r->first_due = r->last_due = -1;
+    r->dense_reads = chains ? DENSE_IN_CHAINS : DENSE_READS;
     r->packet_offset_ns = UNKNOWN, r->read_until_ns = clock_ns(CLOCK_MONOTONIC);
     r->epoll = epoll_create1(EPOLL_CLOEXEC);
     r->kick = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
