@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -59,6 +60,7 @@ class Recorder:
         self._assignment, self._timers = assignment, timers
         self._header = (assignment.target.group_by_header or "").lower().encode()
         self._records: list[Record] = []
+        self._serial = 0  # of the batch that they will be
         self._uncounted: Uncounted = {}
         self._unchecked: Unchecked = {}
         self._keys: list[str] = []  # that were given during the run
@@ -108,7 +110,7 @@ class Recorder:
         if len(self._records) == 1:
             self._timers.call_in_a_lull(
                 self._timers.soon_after(self._timers.now_ns() + self._timers.hand_over_ns),
-                self._seal,
+                partial(self._seal_if_open, self._serial),
             )
         elif len(self._records) >= _BATCH_ROWS:
             self._seal()
@@ -121,11 +123,16 @@ class Recorder:
         batches, self._batches = self._batches, []
         return batches
 
+    def _seal_if_open(self, serial: int) -> None:
+        if serial == self._serial:  # or else it filled up, and the next batch has its own time
+            self._seal()
+
     def _seal(self) -> None:
         """Make a batch. That and compressing take up to 1 ms each, so sends may go between them."""
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted, self._unchecked))
             self._records, self._uncounted, self._unchecked = [], {}, {}
+            self._serial += 1
             self._timers.call_in_a_lull(self._timers.now_ns(), self._compress)
 
     def _compress(self) -> None:
