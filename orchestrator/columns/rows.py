@@ -197,10 +197,10 @@ class Rows:
     ok = _mask(lambda r: r.measured & r.where("status", "ok"))
     failed = _mask(lambda r: r.measured & r.where("status", *FAILURES))
     is_canary = _mask(lambda r: r.where("canary", "right", "wrong", "crossed", "unanswered"))
-    # Each request with the status "ok" is just one of these three. Unlike `ok`, they include the
-    # warm-up.
+    # Each request with the status "ok" is just one of these three, unless it was cut off before any
+    # output. Unlike `ok`, they include the warm-up.
     answered = _mask(lambda r: r.where("answer", "real"))
-    empty = _mask(lambda r: r.where("answer", "empty"))
+    empty = _mask(lambda r: r.where("answer", "empty") & (r.check < 0))
     filtered = _mask(lambda r: r.where("answer", "filtered"))
     checked = _mask(lambda r: (r.check >= 0) & ~r.where("check", "unchecked"))
     # An unchecked answer goes as the sampled one that stands for it. With none, it is not good.

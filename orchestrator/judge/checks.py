@@ -12,6 +12,7 @@ from workers.model.said import RAISED
 
 CHANCE = 0.001  # of saying that the share rises when it does not
 _LEAST_RANGE, _FEWEST_BAD = 1.5, 20  # of the load, and of bad answers, to say that it does not
+_NOTABLE = 0.01  # of the answers: as many as an SLO allows by default
 _FIGURES = ("answers",)
 
 
@@ -60,7 +61,7 @@ def check_findings(answers: Answers) -> Iterator[Finding]:
             "A quicker dataset.check, or more client nodes, would check more.",
             figures=(*_FIGURES, "slo"),
         )
-    if answers.cut_at_length > checked / 2:
+    if answers.cut_at_length > _NOTABLE * checked:
         yield Finding(
             "answers_cut_off",
             f"{answers.cut_at_length:,} of {counted(checked, 'answer')} were cut off at a length that "

@@ -94,7 +94,7 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
     floor = met[-1].load if met else 0
     if not (missed := [trial for trial in missed if trial.load > floor]):  # a higher load was met
         return Evidence(trials, best, _last(met), fit=found)
-    above = _first([trial for trial in missed if trial.load >= estimate]) or missed[-1]
+    above = _first([trial for trial in missed if trial.load >= tidy(estimate)]) or missed[-1]
     return Evidence(trials, best, _last(met), above, tidy(estimate), (tidy(low), tidy(high)), found)
 
 

@@ -50,6 +50,36 @@ def test_a_submitted_job_loads_from_both_workers_on_one_timeline(cluster):
     assert all(len(c["clock_readings"]) >= 2 and c["clock_uncertainty_ns"] > 0 for c in clients)
 
 
+def test_a_job_has_a_verdict_for_each_tenant_by_the_users_check_and_key(cluster):
+    """The module is only in the job's folder, and each node checks its own answers."""
+    (cluster.work / "job/mine.py").write_text(
+        "def even(row, answer):\n    return bool(answer) and row['n'] % 2 == 0\n"
+    )
+    (cluster.work / "job/rows.jsonl").write_text(
+        "".join(f'{{"prompt": "p {n}", "n": {n}, "max_tokens": 4}}\n' for n in range(60))
+    )
+    (cluster.disk("head") / "key").write_text("canary-key\n")  # no other node has it
+    slo = "slo: {e2e_ms: 20000, attainment: 0.8}"
+    job = cluster.submit(
+        cluster.url,
+        f"target.api_key_command=[cat, {cluster.local}/key]",
+        f"dataset.mix.chat={{rate: 20, output_tokens: 4, {slo}}}",
+        f"dataset.mix.sums={{rate: 20, path: rows.jsonl, check: 'mine:even', {slo}}}",
+        "load={duration: 3, arrivals: constant}",
+        "cluster.clients=2",
+        f"output.dir={cluster.output('shared-tenants')}",
+    )
+    assert "chat: SLO met; sums: SLO MISSED" in job.stdout, job.stdout
+    assert job.returncode != 0
+    result = tokenstorm.load(folder := cluster.folder("shared-tenants"))
+    sums = result.records.query("dataset == 'sums'")
+    assert list(sums["check"]) == [["passed", "cut_off"][row % 2] for row in sums["source_row"]]
+    assert (len(sums), result.summary["tenants"]["sums"]["attainment"]) == (60, 0.5)
+    assert len(cluster.served("shared-tenants")) == 120
+    logs = [*folder.rglob("*"), *(cluster.work / "state").rglob("*.log")]
+    assert not [path for path in logs if path.is_file() and b"canary-key" in path.read_bytes()]
+
+
 def test_a_request_that_cannot_be_met_fails_the_job_and_says_what_there_is(cluster):
     job = cluster.submit(
         cluster.url,

@@ -14,8 +14,20 @@ from orchestrator.run.execute import execute
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.study.search import search
+from tests.application.test_answers import rows_in
+from tests.application.test_checks import as_schema
 from tests.support.folders import warned
-from tests.support.programs import ROOT, cli, expect_exit, get, program, public_data
+from tests.support.programs import (
+    ROOT,
+    cli,
+    expect_exit,
+    free_port,
+    get,
+    program,
+    public_data,
+    started,
+    wait_for,
+)
 from workers.dialects.query import Query
 from workers.model.target import Endpoint, Target
 from workers.transport.fetch import run_async
@@ -44,6 +56,43 @@ def test_two_clients_on_real_text_count_what_the_server_counts(llama, run):
     )
     assert result.summary["server"]["output_tokens"] == tokens["output"]
     assert not warned(result.summary, "The server counted")
+
+
+def test_constrained_answers_pass_and_those_with_too_small_a_limit_are_cut_off(
+    llama, run, tmp_path
+):
+    sky = {"enum": ["clear and sunny", "heavy rain"]}
+    schema = {"properties": {"sky": sky}, "required": ["sky"], "additionalProperties": False}
+    asking = as_schema({"type": "object", **schema})
+    rows = [{"prompt": f"Day {n}?", "max_tokens": 200 if n % 2 else 3, **asking} for n in range(8)]
+    result = run(llama, rows_in(tmp_path / "rows.jsonl", rows), "load.requests=8", "slo.e2e_ms=1e5")
+    records = result.records.sort_values("source_row")
+    assert list(records["check"]) == ["cut_off", "passed"] * 4
+    assert result.summary["slo"]["misses"] == {"cut_off": 4}
+
+
+@pytest.mark.slow
+def test_a_chain_over_an_embedding_server_and_a_chat_server(llama, two_layers, run):
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    options = f"--embeddings --pooling mean --host 127.0.0.1 --port {port} -t 1 --offline"
+    mix = {
+        "embed": {"url": url, "api": "embeddings", "batch": 3},
+        "answer": {"prompt": "Answer this: {embed.prompt}", "output_tokens": 5},
+    }
+    dataset = {"input_tokens": 12, "mix": mix, "chains": {"rag": {"steps": list(mix)}}}
+    keys = f"dataset={json.dumps(dataset)}", "load={concurrency: 2, requests: 12}"
+    with started([program("llama-server"), "-m", two_layers, *options.split()]):
+        wait_for(lambda: get(f"{url}/health"))
+        result = run(llama, *keys, "slo={session_ms: 1e5, attainment: 0.5}")
+    embed, answer = (result.records.query(f"dataset == '{name}'") for name in mix)
+    assert (set(embed["peer"]), list(embed["inputs"])) == ({url[7:]}, [3] * 6)
+    assert (set(answer["peer"]), list(answer["output_tokens"])) == ({llama[7:]}, [5] * 6)
+    assert (embed["input_tokens"] >= 3 * 10).all()
+    assert list(answer.sort_values("request_index")["due_ns"]) == list(
+        embed.sort_values("request_index")["end_ns"]
+    )
+    assert result.summary["chains"]["rag"]["finished"] == 6
+    assert result.summary["tenants"]["rag"]["attainment"] == 1
 
 
 @pytest.mark.slow

@@ -88,7 +88,7 @@ def _page(folder, summary):
     assert said["What limited it?"].tone == TONES[verdict.load]
     assert said["What limited it?"].text
     assert (slo.tone == "bad") == (verdict.slo == SloVerdict("fail"))
-    assert bool(answers and answers.tone == "bad") == (verdict.answers == "wrong")
+    assert bool(answers and answers.tone == "bad") == (verdict.answers in ("wrong", "bad"))
     if verdict.exit_code != 130:
         trusted = said["Can the measurement be trusted?"].tone == "good"
         assert trusted == (verdict.exit_code in (0, 3))

@@ -14,11 +14,9 @@ import msgspec
 
 from workers.checks.expected import Expected, Schema, expected_of
 from workers.dialects.query import text_of
-from workers.model.said import RAISED, Call, Outcome, Said, SaidChoice
+from workers.model.said import RAISED, Call, Outcome, Said, SaidChoice, is_out_of_tokens
 from workers.model.target import Json
 
-_OUT_OF_TOKENS = {"length", "max_tokens", "max_output_tokens", "model_length"}
-_OUT_OF_TOKENS |= {"model_context_window_exceeded"}
 _WORST_FIRST: tuple[Outcome, ...] = (
     "malformed",
     "wrong",
@@ -66,7 +64,7 @@ class Examiner:
             return None
 
         def of_choice(choice: SaidChoice) -> Checked:
-            is_cut = (choice.finish_reason or "").lower() in _OUT_OF_TOKENS
+            is_cut = is_out_of_tokens(choice.finish_reason)
             cut = Checked("cut_at_length" if said.has_our_length else "cut_off")
             if expected and is_cut:
                 return cut
@@ -160,7 +158,7 @@ def _tried(function: Callable[[Any, Answer], Any], row: Any, answer: Answer) -> 
         return None if result else f"dataset.check returned {'None' if result is None else 'False'}"
     except (Exception, SystemExit) as error:
         theirs = traceback.extract_tb(error.__traceback__)[1:2]
-        where = "".join(f" at {os.path.basename(f.filename)}, line {f.lineno}" for f in theirs)
+        where = "".join(f" at line {frame.lineno}" for frame in theirs)
         if isinstance(error, AssertionError):
             return f"dataset.check failed its assertion{where}"
         return f"{RAISED} {type(error).__name__}{where}"

@@ -7,7 +7,8 @@ from workers.dialects.query import Query, has_grammar, text_of
 from workers.dialects.reply import Choice, Reply
 from workers.model import chain
 from workers.model.assignment import Sender
-from workers.model.said import Said, SaidChoice
+from workers.model.record import Record
+from workers.model.said import Said, SaidChoice, is_out_of_tokens
 from workers.model.session import Session, Step, cap_in, content_parts
 from workers.model.target import Json, Target
 
@@ -21,16 +22,26 @@ def is_checked(step: Step, sender: Sender, target: Target) -> bool:
     return sender.has_check or (sender.validates and any(map(has_grammar, fields)))
 
 
+def _has_our_length(step: Step, target: Target) -> bool:
+    return step.output_tokens not in (None, step.cap) and not cap_in(target.extra_body)
+
+
+def is_cut_off_blank(record: Record, step: Step, target: Target) -> bool:
+    """A server may hold back JSON that is not whole. At our length that stays an empty answer."""
+    blank = record.answer == "empty"
+    return blank and is_out_of_tokens(record.finish_reason) and not _has_our_length(step, target)
+
+
 def to_check(
     session: Session, place: int, sender: Sender, target: Target, query: Query, reply: Reply
 ) -> bytes:
     """A chain's step that has no row of its own is checked against the row of the first."""
-    step, own_cap = session.steps[place], cap_in(target.extra_body)
+    step = session.steps[place]
     choices = [
         SaidChoice(each.answer.decode(), each.tool_calls(), each.finish_reason)
         for each in reply.choices.values()
     ]
-    ours = step.output_tokens not in (None, step.cap) and not own_cap
+    ours = _has_our_length(step, target)
     rows = (
         (session.dataset_of(each), each.source_row)
         for each in (step, session.steps[0])

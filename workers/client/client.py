@@ -13,7 +13,7 @@ from itertools import chain
 
 import msgspec
 
-from workers.client.answers import is_checked, said_in, to_check
+from workers.client.answers import is_checked, is_cut_off_blank, said_in, to_check
 from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.client.joining import Joining
@@ -415,9 +415,12 @@ class Client:
                 record.ideal_cached_tokens = _ideal_cached(record, step, known_tokens)
                 following = progress.ended(due.place, record)
                 said = None
-                if record.answer == "real" and window.start_ns and is_checked(step, sender, target):
-                    reply = request.decoder.reply
-                    said = dataset, to_check(session, due.place, sender, target, query, reply)
+                if window.start_ns and is_checked(step, sender, target):
+                    if is_cut_off_blank(record, step, target):
+                        record.check = "cut_off"
+                    elif record.answer == "real":
+                        reply = request.decoder.reply
+                        said = dataset, to_check(session, due.place, sender, target, query, reply)
                 self._recorder.add(record, said)
                 counters.ended += not request.handed_on
                 limits_ms = assignment.limits_ms if sender.limits_ms is None else sender.limits_ms

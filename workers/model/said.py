@@ -17,6 +17,12 @@ Outcome = Literal[
 ]
 BAD_OUTCOMES: tuple[Outcome, ...] = ("malformed", "wrong", "cut_off")
 RAISED = "dataset.check raised"  # opens the reason, if the user's function gave no verdict
+_OUT_OF_TOKENS = {"length", "max_tokens", "max_output_tokens", "model_length"}
+_OUT_OF_TOKENS |= {"model_context_window_exceeded"}
+
+
+def is_out_of_tokens(finish_reason: str | None) -> bool:
+    return (finish_reason or "").lower() in _OUT_OF_TOKENS
 
 
 class Call(Struct, array_like=True, frozen=True):
