@@ -165,7 +165,9 @@ class EngineView:
     def _surroundings(self, timings: Timings) -> Surroundings:
         excerpt, rows = self.excerpt, self.excerpt.rows
         unserved = ~excerpt.served & (rows.http_status < 400) & ~np.isnan(rows.sent_s)
-        tokens = np.fmax(rows.planned_input_tokens[unserved], excerpt.timings.prompt.mean())
+        whole = unserved & rows.answered
+        tokens = np.where(whole, rows.input_tokens, rows.planned_input_tokens)[unserved]
+        tokens = np.fmax(tokens, excerpt.timings.prompt.mean())
         return Surroundings(
             group=self.replicas.group,
             is_sharp=self.replicas.is_sharp,
@@ -180,6 +182,7 @@ class EngineView:
             ideal=None if self.hits_are_known else excerpt.ideal,
             unserved_s=(rows.sent_s[unserved], rows.end_s[unserved]),
             unserved_tokens=float(tokens.max(initial=0)),
+            unstreamed_s=(rows.sent_s[whole], rows.end_s[whole]),
             span_s=excerpt.span_s,
         )
 

@@ -24,6 +24,7 @@ class Surroundings:
     ideal: Floats | None  # the tokens that each could have had cached, if its hits are not told
     unserved_s: tuple[Floats, Floats]  # when requests that never got a token were open
     unserved_tokens: float  # the longest prompt among them
+    unstreamed_s: tuple[Floats, Floats]  # the same, of those that were answered whole
     span_s: tuple[float, float]  # outside it, some requests are not known
 
     @property

@@ -19,6 +19,7 @@ from orchestrator.steps.timings import Spans, Timings
 _SLOWER, _FAR_SLOWER = 1.4, 2  # times the cost of its steps; the second where those are blurred
 _FEWEST_STEPS, _FEWEST_COLD_STEPS = 12, 3  # to tell an engine's speed from
 _LEAST_SLOW_SHARE = 0.03  # of all steps' time; less may be requests that were misplaced
+_STEPS_TO_READ = 4
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,8 @@ def step_times(timings: Timings, steps: Steps, around: Surroundings) -> StepTime
     took_s = steps.took_s / factors
     extra_s = (took_s - fitted.decode_s).clip(0)
     stall_s = stalls_s(timings, steps, fitted, extra_s, around, real_s) * known
+    unseen_s = _unseen_prompts_s(steps, fitted, around, extra_s, real_s)
+    extra_s, stall_s = extra_s - unseen_s, stall_s * (unseen_s == 0)
     misfit_s = stall_s * are_prompts(timings, steps, stall_s, fitted.decode.step_s)
     stall_s, lost_s = stall_s - misfit_s, steps.took_s - took_s
     reads = fitted.reads(extra_s - stall_s)
@@ -86,11 +89,32 @@ def step_times(timings: Timings, steps: Steps, around: Surroundings) -> StepTime
     if around.from_the_start and stall_s[opening].sum() > 2 * stall_s[~opening].max(initial=0):
         # As when the first request has to wait for a compiler.
         cold_s, stall_s = cold_s + stall_s * opening, stall_s * ~opening
-    prefill_s *= steps.streams > 0
+    prefill_s = (prefill_s + unseen_s) * (steps.streams > 0)
     costs = fitted.decode, fitted.prefill, fitted.reading, fitted.cached
     return StepTimes(
         *costs, fitted.decode_s, prefill_s, reads, cold_s, slow_s, stall_s, not slow.any(), factors
     )
+
+
+def _unseen_prompts_s(
+    steps: Steps, fitted: Expected, around: Surroundings, extra_s: Floats, real_s: Floats
+) -> Floats:
+    """A request that is not streamed shows only as a long step, soon after it was sent."""
+    sent_s, end_s = around.unstreamed_s
+    if not len(sent_s):
+        return np.zeros(len(steps))
+    is_long = extra_s > fitted.decode_s
+    since_s = real_s - steps.took_s
+    # Its prompt is read within a few steps, not counting the long ones.
+    long = Spans.covering(since_s[is_long], real_s[is_long])
+    until_s = sent_s
+    for _ in range(_STEPS_TO_READ):
+        until_s = (
+            sent_s + _STEPS_TO_READ * np.median(fitted.decode_s) + long.between(sent_s, until_s)
+        )
+    reading = Spans.covering(sent_s, np.minimum(until_s, end_s))
+    found = is_long & (reading.between(since_s - 1e-4, since_s) > 0)
+    return np.asarray(extra_s * found)
 
 
 def _opens_slowly(steps: Steps, real_s: Floats, late: Mask) -> bool:

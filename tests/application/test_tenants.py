@@ -135,3 +135,16 @@ def test_a_key_and_headers_go_only_to_their_own_server():
 def test_keys_that_contradict_each_other_are_refused(key, told):
     with pytest.raises(tokenstorm.InputError, match=told):
         build(settings(*TWO, key))
+
+
+@pytest.mark.parametrize("batch", ["stream: true", "stream: false", "api: embeddings, batch: 8"])
+def test_another_tenants_prompts_are_named_whether_or_not_it_streams(run_virtual, batch):
+    tokens = 500 if "embeddings" in batch else 4000
+    result = run_virtual(
+        None,
+        "dataset.mix.chat={rate: 8, input_tokens: 30, output_tokens: 50, slo: {max_itl_ms: 60}}",
+        f"dataset.mix.batch={{rate: 1, input_tokens: {tokens}, {batch}}}",
+        "load.duration=15",
+    )
+    causes = result.summary["diagnosis"]["tenants"]["chat"]
+    assert [cause["code"] for cause in causes] == ["prefill_interference"]
