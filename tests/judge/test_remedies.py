@@ -21,6 +21,7 @@ from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.manifest import ClientEntry
 from orchestrator.virtual.world import VirtualWorld
+from tests.application.test_checks import as_schema
 from tests.support.folders import judged, record
 from tests.support.programs import ROOT
 from tests.support.server import DONE, token, usage
@@ -31,14 +32,14 @@ from tests.support.virtual_server import Answer, Scripted
 NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal client_lost counters_fell
 driver_too_slow key_refused prompts_truncated python_transport rejected_requests
  server_counts_differ stream_buffered
-rate_limit_falling turns_abandoned beyond_probes twin_disagrees""".split()  # noqa: SIM905
+rate_limit_falling turns_abandoned beyond_probes twin_disagrees answers_sampled check_broken key_renewed_late""".split()  # noqa: SIM905
 # These only tell what happened.
 NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset dataset_reused
 ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
 nothing_succeeded probe profiled records_recovered refusals_within_slo server_froze servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
-tenant_missed_slo tokenizer trace_too_short calibration itl_of_tokens""".split()  # noqa: SIM905
+tenant_missed_slo tokenizer trace_too_short calibration itl_of_tokens key_command_failed""".split()  # noqa: SIM905
 
 
 @dataclass
@@ -119,6 +120,10 @@ def under(loads, code, keys, what="", **more):
     return [Case(code, f"{what}{name}", [*keys, *load], **more) for name, load in loads.items()]
 
 
+def asking(schema):
+    return f"target.extra_body={json.dumps(as_schema(schema))}"
+
+
 def some(*names):
     return {name: LOADS[name] for name in names}
 
@@ -183,6 +188,14 @@ CASES = [
     Case("silent_endings", "any", [FEW, "dataset.output_tokens=40"], dropping_tokens_past_the_end),
     Case("events", "streams", ["load={concurrency: 1, requests: 4}", *SLOW, LATE_EVENT]),
     Case("events", "counted", ["load={rate: 2, requests: 4}", LATE_EVENT]),
+    Case("answers_bad", "spoiled", [even(5, spoil=0.5), asking({}), FEW], cures=False),
+    Case(
+        "answers_cut_off",
+        "short",
+        [asking({"type": "string", "minLength": 40}), FEW],
+        values={"dataset.output_tokens": "32"},
+    ),
+    Case("schema_unusable", "remote", [asking({"$ref": "other.json"}), FEW]),
     Case("answers_wrong", "garbled", [even(5, corrupt=1), *CANARIES], cures=False),
     Case("answers_crossed", "swapped", [even(5, swap=1), *CANARIES], cures=False),
     Case(
