@@ -99,8 +99,10 @@ def _named(
         )
     if preempted:
         return replace(found, code="kv_full", is_plain=signs.pauses > 0 or follows)
-    several_choices = view.excerpt.rows.several_choices.mean() > 0.1  # of which we count one
-    if is_mixture or view.hides_replicas or several_choices or alike:  # so the counts are blurred
+    # We count one of a request's choices, and no request that is not streamed.
+    rows = view.excerpt.rows
+    uncounted = np.mean(rows.several_choices | (rows.answered & ~view.excerpt.served)) > 0.1
+    if is_mixture or view.hides_replicas or uncounted or alike:  # so the counts are blurred
         if signs.pauses >= 2 and signs.at_most < 0.06 and not has_room:
             return replace(found, code="kv_full", rival="batch_full")
         if not (follows or (is_mixture and signs.near_most > _MOSTLY)):

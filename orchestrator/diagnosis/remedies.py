@@ -153,7 +153,10 @@ def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
 def run_that_would_tell(code: Code, server: Server, delays: Delays | None) -> str:
     """For a cause that is unknown, or that has a rival."""
     if delays is None:
-        return "A run with streamed answers (target.stream=true) would tell."
+        return (
+            f"Run it again with {one_at_a_time(server.asked)}, to see the times with no queue. "
+            "If its API can stream, target.stream=true would tell more."
+        )
     if code in ("batch_full", "kv_full"):
         return "A run with prompts half as long would tell: only a full KV cache then takes more streams."
     if code == "long_prompts" or (code == "frontend" and not delays.queue.pace_per_s):

@@ -14,7 +14,7 @@ from orchestrator.diagnosis.excerpt import Server
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.excerpts import excerpts_of
 from orchestrator.reducer.slo import without_our_delay
-from orchestrator.scenario.tenants import have_one_engine
+from orchestrator.scenario.tenants import shares_a_server, targets_of
 from orchestrator.store.diagnosis import Cause, Code, Diagnosis
 from orchestrator.store.summary import SloFigures, Summary
 
@@ -37,6 +37,13 @@ def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     wanting = [name for name in names if _needs_a_cause(summary, name)][:_MOST_TENANTS]
     if summary.slo is None:  # any of them may have slow requests
         wanting = names[:_MOST_TENANTS] * summary.tenants_differ
+    # The times of one that is not streamed show no cause, so it is explained only if it missed.
+    streamed = [name for name in wanting if groups[name].latency_ms.ttft.count]
+    wanting = [
+        name
+        for name in wanting
+        if name in streamed or not streamed or groups[name].failed or _missed_a_limit(summary, name)
+    ]
     each = {name: _explained(run, summary, name) for name in wanting}
     tenants = {name: own.diagnosis.causes for name, own in each.items() if own.diagnosis.causes}
     if summary.tenants_differ:
@@ -53,7 +60,11 @@ def _is_missed(slo: SloFigures | None) -> bool:
 def _needs_a_cause(summary: Summary, name: str) -> bool:
     own = summary.tenants.get(name)
     queued = summary.verdict.overloaded and not (own and own.is_steady)
-    return _is_missed(own) or queued or _makes_sessions_late(summary, name)
+    return queued or _missed_a_limit(summary, name)
+
+
+def _missed_a_limit(summary: Summary, name: str) -> bool:
+    return _is_missed(summary.tenants.get(name)) or _makes_sessions_late(summary, name)
 
 
 def _makes_sessions_late(summary: Summary, name: str) -> bool:
@@ -128,7 +139,13 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
     twin = manifest.twin if manifest.predicted else None
     limit = twin.model.settings(run.scenario.twin).max_batch if twin else None
     server = Server(engine, summary.server, summary.errors, run.asked, summary.streams, limit)
-    if not have_one_engine(run.scenario):  # these may be of another tenant's server
-        server = replace(server, metrics=None, streams=None)
+    first, *others = targets_of(run.scenario).values()
+    if not all(shares_a_server(first, each) and first.urls == each.urls for each in others):
+        server = replace(server, metrics=None)  # they may be of another tenant's server
+    if any(
+        (each.api, each.stream, each.urls) != (first.api, first.stream, first.urls)
+        for each in others
+    ):
+        server = replace(server, streams=None)
     excerpts = excerpts_of(run, wanted, summary.streams.open.max, tenant)
     return diagnose(excerpts, server, question, run.requests.count(lambda r: r.of_tenant(tenant)))

@@ -144,6 +144,12 @@ def bad_answer_lines(rows: list[PointResult]) -> Iterator[str]:
             )
 
 
+def _lowest_attainment(summary: Summary) -> float | None:
+    """Of its tenants. That of all requests could hide the one that failed."""
+    shares = (own.attainment for own in summary.tenants.values())
+    return min((share for share in shares if share is not None), default=None)
+
+
 def show_point(summary: Summary) -> None:
     latency, bound = summary.latency_ms, "≥" if summary.lower_bounds else ""
     line = f"{_verdict_text(summary)}: {number(summary.throughput.requests_per_s)} requests/s"
@@ -152,7 +158,8 @@ def show_point(summary: Summary) -> None:
     if latency.tpot.p99 is not None:
         line += f", TPOT p99 {number(latency.tpot.p99)} ms"
     if summary.slo:
-        line += f", attainment {percent(summary.slo.attainment)}"
+        lowest = "lowest " * (len(summary.tenants) > 1)
+        line += f", {lowest}attainment {percent(_lowest_attainment(summary))}"
     if cause := cause_text(summary.diagnosis.causes if summary.diagnosis else []):
         line += f"; cause: {cause}"
     reasons = [] if summary.verdict.can_use("slo") else summary.validity.reasons
@@ -165,10 +172,13 @@ def points_table(rows: list[PointResult]) -> Table:
         known.discard("cache_hit_share")
     used = {name: column for name, column in _COLUMNS.items() if name in known}
     explained = any(row.causes for row in rows)
+    if "attainment" in used and any(row.summary and len(row.summary.tenants) > 1 for row in rows):
+        used["attainment"] = "lowest attainment", percent
 
     def cells(row: PointResult) -> list[str]:
+        own = {"attainment": _lowest_attainment(row.summary)} if row.summary else {}
         figures = {
-            name: "-" if (value := row.cells.get(name)) is None else form(value)
+            name: "-" if (value := (row.cells | own).get(name)) is None else form(value)
             for name, (_, form) in used.items()
         }
         for name, text in figures.items() if row.cells.get("unfinished") else ():

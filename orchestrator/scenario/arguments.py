@@ -5,7 +5,7 @@ from operator import attrgetter
 import msgspec
 
 from orchestrator.scenario.read import all_keys, escaped
-from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.schema import Scenario, Source, Tenant
 
 _NOT_REPEATED = ("output.dir", "dataset.salt")
 
@@ -15,9 +15,21 @@ def arguments_of(scenario: Scenario) -> list[str]:
     words, defaults = list[str](), Scenario()
     for key in all_keys():
         value, default = (attrgetter(key)(each) for each in (scenario, defaults))
+        if key == "dataset.mix":
+            value = {name: _own_keys(each, scenario.dataset) for name, each in value.items()}
         if value != default and key not in _NOT_REPEATED:
             words.append(f"{key}={_as_argument(value)}")
     return words
+
+
+def _own_keys(tenant: Tenant, dataset: Source) -> dict[str, object]:
+    """Less those that it would have whether or not it inherited them."""
+    default = vars(Tenant())
+    return {
+        name: value
+        for name, value in vars(tenant).items()
+        if not value == default[name] == getattr(dataset, name, value)
+    }
 
 
 def _as_argument(value: object) -> str:

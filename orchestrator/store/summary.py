@@ -144,9 +144,7 @@ class Answers(Struct, frozen=True):
     malformed: int | None = None
     wrong: int | None = None
     cut_off: int | None = None
-    cut_at_length: int = (
-        0  # those of `cut_off` that ended at a length that we set, and are no misses
-    )
+    cut_at_length: int = 0  # those of `cut_off` that met a length of ours, and are no misses
     no_schema: int = 0
     unchecked: int | None = None  # left out of a sample
     presumed_bad: int = 0  # of those, going by the sample
@@ -540,9 +538,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     streams: Streams
     slo: SloFigures | None
     tenants: dict[str, SloFigures] = {}
-    tenants_differ: bool = (
-        False  # in their SLOs, APIs or servers, so that joint figures mean little
-    )
+    tenants_differ: bool = False  # in their SLOs, APIs or servers, so joint figures mean little
     chains: dict[str, ChainFigures] = {}
     sessions: Sessions | None = None
     canaries: Canaries | None = None

@@ -32,7 +32,8 @@ from tests.support.virtual_server import Answer, Scripted
 NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal client_lost counters_fell
 driver_too_slow key_refused prompts_truncated python_transport rejected_requests
  server_counts_differ stream_buffered
-rate_limit_falling turns_abandoned beyond_probes twin_disagrees answers_sampled check_broken key_renewed_late""".split()  # noqa: SIM905
+rate_limit_falling turns_abandoned beyond_probes twin_disagrees
+answers_sampled check_broken key_renewed_late""".split()  # noqa: SIM905
 # These only tell what happened.
 NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset dataset_reused
 ended_early format_1
