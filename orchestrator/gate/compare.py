@@ -394,15 +394,29 @@ def _newly_broken(before: list[list[Sample]], after: list[Sample]) -> str | None
     earlier = [sample for repeats in before for sample in repeats]
     if all(each.buffered for each in after) and not any(each.buffered for each in earlier):
         return "Tokens now come in bursts, so something buffers the stream"
-    old, new = (sum(each.unanswered for each in side) for side in (earlier, after))
-    old_all, new_all = (sum(s.requests + s.unanswered for s in side) for side in (earlier, after))
-    if new <= new_all * max(_LEAST_UNANSWERED, _FAR_MORE * old / max(1, old_all)):
-        return None
-    if special.bdtrc(new - 1, old + new, new_all / (old_all + new_all)) > _BY_CHANCE:
-        return None
-    return (
-        f"{new:,} of {new_all:,} requests got no good answer, against {old:,} of {old_all:,} before"
-    )
+    for tenant in ("", *after[0].by_tenant):
+        (old, old_all), (new, new_all) = (_unanswered(side, tenant) for side in (earlier, after))
+        far_more = new > new_all * max(_LEAST_UNANSWERED, _FAR_MORE * old / max(1, old_all))
+        if (
+            far_more
+            and special.bdtrc(new - 1, old + new, new_all / (old_all + new_all)) <= _BY_CHANCE
+        ):
+            return (
+                f"{new:,} of {new_all:,} requests{f' of {tenant}' * bool(tenant)} got no good answer, "
+                f"against {old:,} of {old_all:,} before"
+            )
+    return None
+
+
+def _unanswered(samples: list[Sample], tenant: str) -> tuple[int, int]:
+    """Also of how many."""
+    counts = [
+        each.by_tenant.get(tenant, (0, 0))
+        if tenant
+        else (each.unanswered, each.requests + each.unanswered)
+        for each in samples
+    ]
+    return sum(each[0] for each in counts), sum(each[1] for each in counts)
 
 
 def _newly_overloaded(before: list[list[Sample]], after: list[Sample]) -> str | None:

@@ -72,6 +72,9 @@ class Sample:
     lengths: dict[str, float] = field(default_factory=dict)  # mean tokens, as achieved
     requests: int = 0  # that were answered
     unanswered: int = 0
+    by_tenant: dict[str, tuple[int, int]] = field(
+        default_factory=dict
+    )  # unanswered, and of how many
     buffered: bool = False  # its tokens came in bursts
     verdict: Verdict | None = None  # a run's
     # Its limits and target as they were judged, which `report` can change. A tenant's is by its name.
@@ -190,6 +193,10 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         lengths,
         answered,
         unanswered=summary.demanded - answered + summary.answers.bad,
+        by_tenant={
+            name: (own.judged - own.right, own.judged)
+            for name, own in summary.groups.get("dataset", {}).items()
+        },
         buffered=bool(summary.found("stream_buffered")),
         verdict=verdict,
         slos={tenant: (own.limits, own.target) for tenant, own in judged if own},
@@ -280,6 +287,12 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
     measures["successes"] = _successes(
         "Successes", answered - summary.answers.bad, summary.demanded, summary
     )
+    if checked := summary.answers.checked:  # this also falls with answers that meet our length
+        unseen = summary.answers.cut_at_length
+        measures["whole_answers"] = replace(
+            _successes("Answers within our length", checked - unseen, checked, summary),
+            optional=True,
+        )
     if with_ttft := summary.latency_ms.ttft.count:  # TTFT and TPOT say nothing of the others
         streamed = min(1, with_ttft / answered) if summary.found("not_streamed") else 1
         noise = math.sqrt((1 - streamed) / with_ttft)

@@ -12,6 +12,7 @@ from workers.model.said import RAISED
 
 CHANCE = 0.001  # of saying that the share rises when it does not
 _LEAST_RANGE, _FEWEST_BAD = 1.5, 20  # of the load, and of bad answers, to say that it does not
+_MOST_RISE = 1.3  # of their share, to say the same
 _NOTABLE = 0.01  # of the answers: as many as an SLO allows by default
 _FIGURES = ("answers",)
 
@@ -39,7 +40,8 @@ def trend_of(found: AnswersByLoad, tests: int) -> Literal["rises", "level", "unk
     if rises((low.checked, low.bad), (high.checked, high.bad), tests):
         return "rises"
     varied = low.checked and high.streams >= _LEAST_RANGE * low.streams
-    return "level" if varied and low.bad + high.bad >= _FEWEST_BAD else "unknown"
+    alike = high.bad * low.checked <= _MOST_RISE * low.bad * high.checked
+    return "level" if varied and alike and low.bad + high.bad >= _FEWEST_BAD else "unknown"
 
 
 def check_findings(answers: Answers) -> Iterator[Finding]:

@@ -141,7 +141,7 @@ def _result(
         return SloVerdict("inconclusive", "unfinished_run")
     if is_overdrawn(summary):
         return SloVerdict("inconclusive", "rate_limit")
-    if is_unsteady(summary):
+    if is_unsteady(summary) and not slo.is_steady:
         return SloVerdict("inconclusive", "not_steady")
     # A tenant with no limits is promised nothing, so it passes as measured.
     unlimited = share >= target and not (slo.limits or slo.sample_worth)

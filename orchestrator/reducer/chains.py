@@ -16,7 +16,7 @@ class WholeSessions:
         self._run = run
         size = int(run.requests.most(lambda r: r.conversation[r.conversation < JOINED])) + 2
         self._took_ms, self._lag_ms = np.full(size, np.nan, np.float32), np.zeros(size, np.float32)
-        self._spoiled, self._excused = np.zeros((2, size), bool)
+        self._spoiled, self._excused, self._unfinished = np.zeros((3, size), bool)
         for rows in run.requests:
             places = self._places(rows)
             alone = (rows.session_steps == 1) & rows.where("status", "ok")
@@ -25,6 +25,7 @@ class WholeSessions:
             waited_for = (rows.turn > 1) | (not rows.closed_loop)
             np.add.at(self._lag_ms, places, or_zero(rows.own_lag) * waited_for)
             self._spoiled[places[~rows.right]] = True
+            self._unfinished[places[rows.where("status", "unfinished")]] = True
             self._excused[places[rows.where("status", "cancelled") | rows.stale_key]] = True
         for rows in run.requests if run.manifest.closed_loop else ():
             first = (rows.turn == 1) & (rows.session_steps > 1)
@@ -42,6 +43,9 @@ class WholeSessions:
     def is_spoiled(self, rows: Rows) -> Mask:
         """Some step failed, did not finish, or gave no right answer."""
         return np.asarray(self._spoiled[self._places(rows)])
+
+    def is_unfinished(self, rows: Rows) -> Mask:
+        return np.asarray(self._unfinished[self._places(rows)])
 
     def judged(self, rows: Rows, limit_ms: float) -> Mask:
         """The first row of each session that counts toward a limit.
@@ -78,18 +82,29 @@ def _chain(
     def own(rows: Rows) -> Mask:
         return rows.measured & rows.where("chain", name)
 
-    def finished(rows: Rows, over_ms: float = -np.inf) -> Mask:
-        return np.asarray(own(rows) & (sessions.took_ms(rows) > over_ms))
+    def finished(rows: Rows) -> Mask:
+        return np.asarray(own(rows) & ~np.isnan(sessions.took_ms(rows)))
 
     def share(step: str, over_ms: float) -> float | None:
-        whole_ms = requests.total(lambda r: r.waited[finished(r, over_ms)])
-        own_ms = requests.total(lambda r: r.waited[finished(r, over_ms) & r.of_tenant(step)])
+        """A session that never ended counts with the time that it had taken so far."""
+
+        def slow(rows: Rows) -> Mask:
+            hung = sessions.is_unfinished(rows) & (over_ms < np.inf)
+            return np.asarray(own(rows) & ((sessions.took_ms(rows) > over_ms) | hung))
+
+        whole_ms = requests.total(lambda r: r.waited[slow(r)])
+        own_ms = requests.total(lambda r: r.waited[slow(r) & r.of_tenant(step)])
         return round(own_ms / whole_ms, 4) if whole_ms else None
 
     def of_step(step: str) -> ChainStep:
         took = requests.samples(lambda r: r.waited[finished(r) & r.of_tenant(step)])
         failed = requests.count(lambda r: own(r) & r.of_tenant(step) & r.failed)
-        return ChainStep(distribution(took), share(step, -np.inf), share(step, limit_ms), failed)
+        hung = requests.count(
+            lambda r: own(r) & r.of_tenant(step) & r.where("status", "unfinished")
+        )
+        return ChainStep(
+            distribution(took), share(step, -np.inf), share(step, limit_ms), failed, hung
+        )
 
     took = requests.samples(lambda r: sessions.took_ms(r)[finished(r) & (r.turn == 1)])
     between = requests.samples(lambda r: r.own_lag[own(r) & (r.turn > 1)])

@@ -119,7 +119,7 @@ def _of_requests(
     )
     if run.manifest.start.warmup_s:  # its requests may be most of those, and met an emptier server
         ended = count(lambda r: (r.ok | r.failed) & ~r.stale_key & run.inside(r.end_s))
-        good = (found.attainment or 0) * ended
+        good = min(ended, (found.attainment or 0) * (ended + misses["unfinished"]))
     return replace(
         found,
         one_piece_share=in_one_piece / answers if answers else None,

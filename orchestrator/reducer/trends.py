@@ -1,7 +1,7 @@
 """Measures how a server's queue and its refusals went during a run, or during each stage of one."""
 
 import math
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from workers.model.record import TOO_BUSY
 
 _MOMENTS = 400  # sampled while the load is sent, and as many again for the rest of the run
 _LEVEL, _LEVEL_MS, _FEWEST_TO_BE_LEVEL = 1.2, 5, 20  # from a span's middle third to its last
+_MOST_TENANTS = 32  # that are each looked at for a queue of their own
+_FOR_A_TENANT = 1.3  # more caution, since each is a further chance of a false alarm
 _Rises = dict[tuple[Metric, int], Rise]  # by a metric and its percentile
 
 
@@ -39,16 +41,19 @@ def trends_of(run: Analysis) -> list[Trend]:
     sent_late = last_s > (1 + DELAY_SHARE) * run.requests.most(lambda r: r.due_s) + 1
     for_cap = run.requests.total(lambda r: (r.cap_wait - or_zero(r.ttft))[r.measured]) > 0
 
+    names = sorted(run.requests.labels.codes["dataset"])
+    own_counts = cache(partial(_counts, run, end_s, end_s))
+
     def trend(stage: int | None, since_s: float, until_s: float) -> Trend:
-        growth = drift = None
+        growth, drift, share = None, None, 1.0
         if not manifest.closed_loop:
-            gained = 1000 * (overload.queue_growth(counts, since_s, until_s) or 0)
-            rises = _rises(run, since_s, until_s) if manifest.steady or gained else {}
-            if not gained and _is_chance(run, counts, since_s, until_s):
-                rises = {}
-            drift = _drift(run, counts, rises, since_s, until_s)
-            slopes = [rise.ms_per_s for rise in rises.values() if manifest.steady]
-            growth = None if drift else max(slopes, default=gained) or None
+            growth, drift = _growth(run, "", counts, since_s, until_s)
+            # Others overtake a tenant's queue if they have priority, or another server.
+            for name in names if not growth and 1 < len(names) <= _MOST_TENANTS else ():
+                own = own_counts(name)
+                if growth := _growth(run, name, own, since_s, until_s)[0]:
+                    drift, share = None, own.offered[-1] / counts.offered[-1]
+                    break
         busy_until_s = until_s
         if growth and until_s == end_s:  # the server stays full while its queue drains
             unserved = counts.at_s[~(counts.newest_answered_s >= end_s) & (counts.waiting > 0)]
@@ -60,11 +65,25 @@ def trends_of(run: Analysis) -> list[Trend]:
         if stage or ((sent_late or diluted) and not manifest.closed_loop):
             offered = _offered_per_s(run, since_s, until_s, end_s)
         if sustained and offered:
-            sustained = overload.below_offered(sustained, offered, (growth or 0) / 1000)
+            sustained = overload.below_offered(sustained, offered, share * (growth or 0) / 1000)
         refusing = overload.keeps_refusing(counts, since_s, until_s)
         return Trend(stage, growth, for_cap, refusing, offered, sustained, drift)
 
     return [trend(stage, *span) for stage, span in (spans or {None: (0.0, end_s)}).items()]
+
+
+def _growth(
+    run: Analysis, tenant: str, counts: Counts, since_s: float, until_s: float
+) -> tuple[float | None, Drift | None]:
+    """The waiting that was gained each second, in ms; or a rise in latency that was no queue."""
+    steady, caution = run.manifest.steady, _FOR_A_TENANT if tenant else 1
+    gained = 1000 * (overload.queue_growth(counts, since_s, until_s, caution) or 0)
+    rises = _rises(run, tenant, since_s, until_s) if steady or gained else {}
+    if not gained and _is_chance(run, counts, since_s, until_s):
+        rises = {}
+    drift = _drift(run, tenant, counts, rises, since_s, until_s)
+    slopes = [rise.ms_per_s for rise in rises.values() if steady]
+    return None if drift else max(slopes, default=gained) or None, drift
 
 
 def steady_tenants(run: Analysis, overload: Overload) -> list[str]:
@@ -81,14 +100,16 @@ def steady_tenants(run: Analysis, overload: Overload) -> list[str]:
 
     def is_level(name: str, metric: Metric) -> bool:
         def third(n: int) -> Samples:
-            return run.requests.samples(
-                lambda r: _delays_ms(r, metric, *edges_s[n : n + 2])[r.of_tenant(name)]
-            )
+            return run.requests.samples(lambda r: _delays_ms(r, metric, name, *edges_s[n : n + 2]))
 
-        if min(len(middle := third(1)), len(last := third(2))) < _FEWEST_TO_BE_LEVEL:
+        first, middle, last = map(third, range(3))
+        if min(len(first), len(middle), len(last)) < _FEWEST_TO_BE_LEVEL:
             return False
+        # A queue drains faster once the others stop, so its last third alone may look level.
         return all(
-            percentile(last, p) <= _LEVEL * percentile(middle, p) + _LEVEL_MS for p in (50, 75)
+            percentile(last, p) <= factor * percentile(earlier, p) + _LEVEL_MS
+            for earlier, factor in ((middle, _LEVEL), (first, _LEVEL**2))
+            for p in (50, 75)
         )
 
     names = list(run.requests.labels.codes["dataset"])
@@ -107,34 +128,40 @@ def _offered_per_s(run: Analysis, since_s: float, until_s: float, end_s: float) 
     return offered / (until_s - since_s) if until_s > since_s else None
 
 
-def _counts(run: Analysis, last_row_s: float, last_s: float) -> Counts:
+def _counts(run: Analysis, last_row_s: float, last_s: float, tenant: str = "") -> Counts:
     rest_s = np.linspace(last_s, max(last_s, run.end_s), _MOMENTS)
     at_s = np.union1d(np.linspace(0, last_s, _MOMENTS), rest_s)
     totals, newest_s = np.zeros((5, len(at_s))), np.full((2, len(at_s) + 1), np.nan)
     for rows in run.requests:
-        offered_s, finished_s = _offered_s(rows), only(rows.where("status", "ok"), rows.end_s)
-        answered_s = np.fmin(rows.first_token_s, finished_s)
+        own = rows.of_tenant(tenant)
+        offered_s, end_s = only(own, _offered_s(rows)), only(own, rows.end_s)
+        finished_s = only(rows.where("status", "ok"), end_s)
+        answered_s = np.fmin(only(own, rows.first_token_s), finished_s)
         refused = rows.where("status", "timeout") | np.isin(rows.http_status, TOO_BUSY)
-        ended_s = only(~rows.where("status", "unfinished"), rows.end_s)
-        events_s = offered_s, finished_s, rows.end_s[refused], np.fmin(answered_s, ended_s), ended_s
+        ended_s = only(~rows.where("status", "unfinished"), end_s)
+        events_s = offered_s, finished_s, end_s[refused], np.fmin(answered_s, ended_s), ended_s
         totals += [np.sort(times_s).searchsorted(at_s, "right") for times_s in events_s]
         for newest, times_s in zip(newest_s, (answered_s, finished_s), strict=True):
             np.fmax.at(newest, at_s.searchsorted(times_s), offered_s)  # NaN falls past the end
     offered, finished, refusals, no_longer_waiting, ended = totals
-    offered += np.floor(np.interp(at_s, [last_row_s - 1e-9, last_s], [0, run.held_back]))
+    held_back = 0 if tenant else run.held_back
+    offered += np.floor(np.interp(at_s, [last_row_s - 1e-9, last_s], [0, held_back]))
     load, newest_s = run.scenario.load, np.fmax.accumulate(newest_s[:, :-1], axis=1)
     counts = offered, finished, refusals, offered - no_longer_waiting, offered - ended
     return Counts(overload.planned_dispersion(load), at_s, *counts, *newest_s)
 
 
-def _delays_ms(rows: Rows, metric: Metric, since_s: float, until_s: float) -> Floats:
-    waited = rows.measured & rows.where("status", "ok", "unfinished", "timeout")
+def _delays_ms(rows: Rows, metric: Metric, tenant: str, since_s: float, until_s: float) -> Floats:
+    waited = (
+        rows.measured & rows.of_tenant(tenant) & rows.where("status", "ok", "unfinished", "timeout")
+    )
     inside = (rows.due_s >= since_s) & (rows.due_s <= until_s)
     return only(waited & inside, rows.or_waited(metric) - or_zero(rows.own_lag))
 
 
-def _rises(run: Analysis, since_s: float, until_s: float) -> _Rises:
-    delays_ms, samples = partial(_delays_ms, since_s=since_s, until_s=until_s), run.requests.samples
+def _rises(run: Analysis, tenant: str, since_s: float, until_s: float) -> _Rises:
+    delays_ms = partial(_delays_ms, tenant=tenant, since_s=since_s, until_s=until_s)
+    samples = run.requests.samples
     times_s = samples(lambda r: r.due_s[~np.isnan(delays_ms(r, "e2e_from_due"))])
     delays = {metric: samples(partial(delays_ms, metric=metric)) for metric in FROM_DUE}
     # The 90th percentile shows one replica that falls behind among several that do not.
@@ -167,13 +194,13 @@ def _spread_of_lengths(run: Analysis) -> float:
 
 
 def _drift(
-    run: Analysis, counts: Counts, rises: _Rises, since_s: float, until_s: float
+    run: Analysis, tenant: str, counts: Counts, rises: _Rises, since_s: float, until_s: float
 ) -> Drift | None:
     """The first of the rises, unless any of them is a queue."""
     for metric in {metric for metric, _ in rises}:
         totals_ms, requests = np.zeros((2, len(counts.at_s)))
         for rows in run.requests:
-            known = ~np.isnan(delays_ms := _delays_ms(rows, metric, since_s, until_s))
+            known = ~np.isnan(delays_ms := _delays_ms(rows, metric, tenant, since_s, until_s))
             moments = (counts.at_s.searchsorted(_offered_s(rows)[known]) - 1).clip(0)
             totals_ms += np.bincount(moments, delays_ms[known], len(requests))
             requests += np.bincount(moments, minlength=len(requests))

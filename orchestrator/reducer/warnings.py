@@ -100,7 +100,13 @@ def _endings(run: Analysis, latency: Latencies, overloaded: bool) -> Iterator[Fi
 
 def _abandoned_turns(run: Analysis) -> Iterator[Finding]:
     turns = sum(entry.abandoned for entry in run.manifest.clients)
-    if turns > 0:
+    if turns > 0 and run.requests.most(lambda r: r.chat_turn) < 2 and run.scenario.dataset.chains:
+        message = (
+            f"Failed steps ended their chains, so {counted(turns, 'later step')} went unsent, and the "
+            "load was lighter than planned."
+        )
+        yield Finding("turns_abandoned", message, figures=("latency_ms", "slo"))
+    elif turns > 0:
         yield Finding(
             "turns_abandoned",
             f"Failed turns ended their conversations, so {counted(turns, 'later turn')} went unsent. "

@@ -91,7 +91,7 @@ def chain_lines(summary: Summary) -> Iterator[str]:
         line = f"Chain {one_line(name, 60)}: {chain.started:,} started, {chain.finished:,} finished"
         line += f", {chain.failed:,} failed" if chain.failed else ""
         if took.count:
-            line += f"; they took {number(took.p50)} ms (p99 {number(took.p99)})"
+            line += f"; the finished took {number(took.p50)} ms (p99 {number(took.p99)})"
             line += f", and we added {number(between.p99)} ms between two steps (p99)"
         yield f"{line}."
 
@@ -102,11 +102,13 @@ def chain_tables(summary: Summary) -> Iterator[Table]:
 
 def _steps_table(name: str, chain: ChainFigures) -> Table:
     any_late = any(step.share_of_late for step in chain.steps.values())
+    any_hung = any(step.unfinished for step in chain.steps.values())
     rows = [
         [
             one_line(step_name, 60),
             *map(number, (step.duration_ms.mean, step.duration_ms.p50, step.duration_ms.p99)),
             f"{step.failed:,}",
+            *[f"{step.unfinished:,}"] * any_hung,
             *(
                 percent(share and round(share, 3))
                 for share in (step.share, *[step.share_of_late] * any_late)
@@ -114,7 +116,15 @@ def _steps_table(name: str, chain: ChainFigures) -> Table:
         ]
         for step_name, step in chain.steps.items()
     ]
-    header = [f"Steps of {one_line(name, 60)}, ms", "mean", "p50", "p99", "failed", "of the time"]
+    header = [
+        f"Steps of {one_line(name, 60)}, ms",
+        "mean",
+        "p50",
+        "p99",
+        "failed",
+        *["unfinished"] * any_hung,
+        "of the time",
+    ]
     return Table(header + ["of the late sessions' time"] * any_late, rows)
 
 

@@ -37,8 +37,9 @@ class Keys:
             return None
         words = tuple(keys.api_key_command)
         command = self._commands.setdefault(words, _Command(words))
-        command.refresh_s, command.in_use = keys.api_key_refresh, True
-        return command.fresh_key()
+        command.refresh_s = keys.api_key_refresh
+        key, command.in_use = command.fresh_key(), True
+        return key
 
     def current(self) -> dict[str, str]:
         """The key that now stands for each that `key_for` gave."""

@@ -285,9 +285,10 @@ class Sessions(Struct, frozen=True):
 
 class ChainStep(Struct, frozen=True):
     duration_ms: Figures  # from when it was due, in the sessions that finished
-    share: float | None  # of those sessions' time
+    share: float | None  # of the time of those, and of the unfinished ones
     share_of_late: float | None  # the same, in those over the limit
     failed: int
+    unfinished: int = 0
 
 
 class ChainFigures(Struct, frozen=True, kw_only=True):

@@ -22,7 +22,7 @@ from orchestrator.store.upgrade import FORMAT_VERSION, read_upgraded
 from orchestrator.store.verdict import Limit, LoadResult
 from orchestrator.study.ceilings import by_rate_limit
 from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers
-from orchestrator.study.raised import fixed_rates, fixed_words, raised_tenant
+from orchestrator.study.raised import fixed_rates, fixed_words, raised_tenant, tokens_per_s_at
 from orchestrator.study.replayed import Replayed
 from orchestrator.study.series import Series
 from orchestrator.study.sizing import UNITS, Sizing
@@ -163,8 +163,12 @@ def conclude(
     gpus, price = best.gpus if best else None, scenario.telemetry.price_per_gpu_hour
     tokens_per_s = best.throughput.output_tokens_per_s if best else None
     slo, tenant, fixed = common_slo(scenario), raised_tenant(scenario), fixed_rates(scenario)
-    if capacity and scenario.search.over == "rate" and not (tenant or fixed):
-        tokens_per_s = _tokens_per_s(capacity, [summaries[t] for t in seen.trials if not t.limit])
+    if capacity and scenario.search.over == "rate":
+        met = [summaries[t] for t in seen.trials if not t.limit]
+        is_part = tenant or fixed
+        tokens_per_s = (
+            tokens_per_s_at(scenario, capacity, met) if is_part else _tokens_per_s(capacity, met)
+        )
     cost = cost_per_million(price, gpus.count, tokens_per_s) if gpus else None
     replayed = hardest.replayed
     peak = (

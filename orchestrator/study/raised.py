@@ -114,6 +114,26 @@ def _work_per_s(group: Group) -> float:
     return (rates.output_tokens_per_s or 0) + _PROMPT_TOKEN * (rates.input_tokens_per_s or 0)
 
 
+def tokens_per_s_at(scenario: Scenario, load: float, met: list[Summary]) -> float | None:
+    """Each dataset's rate times its mean answer, where the load is only a part of the requests."""
+    keys, fixed, raised = scenario.dataset, fixed_rates(scenario), _raised(scenario)
+    fixed_per_s = own_tokens = own_requests = 0.0
+    for name in keys.mix:
+        rates = [
+            each.groups["dataset"][name].throughput
+            for each in met
+            if name in each.groups.get("dataset", {})
+        ]
+        tokens = sum(each.output_tokens_per_s or 0 for each in rates)
+        requests = sum(each.requests_per_s or 0 for each in rates)
+        if (rate := fixed.get(keys.chain_of(name) or name)) is None:
+            own_tokens, own_requests = own_tokens + tokens, own_requests + requests
+        elif requests:
+            fixed_per_s += rate * tokens / requests
+    steps = len(raised[1].steps) if raised and isinstance(raised[1], Chain) else 1
+    return round(fixed_per_s + load * steps * own_tokens / max(own_requests, 1e-9), 3) or None
+
+
 def part_of(scenario: Scenario, summary: Summary) -> Part | None:
     keys, fixed, raised = scenario.dataset, fixed_rates(scenario), _raised(scenario)
     if not (fixed or raised):

@@ -72,11 +72,21 @@ def test_an_answer_is_a_miss_at_its_rows_own_cap_and_not_at_our_length(run_virtu
 
 @pytest.mark.parametrize(("cap", "miss"), [({"max_tokens": 8}, "cut_off"), ({}, "empty")])
 def test_an_answer_that_is_cut_off_before_any_output_is_a_miss_at_any_limit(run_virtual, cap, miss):
-    server = Scripted(lambda _: Answer([(20, token(None, "length") + usage(4, 1) + DONE)]))
+    server = Scripted(lambda _: Answer([(20, token(None, "length") + usage(4, 8) + DONE)]))
     keys = f"target.extra_body={json.dumps(cap)}", "target.check=false", "slo.e2e_ms=999"
     assert run_virtual(server, *JSON, *keys, "load.requests=4").summary["slo"]["misses"] == {
         miss: 4
     }
+
+
+def test_an_answer_that_the_server_cuts_short_of_our_length_is_a_miss(run_virtual):
+    def ending(finish, tokens, text='{"ci'):
+        server = Scripted(lambda _: Answer([(20, token(text, finish) + usage(4, tokens) + DONE)]))
+        return run_virtual(server, JSON[0], "dataset.output_tokens=100", "load.requests=40")
+
+    assert set(ending("length", 3).records["check"]) == {"cut_off"}
+    assert set((at_ours := ending("length", 100)).records["check"]) == {"cut_at_length"}
+    assert tokenstorm.compare(ending("stop", 100, GOOD), at_ours).exit_code == 3
 
 
 @pytest.fixture

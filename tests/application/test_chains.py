@@ -11,7 +11,7 @@ from orchestrator.study.search import search
 from tests.support.agreement import check_agreement
 from tests.support.server import DONE, token, usage
 from tests.support.virtual import even, runner, settings
-from tests.support.virtual_server import Answer, Scripted, error
+from tests.support.virtual_server import SILENCE, Answer, Scripted, error
 
 MIX = {
     "embed": {"api": "embeddings", "batch": 3},
@@ -88,6 +88,24 @@ def test_a_step_that_fails_ends_its_session_as_a_miss(run_virtual, failing):
     chain, slo = summary["chains"]["rag"], summary["tenants"]["rag"]
     assert (chain["finished"], chain["steps"]["embed"]["failed"]) == (45, 15)
     assert (slo["attainment"], slo["result"]) == (0.75, "fail")
+
+
+def test_a_step_that_hangs_has_its_share_of_the_time(run_virtual):
+    def script(request):
+        return (
+            SILENCE if "probe" not in request.id and request.index % 15 == 1 else pipeline(request)
+        )
+
+    summary = run_virtual(Scripted(script), *RAG, limit(500), "load.drain=3").summary
+    step, tenants = summary["chains"]["rag"]["steps"]["rerank"], summary["tenants"]
+    assert (step["unfinished"], step["share"] > 0.8, step["share_of_late"] > 0.99) == (
+        12,
+        True,
+        True,
+    )
+    assert [tenants[name]["goodput_per_s"] for name in ("rag", "rerank")] == pytest.approx(
+        [8, 8], abs=0.2
+    )
 
 
 def test_the_simulator_counts_no_tokens_for_embeddings(run_virtual):

@@ -92,3 +92,20 @@ def test_a_command_that_fails_later_leaves_the_last_key_in_use(run, serve, comma
 def test_a_command_that_gives_no_key_is_refused(run, serve, words, told):
     with pytest.raises(InputError, match=told):
         run(serve(), f"target.api_key_command={json.dumps(words)}")
+
+
+def test_only_refusals_of_a_key_that_is_never_taken_again_are_excused(run, serve, command):
+    """The first key expires at the tenth request. Before that, one is refused for no reason."""
+
+    async def guarding(exchange):
+        index = 0 if "probe" in exchange.id else exchange.index
+        if index == 3 or (index >= 10 and serial_of(exchange) == 1):
+            exchange.reply(401, {"error": "invalid key"})
+        else:
+            await exchange.stream(1, 0)
+
+    keys = command()[0], "load={concurrency: 1, requests: 24, think_time: 0.05}"
+    records = run(serve(guarding), *keys, "slo.e2e_ms=1e5").records.sort_values("request_index")
+    refused = records[records["http_status"] == 401]
+    assert (len(records), list(refused["request_index"][:2])) == (24, [3, 10])
+    assert list(refused["stale_key"]) == [False] + [True] * (len(refused) - 1)

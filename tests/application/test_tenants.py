@@ -106,6 +106,7 @@ def test_a_search_finds_how_much_batch_work_fits_beside_the_chat(tmp_path):
     found = search(runner(), scenario, Folder.at(str(tmp_path)))
     assert (found.tenant, found.fixed_rates) == ("batch", {"chat": 10})
     assert 27 <= found.capacity <= 30.5
+    assert found.output_tokens_per_s == pytest.approx(2 * (10 + found.capacity), rel=0.02)
 
 
 def test_a_key_and_headers_go_only_to_their_own_server():
@@ -148,3 +149,43 @@ def test_another_tenants_prompts_are_named_whether_or_not_it_streams(run_virtual
     )
     causes = result.summary["diagnosis"]["tenants"]["chat"]
     assert [cause["code"] for cause in causes] == ["prefill_interference"]
+
+
+def with_priority(batch_per_s, seconds):
+    """The chat never waits. The batch is served in turn, and faster once the chat has stopped."""
+    free_ms, began_ms = 0, None
+
+    def script(request):
+        nonlocal free_ms, began_ms
+        if "x-who" in request.headers or "probe" in request.id:
+            return request.stream(first_ms=100)
+        now_ms = request.arrived_ns / 1e6
+        began_ms, free_ms = began_ms or now_ms, max(free_ms, now_ms)
+        free_ms += 1000 / batch_per_s / (1 if free_ms < began_ms + 1000 * seconds else 1.5)
+        return request.stream(first_ms=100 + free_ms - now_ms)
+
+    return Scripted(script)
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize(("batch_per_s", "batch"), [(21, "inconclusive"), (38, "pass")])
+def test_a_queue_that_the_other_tenant_overtakes_is_overload(run_virtual, batch_per_s, batch, seed):
+    keys = "dataset.mix.batch.slo.e2e_ms=60000", "dataset.mix.chat.slo.ttft_ms=200", f"seed={seed}"
+    load = "load={warmup: 4, duration: 20}"
+    summary = run_virtual(with_priority(batch_per_s, 24), *TWO, *keys, load).summary
+    results = {name: own["result"] for name, own in summary["tenants"].items()}
+    assert (results, summary["overload"] is None) == (
+        {"chat": "pass", "batch": batch},
+        batch == "pass",
+    )
+
+
+def test_the_gate_sees_a_small_tenant_fail_with_no_slo(run_virtual):
+    def script(request):
+        is_hit = "x-who" in request.headers and "probe" not in request.id and request.index % 3 == 0
+        return error(500, "no") if is_hit else request.stream()
+
+    mix = "dataset.mix={chat: {rate: 8, headers: {x-who: chat}}, batch: {rate: 200}}"
+    keys = TWO[0], mix, "load.duration=6"
+    gate = tokenstorm.compare(run_virtual(Scripted(), *keys), run_virtual(Scripted(script), *keys))
+    assert (gate.exit_code, "requests of chat got no good answer" in gate.text) == (3, True)

@@ -12,6 +12,7 @@ from workers.model.said import Said, SaidChoice, is_out_of_tokens
 from workers.model.session import Session, Step, cap_in, content_parts
 from workers.model.target import Json, Target
 
+_NEARLY = 0.9
 _encode = msgspec.msgpack.Encoder().encode
 
 
@@ -22,18 +23,32 @@ def is_checked(step: Step, sender: Sender, target: Target) -> bool:
     return sender.has_check or (sender.validates and any(map(has_grammar, fields)))
 
 
-def _has_our_length(step: Step, target: Target) -> bool:
-    return step.output_tokens not in (None, step.cap) and not cap_in(target.extra_body)
+def _has_our_length(record: Record, step: Step, target: Target) -> bool:
+    """Whether any limit that it met was ours. One that ended far short of that met the server's."""
+    if not step.output_tokens or step.output_tokens == step.cap or cap_in(target.extra_body):
+        return False
+    made = (record.output_tokens or 0) + (record.reasoning_tokens or 0)  # some count these apart
+    return record.token_count_source != "server" or made >= _NEARLY * step.output_tokens - 1
 
 
 def is_cut_off_blank(record: Record, step: Step, target: Target) -> bool:
     """A server may hold back JSON that is not whole. At our length that stays an empty answer."""
     blank = record.answer == "empty"
-    return blank and is_out_of_tokens(record.finish_reason) and not _has_our_length(step, target)
+    return (
+        blank
+        and is_out_of_tokens(record.finish_reason)
+        and not _has_our_length(record, step, target)
+    )
 
 
 def to_check(
-    session: Session, place: int, sender: Sender, target: Target, query: Query, reply: Reply
+    session: Session,
+    place: int,
+    sender: Sender,
+    target: Target,
+    query: Query,
+    reply: Reply,
+    record: Record,
 ) -> bytes:
     """A chain's step that has no row of its own is checked against the row of the first."""
     step = session.steps[place]
@@ -41,7 +56,7 @@ def to_check(
         SaidChoice(each.answer.decode(), each.tool_calls(), each.finish_reason)
         for each in reply.choices.values()
     ]
-    ours = _has_our_length(step, target)
+    ours = _has_our_length(record, step, target)
     rows = (
         (session.dataset_of(each), each.source_row)
         for each in (step, session.steps[0])

@@ -393,6 +393,7 @@ class Client:
         message, request = self._prepare(
             record, step, query, target, pool, alone=len(session.steps) == 1
         )
+        key = (self._pools.index(pools), pool.renewals) if target.renews_key else None
         if sender.prompt is not None:
             record.planned_input_tokens = None
         retries = assignment.retries if window.start_ns else _PRIMER_RETRIES
@@ -420,8 +421,11 @@ class Client:
                         record.check = "cut_off"
                     elif record.answer == "real":
                         reply = request.decoder.reply
-                        said = dataset, to_check(session, due.place, sender, target, query, reply)
-                self._recorder.add(record, said)
+                        said = (
+                            dataset,
+                            to_check(session, due.place, sender, target, query, reply, record),
+                        )
+                self._recorder.add(record, said, key)
                 counters.ended += not request.handed_on
                 limits_ms = assignment.limits_ms if sender.limits_ms is None else sender.limits_ms
                 counters.count_outcome(

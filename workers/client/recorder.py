@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from workers.client import silent_tokens
 from workers.client.request import Request
+from workers.client.stale_keys import StaleKeys
 from workers.client.timers import Timers
 from workers.dialects import DIALECTS
 from workers.dialects.query import Query
@@ -63,6 +64,7 @@ class Recorder:
         self._serial = 0  # of the batch that they will be
         self._uncounted: Uncounted = {}
         self._unchecked: Unchecked = {}
+        self._stale_keys = StaleKeys()
         self._keys: list[str] = []  # that were given during the run
         self._sealed: deque[tuple[pa.RecordBatch, Uncounted, Unchecked]] = deque()
         self._batches: list[Batch] = []
@@ -103,9 +105,18 @@ class Recorder:
             if record.status == "ok":
                 silent_tokens.account_for(record, reply, request.sent_ns, request.finish_slack_ns)
 
-    def add(self, record: Record, to_check: tuple[int, bytes] | None = None) -> None:
+    def add(
+        self, record: Record, to_check: tuple[int, bytes] | None, key: tuple[int, int] | None
+    ) -> None:
+        """`key` numbers its target, and then which of that target's keys it had, if they expire."""
         if to_check is not None:
             self._unchecked[len(self._records)] = to_check
+        if not record.stale_key:
+            self._append(record)
+        for earlier in self._stale_keys.settled(*key, record) if key else ():
+            self._append(earlier)
+
+    def _append(self, record: Record) -> None:
         self._records.append(record)
         if len(self._records) == 1:
             self._timers.call_in_a_lull(
@@ -117,6 +128,7 @@ class Recorder:
 
     def take(self, *, everything: bool) -> list[Batch]:
         if everything:
+            self._records += self._stale_keys.rest()
             self._seal()
             while self._sealed:
                 self._compress()

@@ -18,10 +18,12 @@ class Pool:
         self.connector = transport.connector(endpoint, target)
         self._keepalive, self._transport = target.keepalive, transport
         self._idle: deque[Connection] = deque()
+        self.renewals = 0  # of its key
         self._endpoint, self._head = endpoint, self._common_head(endpoint)
 
     def renew(self, keys: dict[str, str]) -> None:
-        self._head = self._common_head(self._endpoint.renewed(keys))
+        head = self._common_head(self._endpoint.renewed(keys))
+        self._head, self.renewals = head, self.renewals + (head != self._head)
 
     def message(self, own_headers: str, body: bytes) -> bytes:
         """A whole request, given the header lines that it alone has."""
