@@ -88,7 +88,9 @@ def _raised(answers: Answers) -> int:
 
 def _bad_answers(answers: Answers, checked: int, reasons: list[str]) -> Finding:
     kinds = {"malformed": answers.malformed, "wrong": answers.wrong}
-    kinds["cut off at the request's own limit"] = (answers.cut_off or 0) - answers.cut_at_length
+    kinds["cut off at the request's or the server's limit"] = (
+        answers.cut_off or 0
+    ) - answers.cut_at_length
     listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
     share = answers.bad / (checked + (answers.unchecked or 0))
     message = f"BAD ANSWERS: {percent(round(share, 4))}; of {checked:,} checked, {listed}."

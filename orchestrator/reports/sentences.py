@@ -131,7 +131,8 @@ def _answers_line(answers: Answers) -> str:
     counts = {
         "malformed": answers.malformed,
         "wrong": answers.wrong,
-        "cut off at the request's own limit": (answers.cut_off or 0) - answers.cut_at_length,
+        "cut off at the request's or the server's limit": (answers.cut_off or 0)
+        - answers.cut_at_length,
         "cut off at a length that we set": answers.cut_at_length,
         "with no usable schema": answers.no_schema,
     }
