@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from orchestrator.plan.datasets import with_shares
 from orchestrator.prompts.generated import PREFIX, family
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
@@ -35,7 +36,7 @@ class Traffic:
 
     def __init__(self, case, pool_requests=150_000):
         scenario, dice = case.scenario(), Random(0)
-        datasets = Setup(scenario, Resources(), offline=True).datasets
+        datasets = with_shares(scenario, Setup(scenario, Resources(), offline=True).datasets)
         weights, self.sessions, requests = [each.weight for each in datasets], [], 0
         while requests < pool_requests:
             source = dice.choices(datasets, weights)[0].sessions
