@@ -73,6 +73,7 @@ def test_a_command_that_fails_gives_its_own_error_before_any_load(run, serve, co
     assert not server.seen
 
 
+@pytest.mark.slow
 def test_a_command_that_fails_later_leaves_the_last_key_in_use(run, serve, command, capfd):
     result = run(server := serve(), *command(1), "load={rate: 10, duration: 3}")
     assert {serial_of(each) for each in server.seen} == {1}
