@@ -95,17 +95,22 @@ def test_a_command_that_gives_no_key_is_refused(run, serve, words, told):
         run(serve(), f"target.api_key_command={json.dumps(words)}")
 
 
-def test_only_refusals_of_a_key_that_is_never_taken_again_are_excused(run, serve, command):
+def test_only_refusals_of_a_key_that_is_never_taken_again_are_excused(run, serve, tmp_path):
     """The first key expires at the tenth request. Before that, one is refused for no reason."""
+    (current := tmp_path / "current").write_text("canary-key-1-end")
+    (following := tmp_path / "following").write_text("canary-key-2-end")
 
     async def guarding(exchange):
         index = 0 if "probe" in exchange.id else exchange.index
+        if index == 10:  # and no sooner, however often the command is run
+            following.replace(current)
         if index == 3 or (index >= 10 and serial_of(exchange) == 1):
             exchange.reply(401, {"error": "invalid key"})
         else:
             await exchange.stream(1, 0)
 
-    keys = command()[0], "load={concurrency: 1, requests: 24, think_time: 0.05}"
+    command = f"target.api_key_command=[cat, {current}]"
+    keys = command, "load={concurrency: 1, requests: 24, think_time: 0.05}"
     records = run(serve(guarding), *keys, "slo.e2e_ms=1e5").records.sort_values("request_index")
     refused = records[records["http_status"] == 401]
     assert (len(records), list(refused["request_index"][:2])) == (24, [3, 10])
