@@ -27,6 +27,16 @@ def is_mostly_unseen(answers: Answers) -> bool:
     return answers.cut_at_length + answers.no_schema > (answers.checked or 0) / 2
 
 
+def bad_by_kind(answers: Answers) -> dict[str, int | None]:
+    """How many of the checked answers were bad, by the words for each kind."""
+    cut_off = (answers.cut_off or 0) - answers.cut_at_length
+    return {
+        "malformed": answers.malformed,
+        "wrong": answers.wrong,
+        "cut off at the request's or the server's limit": cut_off,
+    }
+
+
 def rises(low: tuple[int, int], high: tuple[int, int], tests: int = 1) -> bool:
     """Each is how many answers were checked, and how many of those were bad."""
     if not (low[0] and high[0] and high[1]):
@@ -87,10 +97,7 @@ def _raised(answers: Answers) -> int:
 
 
 def _bad_answers(answers: Answers, checked: int, reasons: list[str]) -> Finding:
-    kinds = {"malformed": answers.malformed, "wrong": answers.wrong}
-    kinds["cut off at the request's or the server's limit"] = (
-        answers.cut_off or 0
-    ) - answers.cut_at_length
+    kinds = bad_by_kind(answers)
     listed = ", ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
     share = answers.bad / (checked + (answers.unchecked or 0))
     message = f"BAD ANSWERS: {percent(round(share, 4))}; of {checked:,} checked, {listed}."

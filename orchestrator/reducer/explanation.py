@@ -1,12 +1,14 @@
 """Hands a judged run to the diagnosis: as a whole, and each tenant that has misses of its own."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 from msgspec import structs
 
-from orchestrator.columns.goodness import judged, worst_ratio_to_limit
+from orchestrator.columns.goodness import Latency, judged, worst_ratio_to_limit
 from orchestrator.columns.percentiles import Mask
 from orchestrator.columns.rows import Rows
 from orchestrator.diagnosis.diagnose import Explanation, Question, diagnose
@@ -14,7 +16,7 @@ from orchestrator.diagnosis.excerpt import Server
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.reducer.excerpts import excerpts_of
 from orchestrator.reducer.slo import without_our_delay
-from orchestrator.scenario.tenants import shares_a_server, targets_of
+from orchestrator.scenario.tenants import sessions_name, shares_a_server, targets_of
 from orchestrator.store.diagnosis import Cause, Code, Diagnosis
 from orchestrator.store.summary import SloFigures, Summary
 
@@ -24,6 +26,9 @@ _MOST_TENANTS = 8  # that are explained apart, since each takes as long as the w
 def explanation_of(run: Analysis, summary: Summary) -> Explanation:
     if not len(run.requests):
         return Explanation(Diagnosis(), [], list)
+    # Each tenant is explained with the same server, and the same delays of ours.
+    undelayed = cache(partial(without_our_delay, run))
+    explained = partial(_explained, run, summary, _server_of(run, summary), undelayed)
     groups = summary.groups.get("dataset", {})
     names = sorted(
         groups,
@@ -33,7 +38,7 @@ def explanation_of(run: Analysis, summary: Summary) -> Explanation:
         ),
     )
     if len(names) < 2:
-        return _explained(run, summary, "")
+        return explained("")
     wanting = [name for name in names if _needs_a_cause(summary, name)][:_MOST_TENANTS]
     if summary.slo is None:  # any of them may have slow requests
         wanting = names[:_MOST_TENANTS] * summary.tenants_differ
@@ -44,12 +49,13 @@ def explanation_of(run: Analysis, summary: Summary) -> Explanation:
         for name in wanting
         if name in streamed or not streamed or groups[name].failed or _missed_a_limit(summary, name)
     ]
-    each = {name: _explained(run, summary, name) for name in wanting}
+    each = {name: explained(name) for name in wanting}
     tenants = {name: own.diagnosis.causes for name, own in each.items() if own.diagnosis.causes}
-    if summary.tenants_differ:
-        whole = _joined(list(each.values()) or [_explained(run, summary, names[0])])
-    else:
-        whole = _explained(run, summary, "")
+    whole = (
+        _joined(list(each.values()) or [explained(names[0])])
+        if summary.tenants_differ
+        else explained("")
+    )
     return replace(whole, diagnosis=structs.replace(whole.diagnosis, tenants=tenants))
 
 
@@ -68,7 +74,7 @@ def _missed_a_limit(summary: Summary, name: str) -> bool:
 
 
 def _makes_sessions_late(summary: Summary, name: str) -> bool:
-    own = summary.tenants.get(f"{name} sessions".strip())
+    own = summary.tenants.get(sessions_name(name))
     return _is_missed(own) or _left_for_step_ms(summary, name) is not None
 
 
@@ -109,9 +115,11 @@ def _joined(each: list[Explanation]) -> Explanation:
     )
 
 
-def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
+def _explained(
+    run: Analysis, summary: Summary, server: Server, undelayed: Callable[[], Latency], tenant: str
+) -> Explanation:
     """All requests, if `tenant` is empty."""
-    manifest, slo = run.manifest, summary.tenants.get(tenant) if tenant else summary.slo
+    slo = summary.tenants.get(tenant) if tenant else summary.slo
     limits = slo.limits if slo else {}
     judged_ones = [slo] if tenant else [slo, *summary.tenants.values()]
     missed = any(_is_missed(each) for each in judged_ones if each and not each.by_session)
@@ -122,7 +130,7 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
     question = Question(
         "misses" if missed else "slow_requests" if slow else None,
         limits,
-        without_our_delay(run) if missed else Rows.or_waited,
+        undelayed() if missed else Rows.or_waited,
         overloaded,
     )
     slow_ms = summary.latency_ms.ttft_from_due.p99 or 0
@@ -135,6 +143,12 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
             return own
         return np.asarray(own & (rows.failed | rows.bad | (rows.ttft_from_due >= slow_ms)))
 
+    excerpts = excerpts_of(run, wanted, summary.streams.open.max, tenant)
+    return diagnose(excerpts, server, question, run.requests.count(lambda r: r.of_tenant(tenant)))
+
+
+def _server_of(run: Analysis, summary: Summary) -> Server:
+    manifest = run.manifest
     engine = "simulator" if manifest.simulated else manifest.engine or run.scenario.serve.engine
     twin = manifest.twin if manifest.predicted else None
     limit = twin.model.settings(run.scenario.twin).max_batch if twin else None
@@ -147,5 +161,4 @@ def _explained(run: Analysis, summary: Summary, tenant: str) -> Explanation:
         for each in others
     ):
         server = replace(server, streams=None)
-    excerpts = excerpts_of(run, wanted, summary.streams.open.max, tenant)
-    return diagnose(excerpts, server, question, run.requests.count(lambda r: r.of_tenant(tenant)))
+    return server

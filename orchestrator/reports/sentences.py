@@ -9,6 +9,7 @@ from msgspec.structs import asdict, astuple
 
 from orchestrator.console import counted, number, percent
 from orchestrator.judge import remedies
+from orchestrator.judge.checks import bad_by_kind
 from orchestrator.store.summary import (
     COLUMNS,
     Answers,
@@ -128,11 +129,7 @@ def _requests_line(summary: Summary) -> str:
 
 
 def _answers_line(answers: Answers) -> str:
-    counts = {
-        "malformed": answers.malformed,
-        "wrong": answers.wrong,
-        "cut off at the request's or the server's limit": (answers.cut_off or 0)
-        - answers.cut_at_length,
+    counts = bad_by_kind(answers) | {
         "cut off at a length that we set": answers.cut_at_length,
         "with no usable schema": answers.no_schema,
     }

@@ -8,6 +8,7 @@ from orchestrator.scenario.tenants import (
     has_only_own_rates,
     is_streamed,
     key_of,
+    name_in,
     own_rates,
     target_of,
     targets_of,
@@ -26,7 +27,7 @@ def check_mix(scenario: Scenario) -> None:
     if not any(map(is_streamed, targets_of(scenario).values())):
         for limit in scenario.slo.limits.keys() - {"e2e_ms"}:
             raise InputError(f"slo.{limit} needs a streamed answer; use slo.e2e_ms.")
-    named = [key.split(".", 2)[2] for key in flows_of(scenario)]
+    named = list(map(name_in, flows_of(scenario)))
     if (raised := scenario.search.tenant) is None:
         return
     if raised not in named:

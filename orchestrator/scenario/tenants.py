@@ -16,6 +16,16 @@ def key_of(name: str) -> str:
     return f"dataset.mix.{name}" if name else "dataset"
 
 
+def name_in(key: str) -> str:
+    """Of the tenant or chain that has this key."""
+    return key.split(".", 2)[2]
+
+
+def sessions_name(tenant: str) -> str:
+    """Of the goal for a tenant's whole sessions."""
+    return f"{tenant} sessions".strip()
+
+
 def is_elsewhere(scenario: Scenario, tenant: Tenant) -> bool:
     """Whether it goes to another server than the scenario's own, if that has one."""
     if not tenant.urls or scenario.serve.engine:
@@ -127,7 +137,7 @@ def goals_of(scenario: Scenario, more_names: Iterable[str] = ()) -> list[Goal]:
         own = chain.slo if chain and chain.slo and not limits else slo
         goals.append(Goal(name, (name,), limits, own.attainment))
         if chain is None:
-            goals += _of_sessions(f"{name} sessions".strip(), [name], slo)
+            goals += _of_sessions(sessions_name(name), [name], slo)
     for name, chain in keys.chains.items():
         goals += _of_sessions(name, chain.steps, chain.slo or scenario.slo)
     return goals if any(goal.limits for goal in goals) else []
@@ -165,6 +175,11 @@ def flows_of(scenario: Scenario) -> dict[str, Tenant | Chain]:
     return {**alone, **{f"dataset.chains.{name}": each for name, each in keys.chains.items()}}
 
 
+def requests_in(flow: Tenant | Chain) -> int:
+    """For each one that its rate counts."""
+    return len(flow.steps) if isinstance(flow, Chain) else 1
+
+
 def own_rates(scenario: Scenario) -> dict[str, float]:
     """By the keys that set them."""
     return {f"{key}.rate": each.rate for key, each in flows_of(scenario).items() if each.rate}
@@ -173,7 +188,7 @@ def own_rates(scenario: Scenario) -> dict[str, float]:
 def requests_per_s(scenario: Scenario) -> float | None:
     """That an open loop with no stages asks for, over all tenants."""
     flows = flows_of(scenario).values()
-    own = ((each.rate or 0) * (len(each.steps) if isinstance(each, Chain) else 1) for each in flows)
+    own = ((each.rate or 0) * requests_in(each) for each in flows)
     return (scenario.load.rate or 0) + sum(own) or None
 
 

@@ -3,28 +3,31 @@
 from orchestrator.console import first_of
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Chain, Scenario, Tenant
-from orchestrator.scenario.tenants import flows_of, has_only_own_rates, own_rates, requests_per_s
+from orchestrator.scenario.tenants import (
+    flows_of,
+    has_only_own_rates,
+    name_in,
+    own_rates,
+    requests_in,
+    requests_per_s,
+)
 from orchestrator.store.summary import Group, Summary
 
 _PROMPT_TOKEN = 0.1  # its work, as a share of an output token's
-
-
-def _name(key: str) -> str:
-    return key.split(".", 2)[2]
 
 
 def raised_tenant(scenario: Scenario) -> str | None:
     """A chain that is all of the load is raised as a tenant is, so that its rate is in sessions."""
     flows = flows_of(scenario)
     if len(flows) == 1 and scenario.dataset.chains and scenario.search.over == "rate":
-        return _name(next(iter(flows)))
+        return name_in(next(iter(flows)))
     return scenario.search.tenant
 
 
 def _raised(scenario: Scenario) -> tuple[str, Tenant | Chain] | None:
     name = raised_tenant(scenario)
     return next(
-        ((key, each) for key, each in flows_of(scenario).items() if _name(key) == name), None
+        ((key, each) for key, each in flows_of(scenario).items() if name_in(key) == name), None
     )
 
 
@@ -39,7 +42,7 @@ def fixed_rates(scenario: Scenario) -> dict[str, float]:
         return {}
     rates = own_rates(scenario).items()
     return {
-        _name(key).removesuffix(".rate"): rate for key, rate in rates if key != load_key(scenario)
+        name_in(key).removesuffix(".rate"): rate for key, rate in rates if key != load_key(scenario)
     }
 
 
@@ -130,7 +133,7 @@ def tokens_per_s_at(scenario: Scenario, load: float, met: list[Summary]) -> floa
             own_tokens, own_requests = own_tokens + tokens, own_requests + requests
         elif requests:
             fixed_per_s += rate * tokens / requests
-    steps = len(raised[1].steps) if raised and isinstance(raised[1], Chain) else 1
+    steps = requests_in(raised[1]) if raised else 1
     return round(fixed_per_s + load * steps * own_tokens / max(own_requests, 1e-9), 3) or None
 
 
@@ -141,4 +144,4 @@ def part_of(scenario: Scenario, summary: Summary) -> Part | None:
     own, others = list[Group](), list[Group]()
     for name, group in summary.groups.get("dataset", {}).items():
         (others if (keys.chain_of(name) or name) in fixed else own).append(group)
-    return Part(own, others, len(raised[1].steps) if raised and isinstance(raised[1], Chain) else 1)
+    return Part(own, others, requests_in(raised[1]) if raised else 1)
