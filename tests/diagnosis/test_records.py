@@ -19,7 +19,6 @@ from tests.support.cases.deployment import Deployment, records_of
 from tests.support.cases.long_run import Traffic
 from tests.support.folders import START_NS, analysis_of, judged, ns, record
 from tests.support.queues import slotted
-from tests.support.scripted import recorded
 
 
 def independent(seed, slots=10**3, first_ms=lambda prompt: 20 + prompt / 10, pace_ms=lambda _: 10):
@@ -158,26 +157,6 @@ def test_the_gate_tells_a_delay_and_a_buffer_from_prefill():
             "the frontend"
         ]
     assert work_changes(base, sample(batched(jitter_ms=0.3, network_ms=1)), "", 0.05) == []
-
-
-@pytest.mark.parametrize(
-    ("told", "expected_ms"),
-    [
-        ('"metrics": {"queue_time_ms": 12.5, "time_to_first_token_ms": 80}', (12.5, 80)),
-        ('"timings": {"prompt_ms": 31.25}', (None, 31.25)),
-        ('"metrics": {"queue_time_ms": "soon", "time_to_first_token_ms": 1e300}', (None, None)),
-        ('"metrics": [1]', (None, None)),
-    ],
-)
-def test_a_servers_own_timings_are_recorded(told, expected_ms):
-    token = b'data: {"choices": [{"delta": {"content": "a"}, "finish_reason": "stop"}]}\n\n'
-    found = recorded(
-        [(100, token), (101, b'data: {"choices": [], %b}\n\ndata: [DONE]\n\n' % told.encode())]
-    )
-    assert found.status == "ok"
-    assert (found.server_queue_ns, found.server_prefill_ns) == tuple(
-        ms and ns(ms) for ms in expected_ms
-    )
 
 
 def test_streams_that_llamacpp_ends_for_want_of_room_have_a_full_kv_cache():

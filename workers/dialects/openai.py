@@ -153,20 +153,25 @@ def read_event(reply: Reply, data: bytes) -> None:
         if usage is None and choice.usage is not None:
             _read_usage(reply, choice.usage, [choice])
         _read_choice(reply, choice, choice.delta, counted=(usage or choice.usage) is not None)
-    if isinstance(event.timings, dict) and reply.cached_tokens is None:
-        cached = event.timings.get("cache_n")
-        reply.cached_tokens = cached if type(cached) is int and 0 <= cached < 2**31 else None
-    if isinstance(event.metrics, dict):
-        reply.queue_ns = _duration_ns(event.metrics.get("queue_time_ms"))
-        reply.prefill_ns = _duration_ns(event.metrics.get("time_to_first_token_ms"))
-    elif isinstance(event.timings, dict):
-        reply.prefill_ns = _duration_ns(event.timings.get("prompt_ms"))
+    if event.timings or event.metrics:
+        _read_timings(reply, event)
     if event.error or not choices:
         _read_error(reply, event)
 
 
-def _duration_ns(ms: Any) -> int | None:
-    return round(ms * 1e6) if type(ms) in (int, float) and 0 <= ms < 1e9 else None
+def _read_timings(reply: Reply, event: _Event) -> None:
+    if isinstance(event.timings, dict):
+        reply.server_times(None, event.timings.get("prompt_ms"))
+        if reply.cached_tokens is None:
+            cached = event.timings.get("cache_n")
+            reply.cached_tokens = cached if type(cached) is int and 0 <= cached < 2**31 else None
+    read_metrics(reply, event.metrics)
+
+
+def read_metrics(reply: Reply, metrics: Any) -> None:
+    """vLLM's time to the first token starts when the request leaves its queue."""
+    if isinstance(metrics, dict):
+        reply.server_times(metrics.get("queue_time_ms"), metrics.get("time_to_first_token_ms"))
 
 
 def read_whole(reply: Reply, data: bytes) -> None:
@@ -182,6 +187,7 @@ def read_whole(reply: Reply, data: bytes) -> None:
             usage.completion_tokens *= len(choices)
             reply.totals_are_estimates = any(c.finish_reason != "length" for c in choices)
         _read_usage(reply, usage, None)
+    _read_timings(reply, event)
     _read_error(reply, event)
     reply.done = bool(choices)
 

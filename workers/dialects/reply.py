@@ -114,6 +114,10 @@ class Reply:
         self.totals.append((self.last_finished, tokens))
         self.counted_ns = self.now_ns
 
+    def server_times(self, queue_ms: Any, prefill_ms: Any) -> None:
+        """By the server's own clock. A value that is no duration is taken as unknown."""
+        self.queue_ns, self.prefill_ns = _duration_ns(queue_ms), _duration_ns(prefill_ms)
+
     def finish(self, index: int, reason: str) -> None:
         if reason.lower() == _NO_FINISH:
             return
@@ -188,6 +192,10 @@ class Reply:
             total = self.totals[-1][1]
             return total, split if split and sum(split) == total else None
         return sum(split) if split else None, split
+
+
+def _duration_ns(ms: Any) -> int | None:
+    return round(ms * 1e6) if type(ms) in (int, float) and 0 <= ms < 1e9 else None
 
 
 def error_message(error: Any) -> str:

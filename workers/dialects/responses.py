@@ -7,6 +7,7 @@ from zlib import crc32
 import msgspec
 from msgspec import Struct
 
+from workers.dialects.openai import read_metrics
 from workers.dialects.patterns import Varying
 from workers.dialects.query import (
     Count,
@@ -97,6 +98,7 @@ class _Response(Struct):
     output: list[_Item] | None = None
     usage: _Usage | None = None
     incomplete_details: _Details | None = None
+    metrics: Any = None  # vLLM's, with --enable-per-request-metrics
     error: Any = None
 
 
@@ -172,6 +174,7 @@ def _end(reply: Reply, response: _Response, status: str | None) -> None:
         reply.reasoning_tokens = (usage.output_tokens_details or _Details()).reasoning_tokens
         if usage.output_tokens is not None:
             reply.total(usage.output_tokens)
+    read_metrics(reply, response.metrics)
     if response.error or status not in ("completed", "incomplete"):
         reply.fail(response.error or f'the response ended with the status "{status}"')
         return
