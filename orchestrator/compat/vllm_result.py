@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from orchestrator.compat.vllm_flags import pairs
+from orchestrator.compat.vllm_flags import APIS, pairs
 from orchestrator.errors import InputError, StorageError
-from orchestrator.store.summary import Summary
+from orchestrator.store.summary import Speculation, Summary
 from workers.model.target import Json
 
 _TITLES = {
@@ -33,11 +33,16 @@ _TOTALS = {
     "total_input_tokens": "Total input tokens:",
     "total_output_tokens": "Total generated tokens:",
     "request_throughput": "Request throughput (req/s):",
+    "input_sequence_throughput": "Input throughput (inputs/s):",
     "request_goodput": "Request goodput (req/s):",
     "output_throughput": "Output token throughput (tok/s):",
     "max_output_tokens_per_s": "Peak output token throughput (tok/s):",
     "max_concurrent_requests": "Peak concurrent requests:",
     "total_token_throughput": "Total token throughput (tok/s):",
+}
+_SPECULATION = {
+    "spec_decode_acceptance_rate": "Acceptance rate (%):",
+    "spec_decode_acceptance_length": "Acceptance length:",
 }
 
 
@@ -115,11 +120,17 @@ def result_of(
         "queue_times": span_s("due", "ready").tolist(),
         "max_output_tokens_per_s": _peak_tokens_per_s(records[ok], summary.start_ns),
         "max_concurrent_requests": _peak_requests(records[ok]),
-        "rtfx": 0.0,
+        # Records do not hold the length of a sound.
+        "rtfx": None if APIS[flags.backend] == "transcription" else 0.0,
         "tokenstorm_valid": summary.validity.valid,
     }
     ramp = ("ramp_up_strategy", "ramp_up_start_rps", "ramp_up_end_rps")
     result |= {name: getattr(flags, name) for name in ramp} if flags.ramp_up_strategy else {}
+    if records["inputs"].notna().any():
+        result["total_input_sequences"] = sequences = int(records["inputs"][ok].sum())
+        result["input_sequence_throughput"] = sequences / duration
+    if summary.server and summary.server.speculation:
+        result |= _speculation(summary.server.speculation)
     for metric in wanted.metrics:
         result |= _figures(metric, samples[metric], wanted.percents)
     if flags.save_detailed:
@@ -131,8 +142,28 @@ def result_of(
             "start_times": (records["started_ns"].to_numpy(float) / 1e9).tolist(),
             "generated_texts": records["output_text"].fillna("").tolist(),
             "errors": records["error"].fillna("").tolist(),
+            **_server_times_s(records),
         }
     return result
+
+
+def _speculation(found: Speculation) -> Json:
+    rate = found.acceptance_rate
+    return {
+        "spec_decode_acceptance_rate": None if rate is None else 100 * rate,
+        "spec_decode_acceptance_length": found.acceptance_length,
+    }
+
+
+def _server_times_s(records: pd.DataFrame) -> Json:
+    """Both lists, if the server told either time for any request."""
+    columns = {"server_queue_times": "server_queue_ns", "server_ttfts": "server_prefill_ns"}
+    if records[list(columns.values())].isna().all(axis=None):
+        return {}
+    return {
+        key: [None if pd.isna(ns) else ns / 1e9 for ns in records[column]]
+        for key, column in columns.items()
+    }
 
 
 def _figures(metric: str, samples_s: Any, percents: list[float]) -> Json:
@@ -177,7 +208,7 @@ def result_text(result: Json, wanted: Wanted) -> str:
         text = f"{value:.2f}" if isinstance(value, float) else value
         return f"{label:<40} {'n/a' if value is None else text}"
 
-    totals = {label: result[key] for key, label in _TOTALS.items()}
+    totals = {label: result.get(key) for key, label in _TOTALS.items()}
     lines = [" Serving Benchmark Result ".center(50, "=")]
     lines += [line(label, value) for label, value in totals.items() if value not in (None, "inf")]
     for metric, (title, short) in _TITLES.items():
@@ -186,6 +217,9 @@ def result_text(result: Json, wanted: Wanted) -> str:
             for name in ("mean", "median", *(f"p{percent:g}" for percent in wanted.percents)):
                 label = f"{name.capitalize()} {short} (ms):"
                 lines.append(line(label, result[f"{name}_{metric}_ms"]))
+    if result.keys() & _SPECULATION:
+        lines.append("Speculative Decoding".center(50, "-"))
+        lines += [line(label, result[key]) for key, label in _SPECULATION.items()]
     return "\n".join([*lines, "=" * 50])
 
 
