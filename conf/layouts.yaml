@@ -5,6 +5,7 @@ serve:
   model: Qwen/Qwen3-235B-A22B-FP8
   accelerator: H100
   args: [--enable-expert-parallel]
+  start_timeout: 2h # each node fetches and loads 240 GB, so download the weights first
 dataset:
   input_tokens: 4096
   output_tokens: 512

@@ -18,10 +18,12 @@ pip:
   - pillow>=10.2
   - plotly>=6
   - prometheus-client>=0.20
+  - psutil>=5.9
   - pyarrow>=16
   - python-dateutil>=2.8
   - pyyaml>=6
   - rich>=13
+  - scikit-learn>=1.4
   - scipy>=1.11
   - tqdm>=4.66
   - transformers>=4.45

@@ -43,6 +43,7 @@ from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
 from orchestrator.study.capacity import Capacity
 from orchestrator.study.series import Runner
+from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
 from workers.model.assignment import USUAL_DRAIN_S
@@ -177,10 +178,13 @@ def run_study(
 ) -> Result:
     """If it is interrupted, `tell` gets the answer so far."""
     folder = choose_folder((scenario := build(settings)).output.dir)
-    first = sweeping.points_of(settings)[0][1] if kind == "sweep" else scenario
+    tunes = kind == "sweep" and scenario.sweep.budget
+    first = sweeping.points_of(settings)[0][1] if kind == "sweep" and not tunes else scenario
     try:
         with _runner(first) as runner:
-            if kind == "sweep":
+            if tunes:
+                tune(runner, settings, folder)
+            elif kind == "sweep":
                 sweeping.sweep(runner, settings, folder, any_search)
             else:
                 searching.check_searchable(scenario)
@@ -233,7 +237,15 @@ def runner_of(resources: Resources) -> Runner:
         setup = Setup(scenario, resources)
         return list(zip(setup.models, setup.weights, strict=True))
 
-    return Runner(run_point, resources.room_for_clients, show_point, publish_series, served=served)
+    return Runner(
+        run_point,
+        resources.room_for_clients,
+        show_point,
+        publish_series,
+        served=served,
+        stop_servers=resources.stop_servers,
+        refusal=resources.refusal,
+    )
 
 
 def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
@@ -242,7 +254,14 @@ def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
         return world.run(scenario, folder, conclude, stop_rule)
 
-    return Runner(run_point, lambda _: 1, show_point, publish_series, world.clock)
+    return Runner(
+        run_point,
+        lambda _: 1,
+        show_point,
+        publish_series,
+        world.clock,
+        stop_servers=world.stop_servers,
+    )
 
 
 @contextmanager
@@ -286,7 +305,8 @@ def _resources() -> Iterator[Resources]:
             yield own
         return
     shared = _connections[-1]._resources
-    shared.forget("datasets", "digests", "models")  # a file or a server may have changed since
+    # A file or a server may have changed since.
+    shared.forget("datasets", "digests", "models", "workload")
     yield shared
 
 

@@ -24,6 +24,8 @@ from orchestrator.study import sweep as sweeping
 from orchestrator.study.dry import search_lines, sweep_lines
 from orchestrator.study.raised import set_load
 from orchestrator.study.steps import first_load
+from orchestrator.tuning.dry import tuning_lines
+from orchestrator.tuning.plan import TuningPlan
 
 _SMALL_AGENTS: Settings = {"prefix_tokens": 2000, "input_tokens": 400, "output_tokens": 16}
 _SMALL_AGENTS |= {"agent": {"steps": 6, "tool_time": 0.2, "subagents": 0.3}}
@@ -54,9 +56,15 @@ def run(options: Namespace) -> Exit:
 
 def sweep(options: Namespace) -> Exit:
     settings = read_settings(*_file_and_overrides(options.settings))
-    points = sweeping.points_of(settings)
+    scenario = build(settings)
+    if options.dry_run and scenario.sweep.budget:
+        first = (plan := TuningPlan(settings)).scenario_at(plan.starts[0])
+        if plan.searches(first):
+            set_load(first, first_load(first))
+        show(dry_run_text(scenario, list(tuning_lines(plan)), first))
+        return Exit.OK
     if options.dry_run:
-        scenario = build(settings)
+        points = sweeping.points_of(settings)
         lines = sweep_lines(points, searching=scenario.sweep.search)
         show(dry_run_text(replace(points[0][1], sweep=scenario.sweep), list(lines)))
         return Exit.OK

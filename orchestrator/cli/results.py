@@ -76,8 +76,10 @@ def _give_hardware(folder: Folder, given: Settings) -> Settings:
             f"report takes only slo.*, a tenant's slo.*, {first_of(taken, 4)}; "
             f"to change {min(others)}, run again."
         )
-    if slo and series and (series.kind == "search" or scenario.sweep.search):
-        raise InputError("a search's points depend on its SLO; to use another SLO, search again.")
+    if slo and series and (series.kind == "search" or scenario.sweep.search or series.tunes):
+        raise InputError(
+            "the points of a search or a tuning depend on its SLO; to use another SLO, search again."
+        )
     give(folder, hardware_in(given))
     return slo
 

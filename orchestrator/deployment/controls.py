@@ -5,13 +5,16 @@ Each replica is called directly, because a router would pass the call on to only
 
 from time import monotonic, sleep
 
+from yarl import URL
+
 from orchestrator.console import waiting
 from orchestrator.errors import TargetError
 from orchestrator.scenario.endpoints import route_url
 from workers.model.target import Target
 from workers.transport.fetch import HttpRequest, fetch
 
-_RESET_ROUTES = ("/reset_prefix_cache", "/flush_cache")  # vLLM's, and SGLang's
+# vLLM's, with any cache that it has offloaded; and SGLang's.
+_RESET_ROUTES = {"/reset_prefix_cache": {"reset_external": "true"}, "/flush_cache": {}}
 _BUSY_S, _WRITING_S = 60, 900
 
 
@@ -21,9 +24,9 @@ def reset_caches(replicas: Target) -> None:
     deadline = monotonic() + _BUSY_S
     for endpoint in replicas.endpoints:
         while True:
-            calls = (
-                HttpRequest(endpoint, route_url(endpoint, route), {}) for route in _RESET_ROUTES
-            )
+            routes = _RESET_ROUTES.items()
+            urls = (URL(route_url(endpoint, r), encoded=True).extend_query(q) for r, q in routes)
+            calls = (HttpRequest(endpoint, str(url), {}) for url in urls)
             answers = (fetch(replicas, [call], 30)[0] for call in calls)
             got = next((each for each in answers if each.status in (200, 400)), None)
             if got and got.status == 200 and got.json().get("success") is not False:

@@ -1,4 +1,4 @@
-"""The commands that start each engine's ranks, and the routers.
+"""The commands that start each engine's ranks.
 
 They hold placeholders such as {host} and {port}, which processes.py fills in.
 """
@@ -6,14 +6,16 @@ They hold placeholders such as {host} and {port}, which processes.py fills in.
 import json
 import math
 import re
-from dataclasses import dataclass, field, replace
-from itertools import pairwise, product
+from dataclasses import dataclass, field
+from itertools import product
 from pathlib import PurePath
 
 from orchestrator.errors import InputError
+from orchestrator.scenario.flags import flags_in, of_pool, pools_of, value_of
 from orchestrator.scenario.schema import Scenario, Serve
+from orchestrator.scenario.shapes import replicas_of_events
 
-_ADDRESS = ["--host", "{host}", "--port", "{port}"]
+ADDRESS = ["--host", "{host}", "--port", "{port}"]
 # The ways in which vLLM and SGLang spread a replica over GPUs, and how each may be spelled.
 _DEGREES = {
     "tensor": r"--?tp(-size)?|--tensor-parallel(-size)?",
@@ -21,11 +23,12 @@ _DEGREES = {
     "data": r"--?dp(-size)?|--data-parallel(-size)?",
     "local data": r"-dpl|--data-parallel-size-local",
     "prefill context": r"-pcp|--prefill-context-parallel-size",
+    "attention data": r"--attn-dp(-size)?|--attention-data-parallel-size",
     "nodes": r"--nnodes",
 }
 _RANK_FLAGS = {"--nnodes", "--node-rank", "--master-addr", "--dist-init-addr", "--headless"}
 _RANK_FLAGS |= {"-dpl", "--data-parallel-size-local", "--data-parallel-address"}
-_GPU_ENGINES = ("vllm", "sglang")
+GPU_ENGINES = ("vllm", "sglang")
 _VLLM_FLAGS = ["--enable-prompt-tokens-details"]
 _SGLANG_FLAGS = ["--enable-metrics", "--enable-cache-report", "--incremental-streaming-output"]
 
@@ -34,6 +37,7 @@ _SGLANG_FLAGS = ["--enable-metrics", "--enable-cache-report", "--incremental-str
 class Launch:
     arguments: list[str]
     env: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, str] = field(default_factory=dict)  # variables that the node's own override
 
 
 @dataclass(frozen=True)
@@ -45,36 +49,59 @@ class Layout:
     ranks: list[Launch]
 
 
+def layouts_of(scenario: Scenario, *, has_gpus: bool = False) -> list[Layout]:
+    """The layout of each replica. Those that events add come last, and copy the last layout."""
+    roles = scenario.serve.roles
+    count = max(len(roles), *(number + 1 for number in replicas_of_events(scenario) if number), 0)
+    by_role = {role: layout(scenario, role, has_gpus=has_gpus) for role in dict.fromkeys(roles)}
+    return [by_role[role] for role in roles + roles[-1:] * (count - len(roles))]
+
+
+def gpus_of(scenario: Scenario) -> int:
+    """As a run would count them on a cluster that has any."""
+    own = (
+        layouts_of(scenario, has_gpus=True)[: len(scenario.serve.roles)]
+        if scenario.serve.engine
+        else []
+    )
+    return scenario.telemetry.gpus or sum(each.gpus for each in own)
+
+
 def layout(scenario: Scenario, role: str | None, *, has_gpus: bool = False) -> Layout:
     """`has_gpus` says whether the cluster has any."""
-    serve, key = scenario.serve, f"serve.{role}" if role else "serve"
-    if role:
-        pool = getattr(serve, role)
-        gpus = serve.gpus if pool.gpus is None else pool.gpus
-        serve = replace(
-            serve, gpus=gpus, nodes=pool.nodes or serve.nodes, args=serve.args + pool.args
-        )
+    serve, key = of_pool(scenario.serve, role), f"serve.{role}" if role else "serve"
     gpus = serve.gpus
     if gpus is None and serve.engine == "llamacpp":
         gpus = _llamacpp_gpus(serve) if has_gpus or serve.accelerator else 0
     elif gpus is None:
-        gpus = _gpus_used(serve) if serve.engine in _GPU_ENGINES else 0
+        gpus = _gpus_used(serve) if serve.engine in GPU_ENGINES else 0
     if gpus % serve.nodes:
         raise InputError(
             f"{key}.gpus is a replica's total, {gpus}, which {serve.nodes} nodes cannot share evenly. "
             f"For nodes of 8 GPUs, set it to {8 * serve.nodes}."
         )
     _check_arguments(serve, profiled=scenario.telemetry.profile)
+    _check_parallelism(serve, role)
     ranks = [_launch(serve, gpus, role, rank) for rank in range(serve.nodes)]
     if serve.engine == "vllm" and scenario.target.reset_cache:
         ranks[0].env["VLLM_SERVER_DEV_MODE"] = "1"  # this enables /reset_prefix_cache
+    if serve.engine == "sglang" and scenario.telemetry.profile and not admin_key(scenario.serve):
+        ranks[0].env["SGLANG_ADMIN_API_KEY"] = "{admin_key}"  # its profiler answers to no other
+    for rank in ranks if serve.nodes > 1 and serve.engine in GPU_ENGINES else ():
+        # Gloo would take the address that the node's name resolves to, which may be loopback.
+        rank.defaults["GLOO_SOCKET_IFNAME"] = "{interface}"
     return Layout(role, gpus, ranks)
 
 
 def _check_arguments(serve: Serve, *, profiled: bool) -> None:
-    flags = _flags(serve) if serve.engine != "command" else {}
+    flags = flags_in(serve.args) if serve.engine != "command" else {}
     for flag in flags.keys() & {"--host", "--port"}:
         raise InputError(f"serve.args may not set {flag}: each replica gets its own address.")
+    if "--config" in flags and serve.engine in GPU_ENGINES:
+        raise InputError(
+            "serve.args may not set --config: we would not see how many GPUs its file asks for. Copy "
+            "the file's keys under serve.flags, which takes them as they are."
+        )
     for flag in flags.keys() & _RANK_FLAGS if serve.nodes > 1 else ():
         raise InputError(
             f"serve.args may not set {flag}: with serve.nodes we set it for each rank."
@@ -92,6 +119,22 @@ def _check_arguments(serve: Serve, *, profiled: bool) -> None:
         )
 
 
+def _check_parallelism(serve: Serve, role: str | None) -> None:
+    degrees = degrees_of(serve) if serve.engine in GPU_ENGINES else {}
+    in_attention = "--enable-dp-attention" in flags_in(serve.args)  # as before SGLang 1.0
+    if serve.engine == "sglang" and degrees.get("data", 1) > 1 < serve.nodes and not in_attention:
+        raise InputError(
+            "SGLang cannot spread --dp-size over several nodes. Use --attn-dp-size, or "
+            "serve.replicas with one node each."
+        )
+    uses_nixl = serve.engine == "vllm" and connector_of(serve) == "nixl"
+    if uses_nixl and role == "decode" and degrees.get("pipeline", 1) > 1:
+        raise InputError(
+            "NIXL takes pipeline parallelism only in the prefill pool. Give --pipeline-parallel-size "
+            "in serve.prefill.args, and not to the decode pool."
+        )
+
+
 def _launch(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
     model = serve.model or ""
     if serve.engine == "vllm":
@@ -105,10 +148,10 @@ def _launch(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
             *weights,
             "--alias",
             PurePath(model).name,
-            *_ADDRESS,
+            *ADDRESS,
             "--metrics",
         ],
-        "simulator": ["{python}", "-P", "-m", "workers.serving.simulator", *_ADDRESS],
+        "simulator": ["{python}", "-P", "-m", "workers.serving.simulator", *ADDRESS],
         "command": serve.command,
     }
     return Launch(commands[serve.engine or ""] + serve.args)
@@ -116,9 +159,9 @@ def _launch(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
 
 def _vllm(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
     words, env = ["vllm", "serve", serve.model or ""], dict[str, str]()
-    words += ["--headless"] if rank else _ADDRESS
+    words += ["--headless"] if rank else ADDRESS
     words += _tensor_parallelism(serve, gpus) + (_VLLM_FLAGS if rank == 0 else [])
-    local, spare = divmod(_degrees(serve).get("data", 1), serve.nodes)
+    local, spare = divmod(degrees_of(serve).get("data", 1), serve.nodes)
     if serve.nodes > 1 and not spare:  # each node holds whole data-parallel engines
         words += ["--data-parallel-size-local", str(local), "--data-parallel-address", "{head}"]
         words += ["--data-parallel-rpc-port", "{head_port}"]
@@ -127,61 +170,42 @@ def _vllm(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
         words += ["--nnodes", str(serve.nodes), "--node-rank", str(rank)]
         words += ["--master-addr", "{head}", "--master-port", "{head_port}"]
         words += ["--distributed-executor-backend", "mp"]
-    env |= {"VLLM_HOST_IP": "{host}"} if serve.nodes > 1 else {}
+    env |= {"VLLM_HOST_IP": "{host}"} if serve.nodes > 1 or role else {}
     if role:
         env |= {
             "VLLM_NIXL_SIDE_CHANNEL_HOST": "{host}",
             "VLLM_NIXL_SIDE_CHANNEL_PORT": "{side_port}",
         }
-    if role and "--kv-transfer-config" not in _flags(serve):
+    if role and connector_of(serve) == "mooncake":
+        # All ranks register with the first.
+        env["VLLM_MOONCAKE_BOOTSTRAP_PORT"] = "{head_side_port}"
+    if role and not any(flag.startswith("--kv-transfer-config") for flag in flags_in(serve.args)):
         config = {
             "kv_connector": "NixlConnector",
             "kv_role": "kv_producer" if role == "prefill" else "kv_consumer",
         }
         words += ["--kv-transfer-config", json.dumps(config, separators=(",", ":"))]
-    return Launch(words + serve.args, env)
+    # Its API servers would give up on the engines after 600 s.
+    defaults = {"VLLM_ENGINE_READY_TIMEOUT_S": str(math.ceil(serve.start_timeout))}
+    return Launch(words + serve.args, env, defaults)
 
 
 def _sglang(serve: Serve, gpus: int, role: str | None, rank: int) -> Launch:
-    words = ["sglang", "serve", "--model-path", serve.model or "", *_ADDRESS]
+    words = ["sglang", "serve", "--model-path", serve.model or "", *ADDRESS]
     words += _tensor_parallelism(serve, gpus) + _SGLANG_FLAGS
     if serve.nodes > 1:
         words += ["--nnodes", str(serve.nodes), "--node-rank", str(rank)]
         words += ["--dist-init-addr", "{head}:{head_port}"]
     words += ["--disaggregation-mode", role] if role else []
-    words += ["--disaggregation-bootstrap-port", "{side_port}"] if role == "prefill" else []
-    return Launch(words + serve.args)
+    words += ["--disaggregation-bootstrap-port", "{head_side_port}"] if role == "prefill" else []
+    # It would take the address of the default route.
+    defaults = {"SGLANG_HOST_IP": "{host}"} if serve.nodes > 1 or role else {}
+    return Launch(words + serve.args, defaults=defaults)
 
 
-def router(serve: Serve, replicas: list[tuple[str | None, str, str]]) -> Launch:
-    """`replicas` has each one's role, URL and side port. Retries are off, since they hide errors."""
-    sglang = (serve.router.kind or serve.engine) == "sglang"
-    words = ["python", "-m", "sglang_router.launch_router"] if sglang else ["vllm-router"]
-    words += [*_ADDRESS, "--policy", serve.router.policy or "round_robin"]
-    words += ["--prometheus-host", "{host}", "--prometheus-port", "{side_port}"]
-    words += ["--worker-startup-check-interval", "1"]
-    given = " ".join(serve.router.args)
-    words += ["--disable-retries"] * ("--retry-" not in given)
-    words += ["--disable-circuit-breaker"] * ("--cb-" not in given)
-    if not serve.split:
-        return Launch(
-            [*words, "--worker-urls", *(url for _, url, _ in replicas), *serve.router.args]
-        )
-    words.append("--pd-disaggregation" if sglang else "--vllm-pd-disaggregation")
-    for role, url, side_port in replicas:
-        words += [f"--{role}", url] + [side_port] * (sglang and role == "prefill")
-    return Launch(words + serve.router.args)
-
-
-def _flags(serve: Serve) -> dict[str, str]:
-    """Each flag in `serve.args`, with the word that follows it."""
-    words = [part for argument in serve.args for part in argument.split("=", 1)]
-    return {a.replace("_", "-"): b for a, b in pairwise([*words, ""]) if a.startswith("-")}
-
-
-def _degrees(serve: Serve) -> dict[str, int]:
+def degrees_of(serve: Serve) -> dict[str, int]:
     found = {}
-    for (flag, value), (name, pattern) in product(_flags(serve).items(), _DEGREES.items()):
+    for (flag, value), (name, pattern) in product(flags_in(serve.args).items(), _DEGREES.items()):
         if re.fullmatch(pattern, flag):
             if not value.isdecimal():
                 raise InputError(f"serve.args: {flag} takes a whole number.")
@@ -191,9 +215,11 @@ def _degrees(serve: Serve) -> dict[str, int]:
 
 def _gpus_used(serve: Serve) -> int:
     """The GPUs that the parallelism in `serve.args` needs, leaving out nodes that we do not start."""
-    degrees = _degrees(serve)
+    degrees = degrees_of(serve)
     nodes = degrees.pop("nodes", 1)
-    if "local data" in degrees or "--enable-dp-attention" in _flags(serve):
+    if attention := degrees.pop("attention data", None):  # which divides the tensor group
+        degrees.setdefault("tensor", attention)
+    if "local data" in degrees or "--enable-dp-attention" in flags_in(serve.args):
         # Those ranks are on other nodes, or share the tensor group's GPUs.
         degrees.pop("data", None)
     return math.ceil(math.prod(degrees.values()) / (1 if "local data" in degrees else nodes))
@@ -201,7 +227,7 @@ def _gpus_used(serve: Serve) -> int:
 
 def _llamacpp_gpus(serve: Serve) -> int:
     """One, unless `serve.args` keeps the model on the CPU or spreads it over several."""
-    flags = _flags(serve)
+    flags = flags_in(serve.args)
     layers = [flags.get(flag) for flag in ("-ngl", "--gpu-layers", "--n-gpu-layers")]
     lists = [flags.get(flag, "") for flag in ("-dev", "--device", "-ts", "--tensor-split")]
     if "0" in layers or "none" in lists:
@@ -212,17 +238,70 @@ def _llamacpp_gpus(serve: Serve) -> int:
 def _tensor_parallelism(serve: Serve, gpus: int) -> list[str]:
     """The flag that makes a replica use all its GPUs, so that per-GPU figures count no idle one."""
     used = _gpus_used(serve)
-    given = "tensor" in _degrees(serve)
+    given = "tensor" in degrees_of(serve)
     if gpus and (gpus != used if given else gpus % used):
         raise InputError(
             f"serve.gpus is {gpus}, but the parallelism in serve.args takes "
             f"{'' if given else 'a multiple of '}{used}. Change one, or leave serve.gpus out."
         )
-    return [] if given else ["--tensor-parallel-size", str(max(1, (gpus or serve.nodes) // used))]
+    size = max(1, (gpus or serve.nodes) // used) * degrees_of(serve).get("attention data", 1)
+    return [] if given else ["--tensor-parallel-size", str(size)]
+
+
+def connector_of(serve: Serve) -> str | None:
+    """What moves a pool's KV cache: nixl, mooncake or moriio. None for any other."""
+    flags = flags_in(serve.args)
+    if serve.engine == "sglang":
+        named = flags.get("--disaggregation-transfer-backend", "mooncake")
+    else:
+        given = [value for flag, value in flags.items() if flag.startswith("--kv-transfer-config")]
+        named = " ".join(given) or "nixl" * (serve.engine == "vllm")
+    found = re.search("nixl|mooncake(?!store)|moriio", named.lower())
+    return found[0] if found else None
+
+
+def serves_metrics_on_each_node(serve: Serve, role: str | None) -> bool:
+    pool = of_pool(serve, role)
+    in_attention = "--enable-dp-attention" in flags_in(pool.args)
+    return serve.engine == "sglang" and (
+        in_attention or degrees_of(pool).get("attention data", 1) > 1
+    )
+
+
+def stated_context(serve: Serve) -> int | None:
+    """The most tokens that the flags let a request have. `serve` is as `of_pool` gives it."""
+    if serve.engine == "llamacpp":
+        # Slots share the context evenly, unless their number is left to the server.
+        slots, flags = value_of(serve, "-np", "--parallel") or "", flags_in(serve.args)
+        whole = _tokens(value_of(serve, "-c", "--ctx-size"))
+        shares = slots.isdecimal() and int(slots) and not flags.keys() & {"-kvu", "--kv-unified"}
+        # It rounds a slot's context up.
+        return whole and -(-whole // (int(slots) if shares else 1) // 256) * 256
+    if serve.engine in GPU_ENGINES:
+        return _tokens(value_of(serve, "--max-model-len", "--context-length"))
+    return None
+
+
+def _tokens(text: str | None) -> int | None:
+    """The engines read 8k as 8,000, and 8K as 8,192."""
+    if not (found := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM]?)", text or "")):
+        return None
+    units = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+    return int(float(found[1]) * units[found[2]]) or None
 
 
 def api_key(serve: Serve) -> str | None:
     """The key that the engine is told to require, which our requests must then carry."""
-    words = [part for argument in serve.command + serve.args for part in argument.split("=", 1)]
-    flagged = [words[i + 1] for i, word in enumerate(words[:-1]) if word == "--api-key"]
-    return next(iter(flagged), serve.env.get("VLLM_API_KEY") or serve.env.get("LLAMA_API_KEY"))
+    return (
+        _key(serve, "--api-key") or serve.env.get("VLLM_API_KEY") or serve.env.get("LLAMA_API_KEY")
+    )
+
+
+def admin_key(serve: Serve) -> str | None:
+    """The one that the user gave SGLang, for its profiler and its cache."""
+    return _key(serve, "--admin-api-key") or serve.env.get("SGLANG_ADMIN_API_KEY")
+
+
+def _key(serve: Serve, flag: str) -> str | None:
+    given = (flags_in(serve.command + pool.args).get(flag) for pool in pools_of(serve))
+    return next(filter(None, given), None)

@@ -2,9 +2,9 @@
 
 from contextlib import suppress
 from hashlib import blake2b
-from itertools import pairwise
 from pathlib import Path
 
+from orchestrator.scenario.flags import flags_in, pools_of
 from orchestrator.scenario.schema import Serve
 
 _FLAGS = ("--chat-template", "--chat-template-file", "--model", "--model-path", "-m")
@@ -14,9 +14,8 @@ _MOST_BYTES = 1 << 20  # a larger file is known by its size and its start
 
 def served_files(serve: Serve) -> dict[str, str]:
     """By the key or the flag that names each file or folder."""
-    given = [*serve.command, *serve.args, *serve.prefill.args, *serve.decode.args]
-    words = [part for argument in given for part in argument.split("=", 1)]
-    paths = {flag: path for flag, path in pairwise(words) if flag.replace("_", "-") in _FLAGS}
+    given = [*serve.command, *(word for pool in pools_of(serve) for word in pool.args)]
+    paths = {flag: path for flag, path in flags_in(given).items() if flag in _FLAGS}
     found = {}
     for name, path in (paths | {"serve.model": serve.model or ""}).items():
         with suppress(OSError, ValueError):  # it may be a name, or exist only on the servers' nodes

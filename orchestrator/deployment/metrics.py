@@ -17,12 +17,15 @@ _SERIES = {
     "running": "vllm:num_requests_running sglang:num_running_reqs tgi_batch_current_size "
     "llamacpp:requests_processing trtllm_num_requests_running",
     "waiting": "vllm:num_requests_waiting sglang:num_queue_reqs tgi_queue_size "
-    "llamacpp:requests_deferred trtllm_num_requests_waiting",
+    "llamacpp:requests_deferred trtllm_num_requests_waiting "
+    "sglang:num_prefill_bootstrap_queue_reqs sglang:num_decode_prealloc_queue_reqs "
+    "sglang:num_decode_transfer_queue_reqs",
     "kv_cache_use": "vllm:kv_cache_usage_perc vllm:gpu_cache_usage_perc sglang:token_usage "
     "llamacpp:kv_cache_usage_ratio trtllm_kv_cache_utilization",
     "prompt_tokens": "vllm:prompt_tokens_total sglang:prompt_tokens_total "
     "tgi_request_input_length_sum trtllm_prompt_tokens_total",
     "uncached_prompt_tokens": "llamacpp:prompt_tokens_total",
+    "prompt_tokens_from": "vllm:prompt_tokens_by_source_total",  # see _SOURCES
     "output_tokens": "vllm:generation_tokens_total sglang:generation_tokens_total "
     "tgi_request_generated_tokens_sum llamacpp:tokens_predicted_total "
     "trtllm_generation_tokens_total",
@@ -43,6 +46,7 @@ _SERIES = {
 _OURS = {theirs: ours for ours, names in _SERIES.items() for theirs in names.split()}
 _OURS |= {name.replace("sglang:", "sglang_"): ours for name, ours in _OURS.items()}
 _SCALES = {"DCGM_FI_DEV_GPU_UTIL": 0.01, "DCGM_FI_DEV_FB_USED": 2**20}
+_SOURCES = {"local_compute": "computed_prompt_tokens", "external_kv_transfer": "received_tokens"}
 _RANKS = ("tp_rank", "pp_rank", "moe_ep_rank")  # each rank of an SGLang engine reports the same
 _PREFIXES = tuple(_OURS)
 _SAMPLE = re.compile(r"([\w:]+(?:\s*\{.*\})?)\s+(\S+)")  # a name with its labels, and a value
@@ -77,8 +81,10 @@ def _series(name_and_labels: str) -> _Series | None:
     (family,) = text_string_to_metric_families(f"{name_and_labels} 0")
     (sample,) = family.samples
     name, labels = _OURS.get(sample.name), sample.labels
+    name = _SOURCES.get(labels.get("source", "")) if name == "prompt_tokens_from" else name
     if name is None or (name in ("running", "waiting") and labels.get("priority")):
         return None  # the series with an empty priority has the total
     gpu = labels.get("UUID") or labels.get("gpu", "") if name.startswith("gpu_") else None
     engine = frozenset(pair for pair in labels.items() if pair[0] not in _RANKS)
+    engine |= {("queue", sample.name)} if name == "waiting" else set()  # SGLang's several add up
     return _Series(name, gpu, engine, _SCALES.get(sample.name, 1))

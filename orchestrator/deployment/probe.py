@@ -1,6 +1,8 @@
-"""Before any load: send one request to see that the target takes ours."""
+"""Before any load: send a few requests to see that the target takes ours."""
 
+import asyncio
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from time import monotonic, monotonic_ns
@@ -21,9 +23,9 @@ from workers.model.target import Endpoint, Json, Target, redact
 from workers.transport.fetch import run_async
 from workers.transport.pool import Pool
 
-_LIMIT_S = 20
 _CONNECT_S = 5
 _TOKENS = 16  # the least that OpenAI's Responses API accepts
+_NOT_TAKEN = (400, 413, 415, 422)
 _ADVICE = {
     401: "Put the key in ${}, or name its variable with target.api_key_env.",
     404: "Check target.url, target.api and target.model.",
@@ -85,6 +87,43 @@ def probe(
     return probed
 
 
+@waiting("Waiting for each replica's first answer")
+def warm(target: Target, model: str | None, times: int, run_id: str) -> None:
+    """An engine may compile kernels for its first request, which is no part of a measurement."""
+    bare = replace(target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+
+    async def send_all() -> None:
+        each = enumerate(target.endpoints * times)
+        await asyncio.gather(*(_send(bare, e, model, f"{run_id}-probe-warm-{n}") for n, e in each))
+
+    run_async(send_all())
+
+
+def probe_dataset(probed: Probed, samples: Iterable[tuple[Query, Json | None]], name: str) -> None:
+    """Send a dataset's first request, cut short. If that is refused, the next may show why."""
+    target, refused = probed.target, list[Request]()
+    endpoint = target.endpoints[0]
+    for number, (query, fields) in enumerate(samples):
+        short = replace(query, output_tokens=min(query.output_tokens or _TOKENS, _TOKENS))
+        # min_tokens or a thinking budget may forbid a short answer.
+        for each in [short, query] if short != query and (fields or target.extra_body) else [short]:
+            request = run_async(send_one(target, endpoint, each, f"{name}-{number}", fields))
+            if not (is_refused := request.decoder.http.status in _NOT_TAKEN):
+                break
+        if not is_refused:
+            for first in refused[:1]:
+                told = _told(target, first, endpoint)
+                probed.warnings.append(f"The dataset's first request was refused ({told}).")
+            return
+        refused.append(request)
+    for first in refused[:1]:
+        which = f"first {len(refused)} requests" if len(refused) > 1 else "request"
+        raise TargetError(
+            f"the server takes a plain question, and refuses the dataset's {which}. "
+            f"{_told(target, first, endpoint)}. To send the load all the same, set target.check=false."
+        )
+
+
 def pace_of(request: Request) -> Pace | None:
     """An answer that is not streamed shows only its whole time. We take most of it to be decoding."""
     reply, sent_ns = request.decoder.reply, request.sent_ns
@@ -127,8 +166,8 @@ async def send_one(
 ) -> Request:
     """It closes the transport of any `timers` that it is given."""
     connect_s = min(target.limits.connect_s, _CONNECT_S)
-    limits = replace(target.limits, connect_s=connect_s, total_s=_LIMIT_S)
-    target = replace(target, limits=replace(limits, first_token_s=_LIMIT_S, idle_s=_LIMIT_S))
+    limits_s = dict.fromkeys(("total_s", "first_token_s", "idle_s"), target.limits.probe_s)
+    target = replace(target, limits=replace(target.limits, connect_s=connect_s, **limits_s))
     timers = timers or ticker_for(compiled=False)
     pool = Pool(endpoint, target, timers.transport)
     message = pool.message(f"X-Request-Id: {name}\r\n", encoded_body(query, target, fields))
@@ -205,8 +244,8 @@ def _judge(
         if request.decoder.reply.chunk_ns:
             return
         raise TargetError(
-            f"{endpoint.label} gave no answer to a probe request in {_LIMIT_S} s. If the server is "
-            "only slow, skip the probe with target.check=false."
+            f"{endpoint.label} gave no answer to a probe request in {target.limits.probe_s:g} s. If "
+            "the server is only slow, skip the probe with target.check=false."
         )
     if status is None:
         advice = f" {request.remedy or 'Is the server up, and is target.url right?'}"

@@ -1,35 +1,53 @@
-"""One process of a deployment, as the driver sees it: a rank of a replica, or the router."""
+"""A deployment's processes, as the driver sees them: the ranks of a replica, and the router."""
 
 import os
 import re
 import threading
 from collections import deque
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from msgspec.structs import replace
 from yarl import URL
 
 from orchestrator.cluster.actors import Actor, Lost, answer
 from orchestrator.cluster.connect import in_job, is_embedded
 from orchestrator.cluster.placement import Node
 from orchestrator.console import one_line
-from orchestrator.deployment.engines import Launch
+from orchestrator.deployment.engines import Launch, Layout
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Serve
 from orchestrator.scenario.secrets import masked_setting
 from orchestrator.store.manifest import ServerEntry
 from workers.model.target import redact
-from workers.serving.actor import Place, Poll
-from workers.serving.gpus import GpuSample
+from workers.serving.actor import Place, Poll, Setting
+from workers.serving.gpus import GpuSample, Memory
+from workers.serving.network import Address
+from workers.serving.survey import Asked, Survey
 
 _POLL_S, _SILENT_S = 0.5, 20
 _MOST_LOG_LINES, _LINES_SHOWN = 100_000, 15
+_SURVEY_S = 150
+# The last line of a Python traceback, and what other programs and CUDA say as they fail.
+_EXCEPTION = re.compile(r"(^|[\s\]])[\w.]*(Error|Exception): \S")
+_FAILURE = re.compile(r"(?i)out of memory|\b(error|fatal|panicked)\b.*\w{3}|failed to ")
+_HARMLESS = re.compile(r"(?i)warn|\binfo\b|\bdebug\b")
 
 
 def filled(launch: Launch, names: dict[str, str]) -> Launch:
     def fill(text: str) -> str:
         return re.sub(r"\{(\w+)\}", lambda match: names.get(match[1], match[0]), text)
 
-    return Launch(list(map(fill, launch.arguments)), {k: fill(v) for k, v in launch.env.items()})
+    env, defaults = ({k: fill(v) for k, v in own.items()} for own in (launch.env, launch.defaults))
+    return Launch(list(map(fill, launch.arguments)), env, {k: v for k, v in defaults.items() if v})
+
+
+def first_error(log: list[str]) -> int | None:
+    """The number of that line. An engine's last lines often only say to look further up."""
+    lines = [(n, line) for n, line in enumerate(log) if not _HARMLESS.search(line[:80])]
+    found = (n for kind in (_EXCEPTION, _FAILURE) for n, line in lines if kind.search(line))
+    return next(found, None)
 
 
 class Process:
@@ -37,7 +55,9 @@ class Process:
         self, name: str, actor: Actor, node: Node, serve: Serve, secrets: list[str]
     ) -> None:
         self.name, self.node = name, node
-        self.host = "127.0.0.1" if is_embedded() else node.address
+        self.is_local = is_embedded()
+        self.host = "127.0.0.1" if self.is_local else node.address
+        self.direct: list[str] = []  # the hosts of its deployment
         self.log = deque[str](maxlen=_MOST_LOG_LINES)
         self.gpus: list[GpuSample] = []
         self.ending: str | None = None  # how it ended, if we did not end it
@@ -65,16 +85,33 @@ class Process:
         shown = masked_setting("command", self._command)
         return ServerEntry(self.place.node, self.url, self.place.devices, shown)
 
-    def start(self, launch: Launch, names: dict[str, str]) -> None:
-        place, serve = self.place, self._serve
+    def filled(self, launch: Launch, names: dict[str, str]) -> Launch:
+        """With `serve.env`, and with these names and its own address filled in."""
+        place, env = self.place, launch.env | self._serve.env
         own = {"host": self.host, "port": str(place.port), "side_port": str(place.side_port)}
-        launch = filled(Launch(launch.arguments, launch.env | serve.env), names | own)
-        # An embedded Ray's workers have a temporary $HOME, but models are cached in the real one.
-        env = ({"HOME": str(Path.home())} if is_embedded() else {}) | launch.env
-        folder = "." if in_job() else os.getcwd()  # a job's folder is on each node already
+        own["interface"] = place.interface or ""
+        return filled(Launch(launch.arguments, env, launch.defaults), names | own)
+
+    def survey(self, asked: Asked, launch: Launch) -> Survey:
+        found: Survey = self._ask("survey", asked, self._setting(launch))
+        return found
+
+    def gpu_memory(self) -> list[Memory]:
+        return list(self._ask("gpu_memory")) if self.place.devices else []
+
+    def stand_in(self, *, listening: bool) -> None:
+        """Hold its ports open in the server's place, or let them go."""
+        ports = {self.place.port, self.place.head_port, self.place.side_port}
+        self._ask("stand_in", [(self.host, port) for port in ports if listening])
+
+    def unreachable(self, addresses: list[Address]) -> dict[Address, str]:
+        return dict(self._ask("unreachable", addresses))
+
+    def start(self, launch: Launch) -> None:
+        """`launch` is filled in."""
         self._command, self.ending, self.running = launch.arguments, None, True
         try:
-            answer(self._actor.call("start", launch.arguments, serve.venv, env, folder), _SILENT_S)
+            answer(self._actor.call("start", launch.arguments, self._setting(launch)), _SILENT_S)
         except Lost as how:
             self.ending = f"was lost: its actor {how}"
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -95,9 +132,25 @@ class Process:
             self._watcher.join(40)
 
     def death_message(self) -> str:
-        tail = [f"  | {one_line(line, 300)}" for line in list(self.log)[-_LINES_SHOWN:]]
+        log = list(self.log)
+        tail = [f"  | {one_line(line, 300)}" for line in log[-_LINES_SHOWN:]]
         told = f"{self.name} on {self.node.name} {self.ending}."
+        if (first := first_error(log)) is not None:  # on the first line, which tables show
+            told += f" Its first error, on line {first + 1:,}: {one_line(log[first], 500)}\n"
         return "\n".join([f"{told} Its log ends:", *tail]) if tail else told
+
+    def _setting(self, launch: Launch) -> Setting:
+        # An embedded Ray's workers have a temporary $HOME, but models are cached in the real one.
+        env = ({"HOME": str(Path.home())} if self.is_local else {}) | launch.env
+        folder = "." if in_job() else os.getcwd()  # a job's folder is on each node already
+        return Setting(folder, self._serve.venv, env, launch.defaults, self.direct)
+
+    def _ask(self, method: str, *arguments: object) -> Any:
+        try:
+            return answer(self._actor.call(method, *arguments), _SURVEY_S)
+        except (Lost, OSError) as error:
+            reason = one_line(redact(str(error.__cause__ or error), self._secrets)[-400:], 400)
+            raise InputError(f"cannot check {self.node.name} before the start: {reason}") from None
 
     def _watch(self) -> None:
         ending = self.ending
@@ -112,6 +165,29 @@ class Process:
             ending = _ending(poll.exit_status) if poll.ended else None
         if self.running:
             self.ending = self.ending or ending
+
+
+@dataclass
+class Replica:
+    layout: Layout
+    ranks: list[Process]
+    names: dict[str, str]  # to fill in, besides those of its own
+
+    def launch(self, rank: int) -> Launch:
+        head = self.ranks[0]
+        names = {"head": head.host, "head_port": str(head.place.head_port)}
+        names |= {"head_side_port": str(head.place.side_port), "rank": str(rank)}
+        names |= {"nodes": str(len(self.ranks)), "role": self.layout.role or "both"}
+        return self.ranks[rank].filled(self.layout.ranks[rank], self.names | names)
+
+    def start(self) -> None:
+        for rank, process in enumerate(self.ranks):
+            process.start(self.launch(rank))
+
+    @property
+    def entry(self) -> ServerEntry:
+        first, *others = [process.entry for process in self.ranks]
+        return replace(first, role=self.layout.role, gpus=self.layout.gpus, ranks=others)
 
 
 def _ending(status: int | None) -> str:

@@ -1,21 +1,19 @@
 """The servers under test, as the driver sees them: it places, starts, watches and stops them."""
 
 import re
-from dataclasses import dataclass
+from secrets import token_hex
 from time import monotonic, sleep
-
-from msgspec.structs import replace
 
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.cluster.placement import Reservation, nodes
 from orchestrator.console import counted, one_line, say, waiting
-from orchestrator.deployment import engines
-from orchestrator.deployment.engines import Layout
-from orchestrator.deployment.processes import Process
+from orchestrator.deployment import engines, preflight
+from orchestrator.deployment.engines import Layout, layouts_of
+from orchestrator.deployment.processes import Process, Replica, first_error
+from orchestrator.deployment.routers import PACKAGES, Worker, router
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import secrets_of
-from orchestrator.scenario.shapes import replicas_of_events
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import ServerEntry
 from workers.model.target import Endpoint, Json, Target
@@ -27,42 +25,19 @@ _TRIES = 3
 _PORT_TAKEN = re.compile(r"address (already )?in use|couldn.t bind|EADDRINUSE", re.I)
 
 
-def layouts_of(scenario: Scenario, *, has_gpus: bool = False) -> list[Layout]:
-    """The layout of each replica. Those that events add come last, and copy the last layout."""
-    roles = scenario.serve.roles
-    count = max(len(roles), *(number + 1 for number in replicas_of_events(scenario) if number), 0)
-    by_role = {
-        role: engines.layout(scenario, role, has_gpus=has_gpus) for role in dict.fromkeys(roles)
-    }
-    return [by_role[role] for role in roles + roles[-1:] * (count - len(roles))]
-
-
-@dataclass
-class _Replica:
-    layout: Layout
-    ranks: list[Process]
-
-    def start(self) -> None:
-        head = self.ranks[0]
-        names = {"head": head.host, "head_port": str(head.place.head_port)}
-        names |= {"nodes": str(len(self.ranks)), "role": self.layout.role or "both"}
-        for rank, (process, launch) in enumerate(zip(self.ranks, self.layout.ranks, strict=True)):
-            process.start(launch, names | {"rank": str(rank)})
-
-    @property
-    def entry(self) -> ServerEntry:
-        first, *others = [process.entry for process in self.ranks]
-        return replace(first, role=self.layout.role, gpus=self.layout.gpus, ranks=others)
-
-
 class Servers:
     def __init__(self, scenario: Scenario) -> None:
         self._has_gpus = any(node.resources.get("GPU") for node in nodes())
         self.keys, self.layouts = scenario.serve, layouts_of(scenario, has_gpus=self._has_gpus)
         self.warnings: list[str] = []
         self.router: Process | None = None
-        self._wait_s, self._secrets = scenario.cluster.wait, secrets_of(scenario)
-        self._replicas: list[_Replica] = []
+        self.versions: dict[str, str] = {}  # of the engine and its packages
+        self.is_warm = False  # each replica has answered once
+        makes_key = self.keys.engine == "sglang" and scenario.telemetry.profile
+        self.admin_key = engines.admin_key(self.keys) or (token_hex(16) if makes_key else None)
+        self._wait_s = scenario.cluster.wait
+        self._secrets = secrets_of(scenario) + [self.admin_key or ""] * makes_key
+        self._replicas: list[Replica] = []
         self._reservations: list[Reservation] = []
         self._changed = False  # an event killed or added a replica, so the next run restarts all
 
@@ -103,11 +78,14 @@ class Servers:
         return ended[0].death_message() if ended else None
 
     @waiting(None)
-    def start(self) -> None:
-        """Start the servers, again if another program takes a port before an engine binds it."""
+    def start(self, problems: list[str]) -> None:
+        """Start the servers, again if another program takes a port before an engine binds it.
+
+        `problems` are the workload's, which are reported with any of the nodes'.
+        """
         for tries_left in reversed(range(_TRIES)):
             try:
-                return self._start()
+                return self._start(problems)
             except TargetError:
                 logs = ["".join(process.log) for process in self._processes if process.ending]
                 if not tries_left or not any(map(_PORT_TAKEN.search, logs)):
@@ -116,6 +94,20 @@ class Servers:
             self.stop()
             self._replicas, self.router, self.warnings = [], None, []
         return None
+
+    def check(self, problems: list[str]) -> preflight.Report | None:
+        """Reserve the nodes, and refuse whatever would fail on them."""
+        self._place()
+        with waiting("Starting the serving actors"):
+            hosts = [each.host for each in self._processes if each.place]
+        for process in self._processes:
+            process.direct = list(dict.fromkeys(hosts))
+        if not self.keys.check:
+            return None
+        with waiting("Checking the serving nodes"):
+            return preflight.check(
+                self.keys, self._replicas, self.router, self._try_router, problems, self._secrets
+            )
 
     def signal(self, number: int, name: str) -> None:
         self._changed |= name == "SIGKILL"
@@ -156,17 +148,16 @@ class Servers:
         ranks = [process for replica in self._replicas for process in replica.ranks]
         return [*ranks, self.router] if self.router else ranks
 
-    def _start(self) -> None:
+    def _start(self, problems: list[str]) -> None:
         serve = self.keys
-        self._place()
+        if report := self.check(problems):
+            preflight.tell(report, self._secrets)
+            self.versions = {name: " and ".join(found) for name, found in report.versions.items()}
         first = self._replicas[: len(serve.roles)]
-        with waiting("Starting the serving actors"):
-            for replica in first:
-                replica.start()
-        problems = {
-            p.place.node: p.place.gpu_problem for p in self._processes if p.place.gpu_problem
-        }
-        self.warnings += [f"No GPU readings from {node}: {why}." for node, why in problems.items()]
+        for replica in first:
+            replica.start()
+        unread = {p.place.node: p.place.gpu_problem for p in self._processes if p.place.gpu_problem}
+        self.warnings += [f"No GPU readings from {node}: {why}." for node, why in unread.items()]
         on_gpu_nodes = any(process.node.resources.get("GPU") for process in self._processes)
         if on_gpu_nodes and serve.gpus is None and not self.gpus and serve.engine == "command":
             self.warnings.append(
@@ -179,11 +170,35 @@ class Servers:
         heads = [replica.ranks[0] for replica in first]
         self._await_health(heads, serve.health_path)  # a router can be ready before its replicas
         if self.router:
-            pairs = zip(serve.roles, heads, strict=True)
-            self.router.start(
-                engines.router(serve, [(r, p.url, str(p.place.side_port)) for r, p in pairs]), {}
-            )
+            self._start_router(self.router)
             self._await_health([self.router], "/readiness")
+
+    def _start_router(self, process: Process) -> None:
+        heads = zip(self.keys.roles, (each.ranks[0] for each in self._replicas), strict=False)
+        workers = [Worker(role, head.url, str(head.place.side_port)) for role, head in heads]
+        process.start(process.filled(router(self.keys, workers), {}))
+
+    def _try_router(self, most_s: float) -> str | None:
+        """Run it before stand-ins for the replicas, until it listens. Returns why it ended instead."""
+        assert self.router is not None
+        self._start_router(trial := self.router)
+        deadline = monotonic() + most_s
+        while not (trial.ending or self._ask([f"{trial.url}/liveness"])[0].status):
+            if monotonic() > deadline:  # it has taken its arguments, and waits for real engines
+                break
+            sleep(0.1)
+        ending, log = trial.ending, list(trial.log)
+        trial.ask_to_stop()
+        trial.wait()
+        trial.ending = None
+        trial.log.clear()
+        if ending is None or any(map(_PORT_TAKEN.search, log)):
+            return None
+        said = one_line("".join(log[first_error(log) or -1 :][:1]), 400).rstrip(".")
+        remedy = "Check serve.router.policy and serve.router.args."
+        if "status 127" in ending or "No module named" in said:
+            remedy = f"Run pip install {PACKAGES[self.keys.router_kind or '']} beside the engine."
+        return f"on {trial.node.name}, the router does not start: {said or ending}. {remedy}"
 
     def _place(self) -> None:
         """Pack single-node replicas together. Give each rank of a larger replica its own node."""
@@ -195,7 +210,7 @@ class Servers:
                 "machine. Submit the run to one, or set cluster.address (see docs/clusters.md)."
             )
         groups += filter(None, [[each for each in numbered if len(each[1].ranks) == 1]])
-        placed: dict[int, _Replica] = {}
+        placed: dict[int, Replica] = {}
         for group in groups:
             bundles = [self._bundle(layout) for _, layout in group for _ in layout.ranks]
             room = Reservation(
@@ -207,7 +222,7 @@ class Servers:
             )
             places = iter(enumerate(room.wait(self._wait_s, self._needed(), remedy)))
             for number, layout in group:
-                placed[number] = replica = _Replica(layout, [])
+                placed[number] = replica = Replica(layout, [], {"admin_key": self.admin_key or ""})
                 for rank, (bundle, node) in zip(range(len(layout.ranks)), places, strict=False):
                     how: Json = {"num_cpus": 0, "max_concurrency": 4}
                     actor = room.start(

@@ -122,6 +122,7 @@ def read_outcome(folder: Folder) -> Outcome:
     series = read_series(folder)
     points: dict[str, list[Sample]] = {"": [_sample(folder)]} if series.kind == "search" else {}
     swept = series.points if series.kind == "sweep" else []
+    swept = [point for point in swept if point.stage in (None, "final")]  # a tuning's answer
     for point, mark in zip(swept, look_alike_marks(swept), strict=True):
         name = ", ".join(f"{key}={shown(value)}" for key, value in sorted(point.settings.items()))
         code = _exit_code(failed=point.exit_code == Exit.TARGET_FAILED)

@@ -16,6 +16,10 @@ class Candidate(NamedTuple):
     output_tokens_per_s: float | None = None
     requests_per_s: float | None = None
 
+    def score(self, *, per_gpu: bool) -> float:
+        figure = self.capacity or self.output_tokens_per_s or self.requests_per_s or 0
+        return figure / ((self.gpus or 1) if per_gpu else 1)
+
 
 class Winner(NamedTuple):
     place: int  # among the points

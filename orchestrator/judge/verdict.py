@@ -174,7 +174,7 @@ def _load(summary: Summary, verdict: Verdict) -> tuple[LoadResult, Limit]:
         return "missed", "target_died"
     if verdict.answers == "wrong":  # no delay of ours can cause that
         return "missed", "wrong_answers"
-    if verdict.ending in ("interrupted", "out_of_time"):
+    if verdict.ending in ("interrupted", "out_of_time", "outdone"):
         return "unknown", "ended_early"
     if _fault_of_ours(summary, "throughput", "slo"):
         if not summary.validity.client_limited:

@@ -13,7 +13,7 @@ from orchestrator.console import counted, waiting
 from orchestrator.errors import InputError
 from orchestrator.prompts.agent import Agents
 from orchestrator.prompts.corpora import is_exact, random_corpus, single_token_words, text_corpus
-from orchestrator.prompts.generated import Generated
+from orchestrator.prompts.generated import TEMPLATE_TOKENS, Generated
 from orchestrator.prompts.media import Attachments
 from orchestrator.prompts.template import Template
 from orchestrator.prompts.tokenizer import NONE, Tokenizer
@@ -122,9 +122,10 @@ def load_datasets(
             sessions, corpus = Agents(source, seed, name, dialect, context), random_corpus(words())
         elif source.generated:
             sessions = Generated(source, seed, name, dialect)
-            if context and sessions.longest > context and dialect.talks:
+            longest = sessions.longest + TEMPLATE_TOKENS * ("messages" in dialect.takes)
+            if context and longest > context and dialect.talks:
                 notes.append(
-                    f"A request comes to about {sessions.longest:,} tokens, and the model's context is "
+                    f"A request comes to about {longest:,} tokens, and the model's context is "
                     f"{context:,}, so the server may refuse it. Lower dataset.input_tokens."
                 )
             if source.kind == "sonnet":

@@ -1,16 +1,18 @@
 """What the servers' metrics and GPUs say of the run, compared with our own figures."""
 
 import re
+from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from msgspec.structs import astuple
 
 from orchestrator.columns.percentiles import Floats
-from orchestrator.console import one_line
+from orchestrator.console import first_of, one_line
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
 from orchestrator.scenario.tenants import have_one_engine
+from orchestrator.store.manifest import ServerEntry
 from orchestrator.store.summary import (
     GpuFigures,
     Level,
@@ -22,6 +24,7 @@ from orchestrator.store.summary import (
 
 # How these gauges combine over servers or GPUs. The others are summed.
 _AVERAGED = ("kv_cache_use", "gpu_utilization", "acceptance_rate", "acceptance_length")
+_SIGNS_OF_WORK = ("prompt_tokens", "uncached_prompt_tokens", "output_tokens")
 _AGREEMENT = 0.02
 _MOST_RESTARTS = 2  # of one server in one run, unless its events cause more
 
@@ -44,7 +47,7 @@ def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats
 def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     if (telemetry := run.telemetry) is None:
         return None, []
-    telemetry, findings = _with_added_replicas_from_0(run, telemetry), []
+    telemetry, findings = _with_new_counters_from_0(_with_added_replicas_from_0(run, telemetry)), []
     if mixed := _mixed_sources(run, telemetry):
         telemetry = telemetry.assign(value=np.nan)  # the gauges are read from `run`
         findings.append(
@@ -57,6 +60,7 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
                 figures=("server",),
             )
         )
+    findings += _deployment_findings(run, telemetry)
     # With prefill and decode apart, both count each prompt, and prefill counts a token of output.
     roles = {source: _role(run, source) for source in telemetry["source"].unique()}
     reading, writing = (
@@ -129,8 +133,62 @@ def _with_added_replicas_from_0(run: Analysis, telemetry: pd.DataFrame) -> pd.Da
     )
 
 
+def _with_new_counters_from_0(telemetry: pd.DataFrame) -> pd.DataFrame:
+    """SGLang has a counter only from its first event, so one that a good scrape lacked was 0."""
+    firsts = telemetry.groupby(["source", "metric"], as_index=False)["time_ns"].min()
+    scraped_ns = firsts.groupby("source")["time_ns"].transform("min")
+    new = firsts.assign(time_ns=scraped_ns, value=0.0)[firsts["time_ns"] > scraped_ns]
+    return pd.concat([telemetry, new], ignore_index=True) if len(new) else telemetry
+
+
+def _server_of(run: Analysis, source: str) -> ServerEntry | None:
+    for server in run.manifest.servers:
+        if any(source.startswith(f"{each.url}/") for each in (server, *server.ranks)):
+            return server
+    return None
+
+
 def _role(run: Analysis, source: str) -> str | None:
-    return next((s.role for s in run.manifest.servers if source.startswith(f"{s.url}/")), None)
+    return server.role if (server := _server_of(run, source)) else None
+
+
+def _deployment_findings(run: Analysis, telemetry: pd.DataFrame) -> Iterator[Finding]:
+    """Whether the servers that we started did what their layout says."""
+    served, servers = run.requests.count(lambda r: r.where("status", "ok")), run.manifest.servers
+    servers = servers[: len(run.scenario.serve.roles)]
+    if not served or len(servers) < 2 or not have_one_engine(run.scenario):
+        return
+    owners = {source: _server_of(run, source) for source in telemetry["source"].unique()}
+    idle = []
+    for number, server in enumerate(servers):
+        own = telemetry[telemetry["source"].isin([s for s in owners if owners[s] is server])]
+        counts = [_increase(own, name) for name in _SIGNS_OF_WORK]
+        idle += [number] * (0 in counts and not any(counts))
+    if idle and served >= len(servers):
+        yield Finding(
+            "replica_idle",
+            f"Replica {first_of(idle, 8)} of {len(servers)} served nothing, and the figures per GPU "
+            "count its GPUs all the same.",
+            "Check the router's policy and its log, or send more sessions at once.",
+            figures=("gpus", "throughput"),
+        )
+    if not run.scenario.serve.split or run.scenario.serve.engine == "sglang":
+        return  # SGLang's decode pool cannot read a prompt, so an answer proves a transfer
+    decoding = telemetry[telemetry["source"].map(lambda source: _role(run, source)) == "decode"]
+    received, computed = (
+        _increase(decoding, f"{n}_tokens") for n in ("received", "computed_prompt")
+    )
+    if received is None and computed is None:
+        message = "The decode pool's metrics do not say whether it received any KV cache."
+        yield Finding("transfer_unchecked", message, figures=("server",))
+    elif (computed or 0) > (received or 0):
+        yield Finding(
+            "little_transferred",
+            f"The decode pool received the KV cache of {received or 0:,.0f} prompt tokens, and read "
+            f"{computed:,.0f} again itself. So these figures are not those of a split deployment.",
+            "Check --kv-transfer-config on both pools, and look for transfer errors in their logs.",
+            figures=("latency_ms", "throughput", "gpus"),
+        )
 
 
 def _hit_share(telemetry: pd.DataFrame) -> float | None:

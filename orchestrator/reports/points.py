@@ -9,22 +9,27 @@ from orchestrator.console import counted, first_of, number, one_line, percent, s
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding, caveats
 from orchestrator.judge.checks import rises
+from orchestrator.judge.contrast import Contrast
 from orchestrator.judge.slo import tenant_name
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
 from orchestrator.store.diagnosis import Cause
 from orchestrator.store.summary import Summary
-from orchestrator.study.points import PointResult
+from orchestrator.study.point import PointResult
 from workers.model.target import Json
 
 _FINAL_ENDINGS = {
     "target_died": "server died",
     "out_of_time": "out of time",
+    "outdone": "stopped early, far behind",
 }  # nothing else is said
+_OF_THE_SLO = ("ttft_from_due_p99_ms", "tpot_p99_ms")
 _LEAST_RANGE = 1.2  # of the load, over which a trend can show
 _EARLY_ENDINGS = {"clearly_failed": "stopped early", "interrupted": "interrupted"}
 _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "goodput_per_s": ("goodput", number),
+    "goodput_per_s_per_gpu": ("goodput per GPU", number),
     "capacity": ("capacity", number),
     "estimate": ("estimate", number),
     "interval_low": ("from", number),
@@ -50,8 +55,16 @@ def result_text(row: PointResult) -> str:
         return _verdict_text(row.summary)
     if (found := row.capacity) is not None:
         text = "WRONG ANSWERS" if found.wrong_answers_at else f"limited by {found.limited_by}"
-        return _qualified(text, row.findings)
+        return _qualified(text + ", stopped early" * found.outdone, row.findings)
     return "failed" if row.point.error else "not run"
+
+
+def gain_text(contrast: Contrast) -> str:
+    return f"{abs(contrast.gain):.1%} {'more' if contrast.gain >= 0 else 'less'}"
+
+
+def interval_text(contrast: Contrast) -> str:
+    return f"95% interval {contrast.low:+.1%} to {contrast.high:+.1%}"
 
 
 def cause_text(causes: list[Cause]) -> str:
@@ -67,7 +80,11 @@ def cause_lines(rows: list[PointResult]) -> Iterator[str]:
         yield f"{text} at {first.label}{also}: {first.causes[0]}"
 
 
-def problem_text(row: PointResult) -> str:
+def problem_lines(rows: list[PointResult]) -> Iterator[str]:
+    return (f"{row.label}: {one_line(_problem_text(row), 400)}" for row in rows)
+
+
+def _problem_text(row: PointResult) -> str:
     """Why a point is not usable."""
     if row.exit_code == Exit.INTERRUPTED:
         return "It was interrupted, so it does not count."
@@ -170,6 +187,10 @@ def points_table(rows: list[PointResult]) -> Table:
     known = {name for row in rows for name, value in row.cells.items() if value is not None}
     if not any(row.cells.get("cache_hit_share") for row in rows):
         known.discard("cache_hit_share")
+    if any(row.point.stage for row in rows):  # a tuning's long labels leave room for few columns
+        known &= {"goodput_per_s", "goodput_per_s_per_gpu", "attainment", *_OF_THE_SLO}
+    else:
+        known.discard("goodput_per_s")
     used = {name: column for name, column in _COLUMNS.items() if name in known}
     explained = any(row.causes for row in rows)
     if "attainment" in used and any(row.summary and len(row.summary.tenants) > 1 for row in rows):
@@ -208,6 +229,7 @@ def points_csv(rows: list[PointResult]) -> bytes:
 def _record(row: PointResult) -> Json:
     point = row.point
     about = {"point": point.name, **point.settings, "repeat": point.repeat}
+    about |= {"stage": point.stage, "is_start": point.is_start} if point.stage else {}
     ending = {"dir": point.dir, "error": point.error and one_line(point.error, 400)}
     ending["causes"] = " ".join(cause.code for cause in row.causes)
     ending["findings"] = " ".join(dict.fromkeys(finding.code for finding in row.findings))

@@ -6,18 +6,21 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from orchestrator.console import counted, first_of, number, one_line, percent
+from orchestrator.console import counted, first_of, number, percent
 from orchestrator.errors import Exit
 from orchestrator.findings import caveats
+from orchestrator.judge.contrast import Contrast
 from orchestrator.reducer.reduce import summary_of
 from orchestrator.reports.page import Conclusion, Page, Section, write_page
 from orchestrator.reports.points import (
     bad_answer_lines,
     cause_lines,
     caveat_lines,
+    gain_text,
+    interval_text,
     points_csv,
     points_table,
-    problem_text,
+    problem_lines,
     result_text,
 )
 from orchestrator.reports.prediction import confirm_section, confirm_text
@@ -32,6 +35,13 @@ from orchestrator.reports.series_charts import (
 )
 from orchestrator.reports.sizing import fleets_table, hours_table, sizing_page
 from orchestrator.reports.tables import aligned
+from orchestrator.reports.tuning import (
+    finals_table,
+    flag_charts,
+    progress_chart,
+    to_paste,
+    tuning_answer,
+)
 from orchestrator.scenario.schema import Slo
 from orchestrator.scenario.tenants import common_slo
 from orchestrator.store.folder import Folder
@@ -39,9 +49,11 @@ from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import SLO_REASONS
 from orchestrator.store.twin import Confirmation
 from orchestrator.study.capacity import Capacity, read_capacity
+from orchestrator.study.finals import Finals, finals_of
+from orchestrator.study.point import PointResult
 from orchestrator.study.points import (
-    PointResult,
     exit_code_of_series,
+    margins,
     read_point,
     read_points,
     reprice_search,
@@ -53,6 +65,9 @@ _UNITS = (
     "Latencies are in ms, and tokens/s are of output. Per user is 1 / TPOT p50, and cost/M is for a "
     "million output tokens. Each point links to its own report."
 )
+_FINALS = "They took turns, on new requests. Only these rounds decide the answer and its intervals."
+_BY_KEY = "The other keys vary too. Open marks missed the SLO, or were stopped early."
+_MOST_RIVALS = 3
 _FRONT = "Up and to the right is better. The front joins the steady points that none beats on both."
 
 
@@ -93,18 +108,23 @@ def series_report(folder: Folder) -> SeriesReport:
         text = "\n\n".join(filter(None, [banner, *tables, found.answer, confirm_text(confirm)]))
         page = sizing_page(series, found, sizing, twin, summary_of(sample))
         return SeriesReport(rows, page, f"\n{text}", code)
-    table, answers = points_table(rows), _answers(series, rows, found)
-    problems = [
-        f"{row.label}: {one_line(problem_text(row), 400)}" for row in rows if not row.usable
-    ]
+    finals = finals_of(rows) if series.finished else None
+    table, answers = points_table(rows), _answers(series, rows, found, finals)
+    again, pasted = finals_table(finals), to_paste(folder, series, finals)
+    problems = list(problem_lines([row for row in rows if not row.usable]))
     problems += caveat_lines([row for row in rows if row.usable and series.kind == "sweep"])
 
     problems += bad_answer_lines([row for row in rows if row.usable])
     causes = list(cause_lines([row for row in rows if row.usable and series.kind == "sweep"]))
 
-    runs, slo = list(_runs(folder, rows)), common_slo(series.scenario) or Slo()
+    runs = [] if series.tunes else list(_runs(folder, rows))  # its many settings make no lines
+    slo = common_slo(series.scenario) or Slo()
     near = "The points near the limit; larger ones had more requests. The band is the 95% interval."
     sections = [
+        Section("To use it", code=pasted),
+        Section("The leaders, measured again", _FINALS, [again]),
+        Section("What was tried", charts=[progress_chart(rows)] if series.tunes else []),
+        Section("By each key", _BY_KEY, charts=list(flag_charts(rows)) if series.tunes else []),
         Section("Why", lines=causes),
         confirm_section(confirm),
         Section(
@@ -112,7 +132,7 @@ def series_report(folder: Folder) -> SeriesReport:
             near,
             charts=[limit_chart(rows, found, slo) if found and found.over != "replicas" else None],
         ),
-        Section("Capacity of each layout", charts=[capacity_chart(rows)]),
+        Section("Capacity of each layout", charts=[None if series.tunes else capacity_chart(rows)]),
         Section(
             "Throughput against each user's speed",
             _FRONT,
@@ -123,13 +143,14 @@ def series_report(folder: Folder) -> SeriesReport:
         Section("Latency against throughput", charts=list(latency_charts(runs, slo))),
         *scenario_sections(series.kind, series.scenario),
     ]
-    title = "Capacity search" if series.kind == "search" else "Sweep"
+    title = "Capacity search" if series.kind == "search" else "Tuning" if series.tunes else "Sweep"
     labels = series.scenario.output.labels
     told = subtitle(series.start_ns, labels, counted(len(rows), "point"))
     page = Page(title, told, answers, sections, banner)
 
-    parts = banner, aligned(table), "\n".join(problems), "\n".join(causes), answers[0].text
-    text = "\n\n".join(filter(None, [*parts, confirm_text(confirm)]))
+    parts = banner, aligned(table), "\n".join(problems), "\n".join(causes)
+    answer = again.rows and aligned(again), answers[0].text, pasted, confirm_text(confirm)
+    text = "\n\n".join(part for part in (*parts, *answer) if part)
     return SeriesReport(rows, page, f"\n{text}", code)
 
 
@@ -156,7 +177,9 @@ def _runs(folder: Folder, rows: list[PointResult]) -> Iterator[PointResult]:
             yield read_point(inner, replace(point, settings=settings), row.mark)
 
 
-def _answers(series: Series, rows: list[PointResult], found: Capacity | None) -> list[Conclusion]:
+def _answers(
+    series: Series, rows: list[PointResult], found: Capacity | None, finals: Finals | None
+) -> list[Conclusion]:
     usable = [row for row in rows if row.usable]
     told = f"{len(usable)} of {counted(len(rows), 'point')} gave a usable measurement."
     if in_doubt := sum(row.exit_code == Exit.INVALID for row in usable):
@@ -177,7 +200,9 @@ def _answers(series: Series, rows: list[PointResult], found: Capacity | None) ->
         ]
     if not series.finished:
         return [Conclusion("Is it finished?", "bad", advice), trust]
-    answers = [_best(rows) if any(row.best for row in rows) else _none_met(usable), trust]
+    if series.tunes:
+        return [tuning_answer(series, rows, finals), trust]
+    answers = [_best(series, rows) if any(row.best for row in rows) else _none_met(usable), trust]
     if short := [_shortfall(row) for row in rows if row.load == "missed"]:
         answers.append(Conclusion("Where did it fall short?", "unsure", first_of(short, 4, "\n")))
     return answers
@@ -215,11 +240,13 @@ def _none_met(rows: list[PointResult]) -> Conclusion:
     return Conclusion(_MOST, "bad", text)
 
 
-def _best(rows: list[PointResult]) -> Conclusion:
+def _best(series: Series, rows: list[PointResult]) -> Conclusion:
     """Its figures are the means of its repeats."""
     best = [row for row in rows if row.best]
     first, per_gpu = best[0], best[0].ranked_per_gpu
     for_each = " per GPU" if per_gpu else ""
+
+    gains = margins(rows) if series.in_turns and not first.cells["predicted"] else []
 
     def mean(name: str) -> float:
         return fmean(row.cells.get(name) or 0 for row in best)
@@ -228,9 +255,9 @@ def _best(rows: list[PointResult]) -> Conclusion:
         others = [row for row in rows if row.load == "met" and not row.best]
         rivals = _rivals(first, others, per_gpu)
         does = "needs the fewest" if first.capacity.sizing else f"takes the most{for_each}"
-        rivals = "" if first.capacity.sizing else rivals
+        rivals = "" if first.capacity.sizing or gains else rivals
         told = f"{first.label} {does}.{rivals}\n{first.capacity.answer}"
-        return _with_doubts(told, rows)
+        return _with_doubts(told, rows, gains)
     rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
     told = f"The most {'predicted ' * first.cells['predicted']}output"
     told += " that met the SLO " if first.verdict.slo else " "
@@ -248,11 +275,22 @@ def _best(rows: list[PointResult]) -> Conclusion:
     if not per_gpu:
         key = "sweep.variants.NAME.telemetry.gpus" if "variant" in first.point.settings else None
         told += f" To rank per GPU, give {key or 'telemetry.gpus'} to `tokenstorm report`."
-    return _with_doubts(told, rows)
+    return _with_doubts(told, rows, gains)
 
 
-def _with_doubts(told: str, rows: list[PointResult]) -> Conclusion:
+def _with_doubts(
+    told: str, rows: list[PointResult], gains: list[tuple[PointResult, Contrast]]
+) -> Conclusion:
     best, doubts = [row for row in rows if row.best], list[str]()
+    for row, gain in [(row, gain) for row, gain in gains if gain.is_clear][:_MOST_RIVALS]:
+        told += f"\nThat is {gain_text(gain)} than at {row.label} ({interval_text(gain)})."
+    if close := [
+        f"{row.label} ({interval_text(gain)})" for row, gain in gains if not gain.is_clear
+    ]:
+        doubts.append(
+            f"It cannot be told apart from {first_of(close, _MOST_RIVALS, '; ')}. More "
+            "sweep.repeats would narrow that."
+        )
     if codes := list(caveats(finding for row in best for finding in row.findings)):
         doubts.append(f"Before you rely on that point, read its warnings: {', '.join(codes)}.")
     if wrong := [row.label for row in rows if row.wrong_answers and row.layout == best[0].layout]:

@@ -14,7 +14,7 @@ from orchestrator.reports.points import result_text
 from orchestrator.scenario.schema import Slo, limits_text
 from orchestrator.store.summary import METRIC_NAMES
 from orchestrator.study.capacity import Capacity
-from orchestrator.study.points import OWN_RATE, PointResult, label_of
+from orchestrator.study.point import OWN_RATE, PointResult, label_of
 from orchestrator.study.trials import allowed_share
 from workers.model.target import Json
 

@@ -8,21 +8,22 @@ from dataclasses import asdict
 import yaml
 
 from orchestrator.console import counted, one_line, printable
-from orchestrator.deployment import engines
-from orchestrator.deployment.engines import Launch
+from orchestrator.deployment.engines import Launch, layouts_of
 from orchestrator.deployment.processes import filled
-from orchestrator.deployment.servers import layouts_of
+from orchestrator.deployment.routers import Worker, router
+from orchestrator.errors import InputError
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import describe, size_of
 from orchestrator.run.overview import overview
 from orchestrator.run.prepare import checks_of, load_warnings
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
+from orchestrator.run.workload_fit import workload_problems
 from orchestrator.scenario.endpoints import resolve_target
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked, masked_setting
 from orchestrator.scenario.tenants import targets_of
-from workers.model.target import Json
+from workers.model.target import MASK, Json
 
 _MOST_REPLICAS = 64
 
@@ -62,6 +63,8 @@ def _shape(scenario: Scenario, setup: Setup, *, one_load: bool) -> Iterator[str]
         for name, chain in scenario.dataset.chains.items()
     )
     yield from _commands(scenario) if scenario.serve.engine else ()
+    if scenario.serve.engine and (problems := workload_problems(scenario, setup.datasets)):
+        raise InputError(" ".join(problems))
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)
     planned = f"; {counted(sum(size.requests_by_client), 'request')} planned" if size else ""
@@ -86,9 +89,10 @@ def _commands(scenario: Scenario) -> Iterator[str]:
     """What each node would run. Addresses and ports are known only once it is placed."""
 
     def shown(launch: Launch) -> str:
-        env = [f"{name}={value}" for name, value in launch.env.items()]
+        env = launch.defaults | launch.env | {"OPENAI_API_KEY": MASK}
+        given = [f"{name}={env[name]}" for name in launch.defaults | launch.env]
         return one_line(
-            " ".join([*env, *map(_quoted, masked_setting("command", launch.arguments))]), 2000
+            " ".join([*given, *map(_quoted, masked_setting("command", launch.arguments))]), 2000
         )
 
     serve, with_gpus = scenario.serve, layouts_of(scenario, has_gpus=True)
@@ -104,10 +108,10 @@ def _commands(scenario: Scenario) -> Iterator[str]:
             yield f"{title} ({', '.join(about)}): {shown(filled(launch, names))}"
     if serve.routed:
         replicas = [
-            (role, f"http://{{server_{n}}}", f"{{side_port_{n}}}")
+            Worker(role, f"http://{{server_{n}}}", f"{{side_port_{n}}}")
             for n, role in enumerate(serve.roles)
         ]
-        yield f"Router: {shown(engines.router(serve, replicas))}"
+        yield f"Router: {shown(router(serve, replicas))}"
 
 
 def _quoted(word: str) -> str:

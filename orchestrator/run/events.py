@@ -108,12 +108,13 @@ class Events:
 
     def _profile(self) -> SideTask:
         facts = self._facts
+        replicas = facts.admin or facts.replicas
         yield self._at_ns(facts.plan.load.warmup)
-        problem = profile(facts.replicas, "/start_profile")
+        problem = profile(replicas, "/start_profile")
         try:
             if not problem:
                 yield self._at_ns(facts.plan.stop_s or _YEAR_S)
         finally:
-            problem = problem or profile(facts.replicas, "/stop_profile")
+            problem = problem or profile(replicas, "/stop_profile")
             message = problem or "The engines' profiler ran during the window, which slows them."
             self._of_profile.append(Finding("profiled", message, figures=("latency_ms",)))

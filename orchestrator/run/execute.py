@@ -72,7 +72,7 @@ def carry_out(
     canaries = IdleCanaries(world, prepared)
     idle = canaries.before() if scenario.load.canaries else None
     if scenario.target.reset_cache:
-        world.reset_caches(facts.replicas)
+        world.reset_caches(facts.admin or facts.replicas)
 
     fleet = Fleet(clients, world.clock, prepared.inputs, world.keys)
     with waiting("Giving the clients their first requests"):

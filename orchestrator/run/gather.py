@@ -2,6 +2,7 @@
 
 import platform
 import secrets
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from importlib import metadata
@@ -12,7 +13,7 @@ from orchestrator.console import one_line, waiting
 from orchestrator.deployment import engines
 from orchestrator.deployment.files import served_files
 from orchestrator.deployment.models import engine_of
-from orchestrator.deployment.probe import Probed, probe
+from orchestrator.deployment.probe import Probed, probe, probe_dataset, warm
 from orchestrator.errors import TokenstormError
 from orchestrator.findings import Finding
 from orchestrator.plan.plan import Plan
@@ -23,11 +24,14 @@ from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
 from orchestrator.run.site import Site
 from orchestrator.run.world import Facts
-from orchestrator.scenario.endpoints import resolve_target, route_url
+from orchestrator.scenario.endpoints import our_target, route_url
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import key_of
-from workers.model.target import Target
+from workers.dialects.query import Query
+from workers.model.target import Json, Target
 from workers.transport.fetch import HttpRequest, fetch
+
+_SAMPLES = 8  # of a dataset's requests must all be refused before we refuse the run
 
 
 def gather(resources: Resources, scenario: Scenario) -> Facts:
@@ -35,7 +39,7 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     setup, twin, checks = Setup(scenario, resources), twin_of(scenario), checks_of(scenario)
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)
-    with waiting("Trying the target with one request"):
+    with waiting("Trying the target with a few requests"):
         met = {site: _meet_target(setup, site, plan, run_id) for site in dict.fromkeys(setup.sites)}
     probed, hidden = (
         met[setup.sites[setup.main]],
@@ -68,10 +72,22 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     )
     if (servers := resources.servers) is None:
         return facts
-    urls = [entry.url for entry in servers.entries]
+    # Each of SGLang's nodes reports its own attention ranks.
+    has_own = {
+        role: engines.serves_metrics_on_each_node(scenario.serve, role)
+        for role in scenario.serve.roles
+    }
+    urls = [
+        each.url
+        for entry in servers.entries
+        for each in [entry, *entry.ranks * has_own[entry.role]]
+    ]
+    admin = servers.admin_key and our_target(scenario, servers.replica_urls, servers.admin_key)
     return replace(
         facts,
-        scraped=resolve_target(scenario, urls, engines.api_key(servers.keys)),
+        scraped=our_target(scenario, urls, engines.api_key(servers.keys)),
+        admin=admin or None,
+        versions=facts.versions | servers.versions,
         servers=servers.entries,
         served_files=served_files(scenario.serve),
         router=servers.router.entry if servers.router else None,
@@ -91,12 +107,21 @@ def _meet_target(setup: Setup, site: Site, plan: Plan, run_id: str) -> Probed:
         return Probed(site.target)
     own = [which for which, each in enumerate(setup.sites) if each is site]
     listed, distinct = list(site.listings[0]), list(dict.fromkeys(setup.models[n] for n in own))
+    named = own  # in an error
     try:
         name = f"{run_id}-{own[0]}" if own[0] else run_id
+        _warm(setup, site, distinct[0], name)
         probed = probe(site.target, distinct, listed, name, example_length(plan, own[0]))
+        for which in own if probed.answered else ():
+            named = [which]
+            probe_dataset(
+                probed,
+                _samples(plan, which, setup.models[which], run_id),
+                f"{name}-probe-row-{which}",
+            )
     except TokenstormError as error:
-        if len(own) < len(setup.sites):
-            error.args = (f"{key_of(plan.datasets[own[0]].name or '')}: {error}",)
+        if len(named) < len(setup.sites):
+            error.args = (f"{key_of(plan.datasets[named[0]].name or '')}: {error}",)
         raise
     probed.warnings += [
         f"The server does not list the model {model}, yet it answers; it may be serving another: "
@@ -105,6 +130,27 @@ def _meet_target(setup: Setup, site: Site, plan: Plan, run_id: str) -> Probed:
         if listed and model not in listed
     ]
     return probed
+
+
+def _warm(setup: Setup, site: Site, model: str | None, name: str) -> None:
+    if site.is_ours and (servers := setup.resources.servers) and not servers.is_warm:
+        serve, servers.is_warm = servers.keys, True
+        if serve.split:  # whose replicas work only in pairs, which the router picks
+            warm(site.target, model, len(serve.roles), name)
+        else:
+            warm(site.replicas, model, 1, name)
+
+
+def _samples(
+    plan: Plan, which: int, model: str | None, run_id: str
+) -> Iterator[tuple[Query, Json | None]]:
+    """A dataset's first requests, with a salt of their own, so that the load finds none cached."""
+    dataset, salt = plan.datasets[which], f"{run_id}-probe"
+    sender = dataset.sender(model, salt)
+    for position in range(min(dataset.sessions.rows or _SAMPLES, _SAMPLES)):
+        step = dataset.sessions.session(position, salt)[0]
+        step.parts += dataset.attachments.at(position)
+        yield Query(step.model or model, list(step.messages(sender)), step.output_tokens), step.body
 
 
 def _versions(target: Target, *, ask_server: bool) -> dict[str, str]:

@@ -21,6 +21,7 @@ from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size, describe, knows_its_rows, offered_per_s, size_of
 from orchestrator.plan.steady import start_for
 from orchestrator.readers.user_code import pickled_check
+from orchestrator.run.workload_fit import router_warnings
 from orchestrator.run.world import Facts
 from orchestrator.scenario.endpoints import chat_settings
 from orchestrator.scenario.schema import Scenario, TargetKeys
@@ -257,6 +258,7 @@ def load_warnings(scenario: Scenario, plan: Plan, size: Size | None) -> Iterator
     for target in {keys.api: keys for keys in targets}.values():
         own = zip(plan.datasets, targets, strict=True)
         yield from _length_warnings(target, [d for d, keys in own if keys.api == target.api])
+    yield from dict.fromkeys(router_warnings(scenario, plan.datasets))
     planned = sum(size.requests_by_client) if size else None
     if planned and plan.requests and planned < plan.requests and plan.stop_s is None:
         message = f"The trace ends after {counted(planned, 'request')}, short of load.requests."

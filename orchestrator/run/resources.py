@@ -11,11 +11,15 @@ from orchestrator.clock import Clock
 from orchestrator.cluster.actors import stored
 from orchestrator.cluster.connect import check_room_here, connected
 from orchestrator.deployment.controls import reset_caches
+from orchestrator.deployment.engines import layouts_of
 from orchestrator.deployment.probe import await_idle, send_one
-from orchestrator.deployment.servers import Servers, layouts_of
+from orchestrator.deployment.servers import Servers
+from orchestrator.errors import InputError
 from orchestrator.fleet.clients import Clients, room_for_clients
 from orchestrator.fleet.collector import Inputs
+from orchestrator.plan.datasets import Dataset
 from orchestrator.run.keys import Keys
+from orchestrator.run.workload_fit import workload_problems
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.watch.exporter import Exporter
 from workers.client.polling import ticker_for
@@ -92,14 +96,39 @@ class Resources(ExitStack):
         raise_file_limit()
         return run_async(timed())
 
-    def start_servers(self, scenario: Scenario) -> Servers:
+    def start_servers(self, scenario: Scenario, datasets: list[Dataset] | None = None) -> Servers:
+        """`datasets` are given if they could be read without a server."""
         layouts_of(scenario)  # so that a mistake in it shows before Ray starts
+        keys = scenario.serve, scenario.target, dataclasses.replace(scenario.dataset, salt=None)
+        problems = self.keep("workload", keys, lambda: workload_problems(scenario, datasets))
         self.connect(scenario.cluster)
         if self.servers is None or not self.servers.suit(scenario):
             self.stop_servers()
             self.servers = Servers(scenario)
-            self.servers.start()
+            try:
+                self.servers.start(problems)
+            except InputError:  # the next run must not take them for servers that are up
+                self.stop_servers()
+                raise
+        elif problems:
+            raise InputError(" ".join(problems))
         return self.servers
+
+    def refusal(self, scenario: Scenario) -> str | None:
+        """Why its servers would not be started. It starts none."""
+        if not scenario.serve.engine:
+            return None
+        layouts_of(scenario)
+        self.connect(scenario.cluster)
+        self.stop_servers()
+        self.servers = Servers(scenario)
+        try:
+            self.servers.check([])
+        except InputError as error:
+            return str(error)
+        finally:
+            self.stop_servers()
+        return None
 
     def stop_servers(self) -> None:
         if self.servers is not None:

@@ -14,6 +14,7 @@ from orchestrator.deployment.models import (
     default_model,
     weights_of,
 )
+from orchestrator.deployment.servers import Servers
 from orchestrator.deployment.template import measure_template
 from orchestrator.errors import InputError
 from orchestrator.plan.datasets import Dataset, load_datasets
@@ -22,6 +23,7 @@ from orchestrator.prompts.tokenizer import NONE, Tokenizer, load_tokenizer, serv
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.run.resources import Resources
 from orchestrator.run.site import Site
+from orchestrator.run.workload_fit import context_of
 from orchestrator.scenario.schema import Audio, Images, Scenario
 from orchestrator.scenario.tenants import is_elsewhere, named_models, targets_of
 from workers.dialects import DIALECTS
@@ -39,6 +41,7 @@ class Setup:
     def __init__(self, scenario: Scenario, resources: Resources, *, offline: bool = False) -> None:
         self.scenario, self.resources = scenario, resources
         self._offline = offline  # for a dry run, which neither starts nor asks any server
+        self._read: list[Dataset] | None = None  # as far as they have been
         target, self._keys = scenario.target, list(targets_of(scenario).values())
         self._tokenizer_keys = scenario.tokenizer, target.model, target.url, scenario.serve.model
         if (known := self.tokenizer_if_loaded) and known.mode == "server" and scenario.serve.engine:
@@ -49,7 +52,9 @@ class Setup:
         """Of each dataset."""
         made: dict[str, Site] = {}
         return [
-            made.setdefault(repr(keys), Site(self.scenario, keys, self.resources))
+            made.setdefault(
+                repr(keys), Site(self.scenario, keys, self.resources, self._start_servers)
+            )
             for keys in self._keys
         ]
 
@@ -127,7 +132,7 @@ class Setup:
             scenario.serve,
             counts and (scenario.load.requests, scenario.load.warmup),
         )
-        datasets = self.resources.keep(
+        datasets = self._read = self.resources.keep(
             "datasets", (keys, self._tokenizer_keys, limits), self._load_datasets
         )
         # A study reads a file again for each new seed, and all its points must get the same one.
@@ -145,11 +150,19 @@ class Setup:
     def _contexts(self) -> list[int | None]:
         """Of each dataset's model."""
         return [
-            keys.max_context
+            stated
             if not keys.check or self._offline or keys.max_context
-            else self.sites[which].context_of(self.models[which])
-            for which, keys in enumerate(self._keys)
+            else self.sites[which].context_of(self.models[which]) or stated
+            for which, (keys, stated) in enumerate(
+                zip(self._keys, self._stated_contexts, strict=True)
+            )
         ]
+
+    @property
+    def _stated_contexts(self) -> list[int | None]:
+        """By the scenario, or by the flags of our own servers."""
+        flagged = context_of(self.scenario.serve)
+        return [keys.max_context or (None if keys.urls else flagged) for keys in self._keys]
 
     def _load_datasets(self) -> list[Dataset]:
         """Files are checked before a server is started, and read again if they may not fit it."""
@@ -158,10 +171,13 @@ class Setup:
         )
         if all(keys.urls for keys in self._keys) or self._offline:
             return load(self._contexts)
-        datasets = load([keys.max_context for keys in self._keys])
+        datasets = self._read = load(self._stated_contexts)
         pairs = zip(datasets, self._contexts, strict=True)
         fit = all(each.sessions.longest <= (context or math.inf) for each, context in pairs)
         return datasets if fit else load(self._contexts)
+
+    def _start_servers(self) -> Servers:
+        return self.resources.start_servers(self.scenario, self._read)
 
     def _template(self, dataset: str) -> Template | None:
         if self._offline:

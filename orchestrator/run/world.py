@@ -34,6 +34,7 @@ class Facts:
     target: Target  # as the probe left it; of several, the one that stands for them all
     replicas: Target  # the servers themselves, behind any router of ours
     scraped: Target  # those, and the ones that events will add
+    admin: Target | None = None  # those, if their caches and profilers take a key of their own
     models: list[str | None]  # of each dataset
     tokenizer: Tokenizer | None
     room_for_clients: int

@@ -18,7 +18,7 @@ def arguments_of(scenario: Scenario) -> list[str]:
         if key == "dataset.mix":
             value = {name: _own_keys(each, scenario.dataset) for name, each in value.items()}
         if value != default and key not in _NOT_REPEATED:
-            words.append(f"{key}={_as_argument(value)}")
+            words.append(argument(key, value))
     return words
 
 
@@ -32,7 +32,7 @@ def _own_keys(tenant: Tenant, dataset: Source) -> dict[str, object]:
     }
 
 
-def _as_argument(value: object) -> str:
+def argument(key: str, value: object) -> str:
     value = msgspec.to_builtins(value)
     value = escaped(int(value) if isinstance(value, float) and value.is_integer() else value)
-    return value if isinstance(value, str) else msgspec.json.encode(value).decode()
+    return f"{key}={value if isinstance(value, str) else msgspec.json.encode(value).decode()}"

@@ -24,11 +24,17 @@ _ROUTES = "|".join(dialect.route.removeprefix("/v1") for dialect in DIALECTS.val
 _ROUTE = re.compile(rf"(?P<version>/v\d+\w*)?(?P<route>{_ROUTES})?/*$")
 # Base URLs that take a route with no /v1 before it: Gemini's, Vertex's and Azure's deployments.
 _WHOLE_BASE = re.compile(r"/v\d+\w*(/.+)?/(openai|openapi)$|/openai/deployments/[^/]+$")
+_COLD_S = 600  # vLLM allows one step 300 s, as when it compiles a kernel
 _AZURE_HOST = re.compile(r"\.(azure\.(com|us|cn)|azure-api\.net|cognitive\.microsoft\.com)$")
 
 
 def resolve_target(
-    scenario: Scenario, urls: list[str], key: str | None = None, keys: TargetKeys | None = None
+    scenario: Scenario,
+    urls: list[str],
+    key: str | None = None,
+    keys: TargetKeys | None = None,
+    *,
+    direct: bool = False,
 ) -> Target:
     """`keys` are a tenant's, in place of `target`."""
     keys = keys or scenario.target
@@ -36,7 +42,8 @@ def resolve_target(
     api_keys = [key or _api_key(keys, url) for url in parsed]
     named = bool(key or keys.api_key_env)
     endpoints = [
-        _endpoint(url, keys, own, named=named) for url, own in zip(parsed, api_keys, strict=True)
+        _endpoint(url, keys, own, named=named, direct=direct)
+        for url, own in zip(parsed, api_keys, strict=True)
     ]
     labels = url_labels([each.url for each in endpoints])
     endpoints = [replace(each, label=label) for each, label in zip(endpoints, labels, strict=True)]
@@ -66,6 +73,14 @@ def resolve_target(
         credentials=sorted(logins.union(secrets_of(scenario, only_credentials=True))),
         renews_key=bool(keys.api_key_command),
     )
+
+
+def our_target(
+    scenario: Scenario, urls: list[str], key: str | None, keys: TargetKeys | None = None
+) -> Target:
+    """Servers that we started. No proxy leads to them, and a first answer may take minutes."""
+    target = resolve_target(scenario, urls, key, keys, direct=True)
+    return replace(target, limits=replace(target.limits, probe_s=_COLD_S))
 
 
 def route_url(endpoint: Endpoint, route: str) -> str:
@@ -101,15 +116,19 @@ def parse_url(text: str, key: str) -> URL:
     raise InputError(f'{key} "{mask_url(text)}" is not an HTTP URL like http://localhost:8000.')
 
 
-def plain_endpoint(url: URL, headers: dict[str, str] | None = None) -> Endpoint:
+def plain_endpoint(
+    url: URL, headers: dict[str, str] | None = None, *, direct: bool = False
+) -> Endpoint:
     headers = dict(headers or {})
     if url.user is not None or url.password is not None:
         headers["Authorization"] = basic_login(url)
     bare = url.with_user(None)
-    return Endpoint(str(bare), mask_url(str(bare)), headers, _proxy_for(bare))
+    return Endpoint(str(bare), mask_url(str(bare)), headers, None if direct else _proxy_for(bare))
 
 
-def _endpoint(url: URL, keys: TargetKeys, key: str | None, *, named: bool) -> Endpoint:
+def _endpoint(
+    url: URL, keys: TargetKeys, key: str | None, *, named: bool, direct: bool
+) -> Endpoint:
     """A key that the scenario did not name may be meant for another server, so plain HTTP waits."""
     dialect = DIALECTS[keys.api]
     headers = dict(dialect.headers)
@@ -124,9 +143,9 @@ def _endpoint(url: URL, keys: TargetKeys, key: str | None, *, named: bool) -> En
     headers = {k: v for k, v in headers.items() if k.lower() not in given} | keys.headers
     routed = url.with_path(_route(url.raw_path, keys), encoded=True, keep_query=True)
     if named or url.scheme == "https":
-        return plain_endpoint(routed, headers)
+        return plain_endpoint(routed, headers, direct=direct)
     keyless = {k: v for k, v in headers.items() if k in dialect.headers or k in keys.headers}
-    endpoint = plain_endpoint(routed, keyless)
+    endpoint = plain_endpoint(routed, keyless, direct=direct)
     held_back = {k: v for k, v in headers.items() if k not in endpoint.headers}
     return replace(endpoint, headers_after_401=held_back)
 

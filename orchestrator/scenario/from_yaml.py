@@ -26,7 +26,9 @@ class _AllText(yaml.SafeLoader):
     yaml_implicit_resolvers = {"<": yaml.SafeLoader.yaml_implicit_resolvers["<"]}
 
 
-def from_yaml(text: str, text_keys: Collection[str], *, all_text: bool = False) -> Any:
+def from_yaml(
+    text: str, text_keys: Collection[str], *, all_text: bool = False, in_flags: bool = False
+) -> Any:
     """Raises `yaml.YAMLError`, or OmegaConf's own error for a broken `${...}`."""
     try:
         _check_size(text)
@@ -39,20 +41,25 @@ def from_yaml(text: str, text_keys: Collection[str], *, all_text: bool = False) 
         typed = OmegaConf.to_container(OmegaConf.create(text, max_yaml_expanded_nodes=None))
     else:
         typed = dict(OmegaConf.to_container(OmegaConf.from_dotlist([f"it={text}"])))["it"]  # type: ignore[arg-type]
-    return _spelled(typed, written, text_keys, all_text)
+    return _spelled(typed, written, text_keys, all_text, in_flags)
 
 
-def _spelled(typed: Any, written: Any, text_keys: Collection[str], as_text: bool) -> Any:
+def _spelled(
+    typed: Any, written: Any, text_keys: Collection[str], as_text: bool, in_flags: bool
+) -> Any:
     if isinstance(typed, dict):
         spelled = {}
         for name, item in written.items():
             last = name.rpartition(".")[2]
-            inner = () if _FREE_FORM in name.split(".") else text_keys
+            is_flags = in_flags or "flags" in name.split(".")
+            inner = () if is_flags or _FREE_FORM in name.split(".") else text_keys
             own = typed[name] if name in typed else typed.get(from_yaml(name, ()))  # as with `on:`
-            spelled[name] = _spelled(own, item, inner, as_text or last in inner)
+            spelled[name] = _spelled(own, item, inner, as_text or last in inner, is_flags)
         return spelled
     if isinstance(typed, list):
-        return [_spelled(*pair, text_keys, as_text) for pair in zip(typed, written, strict=True)]
+        pairs = zip(typed, written, strict=True)
+        return [_spelled(*pair, text_keys, as_text, in_flags) for pair in pairs]
+    as_text |= in_flags and str(written).lower() in ("on", "off")  # as in --flash-attn on
     octal = type(typed) is int and len(written) > 1 and written.startswith("0")  # 010 is not 8
     return written if typed is not None and (as_text or octal) else typed
 

@@ -18,7 +18,7 @@ _TEXT_MAPPING = {"type": "object", "additionalProperties": {"type": [*_SCALAR, "
 _OF_PARSERS: dict[Any, Json] = {
     v.boolean: {"type": "boolean"},
     **{parser: {"type": "array", "items": {"type": _SCALAR}} for parser in (v.arguments, v.names)},
-    v.mapping: {"type": "object"},
+    **{parser: {"type": "object"} for parser in (v.mapping, v.flags)},
     v.image_sizes: {"type": "object", "additionalProperties": _COUNT},
     v.ramp: {"type": _SCALAR},
     v.demand: {"type": ["number", "string", "array"], "exclusiveMinimum": 0, "items": _COUNT},

@@ -148,8 +148,9 @@ def parse_override(override: str) -> Settings:
         value = [item.strip(' "') for item in text[1:].removesuffix("]").split(",") if item.strip()]
     else:
         try:
-            text_keys = () if "extra_body" in names else _text_keys()
-            value = from_yaml(text, text_keys, all_text=names[-1] in text_keys)
+            text_keys = () if {"extra_body", "flags"} & {*names} else _text_keys()
+            all_text, in_flags = names[-1] in text_keys, "flags" in names
+            value = from_yaml(text, text_keys, all_text=all_text, in_flags=in_flags)
         except yaml.YAMLError as error:
             invalid = "the value is not valid YAML; check its brackets"
             problem = error.problem if isinstance(error, PastLimit) else invalid

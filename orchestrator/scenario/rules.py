@@ -46,7 +46,8 @@ def with_implied(settings: dict[str, Any]) -> dict[str, Any]:
     # `router: {}` asks for one. A saved scenario lists the section's empty keys, and does not.
     if isinstance(router := serve.get("router"), dict) and (not router or any(router.values())):
         router["policy"] = router.get("policy") or "round_robin"
-        if router["policy"] == "manual":  # SGLang's, which reads a header of its own
+        kind = str(router.get("kind") or serve.get("engine")).lower()
+        if kind == "sglang":  # whose policies read a header of their own
             target.setdefault("session_header", ["X-Session-Id", "X-SMG-Routing-Key"])
             settings["target"] = target
     if isinstance(mix := dataset.get("mix"), dict):
@@ -163,7 +164,7 @@ def _check_target(scenario: Scenario) -> None:
         raise InputError(
             f"load.canaries needs a model that answers in text, which {target.api} lacks."
         )
-    if serve.engine is None and (serve.model or serve.command or serve.args):
+    if serve.engine is None and (serve.model or serve.command or serve.args or serve.flags):
         raise InputError("serve.engine is missing: vllm, sglang, llamacpp, simulator or command.")
     if serve.engine in ("vllm", "sglang", "llamacpp") and not serve.model:
         raise InputError(f"serve.engine={serve.engine} needs serve.model.")

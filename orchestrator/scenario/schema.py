@@ -344,6 +344,7 @@ class PoolKeys:
     gpus: int | None = key(None, v.count_up_to(1024, 0))
     nodes: int | None = key(None, v.count_up_to(128))
     args: list[str] = key([], v.arguments)
+    flags: dict[str, Any] = key({}, v.flags)
 
 
 @dataclass
@@ -358,11 +359,13 @@ class Serve:
     decode: PoolKeys = section(PoolKeys)
     accelerator: str | None = key(None, v.text)
     args: list[str] = key([], v.arguments)
+    flags: dict[str, Any] = key({}, v.flags)
     command: list[str] = key([], v.arguments)
     venv: str | None = key(None, v.text)
     env: dict[str, str] = key({}, v.text_mapping)
     health_path: str = key("/health", v.text)
     start_timeout: float = key(1800.0, v.time(zero=False))
+    check: bool = key(True, v.boolean)
 
     @property
     def split(self) -> bool:
@@ -371,6 +374,12 @@ class Serve:
     @property
     def routed(self) -> bool:
         return self.split or self.router != Router()
+
+    @property
+    def router_kind(self) -> str | None:
+        if not self.routed:
+            return None
+        return self.router.kind or ("sglang" if self.engine == "sglang" else "vllm")
 
     @property
     def roles(self) -> list[str | None]:
@@ -412,6 +421,7 @@ class Sweep:
     variants: dict[str, Any] = key({}, v.mapping)
     repeats: int = key(1, v.count)
     search: bool = key(False, v.boolean)
+    budget: float | None = key(None, v.time(zero=False))
 
 
 @dataclass

@@ -30,7 +30,7 @@ from orchestrator.scenario.schema import USUAL_KEY_ENV, Scenario
 from workers.model.target import MASK
 
 _FREE_FORM = re.compile(
-    r"(target\.(extra_body|headers)|serve\.(env|(\w+\.)?args)|(serve\.)?command|events\.body|request)\b"
+    r"(target\.(extra_body|headers)|serve\.(env|(\w+\.)?(args|flags))|(serve\.)?command|events\.body|request)\b"
 )
 _SWEEP = re.compile(r"sweep\.(grid|variants\..+?(?=\.(target|serve|events|dataset)\b))\.")
 _OF_A_TENANT = re.compile(

@@ -22,6 +22,11 @@ def check_shape(scenario: Scenario) -> None:
         )
     if serve.split and serve.engine == "llamacpp":
         raise InputError("llama.cpp cannot split prefill from decode; use vllm, sglang or command.")
+    if serve.split and serve.engine in ("vllm", "sglang") and serve.router_kind != serve.engine:
+        raise InputError(
+            f"pools of {serve.engine} need its own router: behind the other engine's, both pools "
+            "would generate the whole answer. Remove serve.router.kind."
+        )
     nodes = max(serve.nodes, serve.prefill.nodes or 1, serve.decode.nodes or 1)
     if nodes > 1 and serve.engine in ("llamacpp", "simulator"):
         raise InputError(
@@ -45,6 +50,11 @@ def replicas_of_events(scenario: Scenario) -> list[int | None]:
             if number == count and not (scenario.serve.routed or scenario.predicts):
                 raise InputError(
                     f"{key} adds a new replica, which only a router can use; set serve.router."
+                )
+            if number == count and scenario.serve.split and scenario.serve.router_kind == "vllm":
+                raise InputError(
+                    f"{key} adds a new replica, and vllm-router takes none into a pool. Remove the "
+                    "event, or kill a replica first and add that again."
                 )
             count, dead = max(count, number + 1), [each for each in dead if each != number]
         elif event.action != "http":

@@ -17,7 +17,7 @@ _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True}
 _BOOLEANS |= {"false": False, "no": False, "off": False, "0": False}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
-
+_FLAG_NAME = re.compile(r"-{0,2}\w[\w.-]*", re.ASCII)
 
 SCHEMAS: dict[Parser, dict[str, Any]] = {}  # the JSON Schema of each parser that is made here
 
@@ -161,6 +161,12 @@ def mapping(value: Any) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError("a mapping, like {name: value}")
     return {str(key): item for key, item in value.items()}
+
+
+def flags(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict) or not all(_FLAG_NAME.fullmatch(str(name)) for name in value):
+        raise ValueError("a mapping of flags to their values, like {max-num-seqs: 64}")
+    return mapping(value)
 
 
 def text_mapping(value: Any) -> dict[str, str]:

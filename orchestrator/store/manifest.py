@@ -21,7 +21,7 @@ SERIES = "series.json"  # marks the folder of a sweep or a search
 State = Literal[
     "running", "complete", "interrupted", "cut_short", "target_died", "key_refused", "aborted"
 ]
-StopReason = Literal["clearly_failed", "out_of_time"]  # why a search cut a run short
+StopReason = Literal["clearly_failed", "out_of_time", "outdone"]  # why a study cut a run short
 
 
 class Ending(Struct, frozen=True):

@@ -11,6 +11,7 @@ Ending = Literal[
     "complete",
     "clearly_failed",  # a search stopped it, since it could no longer pass
     "out_of_time",  # a search stopped it, since search.budget was spent
+    "outdone",  # a tuning stopped it, since another setting serves far more
     "interrupted",
     "target_died",
     "key_refused",

@@ -107,6 +107,7 @@ class Capacity(Struct, frozen=True, kw_only=True):
     unconfirmed_s: list[float] = []  # the starts of the rivals for whose sake there is no capacity
     peak_requests_per_s: float | None = None  # of the trace, at the scale that is the capacity
     budget_needed_s: float | None = None  # if the search was too short to rely on
+    outdone: bool = False  # a tuning ended it early, since another setting surely takes more
     findings: list[Finding] = []  # of its points, where they change what the answer means
     simulated: bool
     predicted: bool = False

@@ -13,6 +13,7 @@ from orchestrator.study.replayed import Replayed, replayed_by
 from orchestrator.study.search import IN_ALL, whole_time
 from orchestrator.study.series import Point
 from orchestrator.study.steps import first_load, within
+from orchestrator.study.sweep import in_turns
 
 _BETWEEN_S, _USUAL_POINTS = 4, 14
 
@@ -48,13 +49,15 @@ def search_lines(scenario: Scenario) -> Iterator[str]:
     if (seconds := _search_s(scenario, replayed)) is None:
         yield "Time: that of about 20 times load.requests; search.budget would bound it."
     else:
-        yield f"Time: up to about {duration(seconds)}{_starts([scenario])}; search.budget sets it."
+        start = ", besides 1 start of the servers" * bool(scenario.serve.engine)
+        yield f"Time: up to about {duration(seconds)}{start}; search.budget sets it."
         if not keys.budget:
             most = duration(IN_ALL * time.left_s)
             yield f"  With sessions or long answers, warm-ups and waits can stretch that to {most}."
 
 
 def sweep_lines(points: list[tuple[Point, Scenario]], *, searching: bool) -> Iterator[str]:
+    points = in_turns(points)
     scenarios = [scenario for _, scenario in points]
     times_s = [
         each.search.budget or _search_s(each, replayed_by(each)) if searching else _run_s(each)
@@ -66,13 +69,14 @@ def sweep_lines(points: list[tuple[Point, Scenario]], *, searching: bool) -> Ite
     known_s, unknown = sum(filter(None, times_s)), times_s.count(None)
     parts = [f"about {duration(known_s)}"] if known_s else []
     parts += [f"as long as the server needs for {counted(unknown, 'point')}"] if unknown else []
-    yield f"Time: {', and '.join(parts)}{_starts(scenarios)}."
+    yield f"Time: {', and '.join(parts)}{_starts(points)}."
     if any(each.load.start == "steady" and not each.load.requests for each in scenarios):
         yield "  With sessions or long answers, warm-ups and waits add to that."
 
 
-def _starts(scenarios: list[Scenario]) -> str:
-    count = sum(bool(serve.engine) for serve, _ in groupby(each.serve for each in scenarios))
+def _starts(points: list[tuple[Point, Scenario]]) -> str:
+    starts = groupby((each.serve, point.repeat) for point, each in points)
+    count = sum(bool(serve.engine) for (serve, _), _ in starts)
     return f", besides {counted(count, 'start')} of the servers" if count else ""
 
 

@@ -32,6 +32,7 @@ _FREE_TO_CHANGE = (
     "cluster.address",
     "cluster.wait",
     "telemetry.listen",
+    "serve.check",
     "search.budget",
     "search.demand",
     "search.spare",
@@ -52,6 +53,8 @@ def changed_settings(
     changes |= differences(_settings(before), _settings(after))
     if before.target.model is None:  # naming the model that the points met changes nothing
         changes.pop("target.model", None)
+    if before.sweep.budget and after.sweep.budget:
+        changes.pop("sweep.budget", None)
     free = [key for key in changes if key.startswith(_FREE_TO_CHANGE) or ".api_key_" in key]
     return [text for key, text in changes.items() if key not in free]
 

@@ -5,6 +5,8 @@ from copy import deepcopy
 from dataclasses import replace
 from zlib import crc32
 
+from msgspec import structs
+
 from orchestrator.console import say, shown
 from orchestrator.errors import Exit, InputError, TokenstormError
 from orchestrator.plan.plan import DEFAULT_DURATION_S
@@ -94,8 +96,13 @@ def whole_time(scenario: Scenario, replayed: Replayed | None = None) -> TimeBudg
     return TimeBudget(short_s, usual_s, budget_s or _POINTS * (load.warmup + usual_s))
 
 
-def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
-    """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json."""
+def search(
+    runner: Runner, scenario: Scenario, folder: Folder, outdone_below: float = 0
+) -> Capacity:
+    """Run or resume the search in `folder`. Interrupted, it still writes its capacity.json.
+
+    It ends early once the limit is surely under `outdone_below`.
+    """
     # Before the folder is made, since a dataset with no times is refused.
     replayed = replayed_by(scenario)
     with opened(runner, folder, "search", scenario) as series:
@@ -112,15 +119,16 @@ def search(runner: Runner, scenario: Scenario, folder: Folder) -> Capacity:
         if series.replayed:
             say(series.replayed.plan_words)
         going, series.finished = _Search(runner, scenario, folder, series), False
+        outdone = False
         try:
-            going.run()
+            outdone = going.run(outdone_below)
             series.finished = True
         finally:
             if going.trials:
                 capacity = conclude(
                     scenario, series, going.trials, going.summaries, going.budget_needed_s()
                 )
-                folder.write_json(CAPACITY, capacity)
+                folder.write_json(CAPACITY, capacity := structs.replace(capacity, outdone=outdone))
             folder.write_json(SERIES, series)
     return capacity
 
@@ -141,16 +149,18 @@ class _Search:
                 if not trial.unusable:
                     self._note(point, trial, summary)
 
-    def run(self) -> None:
+    def run(self, outdone_below: float) -> bool:
         while True:
             stretches = hardest_first(self._scenario, self._replayed, self.trials)
             if (seen := stretches[0].seen).estimate:
                 say(f"  {progress(self._scenario, seen, self._counted_s, self._whole.left_s)}")
+            if seen.interval and seen.interval[1] < outdone_below:
+                return True
             time = replace(
                 self._whole, left_s=self._sending_left_s(), between_s=self._usual_between_s
             )
             if (found := next_point(self._scenario, stretches, time)) is None:
-                return
+                return False
             self._try(*found)
 
     def budget_needed_s(self) -> float | None:

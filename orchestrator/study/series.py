@@ -1,6 +1,6 @@
 """What sweeps and searches share: a folder of points that can be resumed, and series.json."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import asdict, dataclass
@@ -37,6 +37,12 @@ class Runner:
     publish: Callable[[Folder], object]  # a search within a sweep
     clock: Clock = Clock()
     served: Served = lambda _: []
+    stop_servers: Callable[[], None] = lambda: None  # so that the next point starts them afresh
+    # Why a scenario's servers would not be started, if the checks before a start know of a reason.
+    refusal: Callable[[Scenario], str | None] = lambda _: None
+
+
+Stage = Literal["start", "trial", "final"]
 
 
 class Point(Struct):
@@ -50,6 +56,9 @@ class Point(Struct):
     took_s: float | None = None
     key_refused: bool = False  # which is why it has no result
     since_s: float | None = None  # where its stretch begins, if its search replays several
+    stage: Stage | None = None  # these three are a tuning's
+    place: tuple[int | None, ...] = ()  # in the grid
+    is_start: bool = False
 
 
 class Series(Struct, kw_only=True):
@@ -61,6 +70,12 @@ class Series(Struct, kw_only=True):
     points: list[Point] = []
     hidden: dict[str, str] = {}  # a digest of each masked value, so that a change in it shows
     replayed: Replayed | None = None  # by each point of a search over the scale
+    in_turns: bool = False  # its repeats were measured round by round, on fresh starts
+    budget_needed_s: float | None = None  # by a tuning whose time ran out before its final rounds
+
+    @property
+    def tunes(self) -> bool:
+        return self.kind == "sweep" and self.scenario.sweep.budget is not None
 
 
 def read_series(folder: Folder) -> Series:
@@ -73,7 +88,7 @@ def opened(
     folder: Folder,
     kind: Literal["sweep", "search"],
     scenario: Scenario,
-    points: Sequence[tuple[Point, Scenario]] = (),
+    points: Iterable[tuple[Point, Scenario]] = (),
 ) -> Iterator[Series]:
     """A new series, or the one to resume, locked. A sweep gives the scenarios of its `points`."""
     series = Series(kind=kind, scenario=masked(scenario), start_ns=runner.clock.now_ns())
@@ -83,6 +98,7 @@ def opened(
         # Until a point has been run there is nothing to protect, so a typo can still be put right.
         earlier = read_series(folder) if folder.has(SERIES) and any(runs_in(folder)) else None
         series.start_ns = earlier.start_ns if earlier else series.start_ns
+        series.in_turns = earlier.in_turns if earlier else kind == "sweep"
         series.hidden = hidden_digests(scenario, salt=str(series.start_ns))
         if earlier:
             kept = _kept(folder, points) if points else zip(repeat(scenario), _finished(folder))
@@ -92,9 +108,21 @@ def opened(
                 series.points, series.replayed = earlier.points, earlier.replayed
                 same_budget = earlier.scenario.search.budget == scenario.search.budget
                 series.finished = earlier.finished and same_budget
+            if series.tunes:
+                _carry_over(earlier, series)
             say(f"Resuming the {kind} in {folder}")
         folder.write_json(SERIES, series)
         yield series
+
+
+def _carry_over(earlier: Series, tuning: Series) -> None:
+    """With another budget it tries more settings, so its final rounds become trials like any other."""
+    tuning.points = earlier.points
+    if earlier.scenario.sweep.budget == tuning.scenario.sweep.budget:
+        tuning.finished, tuning.budget_needed_s = earlier.finished, earlier.budget_needed_s
+        return
+    for point in (point for point in tuning.points if point.stage == "final"):
+        point.stage, point.repeat = "trial", point.repeat + 1
 
 
 def _check_unchanged(
@@ -114,7 +142,7 @@ def _check_unchanged(
 
 
 def _kept(
-    folder: Folder, points: Sequence[tuple[Point, Scenario]]
+    folder: Folder, points: Iterable[tuple[Point, Scenario]]
 ) -> Iterator[tuple[Scenario, Manifest]]:
     scenarios = {point.name: scenario for point, scenario in points}
     for inner in _folders(folder):
@@ -201,6 +229,6 @@ def finished(folder: Folder) -> Summary | None:
     except InputError:  # never begun, or killed as it wrote its first manifest
         return None
     verdict = (summary := summary_of(folder)).verdict
-    stopped = verdict.ending in ("clearly_failed", "out_of_time")
+    stopped = verdict.ending in ("clearly_failed", "out_of_time", "outdone")
     complete = verdict.ending == "complete" and verdict.exit_code != Exit.TARGET_FAILED
     return summary if stopped or complete else None

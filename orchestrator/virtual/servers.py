@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from yarl import URL
 
 from orchestrator.errors import InputError
+from orchestrator.scenario.flags import of_pool
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.twin import Twin, settings_of
@@ -61,7 +62,7 @@ class _Place(NamedTuple):
 
 
 class VirtualServers:
-    """`serve.args` are the simulator's flags. With a router, the replicas are those of one service."""
+    """The flags are the simulator's. With a router, the replicas are those of one service."""
 
     def __init__(
         self,
@@ -140,9 +141,9 @@ def _settings(scenario: Scenario) -> Settings:
             "serve.decode or telemetry.profile."
         )
     try:
-        settings = settings_from(serve.args)
+        settings = settings_from(of_pool(serve, None).args)
     except ValueError as error:
-        raise InputError(f"serve.args: {error}.") from None
+        raise InputError(f"the simulator refuses its flags: {error}.") from None
     if (policy := serve.router.policy or settings.routing) not in ROUTINGS:
         raise InputError(f"in virtual time, serve.router.policy is one of {', '.join(ROUTINGS)}.")
     return replace(settings, routing=policy)

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from hashlib import blake2b
 from typing import Any, TypeVar
 
+from orchestrator.deployment.engines import layouts_of
 from orchestrator.deployment.probe import pace_of, send_one
-from orchestrator.deployment.servers import layouts_of
 from orchestrator.fleet.clients import Clients, RemoteClient
 from orchestrator.fleet.collector import Collector, Inputs
 from orchestrator.plan.plan import Plan
@@ -55,20 +55,25 @@ class VirtualWorld:
         self._loop, self._new_service = VirtualLoop(), new_service
         self.clock = VirtualClock(self._loop, start_ns)
         self._loaded = Resources()  # it keeps datasets and tokenizers, and never starts Ray
-        self._runs, self.keys = 0, Keys()
+        self._runs, self._is_up, self.keys = 0, False, Keys()
 
     def run(
         self, scenario: Scenario, folder: Folder, conclude: Conclude, rule: StopRule | None = None
     ) -> Summary:
         check_vacant(folder)
         twin = twin_of(scenario) if scenario.predicts else None
-        if twin or not self._runs or self.servers.changed or self.servers.keys != scenario.serve:
+        if twin or not self._is_up or self.servers.changed or self.servers.keys != scenario.serve:
             self.start_servers(scenario, twin)
         self._runs = 1 if twin else self._runs + 1  # a prediction owes nothing to earlier ones
         return carry_out(self, self._facts(scenario, twin), folder, conclude, rule)
 
     def start_servers(self, scenario: Scenario, twin: Twin | None = None) -> None:
+        self.stop_servers()
         self.servers = VirtualServers(self._loop, scenario, self._new_service, twin)
+        self._is_up = True
+
+    def stop_servers(self) -> None:
+        self._is_up = False
 
     def with_timers(self, work: Callable[[Timers], Coroutine[Any, Any, T]]) -> T:
         timers = self._new_timers()

@@ -1,4 +1,4 @@
-"""Ends a search's point once it is far past the limit, so as not to swamp a shared endpoint."""
+"""Ends a point once it is far past the limit, so as not to swamp a shared endpoint, or far behind."""
 
 import math
 from collections.abc import Callable
@@ -20,6 +20,8 @@ _MARGIN = 0.15  # it stops once the misses exceed the allowance by this share of
 _SOONEST_S = 1.5
 _LET_THROUGH = 80  # after a first refusal, to show what a rate limit allows
 _OUT_OF_TIME = Ending("cut_short", "search.budget was spent", "out_of_time")
+_OUTDONE = Ending("cut_short", "another setting serves far more", "outdone")
+_FAR_BEHIND, _ENOUGH_REQUESTS, _ENOUGH_ANSWERS, _ENOUGH_OF_WINDOW = 0.7, 100, 4, 0.25
 
 
 def _wait_allowed_s(limits: dict[str, float], usual_s: float) -> float:
@@ -93,3 +95,24 @@ class EarlyStop:
             detail = f"{misses:,.0f} requests had already missed, so it could not pass"
             return Ending("cut_short", detail, "clearly_failed")
         return _OUT_OF_TIME if self._primed_s + elapsed_s > self._most_s else None
+
+
+class Outdone:
+    """A `StopRule` for a tuning's point, given the leader's rate, slow answer and window."""
+
+    def __init__(self, requests_per_s: float, answer_s: float, window_s: float) -> None:
+        self._least_per_s, self._since_s, self._ok_before = _FAR_BEHIND * requests_per_s, 0.0, 0
+        # Answers may end in waves, so it takes several of their lengths to see a rate.
+        self._enough_s = max(
+            _ENOUGH_REQUESTS / requests_per_s,
+            _ENOUGH_ANSWERS * answer_s,
+            _ENOUGH_OF_WINDOW * window_s,
+        )
+        self._window_s = window_s
+
+    def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
+        if counters.priming or not counters.planned:  # it is warming up
+            self._since_s, self._ok_before = elapsed_s, counters.ok
+        seen_s = elapsed_s - self._since_s
+        is_behind = counters.ok - self._ok_before < self._least_per_s * seen_s
+        return _OUTDONE if is_behind and self._enough_s < seen_s < self._window_s else None

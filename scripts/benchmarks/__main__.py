@@ -20,6 +20,8 @@ from scripts.benchmarks import (
     speed,
     traffic,
     transport,
+    tuning,
+    tuning_llama,
     twin,
     twin_gpu,
     twin_llama,
@@ -49,6 +51,9 @@ BENCHMARKS = {
         traffic.traffic,
         traffic.cases,
         searches.searches,
+        tuning.tuning,
+        tuning.identical,
+        tuning_llama.llama_tuning,
         diagnosis.diagnosis,
         diagnosis.remedies,
         diagnosis.diagnosing,
@@ -76,7 +81,7 @@ parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument(
     "--only",
-    help="for peers, shapes, searches, recording and llama_twin: which rows, like tokenstorm,vllm-rs",
+    help="for peers, shapes, searches, tuning, recording and llama_twin: which rows, like tokenstorm,vllm-rs",
 )
 parser.add_argument(
     "--share", type=float, default=1, help="for shapes and recording: of the usual load"
@@ -86,7 +91,7 @@ parser.add_argument(
     "--first-seed",
     type=int,
     default=0,
-    help="for those, traffic, cases, searches, diagnosis and twins",
+    help="for those, traffic, cases, searches, tuning, diagnosis and twins",
 )
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
 sys.stdout.reconfigure(line_buffering=True)

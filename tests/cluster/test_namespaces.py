@@ -1,12 +1,15 @@
 """A real three-node Ray cluster whose nodes share no network, disk, process table or clock."""
 
 import json
+import re
 import time
 
 import pytest
 
 import tokenstorm
 from tests.support.cluster import three_nodes
+from tests.support.folders import codes
+from tests.support.installed import install
 from tests.support.programs import (
     cli,
     command_of,
@@ -172,31 +175,117 @@ def shaped(cluster, name, *settings):
     return [*common.split(), *load.split(), *settings, f"output.dir={cluster.output(name)}"]
 
 
-def result_of_job(cluster, name, *settings):
-    """Of a job that must exit with 0."""
-
-    def attempt():
-        print(cluster.submit(*settings).stdout)
-        return tokenstorm.load(cluster.folder(name))
-
-    return expect_exit(0, attempt, cluster.folder(name))
-
-
 def nothing_left(cluster):
-    names = "simulator", "sleep 600", "watchdog", "fake_engine", "vllm-router", "vllm::router"
+    names = "simulator", "sleep 600", "watchdog", "_engine", "vllm-router", "vllm::router"
     return not cluster.processes("w1", *names) + cluster.processes("w2", *names)
 
 
-def test_one_replica_spans_two_nodes_whose_ranks_meet(cluster):
-    shape = "serve.engine=vllm", "serve.gpus=16", "serve.nodes=2", "load.requests=10"
-    result = result_of_job(cluster, "wide", *shaped(cluster, "wide", *shape))
-    folder = cluster.folder("wide")
-    assert (result.summary["requests"]["ok"], result.summary["gpus"]["count"]) == (10, 16)
-    (first,) = json.loads((folder / "manifest.json").read_text())["servers"]
+def runs_in_one_job(cluster, runs):
+    """With a proxy on every node that leads nowhere. Each gives its `Result`, or its error."""
+    plan, told = cluster.work / "plan.json", cluster.work / "outcomes.json"
+    plan.write_text(
+        json.dumps({n: [*shaped(cluster, f"shared-{n}"), *own] for n, own in runs.items()})
+    )
+    proxy = dict.fromkeys(("http_proxy", "HTTP_PROXY"), "http://127.0.0.1:9")
+    flags = [f"--runtime-env-json={json.dumps({'env_vars': proxy})}"]
+    job = cluster.submit(plan, told, flags=flags, program=["job_of_runs.py"])
+    assert job.returncode == 0, job.stdout
+    outcomes = json.loads(told.read_text()).items()
+    return {name: each.get("error") or tokenstorm.load(each["dir"]) for name, each in outcomes}
+
+
+POOLS = "serve.prefill.gpus=8", "serve.decode={gpus: 4, replicas: 2}"
+MISTAKES = {
+    "pip install nixl": POOLS,
+    "invalid choice: 'round-robin'": ["serve.router.policy=round-robin"],
+    "unrecognized arguments: --nope": ["serve.router.args=[--nope]"],
+    "pip install sglang-router": ["serve.router.kind=sglang"],
+    "need its own router": [*POOLS, "serve.router.kind=sglang"],
+    "takes none into a pool": [*POOLS, "events=[{at: 1, action: add}]"],
+    "may not set --config": ["serve.args=[--config, engine.yaml]"],
+    "Download them on this node": ["serve.model=org/name"],
+    "--attn-dp-size": ["serve={engine: sglang, nodes: 2, args: [--dp-size, 2]}"],
+    "serve.prefill.args": [*POOLS, "serve.args=[-pp, 2]"],
+    "w1 cannot reach w2 at 10.77.0.3": ["serve={gpus: 16, nodes: 2}"],
+}
+
+
+def test_mistakes_in_a_deployment_are_refused_before_any_engine_starts(cluster):
+    venv, firewall = cluster.work / "mistaken", "add table ip ports; add chain ip ports in "
+    firewall += "{ type filter hook input priority 0; }; add rule ip ports in ip saddr 10.77.0.2 "
+    installed = install(venv)
+    cluster.do("exec", "w2", "nft", f"{firewall} tcp dport 20000-32767 reject")
+    try:
+        told = runs_in_one_job(
+            cluster, {n: [installed, *own] for n, own in enumerate(MISTAKES.values())}
+        )
+    finally:
+        cluster.do("exec", "w2", "nft", "delete table ip ports")
+    for words, error in zip(MISTAKES, told.values(), strict=True):
+        assert words in error
+    assert not (venv / "starts").exists()
+    assert nothing_left(cluster)
+
+
+def test_deployments_that_a_real_engine_would_trip_over_work(cluster):
+    def log(name, server="0"):
+        return (cluster.folder(f"shared-{name}") / f"logs/server-{server}.log").read_text()
+
+    def env(*which):
+        return json.loads(log(*which).partition("engine: ")[2].partition("\n")[0])["env"]
+
+    mooncake = "serve.flags.kv-transfer-config={kv_connector: MooncakeConnector}"
+    runs = {
+        "wide": ["serve={gpus: 16, nodes: 2, env: {COMPILING_S: 21}}", "target.reset_cache=true"],
+        "split": [*POOLS, mooncake, "serve.flags.api-key=canary-9"],
+        "unsplit": [*POOLS, mooncake, "serve.router.args=[--kv-connector, nixl]"],
+        "ranks": [
+            "serve={engine: sglang, nodes: 2, flags: {attn-dp-size: 16}}",
+            "telemetry.profile=true",
+            "target.reset_cache=true",
+        ],
+        "starved": ["serve.env.OUT_OF_MEMORY=1"],
+    }
+    common = install(cluster.work / "strict"), "load.requests=12"
+    told = runs_in_one_job(cluster, {name: [*common, *own] for name, own in runs.items()})
+    assert "first error, on line 2: ERROR [core.py:1] torch.OutOfMemoryError" in told.pop("starved")
+    assert {
+        name: isinstance(result, str) or result.summary["requests"]["ok"]
+        for name, result in told.items()
+    } == dict.fromkeys(told, 12), told
+    wide, split, unsplit, ranks = (result.summary for result in told.values())
+
+    (first,) = json.loads((cluster.folder("shared-wide") / "manifest.json").read_text())["servers"]
     (second,) = first["ranks"]
     assert {first["node"], second["node"]} == {"w1", "w2"}
     assert [len(rank["devices"].split(",")) for rank in (first, second)] == [8, 8]
-    assert f"met rank 1 from {second['url'][7:16]}" in (folder / "logs/server-0.log").read_text()
+    assert f"met rank 1 from {second['url'][7:16]}" in log("wide")
+    assert (wide["gpus"]["count"], wide["latency_ms"]["ttft"]["max"] < 21_000) == (16, True)
+    assert "called /reset_prefix_cache?reset_external=true" in log("wide")
+    for rank, entry in (("0", first), ("0-rank-1", second)):
+        assert env("wide", rank).items() >= {
+            ("GLOO_SOCKET_IFNAME", "eth0"),
+            ("VLLM_HOST_IP", entry["url"][7:16]),
+            ("VLLM_ENGINE_READY_TIMEOUT_S", "1800"),
+        }
+
+    server, gpus = split["server"], split["gpus"]
+    written = [(each["role"], each["output_tokens"]) for each in server["replicas"].values()]
+    assert sorted(written) == [("decode", 24), ("decode", 24), ("prefill", 12)]
+    assert (server["prompt_tokens"], server["output_tokens"]) == (split["tokens"]["input"], 48)
+    per_gpu = gpus["output_tokens_per_s_per_decode_gpu"], gpus["output_tokens_per_s_per_gpu"]
+    assert (gpus["count"], per_gpu[0] / per_gpu[1]) == (16, pytest.approx(2))
+    assert ["little_transferred" in codes(each) for each in (split, unsplit)] == [False, True]
+    files = [path for path in cluster.folder("shared-split").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"canary-9" in path.read_bytes()]
+
+    assert re.findall(r"called /(\w+)", log("ranks"))[1:] == [
+        "flush_cache",
+        "start_profile",
+        "stop_profile",
+    ]
+    assert (ranks["gpus"]["count"], len(ranks["server"]["replicas"])) == (16, 2)
+    assert env("ranks")["SGLANG_HOST_IP"] != env("ranks", "0-rank-1")["SGLANG_HOST_IP"]
     assert nothing_left(cluster)
 
 
@@ -211,18 +300,6 @@ def test_one_dead_rank_is_a_dead_replica(cluster):
     assert summary["state"] == "target_died"
     assert "server 0, rank 1" in summary["state_detail"]
     wait_for(lambda: nothing_left(cluster))
-
-
-def test_prefill_and_decode_pools_behind_a_real_router(cluster):
-    shape = "serve.engine=vllm", "serve.prefill.gpus=8", "serve.decode={gpus: 4, replicas: 2}"
-    result = result_of_job(cluster, "split", *shaped(cluster, "split", *shape, "load.requests=12"))
-    server, tokens, gpus = (result.summary[key] for key in ("server", "tokens", "gpus"))
-    written = [(each["role"], each["output_tokens"]) for each in server["replicas"].values()]
-    assert sorted(written) == [("decode", 24), ("decode", 24), ("prefill", 12)]
-    assert (server["prompt_tokens"], server["output_tokens"]) == (tokens["input"], 48)
-    per_gpu = gpus["output_tokens_per_s_per_decode_gpu"], gpus["output_tokens_per_s_per_gpu"]
-    assert (gpus["count"], per_gpu[0] / per_gpu[1]) == (16, pytest.approx(2))
-    assert nothing_left(cluster)
 
 
 def test_a_shape_that_the_cluster_cannot_hold_starts_nothing(cluster):

@@ -15,7 +15,7 @@ from orchestrator.deployment.servers import Servers
 from orchestrator.errors import InputError, TargetError
 from orchestrator.scenario.read import build, read_settings
 from tests.support.programs import ROOT, TOKENSTORM, command_of, living, started, wait_for
-from workers.serving.actor import free_port
+from workers.serving.network import free_port
 
 FAKE = [
     sys.executable,
@@ -124,8 +124,10 @@ def test_a_server_that_fails_to_start_is_reported_with_its_log_and_without_its_s
 
 
 def test_a_missing_engine_and_missing_gpus(run):
-    with pytest.raises(TargetError, match="cannot run no-such-engine"):
+    with pytest.raises(InputError, match="no-such-engine is not in the PATH"):
         run(None, *engine("no-such-engine", "{port}"))
+    with pytest.raises(TargetError, match="cannot run no-such-engine"):
+        run(None, *engine("no-such-engine", "{port}"), "serve.check=false")
     with pytest.raises(InputError, match="no room for 2 replicas of 64 H100 GPUs"):
         run(
             None,

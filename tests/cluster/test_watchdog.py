@@ -3,7 +3,7 @@
 import psutil
 
 from tests.support.programs import living, wait_for
-from workers.serving.actor import ServerActor
+from workers.serving.actor import ServerActor, Setting
 
 # It prints its watchdog, itself, an orphan in another session, and a child with no environment.
 SERVER = """echo $PPID; echo $$; (setsid sleep 600 & echo $!)
@@ -12,7 +12,7 @@ SERVER = """echo $PPID; echo $$; (setsid sleep 600 & echo $!)
 
 def test_a_killed_watchdog_leaves_nothing_of_its_server():
     actor, log = ServerActor(), []
-    actor.start(["sh", "-c", SERVER], None, {}, ".")
+    actor.start(["sh", "-c", SERVER], Setting(".", None, {}, {}, []))
     wait_for(lambda: log.extend(actor.poll().log) or len(log) == 4)
     watchdog, *server = [psutil.Process(int(line)) for line in log]
     try:
@@ -27,6 +27,6 @@ def test_a_killed_watchdog_leaves_nothing_of_its_server():
 
 def test_a_server_that_is_killed_itself_gives_its_signal():
     actor = ServerActor()
-    actor.start(["sh", "-c", "kill -9 $$"], None, {}, ".")
+    actor.start(["sh", "-c", "kill -9 $$"], Setting(".", None, {}, {}, []))
     wait_for(lambda: actor.poll(0.1).ended)
     assert actor.poll().exit_status == -9

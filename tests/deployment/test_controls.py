@@ -33,7 +33,9 @@ def test_the_profiler_runs_from_the_end_of_the_warm_up_to_the_end_of_the_load(mo
 
     monkeypatch.setattr("orchestrator.run.events.profile", profile)
     keys = "load={rate: 1, warmup: 2, duration: 5}", "telemetry.profile=true", "tokenizer.mode=none"
-    facts = SimpleNamespace(scenario=build(settings(*keys)), plan=plan_of(*keys), replicas=None)
+    facts = SimpleNamespace(
+        scenario=build(settings(*keys)), plan=plan_of(*keys), replicas=None, admin=None
+    )
     with closing(VirtualWorld()) as world:
         calls, start_ns = [], world.clock.now_ns()
         with closing(Events(world, facts, start_ns, print)):

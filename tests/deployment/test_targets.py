@@ -1,4 +1,5 @@
 import asyncio
+import json
 import socket
 import ssl
 import threading
@@ -364,3 +365,29 @@ def test_a_plain_header_is_masked_in_the_manifest_but_spoils_no_label_or_answer(
         "prod is down: ***",
     )
     assert '"X-Env": "***"' in Path(result.dir, "manifest.json").read_text()
+
+
+def test_the_probe_sends_a_datasets_own_request_salted_short_and_with_no_session(
+    serve, run, tmp_path
+):
+    async def refuses_tools(exchange):
+        if "tools" in exchange.body:
+            return exchange.reply(400, {"error": {"message": "tool choice requires a parser"}})
+        return await exchange.stream(4)
+
+    def rows_with_tools(count):
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        rows = [{"prompt": f"row {n}"} | ({"tools": tools} if n < count else {}) for n in range(9)]
+        (path := tmp_path / f"{count}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return f"dataset.path={path}", "dataset={shuffle: false, output_tokens: 500}"
+
+    server = serve(refuses_tools)
+    with pytest.raises(TargetError, match=r"refuses the dataset's first 8 .*requires a parser"):
+        run(server, *rows_with_tools(9))
+    first = next(each for each in server.seen if "tools" in each.body)
+    assert (first.body["max_tokens"], "x-session-id" in first.headers) == (16, False)
+    assert first.prompt.endswith("row 0") and first.prompt != "row 0"
+    assert not server.load
+    summary = run(server, *rows_with_tools(1)).summary
+    assert summary["requests"]["ok"] == 8
+    assert "first request was refused" in str(summary["findings"])

@@ -29,6 +29,8 @@ def test_recorded_metrics():
         for name in ("vllm", "llamacpp")
     )
     assert vllm.keys() == {
+        "received_tokens",
+        "computed_prompt_tokens",
         "running",
         "waiting",
         "kv_cache_use",
@@ -258,3 +260,9 @@ def test_speculation_and_the_balance_of_replicas(series, rate, length, serve, ru
         [8, 24],
         1.5,
     )
+
+
+def test_sglangs_queues_for_transfer_count_as_waiting():
+    names = "queue", "prefill_bootstrap_queue", "decode_prealloc_queue", "decode_transfer_queue"
+    lines = [f'sglang:num_{name}_reqs{{tp_rank="{rank}"}} 2' for name in names for rank in (0, 1)]
+    assert read_metrics("\n".join(lines)) == [(None, "waiting", 8)]

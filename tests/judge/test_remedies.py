@@ -33,14 +33,16 @@ NO_SETTING = """answers_empty answers_filtered answers_long cache_below_ideal cl
 driver_too_slow key_refused prompts_truncated python_transport rejected_requests
  server_counts_differ stream_buffered
 rate_limit_falling turns_abandoned beyond_probes twin_disagrees
-answers_sampled check_broken key_renewed_late""".split()  # noqa: SIM905
+answers_sampled check_broken key_renewed_late replica_idle little_transferred
+router_drops_field""".split()  # noqa: SIM905
 # These only tell what happened.
 NO_REMEDY = """answers_short cap_reached client_errors clock_stepped contexts_unsent dataset dataset_reused
 ended_early format_1
 incomplete interrupted latency_drifted n_ignored no_kernel_times not_streamed nothing_cancelled
 nothing_succeeded probe profiled records_recovered refusals_within_slo server_froze servers setup shard_copied
 shard_damaged shard_foreign shard_missing shared_machine slo_missed target_died telemetry
-tenant_missed_slo tokenizer trace_too_short calibration itl_of_tokens key_command_failed""".split()  # noqa: SIM905
+tenant_missed_slo tokenizer trace_too_short calibration itl_of_tokens key_command_failed
+transfer_unchecked""".split()  # noqa: SIM905
 
 
 @dataclass

@@ -6,7 +6,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from orchestrator.reducer.server_side import server_figures
 from orchestrator.reducer.summarise import summarise
+from orchestrator.store.manifest import ServerEntry
 from tests.support.folders import START_NS, analysis_of, codes, judged, record
 
 SYSTEMS = [" ".join(f"{name}{n}" for n in range(2000)) for name in "abc"]
@@ -84,3 +86,57 @@ def test_the_ideal_cache_share_counts_an_opening_that_rows_share(opening, run_vi
     )
     assert sessions["cache_hit_share"] > 0.9
     assert "prompts_cached" not in codes(result.summary)
+
+
+def figures_of(readings, *overrides, servers=()):
+    """`readings` has each source's metrics, as their values at three scrapes."""
+    run = analysis_of(
+        [record([5, 10], due_ms=n) for n in range(4)], *overrides, servers=list(servers)
+    )
+    rows = [
+        (run.manifest.start_ns + at, f"http://{source}/metrics", metric, value)
+        for source, metrics in readings.items()
+        for metric, values in metrics.items()
+        for at, value in enumerate(values)
+        if value is not None
+    ]
+    run.telemetry = pd.DataFrame(rows, columns=["time_ns", "source", "metric", "value"])
+    return server_figures(run)
+
+
+def test_a_counter_that_appears_with_its_first_event_counts_from_0():
+    readings = {"a": {"running": [0, 1, 0], "preemptions": [None, 7, 7]}}
+    readings["b"] = {"running": [None, 1, 0], "preemptions": [None, 50, 51]}  # a failed scrape
+    assert figures_of(readings)[0].preemptions == 8
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "pools", "wanted"),
+    [
+        ([0, 4, 8], {"output_tokens": [3, 3, 3]}, False, {"replica_idle"}),
+        ([0, 2, 4], {"output_tokens": [3, 5, 7]}, False, set()),
+        ([0, 4, 8], {"running": [0, 0, 0]}, False, set()),  # it counts no tokens, so we cannot tell
+        ([0, 2, 4], {"output_tokens": [0, 4, 8]}, True, {"transfer_unchecked"}),
+        (
+            [0, 2, 4],
+            {"received_tokens": [0, 0, 0], "computed_prompt_tokens": [0, 9, 40]},
+            True,
+            {"little_transferred"},
+        ),
+        (
+            [0, 2, 4],
+            {"received_tokens": [0, 9, 36], "computed_prompt_tokens": [0, 1, 4]},
+            True,
+            set(),
+        ),
+    ],
+)
+def test_our_deployment_is_held_to_its_layout(first, second, pools, wanted):
+    roles = ("prefill", "decode") if pools else (None, None)
+    servers = [
+        ServerEntry("n", f"http://{n}", None, [], role) for n, role in zip("ab", roles, strict=True)
+    ]
+    shape = "prefill: {gpus: 1}, decode: {gpus: 1}" if pools else "replicas: 2"
+    keys = "target.url=null", f"serve={{engine: vllm, model: m, {shape}}}"
+    findings = figures_of({"a": {"output_tokens": first}, "b": second}, *keys, servers=servers)[1]
+    assert {finding.code for finding in findings} - {"server_counts_differ"} == wanted

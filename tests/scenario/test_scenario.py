@@ -318,11 +318,12 @@ def test_what_pasting_left_in_a_scenario_is_named(text, cause, tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "headers"),
     [
-        (["serve.router=round_robin"], ["X-Session-Id"]),
+        (["serve.router.kind=vllm"], ["X-Session-Id"]),
+        (["serve.router=consistent_hashing"], ["X-Session-Id", "X-SMG-Routing-Key"]),
         (["serve.router=manual"], ["X-Session-Id", "X-SMG-Routing-Key"]),
         (["serve.router=manual", "target.session_header=X-Mine"], ["X-Mine"]),
     ],
 )
-def test_sglangs_manual_policy_gets_the_header_that_it_routes_by(overrides, headers):
+def test_sglangs_router_gets_the_header_that_it_routes_by(overrides, headers):
     built = scenario("serve={engine: sglang, model: m, replicas: 2}", *overrides)
     assert built.target.session_header == headers

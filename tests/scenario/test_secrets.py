@@ -51,7 +51,7 @@ KV_CONFIG = json.dumps({"kv_role": "kv_both", "kv_connector_extra_config": {"pas
         args("--kv-transfer-config", KV_CONFIG),
         args(f"--kv-transfer-config={KV_CONFIG}"),
         args("--kv-transfer-config", KV_CONFIG[:-1]),
-        args("--config", json.dumps({"url": f"redis://me:{SECRET}@db"})),
+        args("--my-config", json.dumps({"url": f"redis://me:{SECRET}@db"})),
         args("--kv-transfer-config.extra.login", SECRET),
         args("--api-keys", "first", SECRET),
         args("--never-heard-of", SECRET),
@@ -66,7 +66,9 @@ KV_CONFIG = json.dumps({"kv_role": "kv_both", "kv_connector_extra_config": {"pas
     ],
 )
 def test_a_secret_is_in_no_scenario_dry_run_or_log(override):
-    built = scenario(VLLM, "load.duration=2", "load.rate=1", "tokenizer.mode=none", override)
+    built = scenario(
+        VLLM, "load.duration=2", "load.rate=1", "tokenizer.mode=none", "serve.check=false", override
+    )
     assert SECRET in str(built)
     assert SECRET not in str(masked(built)) + dry_run_text(built)
     assert redact(f"got '{SECRET}'", secrets_of(built)) == "got '***'"

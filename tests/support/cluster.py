@@ -55,7 +55,7 @@ class Cluster:
     def folder(self, name):
         return self.work / name if name.startswith("shared") else self.disk("head") / name
 
-    def submit(self, *settings, flags=()):
+    def submit(self, *settings, flags=(), program=("-m", "orchestrator", "run")):
         job = [
             "ray",
             "job",
@@ -65,9 +65,7 @@ class Cluster:
             *flags,
             "--",
         ]
-        return self.do(
-            "exec", "head", *job, "python", "-m", "orchestrator", "run", *settings, check=False
-        )
+        return self.do("exec", "head", *job, "python", *program, *settings, check=False)
 
     @contextmanager
     def driver(self, name, *settings):
@@ -112,11 +110,12 @@ def three_nodes():
     for name in ("cc", "ip", "nft", "unshare"):
         program(name)
     made = Cluster(Path(tempfile.mkdtemp(prefix="c", dir="/tmp")))
-    for part in ("orchestrator", "workers", "conf"):
+    for part in ("orchestrator", "tokenstorm", "workers", "conf"):
         shutil.copytree(
             ROOT / part, made.work / "job" / part, ignore=shutil.ignore_patterns("*.so")
         )
     shutil.copy(ROOT / "hatch_build.py", made.work / "job")
+    shutil.copy(ROOT / "tests/support/job_of_runs.py", made.work / "job")
     (made.work / "engine/bin").mkdir(parents=True)
     (engine := made.work / "engine/bin/vllm").write_text(
         f"#!/bin/sh\nPYTHONPATH={ROOT} exec {sys.executable} "

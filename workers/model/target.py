@@ -32,6 +32,7 @@ class Limits(Struct, frozen=True):
     idle_s: float = 120
     total_s: float = 3600
     response_bytes: int = 128 << 20
+    probe_s: float = 20  # for a request of ours before the load
 
 
 class Target(Struct, frozen=True):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import random
 import socket
 import sys
 import threading
@@ -18,12 +17,13 @@ from subprocess import PIPE, Popen
 import ray
 from msgspec import Struct
 
-from workers.serving.gpus import Gpus, GpuSample
+from workers.serving import network
+from workers.serving.gpus import Gpus, GpuSample, Memory
+from workers.serving.survey import Asked, Survey, survey
 from workers.serving.watchdog import signal_all
 from workers.transport.fetch import in_thread
 
 LEASE_S = 60  # a server whose driver has been silent for this long is ended
-_FIRST_PORT, _USUAL_FIRST_EPHEMERAL = 20_000, 32_768  # Ray's workers use lower ports
 _MOST_LINES = 20_000  # between two polls
 _MOST_LINE_BYTES = 1 << 16
 _MARK = "TOKENSTORM_SERVER_ID"  # a variable that all of one server's processes inherit
@@ -36,6 +36,17 @@ class Place(Struct):
     side_port: int  # for KV transfer, or a router's metrics
     devices: str | None
     gpu_problem: str | None
+    interface: str | None  # that has the node's address
+
+
+class Setting(Struct):
+    """Where a server runs, and with which variables."""
+
+    folder: str  # at which the user's relative paths begin
+    venv: str | None
+    env: dict[str, str]
+    defaults: dict[str, str]  # variables that the node's own override
+    direct: list[str]  # hosts that must not be reached through a proxy
 
 
 class Poll(Struct):
@@ -50,6 +61,7 @@ class ServerActor:
         self._watchdog: Popen[bytes] | None = None
         self._log: deque[bytes] = deque(maxlen=_MOST_LINES)
         self._gpus: Gpus | None = None
+        self._stand_ins: list[network.StandIn] = []
         self._exit_status = Future[int | None]()
         self._polled_s = time.monotonic()
         threading.Thread(target=self._hold_lease, daemon=True).start()
@@ -61,33 +73,39 @@ class ServerActor:
             self._gpus = Gpus(devices) if devices else None
         except (ImportError, OSError) as error:
             problem = str(error)
-        return Place(
-            socket.gethostname(),
-            free_port(host),
-            free_port(host),
-            free_port(host),
-            devices,
-            problem,
-        )
+        port, head_port, side_port = (network.free_port(host) for _ in range(3))
+        interface = network.interface_with(host)
+        return Place(socket.gethostname(), port, head_port, side_port, devices, problem, interface)
 
-    def start(
-        self, arguments: list[str], venv: str | None, env: dict[str, str], folder: str
-    ) -> None:
-        """Start the server in `folder`, where the user's relative paths begin."""
-        with suppress(OSError):  # a cluster's node may have no such folder
-            os.chdir(folder)
+    def survey(self, asked: Asked, setting: Setting) -> Survey:
+        return survey(asked, _entered(setting))
+
+    def gpu_memory(self) -> list[Memory]:
+        return self._gpus.memory() if self._gpus else []
+
+    def stand_in(self, addresses: list[network.Address]) -> None:
+        """Listen at these, and no longer at any others."""
+        while self._stand_ins:
+            self._stand_ins.pop().close()
+        for address in addresses:
+            self._stand_ins.append(network.StandIn(address))
+
+    def unreachable(self, addresses: list[network.Address]) -> dict[network.Address, str]:
+        return network.unreachable(addresses)
+
+    def start(self, arguments: list[str], setting: Setting) -> None:
         self._release()
         self._polled_s, mark = time.monotonic(), uuid.uuid4().hex
         filled = [arguments[0].replace("{python}", sys.executable), *arguments[1:]]
 
-        inherited = _environment(venv, env.get("HOME", str(Path.home())))
+        env = _entered(setting) | {_MARK: mark}
         if "workers.serving.simulator" in arguments:
-            inherited["PYTHONPATH"] = os.pathsep.join(sys.path)
+            env["PYTHONPATH"] = os.pathsep.join(sys.path)
 
         script = [sys.executable, "-I", str(Path(__file__).with_name("watchdog.py"))]
         self._watchdog = watchdog = Popen(script, stdin=PIPE, stdout=PIPE, stderr=PIPE)
         assert watchdog.stdin is not None
-        watchdog.stdin.write(json.dumps([filled, inherited | env | {_MARK: mark}]).encode() + b"\n")
+        watchdog.stdin.write(json.dumps([filled, env]).encode() + b"\n")
         watchdog.stdin.flush()
         watchdog.wait()  # it forks, and this parent exits at once
         self._polled_s = time.monotonic()
@@ -142,18 +160,12 @@ def _await_exit(watchdog: Popen[bytes], mark: str) -> int | None:
     return None
 
 
-def free_port(host: str) -> int:
-    """A port outside the ephemeral range, so no outgoing connection takes it while the engine loads."""
-    family = socket.getaddrinfo(host, 0)[0][0]
-    ports = range(_FIRST_PORT, _USUAL_FIRST_EPHEMERAL)
-    with suppress(OSError):
-        first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
-        ports = max(range(_FIRST_PORT, first), range(last + 1, 1 << 16), key=len)
-    for port in random.sample(ports, min(len(ports), 100)):
-        with suppress(OSError), socket.create_server((host, port), family=family):
-            return port
-    with socket.create_server((host, 0), family=family) as any_port:
-        return int(any_port.getsockname()[1])
+def _entered(setting: Setting) -> dict[str, str]:
+    """Go to the server's folder, and return its environment."""
+    with suppress(OSError):  # a cluster's node may have no such folder
+        os.chdir(setting.folder)
+    inherited = _environment(setting.venv, setting.env.get("HOME", str(Path.home())))
+    return network.without_proxy(setting.defaults | inherited | setting.env, setting.direct)
 
 
 def _environment(venv: str | None, home: str) -> dict[str, str]:

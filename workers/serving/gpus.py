@@ -1,11 +1,19 @@
 """Samples one server's GPUs through NVML."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import pynvml
 
 GpuSample = tuple[str, str, float]  # (the GPU's UUID, metric, value)
+
+
+class Memory(NamedTuple):
+    """Of one GPU, in bytes."""
+
+    device: str
+    total: int
+    free: int
 
 
 class Gpus:
@@ -15,11 +23,21 @@ class Gpus:
         try:
             pynvml.nvmlInit()
             by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
-            devices = visible_devices.split(",")
+            self._devices = devices = visible_devices.split(",")
             handles = [by_index(int(each)) if each.isdigit() else by_uuid(each) for each in devices]
             self._handles: dict[str, Any] = {pynvml.nvmlDeviceGetUUID(h): h for h in handles}
         except pynvml.NVMLError as error:
             raise OSError(f"NVML: {error}") from None
+
+    def memory(self) -> list[Memory]:
+        """Empty if any GPU lacks the reading."""
+        try:
+            read = map(pynvml.nvmlDeviceGetMemoryInfo, self._handles.values())
+            return [
+                Memory(name, m.total, m.free) for name, m in zip(self._devices, read, strict=False)
+            ]
+        except pynvml.NVMLError:
+            return []
 
     def sample(self) -> list[GpuSample]:
         nvml, samples = pynvml, []

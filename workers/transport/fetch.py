@@ -98,5 +98,6 @@ async def _fetch_all(
         except (aiohttp.ClientError, OSError, ValueError) as error:
             return HttpResponse(None, timed_out=isinstance(error, TimeoutError))
 
-    async with aiohttp.ClientSession(connector=connector) as session:
+    unlimited = aiohttp.ClientTimeout()  # or its own 300 s would come before `timeout_s`
+    async with aiohttp.ClientSession(connector=connector, timeout=unlimited) as session:
         return await asyncio.gather(*map(one, calls))

@@ -82,13 +82,13 @@ class _Replica:
         self.number, self.engine, self.load = number, engine, 0
 
 
-def long_run(case, traffic, load, requests, *, seed, names=()):
+def long_run(case, traffic, load, requests, *, seed, names=(), warm_s=None):
     """It measures `requests` after a long warm-up, and gives up if a queue grows without end."""
     limits = {name: limit for name, limit in case.slo.items() if name != "attainment"}
     names = ["ttft_ms", *{*limits, *names, "e2e_ms"} - {"ttft_ms"}]
     run = _Run(case, traffic, load, seed, names)
     answer_s = 4 * traffic.output * case.flags["step_ms"] / 1000
-    warm_s = 200 + 4 * traffic.mean_steps * (answer_s + traffic.pause_s)
+    warm_s = warm_s or 200 + 4 * traffic.mean_steps * (answer_s + traffic.pause_s)
     most_wait_ms = _QUEUE_GREW_MS + limits.get("ttft_ms", 0)
     rows = np.array(run.rows(warm_s * 1e9, requests, most_wait_ms)).reshape(-1, 1 + len(names))
     taken_ms = dict(zip(names, rows.T[1:], strict=True))
