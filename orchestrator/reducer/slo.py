@@ -28,6 +28,7 @@ from orchestrator.store.summary import (
     Overload,
     SloFigures,
 )
+from workers.model.record import FAILURES
 from workers.model.said import BAD_OUTCOMES
 
 _LEAST_LENGTHS = 10  # a run must last this many times as long as a request to reach a steady state
@@ -118,7 +119,9 @@ def _of_requests(
         lambda r: (worst_ratio_to_limit(r, limits_of(r)) <= 1) & run.inside(r.end_s)
     )
     if run.manifest.start.warmup_s:  # its requests may be most of those, and met an emptier server
-        ended = count(lambda r: (r.ok | r.failed) & ~r.stale_key & run.inside(r.end_s))
+        ended = count(
+            lambda r: r.where("status", "ok", *FAILURES) & ~r.stale_key & run.inside(r.end_s)
+        )
         good = min(ended, (found.attainment or 0) * (ended + misses["unfinished"]))
     return replace(
         found,

@@ -213,3 +213,10 @@ def test_long_answers_that_are_not_streamed_get_a_warm_up(run_virtual):
     result = run_virtual(None, *keys, "load={rate: 2, arrivals: constant}")
     assert result.summary["throughput"]["requests_per_s"] == pytest.approx(2, rel=0.25)
     assert "still_filling" not in codes(result)
+
+
+def test_goodput_is_the_throughput_when_all_is_good_after_a_warm_up_of_ours(run_virtual):
+    keys = "load={concurrency: 16, duration: 8}", "dataset.output_tokens=200", "slo.e2e_ms=60000"
+    summary = run_virtual(None, *keys).summary
+    assert (summary["warmup_s"] > 0, summary["slo"]["attainment"]) == (True, 1)
+    assert summary["slo"]["goodput_per_s"] == summary["throughput"]["requests_per_s"]
