@@ -7,8 +7,10 @@ from time import monotonic, sleep
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.cluster.placement import Reservation, nodes
 from orchestrator.console import counted, one_line, say, waiting
-from orchestrator.deployment import engines, preflight
+from orchestrator.deployment import engines
 from orchestrator.deployment.engines import Layout, layouts_of
+from orchestrator.deployment.preflight.check import check_nodes
+from orchestrator.deployment.preflight.report import Report, tell
 from orchestrator.deployment.processes import Process, Replica, first_error
 from orchestrator.deployment.routers import PACKAGES, Worker, router
 from orchestrator.errors import InputError, TargetError
@@ -95,7 +97,7 @@ class Servers:
             self._replicas, self.router, self.warnings = [], None, []
         return None
 
-    def check(self, problems: list[str]) -> preflight.Report | None:
+    def check(self, problems: list[str]) -> Report | None:
         """Reserve the nodes, and refuse whatever would fail on them."""
         self._place()
         with waiting("Starting the serving actors"):
@@ -105,7 +107,7 @@ class Servers:
         if not self.keys.check:
             return None
         with waiting("Checking the serving nodes"):
-            return preflight.check(
+            return check_nodes(
                 self.keys, self._replicas, self.router, self._try_router, problems, self._secrets
             )
 
@@ -151,7 +153,7 @@ class Servers:
     def _start(self, problems: list[str]) -> None:
         serve = self.keys
         if report := self.check(problems):
-            preflight.tell(report, self._secrets)
+            tell(report, self._secrets)
             self.versions = {name: " and ".join(found) for name, found in report.versions.items()}
         first = self._replicas[: len(serve.roles)]
         for replica in first:

@@ -1,18 +1,24 @@
 """What the servers' metrics and GPUs say of the run, compared with our own figures."""
 
 import re
-from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 from msgspec.structs import astuple
 
 from orchestrator.columns.percentiles import Floats
-from orchestrator.console import first_of, one_line
+from orchestrator.console import one_line
 from orchestrator.findings import Finding
 from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.counters import (
+    increase,
+    mixed_sources,
+    role_of,
+    with_added_replicas_from_0,
+    with_new_counters_from_0,
+)
+from orchestrator.reducer.deployed import deployment_findings
 from orchestrator.scenario.tenants import have_one_engine
-from orchestrator.store.manifest import ServerEntry
 from orchestrator.store.summary import (
     GpuFigures,
     Level,
@@ -24,9 +30,7 @@ from orchestrator.store.summary import (
 
 # How these gauges combine over servers or GPUs. The others are summed.
 _AVERAGED = ("kv_cache_use", "gpu_utilization", "acceptance_rate", "acceptance_length")
-_SIGNS_OF_WORK = ("prompt_tokens", "uncached_prompt_tokens", "output_tokens")
 _AGREEMENT = 0.02
-_MOST_RESTARTS = 2  # of one server in one run, unless its events cause more
 
 
 def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats, Floats]:
@@ -47,8 +51,8 @@ def gauge(run: Analysis, metric: str, source: str | None = None) -> tuple[Floats
 def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     if (telemetry := run.telemetry) is None:
         return None, []
-    telemetry, findings = _with_new_counters_from_0(_with_added_replicas_from_0(run, telemetry)), []
-    if mixed := _mixed_sources(run, telemetry):
+    telemetry, findings = with_new_counters_from_0(with_added_replicas_from_0(run, telemetry)), []
+    if mixed := mixed_sources(run, telemetry):
         telemetry = telemetry.assign(value=np.nan)  # the gauges are read from `run`
         findings.append(
             Finding(
@@ -60,21 +64,21 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
                 figures=("server",),
             )
         )
-    findings += _deployment_findings(run, telemetry)
+    findings += deployment_findings(run, telemetry)
     # With prefill and decode apart, both count each prompt, and prefill counts a token of output.
-    roles = {source: _role(run, source) for source in telemetry["source"].unique()}
+    roles = {source: role_of(run, source) for source in telemetry["source"].unique()}
     reading, writing = (
         telemetry[telemetry["source"].map(roles) != other] for other in ("decode", "prefill")
     )
-    prompts, replicas = _increase(reading, "prompt_tokens"), _replicas(run, telemetry, roles)
+    prompts, replicas = increase(reading, "prompt_tokens"), _replicas(run, telemetry, roles)
     figures = ServerFigures(
         running=_level(run, "running"),
         waiting=_level(run, "waiting"),
         kv_cache_use=_level(run, "kv_cache_use"),
         prompt_tokens=prompts,
-        uncached_prompt_tokens=_increase(reading, "uncached_prompt_tokens"),
-        output_tokens=_increase(writing, "output_tokens"),
-        preemptions=_increase(telemetry, "preemptions"),
+        uncached_prompt_tokens=increase(reading, "uncached_prompt_tokens"),
+        output_tokens=increase(writing, "output_tokens"),
+        preemptions=increase(telemetry, "preemptions"),
         prefix_cache_hit_share=_hit_share(reading),
         speculation=_speculation(run, writing),
         replicas=replicas,
@@ -105,104 +109,16 @@ def server_figures(run: Analysis) -> tuple[ServerFigures | None, list[Finding]]:
     ]
 
 
-def _mixed_sources(run: Analysis, telemetry: pd.DataFrame) -> list[str]:
-    """A restart is rare, and takes a counter back to near 0. Other falls are another server's count."""
-    ours = run.requests.total(lambda r: r.input_tokens) + run.requests.total(
-        lambda r: r.output_tokens
-    )
-    counters = telemetry[telemetry["metric"].isin(("prompt_tokens", "output_tokens"))]
-    mixed = set()
-    for (source, _), rows in counters.sort_values("time_ns").groupby(["source", "metric"]):
-        values = rows["value"].to_numpy()
-        falls = np.flatnonzero(np.diff(values) < 0)
-        from_0 = values[falls + 1] <= np.minimum(values[falls] / 2, ours)
-        if len(falls) > max(_MOST_RESTARTS, len(run.manifest.events)) or not from_0.all():
-            mixed.add(str(source))
-    return sorted(mixed)
-
-
-def _with_added_replicas_from_0(run: Analysis, telemetry: pd.DataFrame) -> pd.DataFrame:
-    """A replica that an event added may have served requests before its first scrape."""
-    added_ns = [event.at_ns for event in run.manifest.events if event.action == "add"]
-    if not added_ns:
-        return telemetry
-    firsts = telemetry.groupby(["source", "metric"], as_index=False)["time_ns"].min()
-    new = firsts[firsts.groupby("source")["time_ns"].transform("min") >= min(added_ns)]
-    return pd.concat(
-        [telemetry, new.assign(time_ns=new["time_ns"] - 1, value=0.0)], ignore_index=True
-    )
-
-
-def _with_new_counters_from_0(telemetry: pd.DataFrame) -> pd.DataFrame:
-    """SGLang has a counter only from its first event, so one that a good scrape lacked was 0."""
-    firsts = telemetry.groupby(["source", "metric"], as_index=False)["time_ns"].min()
-    scraped_ns = firsts.groupby("source")["time_ns"].transform("min")
-    new = firsts.assign(time_ns=scraped_ns, value=0.0)[firsts["time_ns"] > scraped_ns]
-    return pd.concat([telemetry, new], ignore_index=True) if len(new) else telemetry
-
-
-def _server_of(run: Analysis, source: str) -> ServerEntry | None:
-    for server in run.manifest.servers:
-        if any(source.startswith(f"{each.url}/") for each in (server, *server.ranks)):
-            return server
-    return None
-
-
-def _role(run: Analysis, source: str) -> str | None:
-    return server.role if (server := _server_of(run, source)) else None
-
-
-def _deployment_findings(run: Analysis, telemetry: pd.DataFrame) -> Iterator[Finding]:
-    """Whether the servers that we started did what their layout says."""
-    served, servers = run.requests.count(lambda r: r.where("status", "ok")), run.manifest.servers
-    servers = servers[: len(run.scenario.serve.roles)]
-    if not served or len(servers) < 2 or not have_one_engine(run.scenario):
-        return
-    owners = {source: _server_of(run, source) for source in telemetry["source"].unique()}
-    idle = []
-    for number, server in enumerate(servers):
-        own = telemetry[telemetry["source"].isin([s for s in owners if owners[s] is server])]
-        counts = [_increase(own, name) for name in _SIGNS_OF_WORK]
-        idle += [number] * (0 in counts and not any(counts))
-    if idle and served >= len(servers):
-        yield Finding(
-            "replica_idle",
-            f"Replica {first_of(idle, 8)} of {len(servers)} served nothing, and the figures per GPU "
-            "count its GPUs all the same.",
-            "Check the router's policy and its log, or send more sessions at once.",
-            figures=("gpus", "throughput"),
-        )
-    if not run.scenario.serve.split or run.scenario.serve.engine == "sglang":
-        return  # SGLang's decode pool cannot read a prompt, so an answer proves a transfer
-    decoding = telemetry[telemetry["source"].map(lambda source: _role(run, source)) == "decode"]
-    received, computed = (
-        _increase(decoding, f"{n}_tokens") for n in ("received", "computed_prompt")
-    )
-    if received is None and computed is None:
-        message = "The decode pool's metrics do not say whether it received any KV cache."
-        yield Finding("transfer_unchecked", message, figures=("server",))
-    elif (computed or 0) > (received or 0):
-        yield Finding(
-            "little_transferred",
-            f"The decode pool received the KV cache of {received or 0:,.0f} prompt tokens, and read "
-            f"{computed:,.0f} again itself. So these figures are not those of a split deployment.",
-            "Check --kv-transfer-config on both pools, and look for transfer errors in their logs.",
-            figures=("latency_ms", "throughput", "gpus"),
-        )
-
-
 def _hit_share(telemetry: pd.DataFrame) -> float | None:
-    hits = _increase(telemetry, "cache_hit_tokens")
-    queries = _increase(telemetry, "cache_query_tokens") or _increase(telemetry, "prompt_tokens")
+    hits = increase(telemetry, "cache_hit_tokens")
+    queries = increase(telemetry, "cache_query_tokens") or increase(telemetry, "prompt_tokens")
     return hits / queries if hits is not None and queries else None
 
 
 def _speculation(run: Analysis, telemetry: pd.DataFrame) -> Speculation | None:
     """The length includes the token that the model adds itself. Gauges replace missing counters."""
     names = "drafted_tokens", "accepted_tokens", "drafts", "verifications", "output_tokens"
-    drafted, accepted, drafts, verifications, output = (
-        _increase(telemetry, name) for name in names
-    )
+    drafted, accepted, drafts, verifications, output = (increase(telemetry, name) for name in names)
     rate, length = (
         level.mean if (level := _level(run, f"acceptance_{n}")) else None
         for n in ("rate", "length")
@@ -226,8 +142,8 @@ def _replicas(
             _level(run, "running", source),
             _level(run, "waiting", source),
             _level(run, "kv_cache_use", source),
-            _increase(own, "prompt_tokens"),
-            _increase(own, "output_tokens"),
+            increase(own, "prompt_tokens"),
+            increase(own, "output_tokens"),
             _hit_share(own),
         )
         for name, own in (engines.items() if len(engines) > 1 else ())
@@ -286,11 +202,3 @@ def _level(run: Analysis, metric: str, source: str | None = None) -> Level[float
     at_s, values = gauge(run, metric, source)
     inside = values[run.inside(at_s)]
     return Level(float(inside.mean()), float(inside.max())) if len(inside) else None
-
-
-def _increase(telemetry: pd.DataFrame, metric: str) -> float | None:
-    rows = telemetry[telemetry["metric"] == metric].sort_values("time_ns")
-    steps = rows.groupby("source")["value"].diff()
-    if steps.isna().all():
-        return None
-    return float(steps.mask(steps < 0, rows["value"]).sum())  # a restart begins again from 0

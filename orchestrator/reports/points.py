@@ -174,6 +174,9 @@ def show_point(summary: Summary) -> None:
         line += f", TTFT from due p99 {bound}{number(latency.ttft_from_due.p99)} ms"
     if latency.tpot.p99 is not None:
         line += f", TPOT p99 {number(latency.tpot.p99)} ms"
+    if summary.verdict.ending == "outdone":  # its misses are the requests that we cut off
+        say(f"  {line}")
+        return
     if summary.slo:
         lowest = "lowest " * (len(summary.tenants) > 1)
         line += f", {lowest}attainment {percent(_lowest_attainment(summary))}"
@@ -197,7 +200,8 @@ def points_table(rows: list[PointResult]) -> Table:
         used["attainment"] = "lowest attainment", percent
 
     def cells(row: PointResult) -> list[str]:
-        own = {"attainment": _lowest_attainment(row.summary)} if row.summary else {}
+        is_judged = row.summary and row.cells["attainment"] is not None
+        own = {"attainment": _lowest_attainment(row.summary)} if row.summary and is_judged else {}
         figures = {
             name: "-" if (value := (row.cells | own).get(name)) is None else form(value)
             for name, (_, form) in used.items()

@@ -65,6 +65,9 @@ _UNITS = (
     "Latencies are in ms, and tokens/s are of output. Per user is 1 / TPOT p50, and cost/M is for a "
     "million output tokens. Each point links to its own report."
 )
+_TUNING_UNITS = (
+    "Goodput is in requests/s, and latencies are in ms. Each point links to its own report."
+)
 _FINALS = "They took turns, on new requests. Only these rounds decide the answer and its intervals."
 _BY_KEY = "The other keys vary too. Open marks missed the SLO, or were stopped early."
 _MOST_RIVALS = 3
@@ -139,7 +142,7 @@ def series_report(folder: Folder) -> SeriesReport:
             charts=[None if found else pareto_chart(runs, slo)],
         ),
         Section("Problems", lines=problems),
-        Section("Points", _UNITS, [table]),
+        Section("Points", _TUNING_UNITS if series.tunes else _UNITS, [table]),
         Section("Latency against throughput", charts=list(latency_charts(runs, slo))),
         *scenario_sections(series.kind, series.scenario),
     ]

@@ -18,7 +18,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.study.finals import LEAST_ROUNDS, counts_gpus, final_rounds, score_of
 from orchestrator.study.grid import Place, folder_name, in_round, restarts
-from orchestrator.study.point import PointResult
+from orchestrator.study.point import PointResult, attainment_of_ended
 from orchestrator.study.points import read_point
 from orchestrator.study.raised import set_load
 from orchestrator.study.search import search
@@ -296,7 +296,10 @@ def _result(row: PointResult, target: float | None, *, per_gpu: bool) -> Result 
     rate = row.summary.throughput.requests_per_s if row.summary else row.goodput_per_s
     if not rate or row.wrong_answers:
         return None
-    shares = [own.attainment or 0 for own in row.summary.tenants.values()] if row.summary else []
+    shares = [
+        attainment_of_ended(own) if row.verdict.ending == "outdone" else own.attainment or 0
+        for own in (row.summary.tenants.values() if row.summary else ())
+    ]
     margin = 1.0
     if shares and target:  # on a probit scale, where it changes most evenly with a setting
         target = min(target, 0.999)

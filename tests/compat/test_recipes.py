@@ -16,9 +16,6 @@ from tokenizers import Tokenizer
 
 from orchestrator.cli.compat import bench_serve
 from orchestrator.compat import vllm_flags
-from orchestrator.deployment.engines import layout
-from orchestrator.deployment.processes import filled
-from orchestrator.scenario.read import build, read_settings
 from tests.prompts.test_media import png
 from tests.support.programs import ROOT, expect_exit
 from tests.support.server import DONE, Server, event, usage
@@ -113,7 +110,7 @@ def words_of(recipe, server, smol):
     return [*shlex.split(recipe), *f"--model {smol} --port {server.port} --num-prompts 4".split()]
 
 
-def in_vllm(part, lines, folder):
+def in_vllm(lines, folder):
     command = [
         Path(VENV, "bin/python"),
         ROOT / "tests/support/vllm_side.py",
@@ -132,7 +129,7 @@ def theirs(folder, smol):
     if not VENV:
         return None
     servers = {recipe: recording() for recipe in RECIPES}
-    print(*in_vllm("bench", [words_of(*pair, smol) for pair in servers.items()], folder), sep="\n")
+    print(*in_vllm([words_of(*pair, smol) for pair in servers.items()], folder), sep="\n")
     for server in servers.values():
         server.close()
     return {recipe: server.load for recipe, server in servers.items()}
@@ -190,26 +187,3 @@ def test_a_recipe(recipe, resources, theirs, folder, smol, tmp_path, monkeypatch
         assert ours[2] == pytest.approx(wanted[2], rel=0.15 if "range-ratio" in recipe else 0.04)
         if "--dataset-path" in recipe:
             assert ours[1] == wanted[1]
-
-
-@pytest.mark.slow
-@pytest.mark.timeout(900)
-@pytest.mark.skipif(not VENV, reason="opt-in: set TOKENSTORM_TEST_VLLM (see docs/development.md)")
-def test_vllms_own_parser_takes_the_command_of_every_rank(tmp_path):
-    shapes = {
-        "gpus: 8": None,
-        "gpus: 16, nodes: 2, args: [-pp, 2]": None,
-        "gpus: 16, nodes: 2, args: [-dp, 16, --enable-expert-parallel]": None,
-        "prefill: {gpus: 4}, decode: {gpus: 8}": "prefill",
-        "prefill: {gpus: 4}, decode: {gpus: 16, nodes: 2}": "decode",
-    }
-    names = {"host": "127.0.0.1", "head": "127.0.0.1", "port": "1", "head_port": "2"}
-    lines = [
-        filled(launch, names).arguments[2:]
-        for keys, role in shapes.items()
-        for launch in layout(
-            build(read_settings(None, [f"serve={{engine: vllm, model: m, {keys}}}"])), role
-        ).ranks
-    ]
-    (refusal,) = in_vllm("serve", [*lines, ["m", "--no-such-flag"]], tmp_path)
-    assert "--no-such-flag" in refusal

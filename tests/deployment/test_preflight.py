@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from orchestrator.deployment import preflight
 from orchestrator.deployment.engines import layouts_of
+from orchestrator.deployment.preflight.gpus import check_gpus
+from orchestrator.deployment.preflight.report import Report
 from orchestrator.deployment.processes import first_error
 from orchestrator.errors import InputError
 from orchestrator.run.dry import dry_run_text
@@ -124,12 +125,12 @@ def test_what_may_work_is_let_through(settings, told):
     ],
 )
 def test_the_weights_must_fit_the_free_memory(free_gb, weights_gb, settings, problem):
-    given, report = scenario("serve.gpus=2", *settings), preflight.Report()
+    given, report = scenario("serve.gpus=2", *settings), Report()
     rank = SimpleNamespace(place=SimpleNamespace(gpu_problem=None), node=SimpleNamespace(name="n"))
     replica = SimpleNamespace(layout=layouts_of(given)[0], ranks=[rank])
     memory = [Memory(str(number), 80 * GB, free * GB) for number, free in enumerate(free_gb)]
     found = Survey(weights=Weights(weights_gb * GB))
-    preflight._check_gpus(report, given.serve, replica, [memory], found)
+    check_gpus(report, given.serve, replica, [memory], found)
     assert [problem in text for text in report.problems] == [True] * bool(problem)
 
 

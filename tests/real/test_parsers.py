@@ -18,6 +18,7 @@ NAMES |= {"host": "127.0.0.1", "head": "127.0.0.1"}
 SHAPES = {
     "vllm": [
         "serve={gpus: 16, nodes: 2, flags: {data-parallel-size: 16}}",
+        "serve={prefill: {gpus: 4}, decode: {gpus: 16, nodes: 2}}",
         "serve.flags={enable-prefix-caching: false, disable-log-stats: false, served_model_name: [a, b]}",
         "serve.flags.speculative-config={method: ngram, num_speculative_tokens: 3}",
     ],

@@ -129,12 +129,14 @@ def test_a_diagnosis_proposes_the_next_and_a_poor_setting_ends_early(study, caps
 def test_a_setting_far_behind_the_leader_is_stopped(study):
     keys = (
         "serve.flags.max-batch=32",
-        "slo=null",
+        "slo.tpot_ms=60",
         "load.duration=20",
         "sweep={budget: 9m, repeats: 2}",
     )
     rows = study("sweep.grid.serve.flags.max-batch=[4, 28]", *keys).rows
     assert [row.verdict.ending for row in rows[1:3]] == ["outdone", "complete"]
+    assert (rows[1].cells["attainment"], rows[1].causes) == (None, [])
+    assert rows[1].goodput_per_s == pytest.approx(4 / 0.014 / 32, rel=0.1)
 
 
 def test_the_start_is_taken_at_its_best_load_and_loads_share_a_start(study):
