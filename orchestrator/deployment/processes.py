@@ -5,6 +5,7 @@ import re
 import threading
 from collections import deque
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,10 @@ def filled(launch: Launch, names: dict[str, str]) -> Launch:
 def first_error(log: list[str]) -> int | None:
     """The number of that line. An engine's last lines often only say to look further up."""
     lines = [(n, line) for n, line in enumerate(log) if not _HARMLESS.search(line[:80])]
-    found = (n for kind in (_EXCEPTION, _FAILURE) for n, line in lines if kind.search(line))
-    return next(found, None)
+    # An engine also logs errors that it gets over, but with no traceback.
+    traceback = next((n for n, line in lines if "Traceback (most recent call" in line), 0)
+    raised = (n for n, line in lines if n >= traceback and _EXCEPTION.search(line))
+    return next(chain(raised, (n for n, line in lines if _FAILURE.search(line))), None)
 
 
 class Process:

@@ -64,9 +64,17 @@ def _goodput(finalist: Finalist, finals: Finals) -> str:
 
 def _beside_the_start(rows: list[PointResult], finals: Finals) -> Iterator[str]:
     if (start := finals.start) is None:
-        row = next(row for row in rows if row.point.is_start)
-        why = one_line(row.point.error or result_text(row), 200).rstrip(".")
-        yield f"The starting point gave no figure to compare with: {why}."
+        row = min((row for row in rows if row.point.is_start), key=lambda row: row.is_near_slo)
+        if row.load == "missed" and (share := row.cells.get("attainment")) is not None:
+            overloaded = " was overloaded, and" * row.verdict.overloaded
+            yield (
+                f"The starting point{overloaded} missed the SLO: {percent(share)} of its requests "
+                f"were good, which is {number(score_of(row, per_gpu=finals.per_gpu))} a second"
+                f"{' per GPU' * finals.per_gpu}. So it has no goodput under the SLO to compare with."
+            )
+        else:
+            why = one_line(row.point.error or result_text(row), 200).rstrip(".")
+            yield f"The starting point gave no figure to compare with: {why}."
     elif gain := start.behind:
         missed = "" if start.holds else ", which missed the SLO"
         told = f"the starting point's {number(start.score)}{missed}"

@@ -28,7 +28,7 @@ class Finalist:
 @dataclass(frozen=True)
 class Finals:
     winner: Finalist
-    others: list[Finalist]  # the start is among them even if it missed the SLO
+    others: list[Finalist]  # the start is among them even if it narrowly missed the SLO
     per_gpu: bool
 
     @property
@@ -59,13 +59,12 @@ def finals_of(rows: list[PointResult]) -> Finals | None:
         for rounds in final_rounds(rows).values()
     ]
     holding = [own for own in measured if all(row.holds for row in own.values())]
-    numbers = max((own.keys() for own in holding), key=len, default=set[int]())
-    for start in (own for own in measured if any(row.point.is_start for row in own.values())):
-        if (
-            len(shared := [n for n in numbers if n in start and start[n].goodput_per_s])
-            >= LEAST_ROUNDS
-        ):
-            numbers, holding = set(shared), [start, *(own for own in holding if own is not start)]
+    numbers = max((set(own) for own in holding), key=len, default=set[int]())
+    for own in measured:
+        is_start = all(row.point.is_start and row.is_near_slo for row in own.values())
+        if is_start and len(numbers & own.keys()) >= LEAST_ROUNDS:
+            numbers &= own.keys()
+            holding = [own, *(each for each in holding if each is not own)]
     if len(numbers) < LEAST_ROUNDS:
         return None
     table = [[own[n] for n in sorted(numbers)] for own in holding if own.keys() >= numbers]

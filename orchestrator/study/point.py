@@ -23,6 +23,7 @@ _OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens", "wrong_an
 _OF_A_SEARCH += ["predicted"]
 OWN_RATE = re.compile(r"dataset\.(?:mix|chains)\.(.+)\.rate")  # the key of a tenant's
 _FLAG = re.compile(r"serve\.(?:(prefill|decode)\.)?flags\.(.+)")
+_NEAR = 0.8
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
 
 
@@ -130,6 +131,12 @@ class PointResult:
         met = self.verdict.load == "met" or self.verdict.limited_by == "not_steady"
         met |= self.capacity is not None and self.exit_code == Exit.OK
         return met and bool(self.goodput_per_s) and not self.wrong_answers
+
+    @property
+    def is_near_slo(self) -> bool:
+        """Far past it, the few good requests are those of a run's first moments, and no rate."""
+        slo = self.summary.slo if self.summary and not self.verdict.overloaded else None
+        return self.holds or bool(slo and self.ran_to_its_end and (slo.attainment or 0) >= _NEAR)
 
     @property
     def is_in_doubt(self) -> bool:

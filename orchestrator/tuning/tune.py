@@ -192,7 +192,7 @@ class _Tuning:
     @property
     def _start(self) -> PointResult | None:
         """At its best load. None if it gave nothing to compare with."""
-        rows = [row for row in self._rows if row.point.stage == "start" and row.goodput_per_s]
+        rows = [row for row in self._rows if row.point.stage == "start" and row.is_near_slo]
         return max(rows, key=lambda row: (row.holds, row.goodput_per_s), default=None)
 
     @property

@@ -114,7 +114,6 @@ def in_vllm(lines, folder):
     command = [
         Path(VENV, "bin/python"),
         ROOT / "tests/support/vllm_side.py",
-        part,
         json.dumps(lines),
     ]
     env = os.environ | {"VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": ""}

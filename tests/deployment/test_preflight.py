@@ -177,10 +177,11 @@ def test_the_first_error_is_the_engines_and_not_a_warning_or_the_api_servers():
     log = [
         "WARNING 01-01 [cuda.py:9] Failed to import from vllm._C: ImportError: libcuda",
         "INFO 01-01 non-default args: {'log_error_stack': True}",
-        "(EngineCore pid=7) ERROR 01-01 [core.py:1] EngineCore failed to start.",
+        "ERROR 01-01 [config.py:29] Failed to import Triton kernels. Error: No module named 'triton'",
+        "(EngineCore pid=7) ERROR 01-01 [core.py:1] Traceback (most recent call last):",
         "(EngineCore pid=7) ERROR 01-01 [core.py:1]     raise ValueError(",
         "(EngineCore pid=7) ERROR 01-01 [core.py:1] torch.OutOfMemoryError: CUDA out of memory.",
         "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.",
     ]
-    assert (first_error(log), first_error(log[:2])) == (4, None)
+    assert (first_error(log), first_error(log[:2])) == (5, None)
     assert first_error(["load: ok", "cudaMalloc failed: out of memory", "main: exiting"]) == 1

@@ -159,6 +159,14 @@ def test_settings_that_all_serve_the_offered_rate_are_not_told_apart(study):
     assert "sweep.search=true" in text
 
 
+def test_a_start_far_past_the_slo_gives_no_gain(study):
+    text = study(
+        "sweep.grid.serve.flags.max-batch=[8]", "serve.flags.max-batch=17", "sweep.budget=4m"
+    ).text
+    assert "The starting point missed the SLO" in text
+    assert "more than" not in text
+
+
 def test_when_no_setting_meets_the_slo_none_is_named(study):
     report = study("sweep.grid.serve.flags.max-batch=[4, 8]", "slo.tpot_ms=5", "sweep.budget=10m")
     assert "No setting kept up and met the SLO" in report.text
