@@ -96,20 +96,22 @@ def layout(scenario: Scenario, role: str | None, *, has_gpus: bool = False) -> L
 def _check_arguments(serve: Serve, *, profiled: bool) -> None:
     flags = flags_in(serve.args) if serve.engine != "command" else {}
     for flag in flags.keys() & {"--host", "--port"}:
-        raise InputError(f"serve.args may not set {flag}: each replica gets its own address.")
+        raise InputError(
+            f"the engine's flags may not include {flag}: each replica gets its own address."
+        )
     if "--config" in flags and serve.engine in GPU_ENGINES:
         raise InputError(
-            "serve.args may not set --config: we would not see how many GPUs its file asks for. Copy "
-            "the file's keys under serve.flags, which takes them as they are."
+            "the engine's flags may not include --config: we would not see how many GPUs its file "
+            "asks for. Copy the file's keys under serve.flags, which takes them as they are."
         )
     for flag in flags.keys() & _RANK_FLAGS if serve.nodes > 1 else ():
         raise InputError(
-            f"serve.args may not set {flag}: with serve.nodes we set it for each rank."
+            f"the engine's flags may not include {flag}: with serve.nodes we set it for each rank."
         )
     for flag in ("--distributed-executor-backend", "--data-parallel-backend", "-dpb"):
         if flags.get(flag) == "ray":
             raise InputError(
-                f"serve.args may not set {flag} to ray: the engine would wait for the GPUs that we "
+                f"the engine's flags may not set {flag} to ray: the engine would wait for the GPUs that we "
                 "hold for it. Use mp."
             )
     if profiled and serve.engine == "vllm" and not any("profiler-config" in flag for flag in flags):
@@ -208,13 +210,13 @@ def degrees_of(serve: Serve) -> dict[str, int]:
     for (flag, value), (name, pattern) in product(flags_in(serve.args).items(), _DEGREES.items()):
         if re.fullmatch(pattern, flag):
             if not value.isdecimal():
-                raise InputError(f"serve.args: {flag} takes a whole number.")
+                raise InputError(f"the flag {flag} takes a whole number.")
             found[name] = max(1, int(value))
     return found
 
 
 def _gpus_used(serve: Serve) -> int:
-    """The GPUs that the parallelism in `serve.args` needs, leaving out nodes that we do not start."""
+    """The GPUs that the parallelism in the flags needs, leaving out nodes that we do not start."""
     degrees = degrees_of(serve)
     nodes = degrees.pop("nodes", 1)
     if attention := degrees.pop("attention data", None):  # which divides the tensor group
@@ -226,7 +228,7 @@ def _gpus_used(serve: Serve) -> int:
 
 
 def _llamacpp_gpus(serve: Serve) -> int:
-    """One, unless `serve.args` keeps the model on the CPU or spreads it over several."""
+    """One, unless its flags keep the model on the CPU or spread it over several."""
     flags = flags_in(serve.args)
     layers = [flags.get(flag) for flag in ("-ngl", "--gpu-layers", "--n-gpu-layers")]
     lists = [flags.get(flag, "") for flag in ("-dev", "--device", "-ts", "--tensor-split")]
@@ -241,7 +243,7 @@ def _tensor_parallelism(serve: Serve, gpus: int) -> list[str]:
     given = "tensor" in degrees_of(serve)
     if gpus and (gpus != used if given else gpus % used):
         raise InputError(
-            f"serve.gpus is {gpus}, but the parallelism in serve.args takes "
+            f"serve.gpus is {gpus}, but the parallelism in its flags takes "
             f"{'' if given else 'a multiple of '}{used}. Change one, or leave serve.gpus out."
         )
     size = max(1, (gpus or serve.nodes) // used) * degrees_of(serve).get("attention data", 1)
@@ -275,6 +277,7 @@ def stated_context(serve: Serve) -> int | None:
         slots, flags = value_of(serve, "-np", "--parallel") or "", flags_in(serve.args)
         whole = _tokens(value_of(serve, "-c", "--ctx-size"))
         shares = slots.isdecimal() and int(slots) and not flags.keys() & {"-kvu", "--kv-unified"}
+        shares = shares and "LLAMA_ARG_KV_UNIFIED" not in serve.env
         # It rounds a slot's context up.
         return whole and -(-whole // (int(slots) if shares else 1) // 256) * 256
     if serve.engine in GPU_ENGINES:

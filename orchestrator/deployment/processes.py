@@ -46,7 +46,11 @@ def filled(launch: Launch, names: dict[str, str]) -> Launch:
 
 def first_error(log: list[str]) -> int | None:
     """The number of that line. An engine's last lines often only say to look further up."""
-    lines = [(n, line) for n, line in enumerate(log) if not _HARMLESS.search(line[:80])]
+    lines, is_ignored = list[tuple[int, str]](), False
+    for number, line in enumerate(log):
+        is_ignored |= "Exception ignored" in line  # by Python, up to the end of that traceback
+        lines += [(number, line)] * (not (is_ignored or _HARMLESS.search(line[:80])))
+        is_ignored &= not _EXCEPTION.search(line)
     # An engine also logs errors that it gets over, but with no traceback.
     traceback = next((n for n, line in lines if "Traceback (most recent call" in line), 0)
     raised = (n for n, line in lines if n >= traceback and _EXCEPTION.search(line))

@@ -1,10 +1,11 @@
 """A tuning's answer in words, with the command line to paste, and its chart."""
 
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import replace
 
-from orchestrator.console import counted, number, one_line, percent, shown
+from orchestrator.console import counted, first_of, number, one_line, percent, shown
 from orchestrator.deployment.engines import layouts_of
 from orchestrator.deployment.processes import filled
 from orchestrator.errors import InputError
@@ -16,7 +17,6 @@ from orchestrator.reports.points import gain_text, interval_text, result_text
 from orchestrator.reports.tables import Table
 from orchestrator.scenario.arguments import argument
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.secrets import leaves
 from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
@@ -26,6 +26,7 @@ from orchestrator.study.series import Series, runs_in
 from workers.model.target import MASK, Json
 
 QUESTION = "Which setting is best?"
+_SIZES = re.compile(r"^variant$|\.(replicas|nodes|url)$")
 _PASTED = {"host": "127.0.0.1", "port": "8000", "role": "both", "rank": "0", "nodes": "1"}
 
 
@@ -42,10 +43,15 @@ def tuning_answer(series: Series, rows: list[PointResult], finals: Finals | None
         f"as the mean of {len(winner.rows)} more measurements{_on_fresh_starts(series)}.",
         *_beside_the_start(rows, finals),
     ]
+    if first.capacity:
+        lines.append(
+            "For a capacity to promise, which lies under that limit, run `tokenstorm search`."
+        )
     rivals = [each for each in finals.others if not each.is_start and each.behind]
     close = [e.rows[0].setting_label for e in rivals if e.behind and not e.behind.is_clear]
     lines += [f"It cannot be told apart from {'; or from '.join(close)}."] * bool(close)
-    doubts = list(_doubts(winner))
+    lines += _passed_over(rows, finals)
+    doubts = list(_doubts(rows, finals))
     is_sure = not (
         doubts or (finals.start and finals.start.behind and not finals.start.behind.is_clear)
     )
@@ -73,7 +79,10 @@ def _beside_the_start(rows: list[PointResult], finals: Finals) -> Iterator[str]:
                 f"{' per GPU' * finals.per_gpu}. So it has no goodput under the SLO to compare with."
             )
         else:
-            why = one_line(row.point.error or result_text(row), 200).rstrip(".")
+            why = row.point.error or (
+                "it missed its load" if row.load == "missed" else result_text(row)
+            )
+            why = one_line(why, 200).rstrip(".")
             yield f"The starting point gave no figure to compare with: {why}."
     elif gain := start.behind:
         missed = "" if start.holds else ", which missed the SLO"
@@ -82,14 +91,40 @@ def _beside_the_start(rows: list[PointResult], finals: Finals) -> Iterator[str]:
             yield f"That is {gain_text(gain)} than {told} ({interval_text(gain)})."
         elif start.holds:
             yield (
-                f"It cannot be told apart from {told} ({interval_text(gain)}), so these runs give "
-                "no reason to change it."
+                f"It cannot be told apart from {told} ({interval_text(gain)}). More "
+                "sweep.repeats, or a larger budget, would narrow that."
             )
         else:
             yield f"Its goodput cannot be told apart from {told} ({interval_text(gain)})."
 
 
-def _doubts(winner: Finalist) -> Iterator[str]:
+def _passed_over(rows: list[PointResult], finals: Finals) -> Iterator[str]:
+    """Settings that served more than the winner, and why they did not win."""
+    ranked = {each.rows[0].point.place for each in (finals.winner, *finals.others)}
+    ahead = [
+        row
+        for row in rows
+        if row.point.place not in ranked
+        and score_of(row, per_gpu=finals.per_gpu) > finals.winner.score
+    ]
+    for code in dict.fromkeys(row.unfair for row in ahead if row.unfair):
+        labels = list(dict.fromkeys(row.setting_label for row in ahead if row.unfair == code))
+        yield f"{first_of(labels, 3, '; ')} served more by doing less ({code}), and is left out."
+    missed = [row for row in ahead if row.point.stage == "final" and not (row.holds or row.unfair)]
+    if labels := list(dict.fromkeys(row.setting_label for row in missed)):
+        yield f"{first_of(labels, 3, '; ')} served more, but missed the SLO when measured again."
+
+
+def _doubts(rows: list[PointResult], finals: Finals) -> Iterator[str]:
+    winner = finals.winner
+    verdicts = [row.verdict.slo for row in winner.rows]
+    if any(each and each.result != "pass" for each in verdicts):
+        yield "Its runs were too short to promise the SLO, so confirm that with a longer `tokenstorm run`."
+    if not finals.per_gpu and any(_SIZES.search(key) for row in rows for key in row.point.settings):
+        yield (
+            "The GPUs were not counted, so a larger deployment has an advantage. To rank per GPU, "
+            "set serve.gpus, or telemetry.gpus in each variant."
+        )
     if codes := list(caveats(finding for row in winner.rows for finding in row.findings)):
         yield f"Before you rely on that setting, read its warnings: {', '.join(codes)}."
     if winner.rows[0].capacity:
@@ -143,13 +178,22 @@ def to_paste(folder: Folder, series: Series, finals: Finals | None) -> str | Non
     point = finals.winner.rows[0].point
     keys = dict(point.settings)
     variant = series.scenario.sweep.variants.get(keys.pop("variant", None)) or {}
-    words = [shlex.quote(argument(*pair)) for pair in (dict(leaves(variant)) | keys).items()]
+    words = [shlex.quote(argument(*pair)) for pair in (_dotted(variant) | keys).items()]
     lines = ["# In tokenstorm, add:", " ".join(words)] if words else []
     scenario = read_manifest(next(runs_in(folder / (point.dir or "")))).scenario
     lines += _commands(_with_swept_flags(scenario, keys))
     if any(MASK in line for line in lines):
         lines.append(f"# Put your own values back in place of {MASK}, which may be secret.")
     return "\n".join(lines) or None
+
+
+def _dotted(settings: Json, prefix: str = "") -> Json:
+    """A flag's mapping stays whole, since a dotted key would set only that field."""
+    found: Json = {}
+    for name, value in settings.items():
+        goes_on = isinstance(value, dict) and ".flags." not in f"{prefix}{name}"
+        found |= _dotted(value, f"{prefix}{name}.") if goes_on else {f"{prefix}{name}": value}
+    return found
 
 
 def _with_swept_flags(scenario: Scenario, keys: Json) -> Scenario:
@@ -178,7 +222,8 @@ def _commands(scenario: Scenario) -> list[str]:
     words[0] = words[0].replace("{python}", "python")
     env = [f"{name}={shlex.quote(value)}" for name, value in serve.env.items()]
     title = f"# Each of the {serve.replicas} replicas:" if serve.replicas > 1 else "# The server:"
-    return [title, " ".join([*env, shlex.join(words)])]
+    routing = ["# `tokenstorm run --dry-run` with those keys prints the router's."] * serve.routed
+    return [title, " ".join([*env, shlex.join(words)]), *routing]
 
 
 def progress_chart(rows: list[PointResult]) -> Json | None:

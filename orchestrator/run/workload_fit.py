@@ -70,7 +70,9 @@ def _problems(serve: Serve, dataset: Dataset, keys: TargetKeys) -> Iterator[str]
     steps = [step for session in sessions for step in session]
     # A file's long rows are left to dataset.too_long, and agents keep within the context.
     is_planned = dataset.source.generated and dataset.source.kind != "agent" and dataset.talks
-    if (context := context_of(serve)) and is_planned and dataset.source.too_long != "send":
+    is_cut = "truncate_prompt_tokens" in keys.extra_body or dataset.source.too_long == "send"
+    is_cut |= any("--allow-auto-truncate" in flags_in(pool.args) for pool in pools_of(serve))
+    if (context := context_of(serve)) and is_planned and not is_cut:
         template = _LEAST_TEMPLATE_TOKENS * ("messages" in DIALECTS[keys.api].takes)
         lengths = [template + tokens for session in sessions for tokens in _lengths(session)]
         if (share := sum(each > context for each in lengths) / len(lengths)) > _TOO_MANY:

@@ -1,6 +1,8 @@
 """The flags of a server that we start: `serve.flags` as arguments, and arguments as flags."""
 
 import json
+import re
+from copy import deepcopy
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -8,13 +10,20 @@ from typing import Any
 from orchestrator.errors import InputError
 from orchestrator.scenario.schema import Serve
 
-# A switch may be on by default, so `false` is spelled --no-NAME wherever the engine has that. vLLM
-# has it for all but these, and llama.cpp for only those. SGLang's switches are all off by default.
-_VLLM_HAS_NO_NEGATION = {"disable-log-stats", "aggregate-engine-logging", "headless", "grpc"}
-_LLAMACPP_HAS_NEGATION = {"cache-idle-slots", "cache-prompt", "cont-batching", "context-shift"}
-_LLAMACPP_HAS_NEGATION |= {"direct-io", "escape", "jinja", "kv-offload", "kv-unified", "mmap", "ui"}
-_LLAMACPP_HAS_NEGATION |= {"mmproj-auto", "mmproj-offload", "op-offload", "perf", "repack", "slots"}
-_LLAMACPP_HAS_NEGATION |= {"prefill-assistant", "skip-chat-parsing", "warmup", "webui"}
+# A switch may be on by default, so `false` is spelled --no-NAME wherever the engine has that. Before
+# a start, the engine's own parser is asked whether another version has one that is not known here.
+_NEGATED = {
+    "vllm": r"(?!no-|-|(disable-log-stats|aggregate-engine-logging|headless|grpc"
+    r"|data-parallel-multi-port-external-lb)$).+",
+    "sglang": r"allow-(local-media-files|private-media-hosts)|dcp-replicate-q-proj|dllm-fdfo"
+    r"|enable-(tf32-matmul|tp-lm-head-all-to-all|fused-qk-norm-rope|decoder-swa-bounded-replay"
+    r"|dsa-fused-indexer|megamoe-for-layernorm-sp|flashmla-prefill-token-packing)"
+    r"|speculative-enable-w4a4-mxfp4-megamoe|mm-enable-dp-encoder|experts-shared-outer-loras"
+    r"|lora-strict-loading|ple-offload-embedding",
+    "llamacpp": r"cache-(idle-slots|prompt)|cont-batching|context-shift|direct-io|escape|jinja"
+    r"|kv-(offload|unified)|log-(prefix|timestamps)|mmap|mmproj(-auto|-offload)?|models-autoload"
+    r"|op-offload|perf|prefill-assistant|repack|skip-chat-parsing|slots|warmup|(web)?ui(-mcp-proxy)?",
+}
 
 
 def of_pool(serve: Serve, role: str | None) -> Serve:
@@ -37,6 +46,13 @@ def pools_of(serve: Serve) -> list[Serve]:
     return [of_pool(serve, role) for role in dict.fromkeys(serve.roles)]
 
 
+def left_out(serve: Serve) -> list[str]:
+    """The switches that are `false`, and for which the engine gets no word."""
+    own = (_named(serve, each.flags) for each in (serve, serve.prefill, serve.decode))
+    off = [flag for flags in own for flag, value in flags.items() if value is False]
+    return [flag for flag in off if not _words(serve.engine, flag, False)]
+
+
 def flags_in(arguments: list[str]) -> dict[str, str]:
     """Each flag with the word that follows it. Of a flag that is given twice, the last counts."""
     words = [
@@ -56,11 +72,21 @@ def flag_named(name: str, engine: str | None) -> str:
     if engine != "command":
         own, dot, within = name.partition(".")
         name = own.replace("_", "-") + dot + within
-    return name if name.startswith("-") else f"-{name}" if len(name) == 1 else f"--{name}"
+    longest_short = 3 if engine in ("vllm", "llamacpp") and name not in ("rpc", "uds", "ui") else 1
+    return name if name.startswith("-") else "-" * (1 + (len(name) > longest_short)) + name
 
 
 def _named(serve: Serve, flags: dict[str, Any]) -> dict[str, Any]:
-    return {flag_named(name, serve.engine): value for name, value in flags.items()}
+    """A dotted name sets one field of a flag's mapping, if that flag has one."""
+    named = {flag_named(name, serve.engine): deepcopy(value) for name, value in flags.items()}
+    for dotted in list(named):
+        flag, *path = dotted.split(".")
+        if path and isinstance(within := named.get(flag), dict):
+            for name in path[:-1]:
+                within[name] = within[name] if isinstance(within.get(name), dict) else {}
+                within = within[name]
+            within[path[-1]] = named.pop(dotted)
+    return named
 
 
 def _words(engine: str | None, flag: str, value: Any) -> list[str]:
@@ -68,11 +94,9 @@ def _words(engine: str | None, flag: str, value: Any) -> list[str]:
         return [flag] if value else []
     if value is False:
         name = flag.removeprefix("--")
-        if engine == "vllm":
-            has_negation = name not in _VLLM_HAS_NO_NEGATION and not name.startswith(("no-", "-"))
-        else:
-            has_negation = engine == "llamacpp" and name in _LLAMACPP_HAS_NEGATION
-        return [f"--no-{name}"] * has_negation
+        return [f"--no-{name}"] * bool(
+            engine in _NEGATED and re.fullmatch(_NEGATED[engine or ""], name)
+        )
     values = value if isinstance(value, list) else [value]
     return [
         flag,

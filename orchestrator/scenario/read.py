@@ -126,7 +126,9 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
             below = None if whole else merged.get(name)
             about = getattr(_fields(shape).get(name), "metadata", {})
             inner = None if "container" in about else about.get("section")
-            value = merge(below if isinstance(below, dict) else {}, value, inner)
+            below = below if isinstance(below, dict) else {}
+            is_flags = about.get("parser") is values.flags  # a flag's mapping is one value
+            value = {**below, **value} if is_flags else merge(below, value, inner)
         merged[name] = value
     return merged
 
@@ -243,6 +245,8 @@ def _split(path: str) -> tuple[list[str], values.Parser | None]:
         if parser in (values.text_mapping, values.headers):  # such names may hold dots
             whole = depth == len(names)
             return (names, None) if whole else ([*names[:depth], ".".join(names[depth:])], parser)
+        if parser is values.flags and depth < len(names):
+            return [*names[:depth], ".".join(names[depth:])], None
         if parser is not None:
             return names, parser if depth == len(names) else None
     return names, None

@@ -1,7 +1,8 @@
 """One point of a sweep or a search, with its result."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from msgspec.structs import asdict
@@ -23,7 +24,10 @@ _OF_A_SEARCH += ["estimate", "gpus", "cost_per_million_output_tokens", "wrong_an
 _OF_A_SEARCH += ["predicted"]
 OWN_RATE = re.compile(r"dataset\.(?:mix|chains)\.(.+)\.rate")  # the key of a tenant's
 _FLAG = re.compile(r"serve\.(?:(prefill|decode)\.)?flags\.(.+)")
-_NEAR = 0.8
+_NEAR, _AS_LONG = 0.8, 0.85
+# A point with one of these findings did other work than the rest, and so cannot win.
+OTHER_WORK = ("prompts_truncated", "little_transferred")
+LESS_WORK = (*OTHER_WORK, "answers_short")  # where requests are counted, and not tokens
 _LATENCIES = ("ttft", "ttft_from_due", "tpot", "itl", "e2e")
 
 
@@ -38,6 +42,7 @@ class PointResult:
     best: bool = False
     ranked_per_gpu: bool = False
     findings: tuple[Finding, ...] = ()  # a search's are those of its point at the capacity
+    unfair: str | None = None  # see `with_unfair_marks`
     highest_met: Summary | None = None  # of a search's runs
 
     @property
@@ -130,12 +135,23 @@ class PointResult:
         """Whether it met its SLO at that goodput. A tuning's points are too short to promise it."""
         met = self.verdict.load == "met" or self.verdict.limited_by == "not_steady"
         met |= self.capacity is not None and self.exit_code == Exit.OK
-        return met and bool(self.goodput_per_s) and not self.wrong_answers
+        return met and bool(self.goodput_per_s) and not (self.wrong_answers or self.unfair)
+
+    @property
+    def may_hold(self) -> bool:
+        """It held, or it missed by so few requests that chance may be to blame."""
+        verdict = self.verdict
+        by_chance = verdict.slo and verdict.slo.reason == "too_short" and verdict.load == "missed"
+        return self.holds or bool(by_chance and self.is_near_slo and not self.wrong_answers)
 
     @property
     def is_near_slo(self) -> bool:
         """Far past it, the few good requests are those of a run's first moments, and no rate."""
-        slo = self.summary.slo if self.summary and not self.verdict.overloaded else None
+        slo = (
+            self.summary.slo
+            if self.summary and not (self.verdict.overloaded or self.unfair)
+            else None
+        )
         return self.holds or bool(slo and self.ran_to_its_end and (slo.attainment or 0) >= _NEAR)
 
     @property
@@ -163,6 +179,35 @@ class PointResult:
             each = goodput / gpus if goodput is not None and gpus else None
             cells |= {"gpus": gpus, "goodput_per_s": goodput, "goodput_per_s_per_gpu": each}
         return cells
+
+
+def with_unfair_marks(rows: list[PointResult], codes: Collection[str]) -> list[PointResult]:
+    """Marks each point that did less work than the others, with the finding among `codes` that says so."""
+
+    def has(row: PointResult, code: str) -> bool:
+        return any(finding.code == code for finding in _findings_of(row))
+
+    def length(row: PointResult) -> float:
+        own = row.summary or row.highest_met
+        return (own.tokens.output or 0) / max(1, own.requests.ok) if own else 0
+
+    whole = [row for row in rows if row.ran_to_its_end and (row.summary or row.highest_met)]
+    usual = max(map(length, whole), default=0)
+
+    def unfair(row: PointResult) -> str | None:
+        for code in (code for code in codes if has(row, code)):
+            if code == "answers_short":  # a model may end all of them early, whatever the setting
+                if length(row) < _AS_LONG * usual:
+                    return code
+            elif not all(has(each, code) for each in whole):
+                return code
+        return None
+
+    return [replace(row, unfair=unfair(row)) for row in rows]
+
+
+def _findings_of(row: PointResult) -> Sequence[Finding]:
+    return row.highest_met.findings if row.highest_met else row.findings
 
 
 def attainment_of_ended(slo: SloFigures) -> float:

@@ -26,7 +26,7 @@ from orchestrator.study.capacity import (
     with_demand,
 )
 from orchestrator.study.finals import finals_of
-from orchestrator.study.point import PointResult
+from orchestrator.study.point import LESS_WORK, OTHER_WORK, PointResult, with_unfair_marks
 from orchestrator.study.series import Point, Series, read_series
 
 
@@ -85,15 +85,15 @@ def read_points(folder: Folder, series: Series, found: Capacity | None) -> list[
         last = [row for row in at_capacity if row.load == "met"][-1:]
         return [replace(row, best=any(row is each for each in last)) for row in rows]
     if series.tunes:
-        rows = [read_point(folder, point) for point in series.points]
+        rows = with_unfair_marks([read_point(folder, point) for point in series.points], LESS_WORK)
         finals = finals_of(rows) if series.finished else None
         won = {row.point.name for row in finals.winner.rows} if finals else set()
         return [replace(row, best=row.point.name in won) for row in rows]
     marks = look_alike_marks(series.points)
     rows = [read_point(folder, *each) for each in zip(series.points, marks, strict=True)]
-    groups = by_setting(rows)
+    groups = by_setting(rows := with_unfair_marks(rows, OTHER_WORK))
     # At a lower load, a layout that gave wrong answers may have had too few canaries to show it.
-    wrong = {row.layout for row in rows if row.wrong_answers}
+    wrong = {row.layout for row in rows if row.wrong_answers or row.unfair}
     winner = best(
         [[_candidate(row) for row in repeats if row.layout not in wrong] for repeats in groups]
     ) or best([list(map(_candidate, repeats)) for repeats in groups])
@@ -115,7 +115,11 @@ def by_setting(rows: list[PointResult]) -> list[list[PointResult]]:
 
 def margins(rows: list[PointResult]) -> list[tuple[PointResult, Contrast]]:
     """Of a sweep's best point over each other one that met its load in every round, nearest first."""
-    groups = [same for same in by_setting(rows) if all(row.load == "met" for row in same)]
+    groups = [
+        same
+        for same in by_setting(rows)
+        if all(row.load == "met" and not (row.unfair or row.wrong_answers) for row in same)
+    ]
     won = [place for place, same in enumerate(groups) if same[0].best]
     if not won or len(groups) < 2 or len(groups[0]) < 2:
         return []

@@ -33,7 +33,7 @@ def hinted(grid: Grid, place: Place, causes: list[Cause]) -> Iterator[tuple[Plac
     flags, way = _STEPS[causes[0].code]
     for axis, (key, value) in enumerate(grid.values_at(place).items()):
         values, name = grid.axes[key], key.partition(".flags.")[2]
-        if name and flag_named(name, None) in flags.split() and is_ordered(values):
+        if name and flag_named(name, "llamacpp") in flags.split() and is_ordered(values):
             beyond = [each for each in values if way * each > way * value]
             for nearest in sorted(beyond)[::way][:1]:
                 yield (*place[:axis], values.index(nearest), *place[axis + 1 :]), causes[0].code

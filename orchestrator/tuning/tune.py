@@ -6,8 +6,6 @@ from itertools import count
 from statistics import median
 from typing import NamedTuple
 
-from scipy import special
-
 from orchestrator.console import duration, say
 from orchestrator.deployment.engines import gpus_of
 from orchestrator.errors import Exit, InputError, TokenstormError
@@ -16,22 +14,28 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
-from orchestrator.study.finals import LEAST_ROUNDS, counts_gpus, final_rounds, score_of
+from orchestrator.study.finals import (
+    LEAST_ROUNDS,
+    counts_gpus,
+    final_rounds,
+    hold_together,
+    score_of,
+)
 from orchestrator.study.grid import Place, folder_name, in_round, restarts
-from orchestrator.study.point import PointResult, attainment_of_ended
+from orchestrator.study.point import LESS_WORK, PointResult, with_unfair_marks
 from orchestrator.study.points import read_point
 from orchestrator.study.raised import set_load
 from orchestrator.study.search import search
 from orchestrator.study.series import Point, Runner, Series, Stage, opened, read_series, run_point
 from orchestrator.study.sweep import search_at
-from orchestrator.study.trials import allowed_share, strictest_target
+from orchestrator.study.trials import allowed_share
 from orchestrator.tuning.hints import hinted
 from orchestrator.tuning.plan import LEAST_POINTS, TuningPlan
-from orchestrator.tuning.proposals import Proposer, Result
+from orchestrator.tuning.proposals import Proposer
+from orchestrator.tuning.results import result_of
 from orchestrator.watch.early_stop import EarlyStop, Outdone, StopRule
 
 MOST_SETTINGS = 200
-_LEAST_MARGIN = 0.05
 _NEAR_LEADER = (
     0.93  # of the leader's limit: a search begins there, and ends once it is surely lower
 )
@@ -68,7 +72,8 @@ class _Tuning:
         ):  # what kept them from running may be mended
             series.points = []
         series.points = [point for point in series.points if point.took_s is not None]
-        self._rows = [read_point(folder, point) for point in series.points]
+        self._rows = with_unfair_marks([read_point(folder, p) for p in series.points], LESS_WORK)
+        self._start_limit_s: float | None = None
         self._began_ns = runner.clock.now_ns() - round(
             1e9 * sum(p.took_s or 0 for p in series.points)
         )
@@ -105,7 +110,7 @@ class _Tuning:
         for place in self._plan.starts:
             if (row := self._settled(place)) is None:
                 return _Next(place, "start")
-            if not row.holds:  # nor would it under more load
+            if not row.may_hold:  # nor would it under more load
                 break
         return None
 
@@ -121,13 +126,13 @@ class _Tuning:
             return _Next(last, why="again, since its run was invalid")
         if (self._grid.size - len(tried) + 1) * point_s <= spare_s:  # there is time for them all
             return next((_Next(each) for each in self._grid.places() if each not in tried), None)
-        leader = self._leaders[0] if self._leaders else self._rows[-1]
+        per_gpu = counts_gpus(self._rows)
+        leader = max(self._leaders or self._rows, key=partial(score_of, per_gpu=per_gpu))
         for place, cause in hinted(self._grid, leader.point.place, leader.causes):
             if place not in tried:
                 return _Next(place, why=f"to ease {cause}")
-        per_gpu, target = counts_gpus(self._rows), strictest_target(self._plan.scenario)
         results = {
-            row.point.place: _result(row, target, per_gpu=per_gpu)
+            row.point.place: result_of(row, per_gpu=per_gpu)
             for row in self._rows
             if not row.is_in_doubt
         }
@@ -144,12 +149,14 @@ class _Tuning:
         plan, start = self._plan.finals(point_s, self._left_s + finals_s), self._start
         rivals = [
             place
-            for place in dict.fromkeys(row.point.place for row in self._leaders)
+            for place in dict.fromkeys(row.point.place for row in self._candidates)
             if place not in self._plan.starts
-            and all(row.holds or row.is_in_doubt for row in done.get(place, {}).values())
+            and hold_together(
+                [r for r in done.get(place, {}).values() if not r.is_in_doubt], plan.rounds
+            )
         ]
         rivals = sorted(rivals, key=lambda place: place not in done)[: plan.finalists]
-        if not rivals and not (start and start.holds and self._has_tried_others):
+        if not rivals and not (start and start.may_hold and self._has_tried_others):
             return None
         places = [start.point.place, *rivals] if start else rivals
         had = max((len(done[place]) for place in rivals if place in done), default=0)
@@ -190,6 +197,14 @@ class _Tuning:
         return sorted(rows, key=partial(score_of, per_gpu=counts_gpus(rows)), reverse=True)
 
     @property
+    def _candidates(self) -> list[PointResult]:
+        """The leaders, and the best of those that may have missed by chance, if it is ahead of them."""
+        leaders, per_gpu = self._leaders, counts_gpus(self._rows)
+        trials = [row for row in self._rows if row.point.stage == "trial" and row.may_hold]
+        best = max([*leaders[:1], *trials], key=partial(score_of, per_gpu=per_gpu), default=None)
+        return [*leaders[:1], best, *leaders[1:]] if best else []
+
+    @property
     def _start(self) -> PointResult | None:
         """At its best load. None if it gave nothing to compare with."""
         rows = [row for row in self._rows if row.point.stage == "start" and row.is_near_slo]
@@ -205,7 +220,7 @@ class _Tuning:
         """Whether the time did not run out before two rounds. They may have ruled everyone out."""
         rounds = final_rounds(self._rows).values()
         waiting = {row.point.place for row in self._leaders} - final_rounds(self._rows).keys()
-        holding = [own for own in rounds if all(row.holds for row in own.values())]
+        holding = [own for own in rounds if hold_together(own.values())]
         return any(len(own) >= LEAST_ROUNDS for own in holding) or not (holding or waiting)
 
     @property
@@ -264,6 +279,8 @@ class _Tuning:
             runner.stop_servers()
         try:
             scenario = self._plan.scenario_at(step.place)
+            if step.stage == "trial":
+                self._limit_the_start(scenario, step.place)
             # The leaders were picked on the first round's requests, so those would flatter them.
             self._run(in_round(scenario, step.repeat + is_final), point)
         except TokenstormError as error:
@@ -272,8 +289,18 @@ class _Tuning:
         if point.key_refused or (point.exit_code == Exit.INVALID and point.error):
             raise _ended(point)
         point.took_s = round((runner.clock.now_ns() - began_ns) / 1e9, 1)
-        self._rows.append(read_point(folder, point))
+        self._rows = with_unfair_marks([*self._rows, read_point(folder, point)], LESS_WORK)
         folder.write_json(SERIES, self._series)
+
+    def _limit_the_start(self, scenario: Scenario, place: Place) -> None:
+        """A start that hangs must leave time for the final rounds. A new limit would restart it."""
+        if self._serving(place) != self._serving(self._rows[-1].point.place):
+            point_s = self._point_s
+            spare_s = self._left_s - self._plan.finals(point_s).points * point_s
+            has_started = any(row.point.dir for row in self._rows)
+            self._start_limit_s = round(max(spare_s, 2 * point_s)) if has_started else None
+        if scenario.serve.engine and self._start_limit_s:
+            scenario.serve.start_timeout = min(scenario.serve.start_timeout, self._start_limit_s)
 
     def _run(self, scenario: Scenario, point: Point) -> None:
         own = [row for row in self._leaders if row.point.place == point.place]
@@ -290,24 +317,6 @@ class _Tuning:
             set_load(scenario, float(f"{load:.4g}"))
         searching = partial(search, self._runner, scenario, outdone_below=load * may_stop)
         search_at(searching, self._runner, self._folder, point)
-
-
-def _result(row: PointResult, target: float | None, *, per_gpu: bool) -> Result | None:
-    rate = row.summary.throughput.requests_per_s if row.summary else row.goodput_per_s
-    if not rate or row.wrong_answers:
-        return None
-    shares = [
-        attainment_of_ended(own) if row.verdict.ending == "outdone" else own.attainment or 0
-        for own in (row.summary.tenants.values() if row.summary else ())
-    ]
-    margin = 1.0
-    if shares and target:  # on a probit scale, where it changes most evenly with a setting
-        target = min(target, 0.999)
-        attained = min(max(min(shares), 0.05), 1 - (1 - target) / 20)
-        margin = float(special.ndtri(attained) - special.ndtri(target))
-    margin = min(margin, -_LEAST_MARGIN) if row.load == "missed" and row.summary else margin
-    margin = max(margin, _LEAST_MARGIN) if row.holds else margin
-    return Result(rate / ((row.gpus or 1) if per_gpu else 1), margin)
 
 
 def _stop_rule(scenario: Scenario, leader: PointResult | None, share: float) -> StopRule | None:

@@ -38,16 +38,17 @@ def test_all_problems_are_told_at_once_and_no_engine_starts(run, tmp_path):
     )
     wrong = (
         "serve.router.policy=round-robin",
-        "serve.flags.max-model-len=20",
+        "serve.flags={max-model-len: 20, grpc: false}",
         "serve.model=/no/model",
     )
-    with pytest.raises(InputError, match="6 problems") as refusal:
+    with pytest.raises(InputError, match="7 problems") as refusal:
         run(None, install(tmp_path), *pools, *wrong, TOOLS, "tokenizer.mode=none")
     for words in (
         "longer than the 20 tokens",
         "enable-auto-tool-choice",
         "invalid choice: 'round-robin'",
         "the decode pool's flags: unrecognized arguments: --max-num-seq 4",
+        "serve.flags.no-grpc=true",
         "pip install nixl",
         "there is no /no/model",
     ):
@@ -88,6 +89,9 @@ def test_what_the_flags_rule_out_is_refused(settings, message):
             ["serve.flags.max-model-len=1K", "dataset.input_tokens=896", "target.api=completions"],
             "",
         ),
+        (["serve.flags.max-model-len=99", "target.extra_body.truncate_prompt_tokens=9"], ""),
+        (["serve={engine: sglang, flags: {context-length: 99, allow-auto-truncate: true}}"], ""),
+        (["serve={engine: llamacpp, flags: {c: 2048, np: 4}, env: {LLAMA_ARG_KV_UNIFIED: 1}}"], ""),
         (["serve.flags.max-model-len=auto"], "--max-model-len auto"),
         (
             [TOOLS, "serve.flags={enable_auto_tool_choice: true, tool-call-parser: hermes}"],
@@ -184,4 +188,6 @@ def test_the_first_error_is_the_engines_and_not_a_warning_or_the_api_servers():
         "(APIServer pid=1) RuntimeError: Engine core initialization failed. See root cause above.",
     ]
     assert (first_error(log), first_error(log[:2])) == (5, None)
+    ignored = ["Exception ignored in: <f>", "Traceback (most recent call last):", "KeyError: 1"]
+    assert first_error(ignored + log) == 8
     assert first_error(["load: ok", "cudaMalloc failed: out of memory", "main: exiting"]) == 1

@@ -7,7 +7,9 @@ import pytest
 
 from orchestrator.deployment.engines import layouts_of
 from orchestrator.deployment.processes import filled
+from orchestrator.scenario.flags import left_out
 from orchestrator.scenario.read import build, read_settings
+from orchestrator.scenario.schema import Serve
 from orchestrator.study.grid import Grid
 from tests.support.programs import ROOT
 from workers.serving.survey import Asked, survey
@@ -19,7 +21,8 @@ SHAPES = {
     "vllm": [
         "serve={gpus: 16, nodes: 2, flags: {data-parallel-size: 16}}",
         "serve={prefill: {gpus: 4}, decode: {gpus: 16, nodes: 2}}",
-        "serve.flags={enable-prefix-caching: false, disable-log-stats: false, served_model_name: [a, b]}",
+        "serve.flags={enable-prefix-caching: false, enable-log-deltas: false, disable-log-stats: false,"
+        " enable-flash-late-interaction: false, served_model_name: [a, b]}",
         "serve.flags.speculative-config={method: ngram, num_speculative_tokens: 3}",
     ],
     "sglang": [
@@ -63,3 +66,5 @@ def test_every_command_line_in_conf_passes_the_engines_own_parser(engine):
     assert [pair for pair in zip(commands, errors, strict=True) if pair[1]] == []
     assert "--no-such-flag" in unknown
     assert "fp7" in bad_value
+    off = {flag.removeprefix("--no-"): False for flag in found.negations}
+    assert (bool(off), left_out(Serve(engine, flags=off))) == (True, [])

@@ -35,6 +35,8 @@ def words(engine, *overrides, role=None):
         ("vllm", "a_config.num_steps: 3, names: [a, 2]", "--a-config.num_steps 3 --names a 2"),
         ("sglang", "enable-mixed-chunk: false, x: 0", "-x 0"),
         ("llamacpp", "flash-attn: on, mmap: false, mlock: no", "--flash-attn on --no-mmap"),
+        ("sglang", "dllm-fdfo: false", "--no-dllm-fdfo"),
+        ("llamacpp", "np: 4, ngl: 0, rpc: h", "-np 4 -ngl 0 --rpc h"),
         ("command", "max_batch: 4, quick: false", "--max_batch 4"),
     ],
 )
@@ -43,11 +45,17 @@ def test_each_kind_of_value(engine, flags, wanted):
 
 
 def test_a_pool_overrides_what_both_have():
-    keys = "serve.flags={aa: 1, bb: 1, cc: 1}", "serve.prefill={args: [--aa, 2], flags: {bb: 2}}"
+    keys = (
+        "serve.flags={aaaa: 1, bbbb: 1, cccc: 1}",
+        "serve.prefill={args: [--aaaa, 2], flags: {bbbb: 2}}",
+    )
     got = [
         flags_in(words("vllm", *keys, "serve.decode.gpus=1", role=r)) for r in ("prefill", "decode")
     ]
-    assert got == [{"--aa": "2", "--bb": "2", "--cc": "1"}, {"--aa": "1", "--bb": "1", "--cc": "1"}]
+    assert got == [
+        {"--aaaa": "2", "--bbbb": "2", "--cccc": "1"},
+        {"--aaaa": "1", "--bbbb": "1", "--cccc": "1"},
+    ]
 
 
 def test_a_sweep_varies_a_flag_however_the_scenario_spells_it():
@@ -60,9 +68,29 @@ def test_a_sweep_varies_a_flag_however_the_scenario_spells_it():
     ]
 
 
+@pytest.mark.parametrize(
+    ("override", "wanted"),
+    [
+        ("sweep.grid.serve.flags.spec=[{method: ngram}]", {"method": "ngram"}),
+        ("sweep.variants.a={serve.flags.spec: {}}", {}),
+        ("sweep.grid.serve.flags.spec.tokens=[3]", {"method": "eagle", "tokens": 3}),
+        (
+            "sweep.grid.serve.flags.spec.deep.er=[3]",
+            {"method": "eagle", "tokens": 5, "deep": {"er": 3}},
+        ),
+    ],
+)
+def test_a_flags_mapping_is_replaced_whole_unless_one_field_is_named(override, wanted):
+    ((_, own),) = points_of(
+        settings("vllm", "serve.flags.spec={method: eagle, tokens: 5}", override)
+    )
+    flag, value = of_pool(own.serve, None).args
+    assert (flag, json.loads(value)) == ("--spec", wanted)
+
+
 def test_a_secret_flag_is_masked_and_a_number_is_not():
-    built = build(settings("vllm", "serve.flags={api-key: hunter2x, odd: hunter3x, kv-tokens: 9}"))
-    assert masked(built).serve.flags == {"api-key": "***", "odd": "***", "kv-tokens": 9}
+    built = build(settings("vllm", "serve.flags={api-key: hunter2x, odds: hunter3x, kv-tokens: 9}"))
+    assert masked(built).serve.flags == {"api-key": "***", "odds": "***", "kv-tokens": 9}
     assert {"hunter2x", "hunter3x"} <= set(secrets_of(built))
     with pytest.raises(InputError, match="a mapping of flags"):
         build(settings("vllm", "serve.flags={'a b': 1}"))

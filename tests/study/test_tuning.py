@@ -8,19 +8,23 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from orchestrator.errors import InputError, TargetError
 from orchestrator.judge.contrast import contrasts
 from orchestrator.reports.series import publish_series
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
+from orchestrator.study.finals import hold_together
 from orchestrator.study.grid import Grid
-from orchestrator.study.series import read_series
+from orchestrator.study.point import PointResult
+from orchestrator.study.series import Point, read_series
 from orchestrator.study.sweep import sweep
 from orchestrator.tuning.plan import TuningPlan
 from orchestrator.tuning.proposals import Proposer, Result
 from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
+from tests.support.folders import judged, record
 from tests.support.virtual import runner, settings
 from workers.engine.service import Service
 from workers.engine.settings import settings_from
@@ -165,6 +169,43 @@ def test_a_start_far_past_the_slo_gives_no_gain(study):
     ).text
     assert "The starting point missed the SLO" in text
     assert "more than" not in text
+
+
+def test_one_stray_miss_does_not_rule_out_a_setting_that_meets_the_slo():
+    def rounds(*late):
+        """Of 100 requests each."""
+        runs = [
+            [record([2000 if n < count else 50, 2050], 40 * n) for n in range(100)]
+            for count in late
+        ]
+        return [PointResult(Point("p"), judged(each, "slo.ttft_ms=1000"), None) for each in runs]
+
+    assert [row.holds for row in rounds(2, 0)] == [False, True]
+    assert hold_together(rounds(2, 0, 1))
+    assert not hold_together(rounds(2, 2, 0))
+    assert hold_together(rounds(2), planned=3)
+    assert not hold_together(rounds(9), planned=20)
+
+
+def test_a_setting_that_cuts_answers_short_does_not_win(study, monkeypatch):
+    def asked(self, *arguments):
+        ask, *rest = usual(self, *arguments)
+        is_cut = self.settings.max_batch == 3
+        return structs.replace(ask, output_tokens=4) if is_cut else ask, *rest
+
+    usual = Service._asked
+    monkeypatch.setattr(Service, "_asked", asked)
+    report = study("sweep.grid.serve.flags.max-batch=[3, 4]", "sweep={budget: 6m, repeats: 2}")
+    assert batches(row for row in report.rows if row.best) == [4, 4]
+    assert "max-batch 3 served more by doing less (answers_short)" in report.text
+
+
+def test_a_trials_start_may_take_only_the_time_that_can_be_spared(study):
+    rows = study("sweep.grid.serve.flags.max-batch=[4]", "sweep={budget: 6m, repeats: 2}").rows
+    limits_s = [
+        read_manifest(study.folder / row.point.dir).scenario.serve.start_timeout for row in rows
+    ]
+    assert limits_s[1] < 360 - 4 * START_S < limits_s[0] == limits_s[2]
 
 
 def test_when_no_setting_meets_the_slo_none_is_named(study):

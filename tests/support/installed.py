@@ -16,13 +16,14 @@ class ServeSubcommand:
         self.parser.add_argument("model")
         for flag in FLAGS.split():
             self.parser.add_argument(flag, nargs="?")
+        return self.parser
 
     def validate(self, arguments):
         pass
 
 FLAGS = '''--host --port --tensor-parallel-size --enable-prompt-tokens-details --kv-transfer-config
 --max-model-len --api-key --nnodes --node-rank --master-addr --master-port --headless
---distributed-executor-backend'''
+--distributed-executor-backend --no-grpc'''
 """,
     "sglang/__init__.py": "",
     "mooncake/__init__.py": "",

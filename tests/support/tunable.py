@@ -123,7 +123,7 @@ class Tunable:
                 best = max(best, rough)
         near = [setting for rough, setting in near if rough > 0.9 * best]
         near.sort(key=self.truth, reverse=True)
-        return [each for each in near if self.truth(each) >= 0.95 * self.truth(near[0])]
+        return [each for each in near if self.truth(each) >= 0.95 * self.truth(near[0]) > 0]
 
     def _flags(self, setting):
         flags = dict(zip((name.replace("-", "_") for name in self.grid), setting, strict=True))

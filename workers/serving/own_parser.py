@@ -2,7 +2,8 @@
 
 Run as a script by that Python, which has none of our packages. It starts no engine and loads no model.
 In, on stdin: {"modules": [...], "commands": [[...], ...]}. Out, as the last line of stdout: each
-module's version or null; each command's error or null; and why the parser could not be had, if so.
+module's version or null; each command's error or null; the parser's --no- flags; and why the parser
+could not be had, if so.
 """
 
 import argparse
@@ -19,24 +20,24 @@ Parse = Callable[[list[str]], object]
 _DISTRIBUTIONS = {"mooncake": "mooncake-transfer-engine", "sglang_router": "sglang-router"}
 
 
-def _vllm() -> Parse:
+def _vllm() -> tuple[argparse.ArgumentParser, Parse]:
     platforms = importlib.import_module("vllm.platforms")
     if platforms.current_platform.is_unspecified():  # its parser needs one, and here is no GPU
         cpu = importlib.import_module("vllm.platforms.cpu").CpuPlatform()
         vars(platforms)["current_platform"] = cpu
     command = importlib.import_module("vllm.entrypoints.cli.serve").ServeSubcommand()
     parser = importlib.import_module("vllm.utils.argparse_utils").FlexibleArgumentParser()
-    command.subparser_init(parser.add_subparsers(dest="subparser"))
-    return lambda words: command.validate(parser.parse_args(words[1:]))
+    own = command.subparser_init(parser.add_subparsers(dest="subparser"))
+    return own, lambda words: command.validate(parser.parse_args(words[1:]))
 
 
-def _sglang() -> Parse:
+def _sglang() -> tuple[argparse.ArgumentParser, Parse]:
     with suppress(ImportError):  # a plugin may add choices
         importlib.import_module("sglang.srt.plugins").load_plugins()
     parser = argparse.ArgumentParser()
     parser.add_argument("--model-type")  # which `sglang serve` takes out first
     importlib.import_module("sglang.srt.server_args").ServerArgs.add_cli_args(parser)
-    return lambda words: parser.parse_args(words[2:])
+    return parser, lambda words: parser.parse_args(words[2:])
 
 
 def _version(module: str) -> "str | None":
@@ -63,7 +64,8 @@ def main() -> None:
     told: dict[str, object] = {"versions": {name: _version(name) for name in asked["modules"]}}
     if commands := asked["commands"]:
         try:
-            parse = {"vllm": _vllm, "sglang": _sglang}[commands[0][0]]()
+            parser, parse = {"vllm": _vllm, "sglang": _sglang}[commands[0][0]]()
+            told["negations"] = [f for f in parser._option_string_actions if f.startswith("--no-")]
             told["errors"] = [_error(parse, command) for command in commands]
         except Exception as error:  # another release may keep its parser elsewhere
             told["no_parser"] = f"{type(error).__name__}: {error}"

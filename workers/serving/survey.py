@@ -1,6 +1,7 @@
 """What a node has for an engine: its program, its packages, its parser's opinion, and the weights."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -30,6 +31,7 @@ class Survey(Struct):
     versions: dict[str, str | None] = {}  # None for a module that is missing
     errors: list[str | None] | None = None  # for each command, if the parser could be asked
     no_parser: str | None = None  # and else why not
+    negations: list[str] = []  # the parser's flags that begin with --no-
     weights: Weights | None = None
 
 
@@ -46,6 +48,7 @@ def survey(asked: Asked, env: Env) -> Survey:
     elif found.python and is_real:
         told = _ask_python(found.python, [], asked.commands, env, _IMPORT_S)
         found.errors, found.no_parser = told.errors, told.no_parser
+        found.negations = told.negations
     found.weights = weighing.result() if weighing else None
     return found
 
@@ -80,7 +83,8 @@ def _ask_python(
 
 def _ask_llamacpp(found: Survey, commands: list[list[str]], env: Env) -> None:
     """It reads its arguments in order, and exits at --version."""
-    found.errors = []
+    found.errors, usage = [], _run([found.path or "", "--help"], env, _QUICK_S)[1]
+    found.negations = re.findall(r"--no-[\w-]+", usage)
     for command in commands:
         status, said = _run([found.path or "", *command[1:], "--version"], env, _QUICK_S)
         lines = said.splitlines()

@@ -4,7 +4,7 @@ from orchestrator.console import number
 from orchestrator.deployment import engines, routers
 from orchestrator.deployment.preflight.report import GB, Report, add
 from orchestrator.deployment.processes import Process, Replica
-from orchestrator.scenario.flags import of_pool, value_of
+from orchestrator.scenario.flags import left_out, of_pool, value_of
 from orchestrator.scenario.schema import Serve
 from workers.engine.settings import settings_from
 from workers.serving.survey import Asked, Survey
@@ -72,6 +72,10 @@ def check_engine(
     elif engine != "command":
         why = found.no_parser or f"we cannot tell which Python has {engine} for {found.path}"
         add(report.unchecked, f"the flags of {program}: {why}.", process)
+    for name in (flag.lstrip("-") for flag in left_out(serve)):
+        if f"--no-{name}" in found.negations:
+            told = f"{program} may have --{name} on by default. Set serve.flags.no-{name}=true"
+            add(report.problems, f"{told} in place of false.", process)
     for module in _connectors(serve, ranks) if found.path else ():
         package = _TRANSFER_PACKAGES[module]
         if found.python is None:
