@@ -26,7 +26,8 @@ from orchestrator.study.finals import finals_of
 from orchestrator.study.points import margins, read_points
 from orchestrator.study.series import read_series
 from orchestrator.study.sweep import sweep
-from orchestrator.tuning import tune as tuning
+from orchestrator.tuning import choosing
+from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from tests.support.cases.case import Case
 from tests.support.cases.long_run import Traffic, long_run
@@ -212,8 +213,8 @@ def tuned(engine, seed, most_settings=25):
     keys = f"{key}={seconds}", f"sweep.grid.serve.flags={engine.grid}", f"seed={seed}"
     keys += "sweep.repeats=3", f"sweep.budget={2 * (most_settings + 12) * (seconds + _START_S)}"
     with bench(engine, seed) as (runner, folder):
-        with mock.patch.object(tuning, "MOST_SETTINGS", most_settings):
-            tuning.tune(runner, engine.settings(*keys), folder)
+        with mock.patch.object(choosing, "MOST_SETTINGS", most_settings):
+            tune(runner, engine.settings(*keys), folder)
         finals = finals_of(rows := read_points(folder, read_series(folder), None))
     winner = finals and tuple(finals.winner.rows[0].point.settings.values())
     gain = finals and finals.start and finals.start.behind
