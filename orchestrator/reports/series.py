@@ -201,6 +201,8 @@ def _answers(
             Conclusion("How much can it take?", tone if series.finished else "unsure", told),
             trust,
         ]
+    if series.tunes and rows and all(row.point.error for row in rows):
+        advice = "No setting started. Mend the cause, and run this again with the same output.dir."
     if not series.finished:
         return [Conclusion("Is it finished?", "bad", advice), trust]
     if series.tunes:

@@ -32,6 +32,7 @@ from orchestrator.study.stretches import hardest_first, next_point
 from orchestrator.study.trials import Trial, allowed_share, strictest_target, trial_of
 from orchestrator.watch.early_stop import EarlyStop
 
+CANNOT_GO_ON = "the search cannot go on: "
 _POINTS = 20  # a budget holds this many points of the usual length
 _RIVAL_POINTS = 4  # and this many more for each rival stretch of a trace
 _LEAST_S, _SHORT_S = 3, 10
@@ -252,7 +253,7 @@ class _Search:
             if not self.trials:  # Ray and the servers started, which is no part of the budget
                 point.took_s = round(summary.observed.length_s, 1) if summary.observed else None
         elif not self.trials or point.exit_code == Exit.BAD_INPUT:
-            error = TokenstormError(f"the search cannot go on: {point.error}")
+            error = TokenstormError(f"{CANNOT_GO_ON}{point.error}")
             error.exit_code = Exit(point.exit_code or Exit.INVALID)
             raise error
         elif point.exit_code == Exit.TARGET_FAILED:

@@ -1,5 +1,6 @@
 """`sweep` with a budget: it tries the settings that promise most, and measures the best again."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from itertools import count
@@ -16,7 +17,7 @@ from orchestrator.study.grid import Place, folder_name, in_round
 from orchestrator.study.point import PointResult
 from orchestrator.study.points import read_point
 from orchestrator.study.raised import set_load
-from orchestrator.study.search import search
+from orchestrator.study.search import CANNOT_GO_ON, search
 from orchestrator.study.series import Point, Runner, Series, opened, read_series, run_point
 from orchestrator.study.sweep import search_at
 from orchestrator.study.trials import allowed_share
@@ -73,17 +74,19 @@ class _Tuning:
 
     def _check_names(self) -> None:
         """If opposite corners of the grid are refused in the same words, all of it would be."""
-        refusals = set[str | None]()
+        refusals = []
         for corner in (0, -1):
             place = tuple(corner % len(values) for values in self._grid.axes.values())
             try:
-                refusals.add(self._runner.refusal(self._plan.scenario_at(place)))
+                refusal = self._runner.refusal(self._plan.scenario_at(place))
             except InputError:  # which is about that setting alone
                 return
-            if None in refusals:
+            if refusal is None:
                 return
-        if len(refusals) == 1:
-            raise InputError(refusals.pop())
+            refusals.append(refusal)
+        # A parser quotes an unknown flag with its value.
+        if len({re.sub(r"(\s--?[\w.-]+) [^-\s]\S*", r"\1", each) for each in refusals}) == 1:
+            raise InputError(refusals[0])
 
     def _measure(self, step: Next) -> None:
         runner, folder, points = self._runner, self._folder, self._series.points
@@ -146,6 +149,7 @@ class _Tuning:
             set_load(scenario, float(f"{load:.4g}"))
         searching = partial(search, self._runner, scenario, outdone_below=load * may_stop)
         search_at(searching, self._runner, self._folder, point)
+        point.error = point.error and point.error.removeprefix(CANNOT_GO_ON)
 
 
 def _stop_rule(scenario: Scenario, leader: PointResult | None, share: float) -> StopRule | None:

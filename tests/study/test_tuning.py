@@ -13,6 +13,7 @@ from msgspec import structs
 from orchestrator.errors import InputError, TargetError
 from orchestrator.judge.contrast import contrasts
 from orchestrator.reports.series import publish_series
+from orchestrator.scenario.flags import of_pool
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.study.finals import hold_together
@@ -243,11 +244,24 @@ def test_what_cannot_be_tuned_is_refused(keys, message):
         TuningPlan(settings(*ENGINE, *keys))
 
 
-def test_a_misspelt_flag_is_refused_before_any_load(study):
-    keys = "sweep.grid.serve.flags.max-btach=[1, 2]", "sweep.budget=1h"
+def test_a_misspelt_flag_is_refused_before_any_load_and_a_wrong_value_is_not(study):
+    def refusal(scenario):
+        try:
+            settings_from(of_pool(scenario.serve, None).args)
+        except ValueError as error:
+            return str(error)
+
+    how = {"change": lambda own: replace(own, refusal=refusal)}
     with pytest.raises(InputError, match="max-btach"):
-        study(*keys, change=lambda own: replace(own, refusal=lambda s: str(list(s.serve.flags))))
+        study("sweep.grid.serve.flags.max-btach=[1, 2]", "sweep.budget=1h", **how)
     assert not study.starts
+    report = study(
+        "sweep.grid.serve.flags.max-batch=[0, 13]",
+        "serve.flags.max-batch=13",
+        "sweep.budget=1h",
+        **how,
+    )
+    assert (report.exit_code, "No setting started" in report.text) == (5, True)
 
 
 def test_repeats_take_turns_on_fresh_starts_and_give_an_interval(study):
