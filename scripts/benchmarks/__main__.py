@@ -81,7 +81,8 @@ parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument(
     "--only",
-    help="for peers, shapes, searches, tuning, recording, llama_twin and llama_tuning: which rows, like tokenstorm,vllm-rs",
+    help="for peers, shapes, searches, tuning, recording, llama_twin and llama_tuning: which rows, "
+    "like tokenstorm,vllm-rs",
 )
 parser.add_argument(
     "--share", type=float, default=1, help="for shapes and recording: of the usual load"
