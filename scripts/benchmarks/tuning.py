@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.tunable import Tunable, tuned, twins_told_apart
 
-_ENGINES, _PAIRS = {"concurrency": 20, "rate": 10}, 10  # a search takes three times as long
+_ENGINES, _PAIRS = {"concurrency": 20, "rate": 10}, 5  # a search takes three times as long
 
 
 def _engine(number: int, over: str) -> Tunable:
@@ -55,7 +55,7 @@ def identical(options: Namespace) -> None:
     cases = [
         (Tunable(options.first_seed + number, "concurrency"), seed, 2 + seed % 3, 2 + seed // 3 % 3)
         for number in range(_ENGINES["concurrency"])
-        for seed in range(_PAIRS)
+        for seed in range(number * _PAIRS, (number + 1) * _PAIRS)
     ]
     with ProcessPoolExecutor(2) as pool:
         apart = list(pool.map(twins_told_apart, *zip(*cases, strict=True)))

@@ -267,6 +267,7 @@ tokenstorm.run({"serve": {"engine": "simulator"}})"""
     assert re.search(r"InputError: Ray \S+ lacks start_api_server", done.stderr)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_end_a_run_and_a_hangup_keeps_its_results(serve, tmp_path):
     server, scratch = serve(), tempfile.TemporaryDirectory(dir="/tmp", prefix="t")
     keys = [

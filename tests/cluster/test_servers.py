@@ -99,6 +99,7 @@ def test_a_servers_port_is_not_one_that_an_outgoing_connection_could_take():
     assert not [port for _ in range(20) if first <= (port := free_port("127.0.0.1")) <= last]
 
 
+@pytest.mark.slow
 def test_a_port_that_is_taken_all_the_same_is_tried_again(run, tmp_path):
     script = f"""if mkdir {tmp_path}/once; then echo "bind: Address already in use"; exit 1; fi
       exec "$@" """

@@ -40,6 +40,7 @@ def test_the_sonnet_command_line_as_people_have_it(serve, tekken, tmp_path):
     } == {("/api/v1/chat/completions", "nemo", 200, False)}
 
 
+@pytest.mark.slow
 def test_the_result_file_has_vllms_keys_and_definitions(resources, serve, tmp_path):
     async def handler(exchange):
         failing = "probe" not in exchange.id and exchange.index == 1

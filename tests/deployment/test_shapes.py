@@ -96,6 +96,7 @@ def test_a_url_is_called_and_a_replica_is_killed_and_comes_back_in_that_order(se
     assert "kill" in (Path(result.dir) / "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_agent_sessions_stay_on_one_replica_behind_a_real_router(run, tmp_path):
     agents = "dataset={kind: agent, prefix_tokens: 20, agent: {steps: 4, tool_time: 0}}"
     keys = "serve.router.policy=consistent_hash", "load={concurrency: 8, requests: 120}"

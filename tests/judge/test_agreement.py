@@ -61,6 +61,7 @@ def check(seed, path):
         raise AssertionError(f"seed {seed}: {faults}, {slo}") from error
 
 
+@pytest.mark.slow
 def test_no_two_readers_disagree_about_a_generated_run(tmp_path):
     seen = defaultdict(set)
     for seed in range(2 * len(FAULTS)):

@@ -111,6 +111,7 @@ def test_overload_is_named_with_the_rate_that_was_sustained(
     assert factor < 3 or max(at_s for at_s, _ in live) < 8
 
 
+@pytest.mark.slow
 def test_a_server_that_keeps_up_is_seldom_called_overloaded():
     cases = [(server, 0.8, 1) for server in CAPACITIES] + [(slots, 0.9, 1), (slots, 0.5, 0.1)]
     runs = [

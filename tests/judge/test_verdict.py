@@ -139,7 +139,7 @@ def test_the_best_is_ranked_per_gpu_by_the_mean_of_repeats_that_never_missed():
 
 def test_points_whose_masked_settings_look_alike_stay_apart(tmp_path):
     grid = "sweep={repeats: 2, grid: {target.headers.Authorization: [one-secret, another]}}"
-    text, marked = swept(tmp_path, [{"count": 100}] * 2 + [{"count": 500}] * 2, grid=grid)
+    text, marked = swept(tmp_path, [{"count": n} for n in (100, 500, 100, 500)], grid=grid)
     assert marked == [False, False, True, True]
     assert "The most output was 198 tokens/s, at Authorization *** (2)." in text
     assert list(map(len, read_outcome(Folder.at(str(tmp_path))).points.values())) == [2, 2]

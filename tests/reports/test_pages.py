@@ -1,6 +1,7 @@
 """Each kind of report.html, in a real browser with no network."""
 
 import numpy as np
+import pytest
 
 from orchestrator.gate.compare import compare
 from orchestrator.gate.levels import Rules
@@ -58,6 +59,7 @@ def test_a_run(tmp_path):
     assert "tokenstorm run slo.ttft_ms=200" in body
 
 
+@pytest.mark.slow
 def test_a_failed_run_and_an_empty_one(tmp_path):
     a_run(tmp_path / "failed", ok=0)
     assert "No request succeeded" in check(tmp_path / "failed", tmp_path, charts=2)
@@ -65,6 +67,7 @@ def test_a_failed_run_and_an_empty_one(tmp_path):
     assert "The run is incomplete" in check(tmp_path / "empty", tmp_path, charts=0)
 
 
+@pytest.mark.slow
 def test_a_sweep_draws_every_point_and_its_points_share_one_plotly(tmp_path):
     folder, points = Folder.at(str(tmp_path / "sweep")), []
     folder.write("series.json", b"{}")
@@ -90,6 +93,7 @@ def test_a_sweep_draws_every_point_and_its_points_share_one_plotly(tmp_path):
     check(tmp_path / "sweep/2", tmp_path, charts=7)
 
 
+@pytest.mark.slow
 def test_a_search(tmp_path):
     scenario = build(read_settings(None, ["slo.ttft_ms=1000", "search.budget=2m"]))
     found = search(queue_bench(10, 0.48, 0.5), scenario, folder := Folder.at(f"{tmp_path}/search"))
@@ -98,6 +102,7 @@ def test_a_search(tmp_path):
     assert body.index("The limit itself is about") < body.index(f">estimate {found.estimate:.1f}<")
 
 
+@pytest.mark.slow
 def test_a_history_and_a_comparison(tmp_path):
     folder = Folder.at(str(tmp_path / "nights"))
     for number in range(4):

@@ -28,6 +28,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.slow
 def test_a_point_that_our_clients_limit_is_never_the_capacity(resources, serve, tmp_path):
     """No client sends 30,000 requests in a second, so this one falls behind."""
     program("cc")

@@ -88,6 +88,7 @@ def test_the_best_under_the_slo_is_measured_again_and_can_be_pasted(study):
     assert settings_from(shlex.split(theirs)[6:]) == study.starts[-2]
 
 
+@pytest.mark.slow
 def test_it_keeps_to_its_budget_and_goes_on_with_a_larger_one(study):
     grid = f"sweep.grid.serve.flags={{max-batch: {[*range(2, 13)]}, late-steps: [0, 1, 2]}}"
     short = study(grid, "sweep.budget=2m")
@@ -121,6 +122,7 @@ def test_an_interrupted_tuning_repeats_no_finished_point(study):
     assert len(study.starts) == 6
 
 
+@pytest.mark.slow
 def test_a_diagnosis_proposes_the_next_and_a_poor_setting_ends_early(study, capsys):
     grid = f"sweep.grid.serve.flags={{max-batch: [1, 2, 12], late-steps: {[*range(20)]}}}"
     keys = "serve.flags.late-steps=1", "slo={ttft_ms: 1500, tpot_ms: null}", "load.duration=20"
@@ -131,6 +133,7 @@ def test_a_diagnosis_proposes_the_next_and_a_poor_setting_ends_early(study, caps
     assert all(row.summary.state == "cut_short" for row in poor)
 
 
+@pytest.mark.slow
 def test_a_setting_far_behind_the_leader_is_stopped(study):
     keys = (
         "serve.flags.max-batch=32",
@@ -144,6 +147,7 @@ def test_a_setting_far_behind_the_leader_is_stopped(study):
     assert rows[1].goodput_per_s == pytest.approx(4 / 0.014 / 32, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_start_is_taken_at_its_best_load_and_loads_share_a_start(study):
     grid = "sweep.grid={load.concurrency: [1, 8, 32], serve.flags.decode-ms: [1, 0.9]}"
     report = study(grid, "serve.flags.max-batch=64", "sweep={budget: 10m, repeats: 2}")
@@ -152,6 +156,7 @@ def test_the_start_is_taken_at_its_best_load_and_loads_share_a_start(study):
     assert finals[0].setting_label == "start, concurrency 8"
 
 
+@pytest.mark.slow
 def test_settings_that_all_serve_the_offered_rate_are_not_told_apart(study):
     load = "load={concurrency: null, rate: 2, duration: 10}"
     text = study(
@@ -188,6 +193,7 @@ def test_one_stray_miss_does_not_rule_out_a_setting_that_meets_the_slo():
     assert not hold_together(rounds(9), planned=20)
 
 
+@pytest.mark.slow
 def test_a_setting_that_cuts_answers_short_does_not_win(study, monkeypatch):
     def asked(self, *arguments):
         ask, *rest = usual(self, *arguments)
@@ -285,6 +291,7 @@ def test_the_intervals_hold_though_the_best_was_picked_and_still_show_a_real_gai
     assert shown >= 900
 
 
+@pytest.mark.slow
 def test_proposals_find_a_best_setting_that_lies_beside_failing_and_missing_ones():
     def result(place):
         batch, budget, memory, kernel = place

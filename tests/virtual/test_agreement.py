@@ -92,6 +92,7 @@ def test_nothing_disagrees_about_one_run(seed, tmp_path):
             assert verdict.load == check_agreement(folder).load == "missed"
 
 
+@pytest.mark.slow
 def test_a_layout_with_wrong_answers_wins_no_sweep_of_searches_and_passes_no_gate(tmp_path):
     sound, garbling = (
         engine(step_ms=ms, max_batch=4, corrupt=share).partition("=")[2]

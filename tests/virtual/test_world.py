@@ -39,6 +39,7 @@ def test_every_time_is_exact(tmp_path):
     assert result.summary["server"]["output_tokens"] == 120
 
 
+@pytest.mark.slow
 def test_one_seed_gives_the_same_records_in_any_process_and_another_seed_does_not(tmp_path):
     first = run_in(VirtualWorld(), tmp_path / "first", *EVENTFUL)
     assert {"ok", "cancelled"} <= set(first.records["status"])
@@ -105,6 +106,7 @@ def test_a_sweep(tmp_path):
     assert (report.exit_code, "at rate 10." in report.text) == (0, True)
 
 
+@pytest.mark.slow
 def test_a_search_comes_near_the_limit_and_keeps_to_its_budget(tmp_path):
     """One seed shows that the parts are joined. tests/study scores the search over many."""
     keys = even(10, max_batch=4), "dataset.output_tokens=20", "slo={ttft_ms: 300, attainment: 0.9}"
@@ -127,7 +129,7 @@ def test_a_search_comes_near_the_limit_and_keeps_to_its_budget(tmp_path):
     ("setting", "message"),
     [
         ("serve={engine: vllm, model: m}", "needs serve.engine=simulator"),
-        ("serve.args=[--max-batch, 0]", "serve.args: .*--max-batch"),
+        ("serve.args=[--max-batch, 0]", "its flags: .*--max-batch"),
         ("serve.router.policy=random", "one of round_robin"),
     ],
 )
