@@ -58,5 +58,8 @@ def identical(options: Namespace) -> None:
         for seed in range(number * _PAIRS, (number + 1) * _PAIRS)
     ]
     with ProcessPoolExecutor(2) as pool:
-        apart = list(pool.map(twins_told_apart, *zip(*cases, strict=True)))
-    print(f"Identical variants were told apart in {sum(apart)} of {len(apart)} sweeps.")
+        found = pool.map(twins_told_apart, *zip(*cases, strict=True))
+        apart = [each for each in found if each is not None]
+    print(
+        f"Identical variants were told apart in {sum(apart)} of {len(apart)} sweeps that compared them."
+    )

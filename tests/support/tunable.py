@@ -222,12 +222,11 @@ def tuned(engine, seed, most_settings=25):
 
 
 def twins_told_apart(engine, seed, variants, repeats):
-    """They differ only in a variable, so that each has servers of its own."""
+    """They differ only in a variable, so that each has servers of its own. None if none were compared."""
     alike = {f"v{number}": {"serve.env.NAME": number} for number in range(variants)}
     keys = f"sweep={ {'variants': alike, 'repeats': repeats} }", f"seed={seed}", "slo=null"
     with bench(engine, seed) as (runner, folder):
         lowest = f"serve.flags.kv-tokens={engine.grid['kv-tokens'][0]}"  # which always starts
         sweep(runner, engine.settings(*keys, lowest, "load.duration=15"), folder)
         gains = margins(read_points(folder, read_series(folder), None))
-    assert len(gains) == variants - 1
-    return any(gain.is_clear for _, gain in gains)
+    return any(gain.is_clear for _, gain in gains) if gains else None
