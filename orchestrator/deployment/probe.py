@@ -49,7 +49,7 @@ def with_keys_asked_for(target: Target, model: str | None) -> Target:
 
     This takes a real request, since a server may list its models to anyone.
     """
-    bare = replace(target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+    bare = _bare(target)
     endpoints = []
     for endpoint in target.endpoints:
         if key := endpoint.headers_after_401:
@@ -78,7 +78,7 @@ def probe(
                 break
         if request.decoder.http.status in (400, 422) and (keys := _explicit_fields(target)):
             # Settle whether the user's own fields are to blame, by asking without them.
-            bare = replace(probed.target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+            bare = _bare(probed.target)
             named = [key for name, key in keys.items() if name in (request.error or "")]
             if named or run_async(_send(bare, endpoint, model, f"{name}-bare")).status == "ok":
                 blamed = " or ".join(dict.fromkeys(named or keys.values()))
@@ -90,7 +90,7 @@ def probe(
 @waiting("Waiting for each replica's first answer")
 def warm(target: Target, model: str | None, times: int, run_id: str) -> None:
     """An engine may compile kernels for its first request, which is no part of a measurement."""
-    bare = replace(target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
+    bare = _bare(target)
 
     async def send_all() -> None:
         each = enumerate(target.endpoints * times)
@@ -178,6 +178,11 @@ async def send_one(
         timers.stop()
         timers.transport.close()
     return request
+
+
+def _bare(target: Target) -> Target:
+    """Without the fields that a server might refuse."""
+    return replace(target, extra_body={}, n=1, ignore_eos=False, include_usage=False)
 
 
 def _refused(request: Request) -> bool:

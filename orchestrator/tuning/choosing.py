@@ -1,7 +1,7 @@
 """Which point a tuning measures next, from its results and the time that is left. It runs nothing."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from statistics import median
 from typing import NamedTuple
 
@@ -175,7 +175,7 @@ class Chooser:
     def _left_s(self) -> float:
         return self._plan.budget_s - self._spent_s()
 
-    @property
+    @cached_property
     def _load_s(self) -> float | None:
         return self._plan.load_s(self._plan.scenario_at(self._plan.starts[0]))
 
