@@ -142,9 +142,13 @@ def _late(delays: Delays, name: str, late: Ints, ratios: Floats) -> Floats:
     )
     seconds = np.where(needed, rest_s.argmax(axis=1), codes)
     if name in ("ttft_ms", "e2e_ms") and (ceiling := delays.queue.ceiling).is_plain:
-        lost = np.isin(codes, [CODES.index(code) for code in LOSSES]) & (seconds == codes)
-        waited = delays.is_held[late] & (delays.wait_s[late] > (1 - 1 / ratios) * taken_s)
-        seconds[lost & waited] = CODES.index(ceiling.code)
+        place = CODES.index(ceiling.code)
+        lost = np.isin(codes, [CODES.index(code) for code in LOSSES]) & delays.is_held[late]
+        waited = delays.wait_s[late] > (1 - 1 / ratios) * taken_s
+        seconds[lost & waited & (seconds == codes)] = place
+        if delays.view.excerpt.rows.closed_loop:  # whose queue would stand with no time lost
+            anyway = lost & (delay_s[:, place] + alone_s > limit_s)
+            seconds[anyway], codes[anyway] = codes[anyway], place
     shares = np.zeros_like(rest_s)
     shares[every, codes] = 1 - SECOND_SHARE
     shares[every, seconds] += SECOND_SHARE

@@ -75,7 +75,7 @@ class Expected:
         self.expected_s = self.decode_s + extra_s * reads * np.minimum(1, shares)[steps.round]
 
     def reads(self, extra_s: Floats) -> Mask:
-        shows = extra_s > self.decode.noise * self.decode_s
+        shows = (extra_s > self.decode.noise * self.decode_s) & ~self._steps.is_full
         return np.asarray((self._steps.waiting > 0) & (shows | self._gives_first))
 
     def allotted(self, extra_s: Floats, spare: float) -> Floats:

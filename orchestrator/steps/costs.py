@@ -60,7 +60,7 @@ class DecodeCost:
 def decode_cost(steps: Steps, usable: Mask) -> DecodeCost:
     """Steps beside a waiting request may have read its prompt, so they count only if need be."""
     usable = usable & (steps.streams > 0) & steps.is_whole
-    quiet = usable & (steps.waiting == 0)
+    quiet = usable & ((steps.waiting == 0) | steps.is_full)
 
     def fitted(rows: Mask, quantile: float) -> DecodeCost:
         chosen = np.flatnonzero(rows)

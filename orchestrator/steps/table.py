@@ -15,6 +15,7 @@ from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.steps.timings import Timings, distinct, open_at, sum_at
 
 _LONG_GAP, _LEAST_PAUSE_S = 6, 0.03  # a multiple of the usual gap, and a floor
+_MOSTLY = 0.7  # of the time with a queue
 _MISSED_CHUNKS = 2  # that each of the others got, in the middle half of a stream's pause
 
 
@@ -41,6 +42,7 @@ class Steps:
     streams: Ints  # that were decoding; with none, the row lasts until a first token
     context: Floats  # the tokens that they held
     waiting: Ints  # requests that had no first token yet, or were paused
+    is_full: Mask  # they waited for a place in the batch, so none of their prompts was being read
     first_step: Ints  # for each request, the row that gave its first token
     pauses: Pauses
 
@@ -110,6 +112,10 @@ def steps_of(timings: Timings, pauses: Pauses) -> Steps:
     changes -= np.bincount(first_step + 1, minlength=len(took_s) + 1)
     early_s = since_s + np.minimum(slack_s, (until_s - since_s) / 2)
     lost = sum_at(pauses.since_s, pauses.until_s, pauses.context, early_s)
+    streams = (open_at(timings.first_s, timings.last_s, early_s) - paused).clip(0)
+    waiting = changes.cumsum()[:-1] + paused
+    is_full = _at_the_limit(timings, streams, took_s * (waiting > 0))
+    is_full[first_step] = False
     return Steps(
         since_s,
         until_s,
@@ -117,12 +123,23 @@ def steps_of(timings: Timings, pauses: Pauses) -> Steps:
         request,
         (part == 1) & (took_s > 0.1 * timings.gap_s),
         part,
-        streams=(open_at(timings.first_s, timings.last_s, early_s) - paused).clip(0),
+        streams=streams,
         context=(timings.context_at(early_s) - lost).clip(0),
-        waiting=changes.cumsum()[:-1] + paused,
+        waiting=waiting,
+        is_full=is_full,
         first_step=first_step,
         pauses=pauses,
     )
+
+
+def _at_the_limit(timings: Timings, streams: Ints, queue_s: Floats) -> Mask:
+    """The steps with a queue and as many streams as there ever were, if most of a queue's were so.
+
+    Prompts that are read one after another keep no count level, unless the answers are equally long.
+    """
+    at_most = (streams == streams.max(initial=2)) & (queue_s > 0)
+    is_varied = timings.output.std() > 0.1 * timings.output.mean()
+    return np.asarray(at_most & is_varied & (queue_s[at_most].sum() > _MOSTLY * queue_s.sum()))
 
 
 def _cut_at_first_tokens(

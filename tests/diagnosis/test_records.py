@@ -113,6 +113,34 @@ def test_replicas_may_have_different_limits():
     assert (cause.code, "Never more than 3 streams" in cause.evidence) == ("batch_full", True)
 
 
+def slowed(records, factors):
+    """As if the machine had been so many times slower in each equal part of the run."""
+    edges_ns = np.linspace(0, max(each.end_ns for each in records) - START_NS, len(factors) + 1)
+    slowed_ns = np.append(0, (np.diff(edges_ns) * factors).cumsum())
+
+    def moved(times_ns):
+        return START_NS + np.interp(times_ns - START_NS, edges_ns, slowed_ns).astype(np.int64)
+
+    times = "due ready started sent first_byte first_token last_token end"
+    for each in records:
+        chunks_ns = moved(np.array(each.chunk_offset_ns) + each.sent_ns)
+        for name in (f"{time}_ns" for time in times.split()):
+            setattr(each, name, int(moved(getattr(each, name))))
+        each.chunk_offset_ns = array("q", (chunks_ns - each.sent_ns).tolist())
+    return records
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_full_batch_is_named_on_a_machine_whose_speed_changes(seed):
+    dice, flags = np.random.default_rng(seed), {"replicas": 1, "cache_tokens": 0, "max_batch": 4}
+    it = Deployment(flags=flags, duration_s=4, rate=0, streams=16, seed=seed, early_headers=False)
+    for levels in ([3] * 8 + [1] * 2, dice.choice([1, 2, 3], 10)):
+        factors = np.repeat(levels, 50) * dice.lognormal(0, 0.2, 500)
+        records = slowed(records_of(_CASE, _traffic(), it), factors)
+        causes = judged(records, "slo.ttft_ms=100", closed_loop=True).diagnosis.causes
+        assert causes[0].code == "batch_full"
+
+
 def test_a_slow_replica_is_not_excused_by_the_streams_that_it_gathers():
     records = at("slow", batched(streams=6, slow_factor=3)) + at("quick", batched(streams=2))
     cause = judged(records, "slo.tpot_ms=20", closed_loop=True).diagnosis.causes[0]
