@@ -228,8 +228,8 @@ def test_a_low_limit_on_open_files_is_raised_and_running_out_of_ports_is_our_fau
        echo 40000 40001 >/proc/sys/net/ipv4/ip_local_port_range) &
       exec "$@" """
     settings = [
-        "load.concurrency=100",
-        "load.duration=4",
+        "load={concurrency: 100, requests: 800}",  # a counted run opens all its streams at once
+        "serve.args=[--step-ms, 100]",
         "target.keepalive=false",
         "dataset={input_tokens: 4, output_tokens: 20}",
     ]
