@@ -79,8 +79,7 @@ class Process:
         try:
             found: Place = answer(self._finding_place, self._serve.start_timeout)
         except (Lost, OSError) as error:
-            reason = one_line(redact(str(error.__cause__ or error), self._secrets)[-400:], 400)
-            raise InputError(f"no serving actor started on {self.node.name}: {reason}") from None
+            raise self._refusal(f"no serving actor started on {self.node.name}", error) from None
         return found
 
     @property
@@ -156,8 +155,11 @@ class Process:
         try:
             return answer(self._actor.call(method, *arguments), _SURVEY_S)
         except (Lost, OSError) as error:
-            reason = one_line(redact(str(error.__cause__ or error), self._secrets)[-400:], 400)
-            raise InputError(f"cannot check {self.node.name} before the start: {reason}") from None
+            raise self._refusal(f"cannot check {self.node.name} before the start", error) from None
+
+    def _refusal(self, what: str, error: Exception) -> InputError:
+        reason = one_line(redact(str(error.__cause__ or error), self._secrets)[-400:], 400)
+        return InputError(f"{what}: {reason}")
 
     def _watch(self) -> None:
         ending = self.ending

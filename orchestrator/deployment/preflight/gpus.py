@@ -23,7 +23,7 @@ _SHRINKING = (
     "--kt-",
     "--load-format",
 )
-_SHARDED_OVER_ALL = ("--enable-expert-parallel", "-ep", "--enable-dp-attention")
+_SHARDED_OVER_ALL = ("--enable-expert-parallel", "--enable-dp-attention")
 
 
 def memory_of(serve: Serve, replica: Replica) -> list[list[Memory]]:
@@ -70,13 +70,11 @@ def check_gpus(
     if shrinking := [flag for flag in flags if flag.startswith(_SHRINKING)]:
         report.unchecked[f"whether the weights fit, because of {shrinking[0]}."] = []
         return
-    degrees = engines.degrees_of(pool)
-    copies = (
-        1 if flags.keys() & _SHARDED_OVER_ALL else degrees.get("local data", degrees.get("data", 1))
-    )
-    room = sum(min(gpu.free, (share or 1) * gpu.total) for gpu in gpus)
     # vLLM spreads experts over its data-parallel engines, so only SGLang surely holds several copies.
-    if size * (copies if serve.engine == "sglang" else 1) > room:
+    is_copied = serve.engine == "sglang" and not flags.keys() & _SHARDED_OVER_ALL
+    copies = engines.degrees_of(pool).get("data", 1) if is_copied else 1
+    room = sum(min(gpu.free, (share or 1) * gpu.total) for gpu in gpus)
+    if size * copies > room:
         key = f"serve.{replica.layout.role}.gpus" if replica.layout.role else "serve.gpus"
         told = (
             f"the weights take about {size / GB:.0f} GB{f', {copies} times' * (size <= room)}, and a "
