@@ -56,6 +56,7 @@ class Setting(NamedTuple):
     window_s: tuple[float, float]
     closed_loop: bool
     labels: Labels
+    is_outdone: bool = False  # a tuning stopped the run, for no fault of its open requests
 
 
 class SlowRequest(NamedTuple):
@@ -130,6 +131,7 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     columns |= {name: _floats(table[name]) for name in _RATE_LIMITS}
     columns["warmup"] = table["warmup"].to_numpy()
     columns["stale_key"] = table["stale_key"].fill_null(False).to_numpy()
+    columns["abandoned"] = setting.is_outdone & pc.equal(table["status"], "unfinished").to_numpy()
     columns["key_refused"] = _key_refused(table, columns["http_status"] >= 400)
     columns |= {name: _floats(table[f"{name}_ns"]) / 1e6 for name in _DURATIONS}
     columns["several_choices"] = table["chunk_choice"].is_valid().to_numpy()

@@ -20,7 +20,7 @@ Latency = Callable[[Rows, Metric], Floats]
 
 def judged(rows: Rows) -> Mask:
     """The requests that count toward the SLO."""
-    return rows.measured & ~rows.where("status", "cancelled") & ~rows.is_canary & ~rows.stale_key
+    return rows.measured & ~rows.excused & ~rows.is_canary
 
 
 def _as_measured(rows: Rows, metric: Metric) -> Floats:

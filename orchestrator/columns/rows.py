@@ -107,6 +107,7 @@ class Rows:
     warmup = _Stored[Mask]()
     key_refused = _Stored[Mask]()
     stale_key = _Stored[Mask]()
+    abandoned = _Stored[Mask]()  # open when a tuning stopped the run
     session_steps = _Stored[Ints]()
     sample_weight = _Stored[Ints]()
     inputs = _Stored[Ints]()
@@ -196,6 +197,8 @@ class Rows:
     measured = _mask(lambda r: ~r.warmup)
     ok = _mask(lambda r: r.measured & r.where("status", "ok"))
     failed = _mask(lambda r: r.measured & r.where("status", *FAILURES))
+    # Its end was the client's doing, and says nothing of the server.
+    excused = _mask(lambda r: r.where("status", "cancelled") | r.stale_key | r.abandoned)
     is_canary = _mask(lambda r: r.where("canary", "right", "wrong", "crossed", "unanswered"))
     # Each request with the status "ok" is just one of these three, unless it was cut off before any
     # output. Unlike `ok`, they include the warm-up.

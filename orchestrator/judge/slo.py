@@ -122,7 +122,10 @@ def _result(
         return SloVerdict("inconclusive", "key_refused")
     if share is None or interval is None:
         return SloVerdict("inconclusive", "no_requests")
-    if summary.state in ("interrupted", "incomplete", "aborted"):
+    if (
+        summary.state in ("interrupted", "incomplete", "aborted")
+        or summary.stop_reason == "outdone"
+    ):
         return SloVerdict("inconclusive", "unfinished_run")
     if is_check_broken(summary.answers) and slo.misses.keys() & {"wrong", "spoiled"}:
         return SloVerdict("inconclusive", "unchecked_answers")

@@ -26,7 +26,7 @@ class WholeSessions:
             np.add.at(self._lag_ms, places, or_zero(rows.own_lag) * waited_for)
             self._spoiled[places[~rows.right]] = True
             self._unfinished[places[rows.where("status", "unfinished")]] = True
-            self._excused[places[rows.where("status", "cancelled") | rows.stale_key]] = True
+            self._excused[places[rows.excused]] = True
         for rows in run.requests if run.manifest.closed_loop else ():
             first = (rows.turn == 1) & (rows.session_steps > 1)
             self._took_ms[self._places(rows)[first]] -= or_zero(rows.own_lag[first])

@@ -89,7 +89,10 @@ def analyse(
     manifest: Manifest, tables: Iterable[pa.Table], reread: Reread | None = None
 ) -> Analysis:
     """`reread` is needed unless `tables` can be gone through twice."""
-    setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels())
+    is_outdone = manifest.stop_reason == "outdone"
+    setting = Setting(
+        manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels(), is_outdone
+    )
     slices = chain.from_iterable(map(_slices, tables))
     pieces = ahead(partial(digest, setting=setting), chain([SCHEMA.empty_table()], slices), THREADS)
     return Analysis(manifest, setting, pieces, reread or (lambda *_: tables))

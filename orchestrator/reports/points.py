@@ -174,9 +174,6 @@ def show_point(summary: Summary) -> None:
         line += f", TTFT from due p99 {bound}{number(latency.ttft_from_due.p99)} ms"
     if latency.tpot.p99 is not None:
         line += f", TPOT p99 {number(latency.tpot.p99)} ms"
-    if summary.verdict.ending == "outdone":  # its misses are the requests that we cut off
-        say(f"  {line}")
-        return
     if summary.slo:
         lowest = "lowest " * (len(summary.tenants) > 1)
         line += f", {lowest}attainment {percent(_lowest_attainment(summary))}"

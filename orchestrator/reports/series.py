@@ -50,6 +50,7 @@ from orchestrator.store.summary import SLO_REASONS
 from orchestrator.store.twin import Confirmation
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.finals import Finals, finals_of
+from orchestrator.study.grid import VARIANT
 from orchestrator.study.point import PointResult
 from orchestrator.study.points import (
     exit_code_of_series,
@@ -278,7 +279,7 @@ def _best(series: Series, rows: list[PointResult]) -> Conclusion:
     if cost := mean("cost_per_million_output_tokens"):
         told += f" A million output tokens cost {number(cost)}."
     if not per_gpu:
-        key = "sweep.variants.NAME.telemetry.gpus" if "variant" in first.point.settings else None
+        key = "sweep.variants.NAME.telemetry.gpus" if VARIANT in first.point.settings else None
         told += f" To rank per GPU, give {key or 'telemetry.gpus'} to `tokenstorm report`."
     return _with_doubts(told, rows, gains)
 

@@ -21,6 +21,7 @@ from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.study.finals import Finalist, Finals, counts_gpus, score_of
+from orchestrator.study.grid import VARIANT
 from orchestrator.study.point import PointResult, name_of
 from orchestrator.study.series import Series, runs_in
 from workers.model.target import MASK, Json
@@ -177,7 +178,7 @@ def to_paste(folder: Folder, series: Series, finals: Finals | None) -> str | Non
         return None
     point = finals.winner.rows[0].point
     keys = dict(point.settings)
-    variant = series.scenario.sweep.variants.get(keys.pop("variant", None)) or {}
+    variant = series.scenario.sweep.variants.get(keys.pop(VARIANT, None)) or {}
     words = [shlex.quote(argument(*pair)) for pair in (_dotted(variant) | keys).items()]
     lines = ["# In tokenstorm, add:", " ".join(words)] if words else []
     scenario = read_manifest(next(runs_in(folder / (point.dir or "")))).scenario

@@ -12,6 +12,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES
+from orchestrator.study.grid import VARIANT
 from workers.model.target import Json
 
 HARDWARE_KEYS = ("telemetry.gpus", "telemetry.price_per_gpu_hour")
@@ -35,7 +36,7 @@ def of_point(hardware: Hardware, settings: Json) -> Hardware:
         for key in HARDWARE_KEYS
         if (
             value := settings.get(key)
-            or hardware.get((settings.get("variant"), key))
+            or hardware.get((settings.get(VARIANT), key))
             or hardware.get((None, key))
         )
     }

@@ -11,11 +11,10 @@ from orchestrator.console import shown
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding
 from orchestrator.store.diagnosis import Cause
-from orchestrator.store.summary import SloFigures, Summary
+from orchestrator.store.summary import Summary
 from orchestrator.store.verdict import LoadResult, Verdict
-from orchestrator.study.capacity import (
-    Capacity,
-)
+from orchestrator.study.capacity import Capacity
+from orchestrator.study.grid import VARIANT
 from orchestrator.study.series import Point
 from workers.model.target import Json
 
@@ -57,7 +56,7 @@ class PointResult:
         """What its repeats have in common."""
         settings = self.point.settings
         if self.point.is_start:
-            loads = {k: v for k, v in settings.items() if k == "variant" or k.startswith("load.")}
+            loads = {k: v for k, v in settings.items() if k == VARIANT or k.startswith("load.")}
             return ", ".join(filter(None, ["start", label_of(loads)]))
         return (label_of(settings) or "run") + self.mark
 
@@ -69,8 +68,6 @@ class PointResult:
     @property
     def causes(self) -> list[Cause]:
         """Of a run's misses, or of those above a search's capacity."""
-        if self.verdict.ending == "outdone":  # its misses are the requests that we cut off
-            return []
         diagnosis = (result := self.summary or self.capacity) and result.diagnosis
         return diagnosis.causes if diagnosis else []
 
@@ -172,8 +169,6 @@ class PointResult:
             cells = _search_cells(self.capacity)
         else:
             cells = {} if self.summary is None else _run_cells(self.summary)
-        if self.verdict.ending == "outdone":
-            cells |= {name: None for name in cells if name.startswith(("attainment", "slo_result"))}
         if cells and self.point.stage:
             goodput, gpus = self.goodput_per_s, self.gpus
             each = goodput / gpus if goodput is not None and gpus else None
@@ -210,17 +205,9 @@ def _findings_of(row: PointResult) -> Sequence[Finding]:
     return row.highest_met.findings if row.highest_met else row.findings
 
 
-def attainment_of_ended(slo: SloFigures) -> float:
-    """Without the requests that were open when we stopped the run."""
-    ended = slo.judged - slo.misses.get("unfinished", 0)
-    return min(1, (slo.attainment or 0) * slo.judged / max(1, ended))
-
-
 def _steady_goodput_per_s(summary: Summary) -> float | None:
     """A run's own goodput counts the requests that end in its window, which may miss a whole wave."""
     slo, rates, requests = summary.slo, summary.throughput, summary.requests
-    if summary.verdict.ending == "outdone":
-        return (rates.requests_per_s or 0) * (attainment_of_ended(slo) if slo else 1)
     kept_up = summary.state == "complete" and not (
         summary.verdict.overloaded or requests.unfinished
     )
@@ -241,7 +228,7 @@ def name_of(key: str) -> str:
 
 def label_of(settings: Json) -> str:
     return ", ".join(
-        shown(value) if key == "variant" else f"{name_of(key)} {shown(value)}"
+        shown(value) if key == VARIANT else f"{name_of(key)} {shown(value)}"
         for key, value in settings.items()
     )
 

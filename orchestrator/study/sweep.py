@@ -11,7 +11,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.study.capacity import Capacity, read_capacity
-from orchestrator.study.grid import Grid, dashed, folder_name, in_round
+from orchestrator.study.grid import VARIANT, Grid, dashed, folder_name, in_round
 from orchestrator.study.search import check_searchable, search
 from orchestrator.study.series import Point, Runner, opened, run_point
 
@@ -81,7 +81,7 @@ def in_turns(points: list[Planned]) -> list[Planned]:
 
 def _layout(planned: Planned) -> object:
     point, scenario = planned
-    return point.settings.get("variant"), scenario.serve, scenario.target.url
+    return point.settings.get(VARIANT), scenario.serve, scenario.target.url
 
 
 def search_at(

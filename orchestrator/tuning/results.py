@@ -4,13 +4,12 @@ import math
 
 from scipy import special
 
-from orchestrator.store.summary import Summary
-from orchestrator.study.point import PointResult, attainment_of_ended
+from orchestrator.store.summary import PERCENTILES, Summary
+from orchestrator.study.point import PointResult
 from orchestrator.tuning.proposals import Result
 
 _LEAST_MARGIN, _LATENCY_WEIGHT = 0.05, 3
 _LATENCIES = {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot", "e2e_ms": "e2e_from_due"}
-_PERCENTILES = {"p50": 0.5, "p90": 0.9, "p95": 0.95, "p99": 0.99}
 
 
 def result_of(row: PointResult, *, per_gpu: bool) -> Result | None:
@@ -30,13 +29,10 @@ def _margin(summary: Summary) -> float:
         return 1
     margins = []
     for own in summary.tenants.values():
-        attained = (
-            attainment_of_ended(own) if summary.verdict.ending == "outdone" else own.attainment
-        )
         target = min(own.target, 0.999)
-        attained = min(max(attained or 0, 0.05), 1 - (1 - target) / 20)
+        attained = min(max(own.attainment or 0, 0.05), 1 - (1 - target) / 20)
         margins.append(float(special.ndtri(attained) - special.ndtri(target)))
-    percentile = min(_PERCENTILES, key=lambda name: abs(_PERCENTILES[name] - slo.target))
+    percentile = min(PERCENTILES, key=lambda name: abs(PERCENTILES[name] / 100 - slo.target))
     headroom = [
         math.log(limit / seen)
         for name, limit in slo.limits.items()

@@ -13,7 +13,7 @@ from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
-from orchestrator.study.grid import Place, folder_name, in_round
+from orchestrator.study.grid import VARIANT, Place, folder_name, in_round
 from orchestrator.study.point import PointResult
 from orchestrator.study.points import read_point
 from orchestrator.study.raised import set_load
@@ -95,7 +95,7 @@ class _Tuning:
         taken = {entry.base_name.partition("-")[0] for entry in folder.entries()}
         number = next(n for n in count(len(points) + 1) if f"{n:03}" not in taken)
         name = folder_name(
-            number, {"variant": "start"} if is_start else settings, is_final * step.repeat
+            number, {VARIANT: "start"} if is_start else settings, is_final * step.repeat
         )
         point = Point(
             name, settings, step.repeat, stage=step.stage, place=step.place, is_start=is_start

@@ -143,7 +143,9 @@ def test_a_setting_far_behind_the_leader_is_stopped(study):
     )
     rows = study("sweep.grid.serve.flags.max-batch=[4, 28]", *keys).rows
     assert [row.verdict.ending for row in rows[1:3]] == ["outdone", "complete"]
-    assert (rows[1].cells["attainment"], rows[1].causes) == (None, [])
+    slo = rows[1].summary.slo  # by which the requests that we cut off are no misses
+    assert rows[1].summary.requests.unfinished > 0
+    assert (slo.attainment, slo.misses, slo.result, rows[1].causes) == (1, {}, "inconclusive", [])
     assert rows[1].goodput_per_s == pytest.approx(4 / 0.014 / 32, rel=0.1)
 
 
