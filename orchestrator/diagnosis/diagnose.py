@@ -144,7 +144,11 @@ def _causes(
     if rival:
         remedy = remedy_of(rival, excerpt, server, delays, blamed, {})
         yield Cause(
-            rival, 0, "", f"{run_that_would_tell(code, server, delays)} If so: {remedy}", code
+            rival,
+            0,
+            "",
+            f"{run_that_would_tell(code, server, delays, rival)} If so: {remedy}",
+            code,
         )
 
 

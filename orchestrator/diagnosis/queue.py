@@ -10,6 +10,7 @@ from orchestrator.diagnosis.ceilings import Ceiling, ceiling_of
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.own_time import OwnTime, fit_in_turn, reading_spans
 from orchestrator.steps.timings import Spans
+from orchestrator.store.diagnosis import Code
 
 JOINING_STEPS = 2.5  # a request may wait so many for its turn, with no queue at all
 _PACE_LAG = 16
@@ -111,7 +112,8 @@ class Queue:
         if self._reads_a_little_each_step(found):
             return replace(found, code="prefill_backlog", rival=None, is_plain=False)
         if found.is_plain:
-            return found
+            is_blurred = found.code == "batch_full" and self._may_pass_one_stage
+            return replace(found, rival=self._one_stage) if is_blurred else found
         if not self.own.in_turn and 0.7 < self.prefill_load < 1.3:  # as on GPUs of their own
             return replace(found, code="prefill_backlog", rival=None)
         if view.server.queue_is_inside:
@@ -154,11 +156,36 @@ class Queue:
         takes_steps = np.median(self.own_s) > 2.5 * np.median(view.step_s)
         return bool(np.mean(extras[held] > 0.04) > 0.85 and is_even and takes_steps)
 
+    @property
+    def _may_pass_one_stage(self) -> bool:
+        """Any stage that takes requests in turn levels the streams, if the answers are equally long.
+
+        Even the quickest request has then taken about as long as lies between two that queued.
+        """
+        view, output = self.view, self.view.timings.output
+        if output.std() > 0.1 * output.mean() or view.server.batch_limit:
+            return False
+        apart_s = np.diff(np.sort(view.timings.first_s[self.queued]))
+        if len(apart_s) < _PACE_LAG:
+            return False
+        low_s, usual_s, high_s = np.quantile(apart_s, [0.2, 0.5, 0.8])
+        is_even = usual_s > 2 * np.median(view.step_s) and high_s - low_s < 0.6 * usual_s
+        return bool(is_even and 0.5 < view.ttft_s.min() / apart_s.mean() < 2)
+
+    @property
+    def _one_stage(self) -> Code:
+        """Prompts are read at an even pace only if they are equally long."""
+        fresh = self.view.timings.fresh
+        return "frontend" if fresh.std() > 0.1 * fresh.mean() else "prefill_backlog"
+
     def _paced(self, found: Ceiling) -> Ceiling:
         """A busy frontend takes its time over a request that comes alone too. A limit lets it pass."""
-        if self.own.entry_s * (self.pace_per_s or 0) < 0.7:
-            return replace(found, code="rate_limit", rival=None)
-        return replace(found, code="frontend", rival="rate_limit")
+        pace_per_s = self.pace_per_s or 0
+        is_one_apart = 0.7 < self.view.ttft_s.min() * pace_per_s < 1.3
+        rival = self._one_stage if is_one_apart and self._one_stage != "frontend" else None
+        if self.own.entry_s * pace_per_s < 0.7:
+            return replace(found, code="rate_limit", rival=rival)
+        return replace(found, code="frontend", rival=rival or "rate_limit")
 
     def _over(self, since_s: Floats, until_s: Floats) -> Ceiling:
         if not len(since_s) + len(self.view.pauses.chunk):

@@ -150,16 +150,21 @@ def _variant(code: Code, delays: Delays | None, own: Mask) -> str:
     return code
 
 
-def run_that_would_tell(code: Code, server: Server, delays: Delays | None) -> str:
+def run_that_would_tell(
+    code: Code, server: Server, delays: Delays | None, rival: Code | None = None
+) -> str:
     """For a cause that is unknown, or that has a rival."""
     if delays is None:
         return (
             f"Run it again with {one_at_a_time(server.asked)}, to see the times with no queue. "
             "If its API can stream, target.stream=true would tell more."
         )
+    if code == "batch_full" and rival in ("prefill_backlog", "frontend"):
+        return "A run with answers of varied length would tell: only a full batch then keeps streams level."
     if code in ("batch_full", "kv_full"):
         return "A run with prompts half as long would tell: only a full KV cache then takes more streams."
-    if code == "long_prompts" or (code == "frontend" and not delays.queue.pace_per_s):
+    may_be_prompts = rival == "prefill_backlog" or not delays.queue.pace_per_s
+    if code == "long_prompts" or (code == "frontend" and may_be_prompts):
         return "A run with prompts half as long would tell."
     if code in ("frontend", "rate_limit"):
         return "A run against the engine's own address, past any gateway, would tell."

@@ -136,10 +136,17 @@ def _at_the_limit(timings: Timings, streams: Ints, queue_s: Floats) -> Mask:
     """The steps with a queue and as many streams as there ever were, if most of a queue's were so.
 
     Prompts that are read one after another keep no count level, unless the answers are equally long.
+    Then each takes all the time from one first token to the next, so none can have been far quicker.
     """
-    at_most = (streams == streams.max(initial=2)) & (queue_s > 0)
+    most, first_s = streams.max(initial=2), timings.first_s
+    at_most = (streams == most) & (queue_s > 0)
+    if queue_s[at_most].sum() <= _MOSTLY * queue_s.sum():
+        return np.zeros(len(streams), bool)
     is_varied = timings.output.std() > 0.1 * timings.output.mean()
-    return np.asarray(at_most & is_varied & (queue_s[at_most].sum() > _MOSTLY * queue_s.sum()))
+    beside_many = open_at(first_s, timings.last_s, first_s) >= 0.7 * most
+    each_token_s = ((first_s - timings.sent_s) / timings.fresh.clip(1))[beside_many]
+    reading_s = each_token_s.min(initial=np.inf) * timings.fresh.clip(1).sum()
+    return np.asarray(at_most & (is_varied or reading_s < 0.5 * queue_s.sum()))
 
 
 def _cut_at_first_tokens(

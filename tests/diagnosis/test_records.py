@@ -141,6 +141,47 @@ def test_a_full_batch_is_named_on_a_machine_whose_speed_changes(seed):
         assert causes[0].code == "batch_full"
 
 
+def equal_lengths(prompt, output, seed, **flags):
+    """Of a closed loop with 24 streams."""
+    case, flags = single_requests((prompt,) * 2, (output,) * 2), {"cache_tokens": 0} | flags
+    it = Deployment(flags=flags | {"replicas": 1}, duration_s=10, rate=0, streams=24, seed=seed)
+    return records_of(case, Traffic(case, 600), it)
+
+
+def closed_codes(records):
+    causes = judged(records, "slo.ttft_ms=150", closed_loop=True).diagnosis.causes
+    return [cause.code for cause in causes]
+
+
+def staggered(apart_ms):
+    """Sixteen streams that begin in turn, on eight slots. Each answer has 40 steps of 20 ms."""
+    sent_ms, firsts_ms = list(apart_ms * np.arange(16)), []
+    for n in range(100):
+        firsts_ms.append(firsts_ms[n - 8] + 800 if n >= 8 else sent_ms[n] + 20)
+        sent_ms.append(firsts_ms[n] + 781)
+    records = [
+        record(first_ms - at_ms + 20 * np.arange(40), at_ms, input_tokens=64)
+        for at_ms, first_ms in zip(sent_ms, firsts_ms, strict=False)
+    ]
+    for each in records:
+        each.first_byte_ns = each.sent_ns
+    return records
+
+
+@pytest.mark.parametrize("apart_ms", [80, 100, 120])
+def test_a_full_batch_of_equal_answers_is_named_on_a_machine_that_slows(apart_ms):
+    for factors in ([1], np.linspace(1, 1.6, 200), [1, 1, *[1.4] * 6, 1, 1]):
+        found = closed_codes(slowed(staggered(apart_ms), np.array(factors)))
+        assert (found[0], "prefill_backlog" in found) == ("batch_full", False)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_equal_answers_behind_a_small_token_budget_are_not_simply_a_full_batch(seed):
+    assert "prefill_backlog" in closed_codes(equal_lengths(64, 40, seed, batch_tokens=16))
+    assert "prefill_backlog" in closed_codes(equal_lengths(900, 20, seed, batch_tokens=150))
+    assert "prefill_backlog" not in closed_codes(equal_lengths(64, 40, seed, max_batch=4))
+
+
 def test_a_slow_replica_is_not_excused_by_the_streams_that_it_gathers():
     records = at("slow", batched(streams=6, slow_factor=3)) + at("quick", batched(streams=2))
     cause = judged(records, "slo.tpot_ms=20", closed_loop=True).diagnosis.causes[0]
