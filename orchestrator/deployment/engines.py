@@ -94,11 +94,13 @@ def layout(scenario: Scenario, role: str | None, *, has_gpus: bool = False) -> L
 
 
 def _check_arguments(serve: Serve, *, profiled: bool) -> None:
-    flags = flags_in(serve.args) if serve.engine != "command" else {}
-    for flag in flags.keys() & {"--host", "--port"}:
+    flags, is_command = flags_in(serve.args), serve.engine == "command"
+    ours = flags_in(serve.command if is_command else ADDRESS)
+    for flag in (each for each in flags if ours.get(each) in ("{host}", "{port}")):
         raise InputError(
             f"the engine's flags may not include {flag}: each replica gets its own address."
         )
+    flags = {} if is_command else flags
     if "--config" in flags and serve.engine in GPU_ENGINES:
         raise InputError(
             "the engine's flags may not include --config: we would not see how many GPUs its file "

@@ -168,9 +168,9 @@ def _check_target(scenario: Scenario) -> None:
         raise InputError("serve.engine is missing: vllm, sglang, llamacpp, simulator or command.")
     if serve.engine in ("vllm", "sglang", "llamacpp") and not serve.model:
         raise InputError(f"serve.engine={serve.engine} needs serve.model.")
-    if serve.engine == "command" and not any("{port}" in part for part in serve.command):
+    if serve.engine == "command" and not any("{port}" in part for part in serve.command[1:]):
         raise InputError(
-            "serve.engine=command needs serve.command, a list of arguments that has {port} in it, "
+            "serve.engine=command needs serve.command, a list of separate arguments with {port} among them, "
             "like [my-server, --host, '{host}', --port, '{port}']."
         )
 

@@ -94,6 +94,14 @@ def test_arguments_that_cannot_work_are_refused(arguments, message):
         command_for("serve={engine: vllm, model: m, gpus: 8}", f"serve.args=[{arguments}]")
 
 
+def test_a_command_whose_address_would_not_be_ours_is_refused():
+    with pytest.raises(InputError, match="may not include --port"):
+        command_for(*engine(*FAKE), "serve.flags.port=9999")
+    with pytest.raises(InputError, match="separate arguments"):
+        command_for(*engine(" ".join(FAKE)))
+    assert command_for(*engine("x", "-p", "{port}"), "serve.flags.port=1")[-2:] == ["--port", "1"]
+
+
 def test_a_servers_port_is_not_one_that_an_outgoing_connection_could_take():
     first, last = map(int, Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split())
     assert not [port for _ in range(20) if first <= (port := free_port("127.0.0.1")) <= last]
