@@ -138,7 +138,7 @@ def _short_window(run: Analysis) -> Iterator[Finding]:
             "short_window",
             f"The window is only {lengths:.1f} times as long as a request ({number(length_s)} s), so "
             f"its start and end distort throughput: it counts {number(run.per_s(counted_ends))} "
-            f"requests/s, where the steady rate was about {number(run.per_s(steady))}.",
+            f"requests/s by their ends, and {number(run.per_s(steady))} by their time in the window.",
             f"Use {remedies.longer(run.asked, math.ceil(_LONG_WINDOW * length_s))}{warmup}.",
             figures=("throughput",),
         )

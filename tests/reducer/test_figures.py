@@ -301,7 +301,7 @@ def test_a_window_of_few_requests_lengths_is_warned_of(streams, length_s, window
     timed = {"closed_loop": True, "stop_ns": START_NS + round(window_s * 1e9)}
     summary = judged(records, **timed)
     assert ("short_window" in codes(summary)) == short
-    assert warned(summary, f"about {number(streams / length_s)}") == short
+    assert warned(summary, f"and {number(streams / length_s)} by their time") == short
 
 
 def test_a_stream_that_did_not_finish_still_gives_its_first_token():
