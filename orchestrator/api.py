@@ -219,16 +219,17 @@ def compared(base: Folder, new: Folder, rules: Rules) -> gate.Comparison:
 def runner_of(resources: Resources) -> Runner:
     """The runner by which a sweep or a search sends real load."""
 
+    left_busy: Scenario | None = None  # the last point, if its server may still be working on it
+
     def run_point(scenario: Scenario, folder: Folder, stop_rule: StopRule | None) -> Summary:
+        nonlocal left_busy
+        last, left_busy = left_busy, None
+        if last and (not last.serve.engine or resources.keeps_servers_for(scenario)):
+            _await_empty_queues(resources, last)
         summary = execute(resources, scenario, folder, publish, stop_rule)
         hung_up = summary.requests.ok < summary.requests.planned or summary.warmup_s > 0
         if hung_up and summary.state not in ("target_died", "interrupted") and not scenario.events:
-            sleep(1)  # the server may still be working on the requests that we abandoned
-            if scenario.target.check:
-                with waiting("Waiting for the server to empty its queue"):
-                    setup = Setup(scenario, resources)
-                    for site, model in dict(zip(setup.sites, setup.models, strict=True)).items():
-                        await_idle(site.target, model, scenario.load.drain or USUAL_DRAIN_S)
+            left_busy = scenario
         return summary
 
     def served(scenario: Scenario) -> list[tuple[str | None, str | None]]:
@@ -246,6 +247,19 @@ def runner_of(resources: Resources) -> Runner:
         stop_servers=resources.stop_servers,
         refusal=resources.refusal,
     )
+
+
+def _await_empty_queues(resources: Resources, scenario: Scenario) -> None:
+    """Servers of our own that do not recover are stopped, so that the next point starts new ones."""
+    sleep(1)
+    if not scenario.target.check:
+        return
+    with waiting("Waiting for the server to empty its queue"):
+        setup, most_s = Setup(scenario, resources), scenario.load.drain or USUAL_DRAIN_S
+        sites = dict(zip(setup.sites, setup.models, strict=True))
+        are_idle = [await_idle(site.target, model, most_s) for site, model in sites.items()]
+    if not all(are_idle):
+        resources.stop_servers()
 
 
 def virtual_runner(world: VirtualWorld, conclude: Conclude = publish) -> Runner:

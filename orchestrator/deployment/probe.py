@@ -136,17 +136,19 @@ def pace_of(request: Request) -> Pace | None:
     return Pace((times_ns[0] - sent_ns) / 1e9, (times_ns[-1] - times_ns[0]) / gaps / 1e9)
 
 
-def await_idle(target: Target, model: str | None, most_s: float) -> None:
-    """Wait until a small request stops getting quicker, as it does while a queue empties."""
+def await_idle(target: Target, model: str | None, most_s: float) -> bool:
+    """Whether a small request stopped getting quicker in time, as it does once a queue is empty."""
     target = replace(target, ignore_eos=False, include_usage=False)
     deadline, before_ns = monotonic() + most_s, math.inf
-    while monotonic() < deadline:
+    while (left_s := deadline - monotonic()) > 0:
         name = f"idle-probe-{monotonic_ns()}"
-        request = run_async(_send(target, target.endpoints[0], model, name))
+        limits = replace(target.limits, probe_s=min(target.limits.probe_s, left_s))
+        request = run_async(_send(replace(target, limits=limits), target.endpoints[0], model, name))
         took_ns = request.end_ns - request.started_ns
         if request.status != "timeout" and took_ns > 0.7 * before_ns:
-            return
+            return True
         before_ns = took_ns
+    return False
 
 
 async def _send(

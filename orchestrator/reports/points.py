@@ -204,7 +204,9 @@ def points_table(rows: list[PointResult]) -> Table:
             for name, (_, form) in used.items()
         }
         for name, text in figures.items() if row.cells.get("unfinished") else ():
-            figures[name] = f"≥{text}" if name.endswith("_ms") and text != "-" else text
+            was_cut_off = name == "attainment" and row.verdict.ending == "clearly_failed"
+            is_bound = (name.endswith("_ms") or was_cut_off) and text != "-"
+            figures[name] = f"≥{text}" if is_bound else text
         return [
             row.label,
             *figures.values(),

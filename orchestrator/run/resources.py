@@ -114,6 +114,9 @@ class Resources(ExitStack):
             raise InputError(" ".join(problems))
         return self.servers
 
+    def keeps_servers_for(self, scenario: Scenario) -> bool:
+        return bool(scenario.serve.engine and self.servers and self.servers.suit(scenario))
+
     def refusal(self, scenario: Scenario) -> str | None:
         """Why its servers would not be started. It starts none."""
         if not scenario.serve.engine:

@@ -170,7 +170,9 @@ class PointResult:
         else:
             cells = {} if self.summary is None else _run_cells(self.summary)
         if cells and self.point.stage:
-            goodput, gpus = self.goodput_per_s, self.gpus
+            # A run that was stopped for its misses had good requests only in its first moments.
+            goodput = None if self.verdict.ending == "clearly_failed" else self.goodput_per_s
+            gpus = self.gpus
             each = goodput / gpus if goodput is not None and gpus else None
             cells |= {"gpus": gpus, "goodput_per_s": goodput, "goodput_per_s_per_gpu": each}
         return cells

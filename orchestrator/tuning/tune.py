@@ -23,7 +23,7 @@ from orchestrator.study.sweep import search_at
 from orchestrator.study.trials import allowed_share
 from orchestrator.tuning.choosing import Chooser, Next
 from orchestrator.tuning.plan import TuningPlan
-from orchestrator.watch.early_stop import EarlyStop, Outdone, StopRule
+from orchestrator.watch.early_stop import EarlyStop, Hung, Outdone, StopRule
 
 # A search begins at this share of the leader's limit, and ends once its own is surely lower.
 _NEAR_LEADER = 0.93
@@ -162,7 +162,8 @@ def _stop_rule(scenario: Scenario, leader: PointResult | None, share: float) -> 
         return failing
     answer_s = (leader.summary.latency_ms.e2e.p90 or 0) / 1000
     outdone = Outdone(share * leader.goodput_per_s, answer_s, leader.summary.window_s)
-    return lambda *now: failing(*now) or outdone(*now)
+    hung = Hung(answer_s)
+    return lambda *now: failing(*now) or outdone(*now) or hung(*now)
 
 
 def _ended(point: Point) -> TokenstormError:

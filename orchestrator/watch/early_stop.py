@@ -21,6 +21,7 @@ _SOONEST_S = 1.5
 _LET_THROUGH = 80  # after a first refusal, to show what a rate limit allows
 _OUT_OF_TIME = Ending("cut_short", "search.budget was spent", "out_of_time")
 _OUTDONE = Ending("cut_short", "another setting serves far more", "outdone")
+_LEAST_SILENCE_S = 10
 _FAR_BEHIND, _ENOUGH_REQUESTS, _ENOUGH_ANSWERS, _ENOUGH_OF_WINDOW = 0.7, 100, 4, 0.25
 
 
@@ -116,3 +117,21 @@ class Outdone:
         seen_s = elapsed_s - self._since_s
         is_behind = counters.ok - self._ok_before < self._least_per_s * seen_s
         return _OUTDONE if is_behind and self._enough_s < seen_s < self._window_s else None
+
+
+class Hung:
+    """A `StopRule` for a tuning's point, given the leader's slow answer."""
+
+    def __init__(self, answer_s: float) -> None:
+        self._most_s = max(_LEAST_SILENCE_S, _ENOUGH_ANSWERS * answer_s)
+        self._progress, self._heard_s = 0, 0.0
+
+    def __call__(self, elapsed_s: float, counters: Counters) -> Ending | None:
+        progress = counters.chunks + counters.ended
+        is_awaited = counters.planned and not counters.priming and counters.started > counters.ended
+        if progress != self._progress or not is_awaited:
+            self._progress, self._heard_s = progress, elapsed_s
+        if elapsed_s - self._heard_s <= self._most_s:
+            return None
+        detail = f"the server had sent nothing for {self._most_s:.0f} s"
+        return Ending("cut_short", detail, "clearly_failed")

@@ -98,6 +98,21 @@ def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_frozen_server_of_ours_is_replaced_before_the_next_point(resources, tmp_path):
+    def freeze(_, counters):
+        if counters.ok:
+            resources.servers.signal(0, "SIGSTOP")
+
+    keys = "serve.engine=simulator", *SMALL, "load={concurrency: 1, duration: 3, drain: 1}"
+    scenario, runner = build(read_settings(None, keys)), runner_of(resources)
+    first = runner.run(scenario, Folder.at(str(tmp_path / "1")), freeze)
+    frozen = resources.servers
+    second = runner.run(scenario, Folder.at(str(tmp_path / "2")), None)
+    assert (first.requests.unfinished, second.requests.ok > 0) == (1, True)
+    assert resources.servers is not frozen
+
+
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_repeats_no_finished_point(serve, tmp_path):
     async def handler(exchange):
         """Each point is one slow request. The second point's first try never gets its answer."""

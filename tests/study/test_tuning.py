@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 import shlex
 from contextlib import closing
 from dataclasses import replace
@@ -27,6 +28,7 @@ from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from tests.support.folders import judged, record
 from tests.support.virtual import runner, settings
+from tests.support.virtual_server import SILENCE, Scripted
 from workers.engine.service import Service
 from workers.engine.settings import settings_from
 
@@ -193,6 +195,27 @@ def test_one_stray_miss_does_not_rule_out_a_setting_that_meets_the_slo():
     assert not hold_together(rounds(2, 2, 0))
     assert hold_together(rounds(2), planned=3)
     assert not hold_together(rounds(9), planned=20)
+
+
+def test_a_setting_whose_server_hangs_is_stopped_and_has_no_goodput(tmp_path):
+    def new_service(given):
+        def answer(request):
+            hangs = given.max_batch == 3 and len(server.seen) > 30
+            return SILENCE if hangs else request.stream(8, 20, 160 / given.max_batch)
+
+        return (server := Scripted(answer)).new_service(given)
+
+    keys = "sweep={budget: 100s, repeats: 2}", "sweep.grid.serve.flags.max-batch=[3, 4]"
+    keys += "serve.flags.max-batch=2", "load={concurrency: 8, duration: 6}", "slo.ttft_ms=100"
+    with closing(world := VirtualWorld(new_service)):
+        own = replace(runner(world), publish=lambda _: None)
+        tune(own, settings(*keys, "slo.attainment=0.5"), folder := Folder.at(str(tmp_path)))
+    report = publish_series(folder)
+    (hung,) = (row for row in report.rows if batches([row]) == [3])
+    assert (hung.verdict.ending, hung.cells["goodput_per_s"]) == ("clearly_failed", None)
+    assert 10 < hung.point.took_s < 20
+    assert re.search(r"max-batch 3 .* ≥\d+.*% .*stopped early", report.text)
+    assert batches(row for row in report.rows if row.best) == [4, 4]
 
 
 @pytest.mark.slow
