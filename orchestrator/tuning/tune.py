@@ -124,12 +124,12 @@ class _Tuning:
         folder.write_json(SERIES, self._series)
 
     def _limit_the_start(self, scenario: Scenario, place: Place) -> None:
-        """A start that hangs must leave time for the final rounds. A new limit would restart it."""
+        """A slower start could not be repeated in two final rounds. A new limit would restart it."""
         known = self._chooser
         if known.serving(place) != known.serving(known.rows[-1].point.place):
             has_started = self._any_ran
             self._start_limit_s = (
-                round(max(known.spare_s, 2 * known.point_s)) if has_started else None
+                round(max(known.spare_s / 3, 2 * known.point_s)) if has_started else None
             )
         if scenario.serve.engine and self._start_limit_s:
             scenario.serve.start_timeout = min(scenario.serve.start_timeout, self._start_limit_s)

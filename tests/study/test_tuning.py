@@ -237,7 +237,7 @@ def test_a_trials_start_may_take_only_the_time_that_can_be_spared(study):
     limits_s = [
         read_manifest(study.folder / row.point.dir).scenario.serve.start_timeout for row in rows
     ]
-    assert limits_s[1] < 360 - 4 * START_S < limits_s[0] == limits_s[2]
+    assert limits_s[1] < 3 * START_S < limits_s[0] == limits_s[2]
 
 
 def test_when_no_setting_meets_the_slo_none_is_named(study):
