@@ -9,7 +9,7 @@ from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.diagnosis.ceilings import Ceiling, ceiling_of
 from orchestrator.diagnosis.engine_view import EngineView
 from orchestrator.diagnosis.own_time import OwnTime, fit_in_turn, reading_spans
-from orchestrator.steps.timings import Spans
+from orchestrator.steps.timings import Spans, varies
 from orchestrator.store.diagnosis import Code
 
 JOINING_STEPS = 2.5  # a request may wait so many for its turn, with no queue at all
@@ -162,8 +162,8 @@ class Queue:
 
         Even the quickest request has then taken about as long as lies between two that queued.
         """
-        view, output = self.view, self.view.timings.output
-        if output.std() > 0.1 * output.mean() or view.server.batch_limit:
+        view = self.view
+        if varies(view.timings.output) or view.server.batch_limit:
             return False
         apart_s = np.diff(np.sort(view.timings.first_s[self.queued]))
         if len(apart_s) < _PACE_LAG:
@@ -175,14 +175,14 @@ class Queue:
     @property
     def _one_stage(self) -> Code:
         """Prompts are read at an even pace only if they are equally long."""
-        fresh = self.view.timings.fresh
-        return "frontend" if fresh.std() > 0.1 * fresh.mean() else "prefill_backlog"
+        return "frontend" if varies(self.view.timings.fresh) else "prefill_backlog"
 
     def _paced(self, found: Ceiling) -> Ceiling:
         """A busy frontend takes its time over a request that comes alone too. A limit lets it pass."""
         pace_per_s = self.pace_per_s or 0
         is_one_apart = 0.7 < self.view.ttft_s.min() * pace_per_s < 1.3
-        rival = self._one_stage if is_one_apart and self._one_stage != "frontend" else None
+        may_be_prefill = is_one_apart and not varies(self.view.timings.fresh)
+        rival: Code | None = "prefill_backlog" if may_be_prefill else None
         if self.own.entry_s * pace_per_s < 0.7:
             return replace(found, code="rate_limit", rival=rival)
         return replace(found, code="frontend", rival=rival or "rate_limit")

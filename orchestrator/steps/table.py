@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
-from orchestrator.steps.timings import Timings, distinct, open_at, sum_at
+from orchestrator.steps.timings import Timings, distinct, open_at, sum_at, varies
 
 _LONG_GAP, _LEAST_PAUSE_S = 6, 0.03  # a multiple of the usual gap, and a floor
 _MOSTLY = 0.7  # of the time with a queue
@@ -142,11 +142,10 @@ def _at_the_limit(timings: Timings, streams: Ints, queue_s: Floats) -> Mask:
     at_most = (streams == most) & (queue_s > 0)
     if queue_s[at_most].sum() <= _MOSTLY * queue_s.sum():
         return np.zeros(len(streams), bool)
-    is_varied = timings.output.std() > 0.1 * timings.output.mean()
     beside_many = open_at(first_s, timings.last_s, first_s) >= 0.7 * most
-    each_token_s = ((first_s - timings.sent_s) / timings.fresh.clip(1))[beside_many]
-    reading_s = each_token_s.min(initial=np.inf) * timings.fresh.clip(1).sum()
-    return np.asarray(at_most & (is_varied or reading_s < 0.5 * queue_s.sum()))
+    each_token_s = ((first_s - timings.sent_s) / timings.fresh)[beside_many]
+    reading_s = each_token_s.min(initial=np.inf) * timings.fresh.sum()
+    return np.asarray(at_most & (varies(timings.output) or reading_s < 0.5 * queue_s.sum()))
 
 
 def _cut_at_first_tokens(

@@ -122,6 +122,10 @@ def distinct(values: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]])
 
 
+def varies(lengths: Floats) -> bool:
+    return bool(lengths.std() > 0.1 * lengths.mean())
+
+
 def open_at(since_s: Floats, until_s: Floats, at_s: Floats) -> Ints:
     """How many of these spans of time hold each moment."""
     begun, ended = (np.sort(edges).searchsorted(at_s, "right") for edges in (since_s, until_s))
