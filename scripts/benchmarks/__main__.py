@@ -8,6 +8,7 @@ from scripts.benchmarks import (
     application,
     capacity,
     diagnosis,
+    every,
     fleet,
     gate,
     meter,
@@ -29,6 +30,7 @@ from scripts.benchmarks import (
     virtual,
     workloads,
 )
+from scripts.benchmarks.options import Options
 
 BENCHMARKS = {
     function.__name__: function
@@ -77,7 +79,7 @@ parser = argparse.ArgumentParser(
     epilog="\n".join(f"{name}: {function.__doc__}" for name, function in BENCHMARKS.items()),
     formatter_class=argparse.RawDescriptionHelpFormatter,
 )
-parser.add_argument("name", nargs="?", choices=BENCHMARKS, default="peers")
+parser.add_argument("name", nargs="?", choices=[*BENCHMARKS, "all"], default="peers")
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument(
     "--only",
@@ -95,8 +97,18 @@ parser.add_argument(
     help="for those, traffic, cases, searches, tuning, diagnosis and twins",
 )
 parser.add_argument("--awake", action="store_true", help="keep idle cores from halting")
+parser.add_argument(
+    "--quick", action="store_true", help="only check that it runs, at its smallest size"
+)
 sys.stdout.reconfigure(line_buffering=True)
-options = parser.parse_args()
+options = parser.parse_args(namespace=Options())
+if options.quick:
+    options.repeats = options.seeds = 1
+    print("With --quick the sizes are too small to measure anything, so the figures mean nothing.")
+if options.name == "all":
+    if not options.quick:
+        parser.error("`all` needs --quick. To measure, run one benchmark at a time.")
+    sys.exit(every.check(BENCHMARKS, options))
 before = psutil.cpu_times()
 with meter.cores_awake() if options.awake else nullcontext():
     BENCHMARKS[options.name](options)
