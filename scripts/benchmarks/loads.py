@@ -3,7 +3,6 @@
 import json
 import tempfile
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
-from scripts.benchmarks.referee import behind_tls, referee
+from scripts.benchmarks.referee import referee
 
 Figures = dict[str, float]
 
@@ -42,15 +41,10 @@ def trial(tool: Tool, load: Load) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         most_s = int(load.seconds + load.tokens * load.itl_ms / 1000 + 240)
-        with (
-            referee(
-                folder, 100, load.itl_ms, env=load.env, pin=SERVER_CORE, most_s=most_s
-            ) as server,
-            behind_tls(folder, server.url, SERVER_CORE)
-            if load.tls
-            else nullcontext(server.url) as url,
-        ):
-            command = [*CLIENT_CORE, *tool.command(load, url, folder)]
+        with referee(
+            folder, 100, load.itl_ms, env=load.env, pin=SERVER_CORE, most_s=most_s, tls=load.tls
+        ) as server:
+            command = [*CLIENT_CORE, *tool.command(load, server.url, folder)]
             usage = measure(command, folder / "log", most_s)
         # Whatever a tool sends first to try the server is not part of the load.
         truth = server.truth.sort_values("arrived_ns").tail(load.requests)

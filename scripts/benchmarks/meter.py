@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,16 +50,19 @@ def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: A
             **options,
         )
     roles: dict[psutil.Process, str] = {}
-    spent: dict[psutil.Process, int] = {}
+    samples: list[dict[psutil.Process, tuple[int, int]]] = [{}]
     try:
         while child.poll() is None:
             if time.time_ns() - usage.began_ns > most_s * 1e9:
                 raise TimeoutError(f"{command[0]} ran past {most_s} s; see {log}")
             if len(usage.at_ns) % 5 == 0:
                 with suppress(psutil.Error):
-                    roles |= {process: _role(process) for process in child.children(recursive=True)}
+                    for process in child.children(recursive=True):
+                        if roles.get(process, "other") == "other":  # Ray renames its workers
+                            roles[process] = _role(process)
                 roles[child] = "driver"
-            _sample(usage, roles, spent)
+            samples.append(_sample(roles, samples[-1]))
+            usage.at_ns.append(time.time_ns())
             time.sleep(0.2)
     finally:
         os.sched_setaffinity(0, _CORES)
@@ -67,6 +70,10 @@ def measure(command: Sequence[Any], log: Path, most_s: float = 300, **options: A
             with suppress(psutil.Error):
                 process.kill()
     usage.exit_code, usage.seconds = child.returncode, (time.time_ns() - usage.began_ns) / 1e9
+    for role in ("all", "driver", "client"):
+        own = [process for process in roles if role in ("all", roles[process])]
+        for part, series in enumerate((usage.cpu_ns, usage.resident_bytes)):
+            series[role] = [sum(each[p][part] for p in own if p in each) for each in samples[1:]]
     return usage
 
 
@@ -98,17 +105,12 @@ def _role(process: psutil.Process) -> str:
 
 
 def _sample(
-    usage: Usage, roles: dict[psutil.Process, str], spent: dict[psutil.Process, int]
-) -> None:
-    sizes = {}
-    for process in roles:
+    processes: Iterable[psutil.Process], before: dict[psutil.Process, tuple[int, int]]
+) -> dict[psutil.Process, tuple[int, int]]:
+    """Each one's CPU time and memory. One that has ended keeps its CPU time."""
+    found = {process: (cpu_ns, 0) for process, (cpu_ns, _) in before.items()}
+    for process in processes:
         with suppress(OSError, psutil.Error):
-            spent[process] = time.clock_gettime_ns((~process.pid << 3) | 2)  # its CPU clock
-            sizes[process] = process.memory_info().rss
-    usage.at_ns.append(time.time_ns())
-    for role in ("all", "driver", "client"):
-        for series, values in ((usage.cpu_ns, spent), (usage.resident_bytes, sizes)):
-            total = sum(
-                value for process, value in values.items() if role in ("all", roles[process])
-            )
-            series.setdefault(role, []).append(total)
+            cpu_ns = time.clock_gettime_ns((~process.pid << 3) | 2)  # its CPU clock
+            found[process] = cpu_ns, process.memory_info().rss
+    return found

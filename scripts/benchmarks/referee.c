@@ -16,6 +16,8 @@
  * route /v1/messages streams in Anthropic's format. With REFEREE_STEP set, first tokens wait for
  * the next multiple of TTFT on the clock, as in a batching engine, so that streams end together.
  * With REFEREE_RESET=N, every Nth request's connection is reset in place of its last token.
+ *
+ * Built with -DTLS and OpenSSL, it speaks only TLS, with the key and certificate in REFEREE_PEM.
  */
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -32,6 +34,9 @@
 #include <sys/socket.h>
 #include <time.h>
 #include <unistd.h>
+#ifdef TLS
+#include <openssl/ssl.h>
+#endif
 
 enum { MAX_FDS = 65536, MAX_TIMERS = 1 << 20, GAP_BUCKETS = 1000000, GAP_BUCKET_NS = 10000 };
 
@@ -102,6 +107,45 @@ static void end_request(Conn *c, int finished) {
     admit();
 }
 
+#ifdef TLS
+/* OpenSSL only sees memory, so that the socket's reads keep the kernel's times. */
+static SSL *sessions[MAX_FDS];
+
+static void begin_session(int fd) {
+    static SSL_CTX *context;
+    const char *pem = getenv("REFEREE_PEM");
+    if (!context) {
+        context = SSL_CTX_new(TLS_server_method());
+        if (SSL_CTX_use_certificate_chain_file(context, pem) != 1 ||
+            SSL_CTX_use_PrivateKey_file(context, pem, SSL_FILETYPE_PEM) != 1)
+            fputs("REFEREE_PEM must name a key and its certificate\n", stderr), exit(1);
+    }
+    SSL_free(sessions[fd]);
+    SSL_set_bio(sessions[fd] = SSL_new(context), BIO_new(BIO_s_mem()), BIO_new(BIO_s_mem()));
+    SSL_set_accept_state(sessions[fd]);
+}
+
+static int send_all(int fd, const char *data, int len) {
+    char out[8192];
+    if (len) SSL_write(sessions[fd], data, len);
+    len = BIO_read(SSL_get_wbio(sessions[fd]), out, sizeof out);
+    return len <= 0 || send(fd, out, len, MSG_NOSIGNAL) == len;
+}
+
+/* Puts the plain text in place of what was read, and returns its size. */
+static size_t decrypt(int fd, char *data, size_t size, size_t room) {
+    BIO_write(SSL_get_rbio(sessions[fd]), data, size);
+    size = 0;
+    for (int got; (got = SSL_read(sessions[fd], data + size, room - size)) > 0;) size += got;
+    send_all(fd, NULL, 0); /* any part of the handshake */
+    return size;
+}
+#else
+static void begin_session(int fd) {}
+static int send_all(int fd, const char *data, int len) { return send(fd, data, len, MSG_NOSIGNAL) == len; }
+static size_t decrypt(int fd, char *data, size_t size, size_t room) { return size; }
+#endif
+
 static void drop(int fd) {
     end_request(&conns[fd], 0);
     conns[fd].len = 0;
@@ -110,7 +154,7 @@ static void drop(int fd) {
 
 /* A client that lets its socket buffer fill is dropped, and the log shows it. */
 static int put(int fd, const char *data, int len) {
-    if (send(fd, data, len, MSG_NOSIGNAL) == len) return 1;
+    if (send_all(fd, data, len)) return 1;
     drop(fd);
     return 0;
 }
@@ -236,14 +280,16 @@ static void serve(int fd, const char *head, const char *body, int64_t arrived) {
 
 static void receive(int fd) {
     Conn *c = &conns[fd];
-    if (c->cap - c->len < 4096) c->in = realloc(c->in, c->cap = c->cap * 2 + 16384);
+    enum { RECORD = 1 << 14 }; /* room for a TLS record that an earlier read began */
+    if (c->cap - c->len < RECORD + 4096) c->in = realloc(c->in, c->cap = c->cap * 2 + 2 * RECORD);
     char control[64];
-    struct iovec io = {c->in + c->len, c->cap - c->len - 1};
+    struct iovec io = {c->in + c->len, c->cap - c->len - RECORD - 1};
     struct msghdr m = {.msg_iov = &io, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
     ssize_t got = recvmsg(fd, &m, 0);
     if (got < 0 && errno == EAGAIN) return;
     if (got <= 0 || c->busy) return drop(fd);
-    c->in[c->len += got] = 0;
+    c->len += decrypt(fd, c->in + c->len, got, c->cap - c->len - 1);
+    c->in[c->len] = 0;
 
     char *body = strstr(c->in, "\r\n\r\n");
     if (!body) return;
@@ -308,7 +354,7 @@ int main(int argc, char **argv) {
             if (ready[i].data.fd != door) receive(ready[i].data.fd);
             else while ((fd = accept4(door, NULL, NULL, SOCK_NONBLOCK)) >= 0) {
                 if (fd >= MAX_FDS) close(fd);
-                else epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}});
+                else begin_session(fd), epoll_ctl(poller, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN, {.fd = fd}});
             }
         }
         for (int burst = 0; burst < 256 && heap_len && heap[0].due <= now(); burst++) {

@@ -31,16 +31,23 @@ def referee(
     env: dict[str, str] | None = None,  # see the top of referee.c
     pin: tuple[str, ...] = (),
     most_s: int = 600,
+    tls: bool = False,  # its authority is then ca.pem
 ) -> Iterator[Referee]:
     built, log = folder / "referee", folder / "truth.csv"
     source = Path(__file__).with_suffix(".c")
-    subprocess.run(["cc", "-O2", "-o", built, source], check=True)
+    flags = ["-DTLS", "-lssl", "-lcrypto"] if tls else []
+    subprocess.run(["cc", "-O2", "-o", built, source, *flags], check=True)
+    if tls:
+        authority, own = trustme.CA(), folder / "server.pem"
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
+        authority.cert_pem.write_to_path(folder / "ca.pem")
+        env = {**(env or {}), "REFEREE_PEM": str(own)}
     command = [*pin, built, *map(str, (0, ttft_ms, itl_ms, slots, log, most_s))]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=os.environ | (env or {})
     ) as server:
         assert server.stdout is not None
-        running = Referee(f"http://127.0.0.1:{int(server.stdout.readline())}")
+        running = Referee(f"http{'s' * tls}://127.0.0.1:{int(server.stdout.readline())}")
         try:
             yield running
         finally:
@@ -59,9 +66,10 @@ http {{
   client_body_temp_path {home}; proxy_temp_path {home}; fastcgi_temp_path {home};
   uwsgi_temp_path {home}; scgi_temp_path {home};
   upstream referee {{ server {upstream}; keepalive 4000; }}
-  {rules}
+  limit_req_zone $server_port zone=all:1m rate={per_s}r/s;
+  limit_req zone=all burst={burst} nodelay;
   server {{
-    listen 127.0.0.1:{port} {listen} backlog=4096;
+    listen 127.0.0.1:{port} backlog=4096;
     location / {{
       proxy_pass http://referee; proxy_buffering off;
       proxy_http_version 1.1; proxy_set_header Connection "";
@@ -72,32 +80,12 @@ http {{
 
 
 @contextmanager
-def _nginx(
-    folder: Path, url: str, rules: str, listen: str = "", pin: tuple[str, ...] = ()
-) -> Iterator[int]:
-    port, config, upstream = free_port(), folder / "nginx.conf", url.partition("//")[2]
-    config.write_text(
-        _NGINX.format(home=folder, port=port, upstream=upstream, rules=rules, listen=listen)
-    )
-    with started([*pin, program("nginx"), "-e", folder / "nginx.log", "-c", config]):
-        wait_for((folder / "pid").exists)
-        yield port
-
-
-@contextmanager
-def behind_tls(folder: Path, url: str, pin: tuple[str, ...] = ()) -> Iterator[str]:
-    """The URL of an nginx in front of `url`. Its authority is ca.pem."""
-    authority, own = trustme.CA(), folder / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(own)
-    authority.cert_pem.write_to_path(folder / "ca.pem")
-    rules = f"ssl_protocols TLSv1.2 TLSv1.3; ssl_certificate {own}; ssl_certificate_key {own};"
-    with _nginx(folder, url, rules, "ssl", pin) as port:
-        yield f"https://127.0.0.1:{port}"
-
-
-@contextmanager
 def behind_rate_limit(folder: Path, url: str, per_s: int, burst: int) -> Iterator[str]:
     """The URL of an nginx that refuses what is over the limit, with its default status of 503."""
-    zone = f"limit_req_zone $server_port zone=all:1m rate={per_s}r/s;"
-    with _nginx(folder, url, f"{zone} limit_req zone=all burst={burst} nodelay;") as port:
+    port, config, upstream = free_port(), folder / "nginx.conf", url.partition("//")[2]
+    config.write_text(
+        _NGINX.format(home=folder, port=port, upstream=upstream, per_s=per_s, burst=burst)
+    )
+    with started([program("nginx"), "-e", folder / "nginx.log", "-c", config]):
+        wait_for((folder / "pid").exists)
         yield f"http://127.0.0.1:{port}"
