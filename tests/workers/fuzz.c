@@ -130,7 +130,7 @@ static void fuzz_reader(int door, struct sockaddr_in *at, Taken *out) {
             assert(usleep(200) == 0 && clock_ns(CLOCK_MONOTONIC) < limit_ns);
         if (p->ours) forget(r, p);
     }
-    assert(!r->open && !r->encrypted && r->first_due < 0 && r->last_due < 0);
+    assert(!r->open && !r->open_awaited && !r->encrypted && r->first_due < 0 && r->last_due < 0);
     reader_stop(r);
 }
 

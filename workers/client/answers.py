@@ -19,8 +19,9 @@ _encode = msgspec.msgpack.Encoder().encode
 def is_checked(step: Step, sender: Sender, target: Target) -> bool:
     if step.canary or not DIALECTS[target.api].generates:
         return False
-    fields = filter(None, (step.body, target.extra_body))
-    return sender.has_check or (sender.validates and any(map(has_grammar, fields)))
+    if sender.has_check or not (step.body or target.extra_body):
+        return sender.has_check
+    return sender.validates and (has_grammar(step.body or {}) or has_grammar(target.extra_body))
 
 
 def _has_our_length(record: Record, step: Step, target: Target) -> bool:

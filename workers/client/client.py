@@ -8,30 +8,25 @@ clock of its `Timers`; adding `offset_ns` gives the driver's.
 import asyncio
 import math
 from collections import deque
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from itertools import chain
+from typing import Any
 
-import msgspec
-
-from workers.client.answers import is_checked, is_cut_off_blank, said_in, to_check
-from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.client.joining import Joining
 from workers.client.recorder import Batch, Recorder
 from workers.client.request import Request
-from workers.client.session_progress import Due, SessionProgress
+from workers.client.session_progress import Due, History, SessionProgress
 from workers.client.slots import Slots, share
+from workers.client.steps import PreparedStep, Steps
+from workers.client.successors import Successors
+from workers.client.supply import Supply
 from workers.client.timers import Timers
 from workers.client.window import Window
-from workers.dialects import DIALECTS, planned_length, request_body
-from workers.dialects.query import Query
-from workers.model import canary
-from workers.model.assignment import Assignment, level_at, next_change_s, stage_at
-from workers.model.record import FAILURES, Record, trace_ids
-from workers.model.session import Session, Step
+from workers.model.assignment import Assignment, level_at, next_change_s
+from workers.model.record import FAILURES
+from workers.model.session import Session
 from workers.model.start import JOINED
-from workers.model.target import Target
-from workers.transport.pool import Pool
 
 LEASE_S = 12  # a client that has not heard from the driver for this long stops sending
 _FIRST_BACKOFF_NS, _MAX_BACKOFF_NS = 20_000_000, 500_000_000
@@ -42,7 +37,6 @@ _OVERDUE_NS, _OVERDUE_AT_ONCE = 100_000_000, 8
 _PAST_NS = 1000  # so that a rounded time is on the far side of a change in the concurrency
 _PRIMERS_AT_ONCE, _PRIMER_RETRIES, _RELEASES = 32, 5, 3
 _POLL_NS = 100_000_000
-_decode_block = msgspec.msgpack.Decoder(list[Session]).decode
 
 
 class Client:
@@ -50,19 +44,14 @@ class Client:
         self.offset_ns = 0
         self._assignment, self._timers = assignment, timers
         self._counters, self._transport = timers.counters, timers.transport
-        self._targets = [sender.target or assignment.target for sender in assignment.senders]
-        self._pools: list[list[Pool]] = []  # of each dataset; those with one target share theirs
-        for place, target in enumerate(self._targets):
-            first = self._targets.index(target)
-            new = (Pool(endpoint, target, self._transport) for endpoint in target.endpoints)
-            self._pools.append(list(new) if first == place else self._pools[first])
         self._keys: dict[str, str] = {}
         self._recorder = Recorder(assignment, timers)
+        self._steps = Steps(assignment, timers, self._recorder)
         self._cpu_readings: deque[tuple[int, int]] = deque(maxlen=4)  # the time, and the CPU used
         self._closed = False
-        self._blocks: deque[bytes | None] = deque()  # None ends the plan
-        self._sessions: deque[Session] = deque()
-        self._supplied = asyncio.Event()
+        self._supply = Supply()
+        self._successors = Successors(self._supply, timers, self._prepare_ahead)
+        self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots: Slots | None = None
         self._backoff_ns = 0
@@ -74,16 +63,15 @@ class Client:
     def supply(self, blocks: list[bytes | None]) -> None:
         """Take more of the plan. This also renews the lease."""
         self._leased_ns = self._timers.now_ns()
-        self._blocks += blocks
-        self._supplied.set()
+        self._supply.add(blocks)
 
     def renew(self, keys: dict[str, str]) -> None:
         """Requests from now on carry these keys, each in place of the one that it is listed under."""
         if keys != self._keys:
             self._keys = keys
             self._recorder.hide(keys.values())
-            for pool in chain.from_iterable(self._pools):
-                pool.renew(keys)
+            self._steps.renew(keys)
+            self._successors.forget()  # they carry the old keys
 
     def halt(self) -> None:
         """End the run now. Open streams become `unfinished`."""
@@ -103,7 +91,7 @@ class Client:
     def prime(self) -> None:
         """Take the sessions that are under way, and send their contexts until the run starts."""
         self._counters.priming = True
-        self._spawn(asyncio.create_task(self._prime()))
+        self._spawn(self._prime)
 
     async def run(self, start_ns: int) -> None:
         """Send from `start_ns`, on the driver's clock, until the plan ends or we are halted."""
@@ -112,7 +100,7 @@ class Client:
             self._counters.forget_requests()
         self._window, self._leased_ns = Window(self._assignment, start_ns), self._timers.now_ns()
         self._cpu_readings.append((self._leased_ns, self._timers.cpu_ns()))
-        self._spawn(asyncio.create_task(self._send_and_drain()))
+        self._spawn(self._send_and_drain)
         self._check_lease()
         try:
             await self._halted.wait()
@@ -137,6 +125,7 @@ class Client:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+            self._tasks.difference_update(tasks)  # some had not begun
 
     def _check_lease(self) -> None:
         if (ends_ns := self._leased_ns + LEASE_S * 10**9) > self._timers.now_ns():
@@ -154,15 +143,20 @@ class Client:
     def _now_ns(self) -> int:
         return self._timers.now_ns() + self.offset_ns
 
-    def _spawn(self, task: asyncio.Task[None]) -> None:
-        self._tasks.add(task)
-        task.add_done_callback(self._reap)
+    def _spawn(self, work: Callable[..., Coroutine[Any, Any, None]], *arguments: Any) -> None:
+        self._tasks.add(self._loop.create_task(self._watched(work, arguments)))
 
-    def _reap(self, task: asyncio.Task[None]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and task.exception() is not None:
-            self._bug = task.exception()
+    async def _watched(
+        self, work: Callable[..., Coroutine[Any, Any, None]], arguments: tuple[Any, ...]
+    ) -> None:
+        """A done callback would cost each session another turn of the event loop."""
+        try:
+            await work(*arguments)
+        except Exception as bug:
+            self._bug = bug
             self.halt()
+        finally:
+            self._tasks.discard(asyncio.current_task(self._loop))
 
     async def _prime(self) -> None:
         assignment, counters, start = self._assignment, self._counters, self._assignment.start
@@ -179,9 +173,8 @@ class Client:
                 if self._timers.now_ns() > self._leased_ns + LEASE_S * 10**9:
                     return
                 now_ns = self._now_ns()
-                await self._run_step(
-                    SessionProgress(primer, measured=False), Due(0, now_ns), now_ns
-                )
+                progress = SessionProgress(primer, measured=False)
+                await self._run_steps(progress, [Due(0, now_ns)], now_ns)
 
         most = (
             own
@@ -197,7 +190,7 @@ class Client:
             at_ns = window.start_ns + (window.since_ns - window.start_ns) * part // _RELEASES
             await self._timers.until(at_ns - self.offset_ns)
             for session in self._released():
-                self._begin(session, at_ns, at_ns)
+                self._begin(session, at_ns, at_ns, None)
 
     def _released(self) -> list[Session]:
         self._counters.released += len(sessions := self._joining.release())
@@ -205,10 +198,10 @@ class Client:
 
     async def _send_and_drain(self) -> None:
         window, timed = self._window, self._assignment.stop_s is not None
-        self._sessions.extendleft(reversed(self._released()))
+        self._supply.sessions.extendleft(reversed(self._released()))
         await self._timers.until(window.start_ns - self.offset_ns)
         if self._assignment.start.reserve:
-            self._spawn(asyncio.create_task(self._release_reserve()))
+            self._spawn(self._release_reserve)
         left_s = (min(window.last_ns, window.drained_ns) - self._now_ns()) / 1e9
         if self._assignment.drain_s is None:
             left_s = (window.last_ns - self._now_ns()) / 1e9
@@ -231,10 +224,14 @@ class Client:
             freed_ns = await slots.take() if slots else None
             if (session := await self._next_session()) is None:
                 return
+            prepared = None
             if session.due_ns is None:
                 assert slots is not None
-                free_since_ns = (freed_ns or slots.added_ns) + self.offset_ns
-                due_ns = ready_ns = await self._when_unqueued(max(window.start_ns, free_since_ns))
+                prepared = self._successors.take(session, slots.size)
+                due_ns = max(window.start_ns, (freed_ns or slots.added_ns) + self.offset_ns)
+                if due_ns < window.since_ns and window.holds_back(due_ns, counters):
+                    due_ns, prepared = await self._when_unqueued(due_ns), None  # keys may change
+                ready_ns = due_ns
             else:
                 due_ns = window.start_ns + session.due_ns
                 ready_ns = max(due_ns, freed_ns + self.offset_ns) if freed_ns else due_ns
@@ -248,7 +245,7 @@ class Client:
             if held and session.due_ns is not None:
                 if slots:
                     slots.give_back(ready_ns - self.offset_ns)
-            elif not self._begin(session, due_ns, ready_ns):
+            elif not self._begin(session, due_ns, ready_ns, prepared):
                 return
             if session.due_ns is None and freed_ns is None:
                 await asyncio.sleep(0)  # a closed loop opens its slots one at a time
@@ -263,15 +260,24 @@ class Client:
             await self._timers.until(due_ns - self.offset_ns)
         return due_ns
 
-    def _begin(self, session: Session, due_ns: int, ready_ns: int) -> bool:
+    def _begin(
+        self, session: Session, due_ns: int, ready_ns: int, prepared: PreparedStep | None
+    ) -> bool:
         """Returns False if the quota has no room for it."""
-        progress, window = SessionProgress(session, measured=False), self._window
+        progress = prepared.progress if prepared else SessionProgress(session, measured=False)
+        window = self._window
         if session.number < JOINED:  # the others are counted when a step of theirs is measured
             begins_ns = due_ns + int(session.steps[0].pause_s * 1e9)
             progress.measured = not window.in_warmup(begins_ns) and due_ns < window.stop_ns
         if progress.measured and not self._count_as_planned(progress):
             return False
-        self._spawn(asyncio.create_task(self._run_session(progress, due_ns, ready_ns)))
+        if prepared is not None:
+            if self._halted.is_set():  # its task might be cancelled before it could record it
+                return False
+            progress.begun += 1
+            self._start(prepared, due_ns, ready_ns)
+            prepared.request.begin(prepared.pool, prepared.message, ready_ns - self.offset_ns)
+        self._spawn(self._run_session, progress, due_ns, ready_ns, prepared)
         return True
 
     def _count_as_planned(self, progress: SessionProgress) -> int:
@@ -299,28 +305,31 @@ class Client:
         return Slots(self._timers, size)
 
     async def _next_session(self) -> Session | None:
-        waited_from_ns = None
-        while not self._sessions:
-            if not self._blocks:
-                waited_from_ns = waited_from_ns or self._now_ns()
-                self._supplied.clear()
-                await self._supplied.wait()
-            elif (block := self._blocks.popleft()) is None:
-                return None
-            else:
-                self._sessions += _decode_block(block)
-        session = self._sessions.popleft()
-        if waited_from_ns is not None and self._window.start_ns:
+        supply = self._supply
+        if supply.sessions or supply.peek(0):
+            return supply.sessions.popleft()
+        waited_from_ns = self._now_ns()
+        if not await supply.wait():
+            return None
+        session = supply.sessions.popleft()
+        if self._window.start_ns:
             needed_ns = max(waited_from_ns, self._window.start_ns + (session.due_ns or 0))
             self._counters.waited_for_plan_ns += max(0, self._now_ns() - needed_ns)
         return session
 
-    async def _run_session(self, progress: SessionProgress, due_ns: int, ready_ns: int) -> None:
-        first = progress.first_steps(due_ns)
-        joined = progress.session.number >= JOINED
-        if joined and not (first := [each for each in first if self._is_sent(progress, each)]):
-            return  # its pause outlasts the run, and it keeps its slot
-        last = await self._run_steps(progress, first, ready_ns)
+    async def _run_session(
+        self, progress: SessionProgress, due_ns: int, ready_ns: int, started: PreparedStep | None
+    ) -> None:
+        """`started` is its only step, if that has been started already."""
+        if started is not None:
+            await self._run_step(started)
+            last = started.request
+        else:
+            first = progress.first_steps(due_ns)
+            joined = progress.session.number >= JOINED
+            if joined and not (first := [each for each in first if self._is_sent(progress, each)]):
+                return  # its pause outlasts the run, and it keeps its slot
+            last = await self._run_steps(progress, first, ready_ns)
         if progress.failed:
             self._counters.abandoned += len(progress.session.steps) - progress.begun
         if self._slots is not None:
@@ -339,9 +348,15 @@ class Client:
     async def _run_steps(self, progress: SessionProgress, due: list[Due], ready_ns: int) -> Request:
         """Run some steps and all that follow from them. Returns the request that ended last."""
         while len(due) == 1:
-            request, due = await self._run_step(progress, due[0], ready_ns)
-            if not (due := [each for each in due if self._is_sent(progress, each)]):
-                return request
+            place, due_ns = due[0].place, due[0].due_ns
+            history = progress.begin(progress.session.steps[place])
+            leaves_ns = ready_ns if ready_ns > due_ns else due_ns
+            await self._timers.until(self._timers.ahead_of(leaves_ns - self.offset_ns))
+            prepared = self._prepare(progress, place, history)
+            self._start(prepared, due_ns, leaves_ns)
+            due = await self._run_step(prepared)
+            if not (due and (due := [each for each in due if self._is_sent(progress, each)])):
+                return prepared.request
         branches = [self._run_steps(progress, [each], ready_ns) for each in due]
         return max(await asyncio.gather(*branches), key=lambda request: request.end_ns)
 
@@ -361,93 +376,37 @@ class Client:
             self._counters.carried += self._count_as_planned(progress)
         return due.place < len(progress.session.steps)
 
-    async def _run_step(
-        self, progress: SessionProgress, due: Due, ready_ns: int
-    ) -> tuple[Request, list[Due]]:
-        assignment, counters, session = self._assignment, self._counters, progress.session
-        step, index = session.steps[due.place], session.first_index + due.place
-        dataset = session.dataset_of(step)
-        sender, target, pools = (
-            assignment.senders[dataset],
-            self._targets[dataset],
-            self._pools[dataset],
+    def _prepare_ahead(self, session: Session) -> PreparedStep:
+        return self._prepare(SessionProgress(session, measured=False), 0, ([], 0))
+
+    def _prepare(self, progress: SessionProgress, place: int, history: History) -> PreparedStep:
+        awaited = (
+            len(progress.session.steps) > 1
+            or self._slots is not None
+            or self._assignment.retries > 0
+            or not self._window.start_ns
         )
-        pool, texts = pools[session.endpoint % len(pools)], progress.texts
-        history, known_tokens = progress.begin(step)
-        name, ready_ns = f"{assignment.run_id}-{index}", max(ready_ns, due.due_ns)
-        await self._timers.until(self._timers.ahead_of(ready_ns - self.offset_ns))
-        window = self._window
-        with_session = (due.place == 0 or session.is_chain) and session.number < JOINED
-        measured = progress.measured and (with_session or window.holds(due.due_ns))
-        record = Record(name, index, assignment.client, not measured, due.due_ns, ready_ns)
-        record.conversation, record.turn = session.number, session.skipped + due.place + 1
-        record.dataset, record.chain, record.url = sender.name, sender.chain, pool.label
-        record.session_steps = session.length or None
-        record.source_row, record.source_id = step.source_row, step.source_id
-        messages, model = [*history, *step.messages(sender)], step.model or sender.model
-        messages = texts.asking(sender, target, messages) if texts else messages
-        sent = [*messages, {"role": "assistant", "content": ""}] if step.opens_answer else messages
-        query, offset_ns = Query(model, sent, step.output_tokens), self.offset_ns
-        if code := canary.code_of(assignment.run_id, index) if step.canary else None:
-            query = canary_query(query, code, step.cap)
-        message, request = self._prepare(
-            record, step, query, target, pool, alone=len(session.steps) == 1
-        )
-        key = (self._pools.index(pools), pool.renewals) if target.renews_key else None
-        if sender.prompt is not None:
-            record.planned_input_tokens = None
-        retries = assignment.retries if window.start_ns else _PRIMER_RETRIES
-        counters.count_started()
-        if measured:
-            window.open[request] = due.due_ns
+        return self._steps.prepare(progress, place, history, awaited=awaited)
+
+    def _start(self, prepared: PreparedStep, due_ns: int, ready_ns: int) -> None:
+        self._steps.start(prepared, due_ns, ready_ns, self._window, self.offset_ns)
+        pauses = self._assignment.think_s or self._backoff_ns
+        if self._slots and not pauses and len(prepared.progress.session.steps) == 1:
+            prepared.request.on_over = self._hand_on
+
+    async def _run_step(self, prepared: PreparedStep) -> list[Due]:
+        """Returns the steps that fall due after it."""
+        request, record, window = prepared.request, prepared.record, self._window
+        retries = self._assignment.retries if window.start_ns else _PRIMER_RETRIES
         try:
-            await request.run(pool, message, retries, ready_ns - offset_ns)
-        finally:
-            window.closed(request)
-            if request.started_ns:
-                chunks = len(request.decoder.reply.chunk_ns)
-                self._recorder.complete(record, request, query, offset_ns)
-                if assignment.canaries:
-                    record.canary = judge_answer(assignment.run_id, code, request)
-                if known_tokens and step.generated and not request.decoder.reply.input_tokens:
-                    # The plan knows its length better than an estimate from its text does.
-                    planned = known_tokens + (step.input_tokens or 0)
-                    record.input_tokens = record.input_tokens and planned
-                record.ideal_cached_tokens = _ideal_cached(record, step, known_tokens)
-                following = progress.ended(due.place, record)
-                said = None
-                if window.start_ns and is_checked(step, sender, target):
-                    if is_cut_off_blank(record, step, target):
-                        record.check = "cut_off"
-                    elif record.answer == "real":
-                        reply = request.decoder.reply
-                        said = (
-                            dataset,
-                            to_check(session, due.place, sender, target, query, reply, record),
-                        )
-                self._recorder.add(record, said, key)
-                counters.ended += not request.handed_on
-                limits_ms = assignment.limits_ms if sender.limits_ms is None else sender.limits_ms
-                counters.count_outcome(
-                    record, request.decoder, chunks, request.offered_ns, limits_ms
-                )
-            else:  # the run was halted before the request left
-                counters.count_started(-1)
-        if request.status == "ok" and window.start_ns and not measured:
-            self._joining.note(step, (record.end_ns - record.due_ns) / 1e9)
-        if texts and following:
-            texts.note(sender, query, request.decoder.reply)
-        if request.status in ("ok", "cancelled") and progress.is_continued(due.place):
-            answer = step.answer or {"role": "assistant", "content": said_in(request.decoder.reply)}
-            if assignment.canaries and not step.answer:  # or a later answer could repeat a code
-                answer["content"] = canary.CODE.sub("CODE", answer["content"])
-            live = (
-                0 if step.answer else (record.output_tokens or 0) - (record.reasoning_tokens or 0)
+            await request.run(
+                prepared.pool, prepared.message, retries, record.ready_ns - prepared.offset_ns
             )
-            planned = known_tokens + (step.input_tokens or 0) if step.hang_up else 0
-            tokens = (record.input_tokens or planned) + live // target.n
-            progress.keep_history(due.place, [*messages, answer], tokens)
-        return request, following
+        finally:
+            following = self._steps.finish(prepared, window)
+        if record.warmup and request.status == "ok" and window.start_ns:
+            self._joining.note(prepared.step, (record.end_ns - record.due_ns) / 1e9)
+        return following
 
     def _pause_ns(self, request: Request) -> int:
         """How long a closed loop's slot stays empty: the think time, or a backoff after an error."""
@@ -457,47 +416,3 @@ class Client:
         self._backoff_ns = longer_ns if request.status in FAILURES else 0
         asked_s = request.retry_after_s() or 0
         return max(self._backoff_ns, int(max(asked_s, self._assignment.think_s) * 1e9))
-
-    def _prepare(
-        self, record: Record, step: Step, query: Query, target: Target, pool: Pool, *, alone: bool
-    ) -> tuple[bytes, Request]:
-        assignment, dialect = self._assignment, DIALECTS[target.api]
-        if dialect.generates:
-            record.planned_output_tokens = planned_length(query, target, step.body)
-        record.planned_input_tokens = (
-            None if step.continues is not None or step.canary else step.input_tokens
-        )
-        if assignment.stages:
-            due_s = (record.due_ns - self._window.start_ns) / 1e9
-            record.stage = stage_at(assignment.stages, due_s).number
-        headers = f"X-Request-Id: {record.request_id}\r\n"
-        for name in target.session_headers:
-            headers += f"{name}: {assignment.run_id}-s{record.conversation}\r\n"
-        if assignment.trace_share and (ids := trace_ids(record.request_id, assignment.trace_share)):
-            record.trace_id = ids[0]
-            headers += f"traceparent: 00-{ids[0]}-{ids[1]}-01\r\n"
-        body = request_body(query, target, step.body)
-        record.inputs = dialect.inputs(body) if dialect.inputs else None
-        message = pool.message(headers, dialect.encode(body))
-
-        hang_up = (assignment.cancel_after_s, assignment.cancel_after_chunks) if step.cancel else ()
-        if step.hang_up and not step.canary:
-            hang_up = step.hang_up.limits(stream=target.stream)
-        awaited = (
-            not alone
-            or assignment.closed_loop
-            or bool(assignment.cap or assignment.retries or not self._window.start_ns)
-        )
-        request = Request(target, self._timers, *hang_up, awaited=awaited)
-        request.offered_ns = record.due_ns + max(0, self._now_ns() - record.ready_ns)
-        if alone and self._slots and not (assignment.think_s or self._backoff_ns):
-            request.on_over = self._hand_on
-        return message, request
-
-
-def _ideal_cached(record: Record, step: Step, known_tokens: int) -> int | None:
-    if step.continues is not None:
-        own = round((step.shared or 0) * (step.input_tokens or 0))  # as when it is asked again
-        return min(known_tokens + own, record.input_tokens or 0)
-    tokens = record.planned_input_tokens or record.input_tokens
-    return None if step.shared is None or not tokens else round(step.shared * tokens)

@@ -22,7 +22,8 @@ from workers.model.refusals import refuses_key
 from workers.model.target import redact
 
 CHARS_PER_TOKEN = 4
-_BATCH_ROWS = 128  # more would hold up the loop for over a millisecond
+_FEW_CHUNKS = 32  # numpy is slower than a loop for fewer
+_BATCH_ROWS, _BATCH_CHUNKS = 256, 1 << 15  # more would hold up the loop for over a millisecond
 _MAX_TEXT_CHARS = 500
 # The headers that say what is left of a rate limit: OpenAI's, Anthropic's, and those of gateways.
 _REQUESTS_LEFT = (
@@ -32,6 +33,7 @@ _REQUESTS_LEFT = (
     b"ratelimit-remaining",
 )
 _TOKENS_LEFT = (b"x-ratelimit-remaining-tokens", b"anthropic-ratelimit-tokens-remaining")
+_ANY_LEFT = frozenset(_REQUESTS_LEFT + _TOKENS_LEFT)
 _REQUESTS_LIMIT, _TOKENS_LIMIT = (
     tuple(name.replace(b"remaining", b"limit") for name in names)
     for names in (_REQUESTS_LEFT, _TOKENS_LEFT)
@@ -61,6 +63,7 @@ class Recorder:
         self._assignment, self._timers = assignment, timers
         self._header = (assignment.target.group_by_header or "").lower().encode()
         self._records: list[Record] = []
+        self._chunks = 0  # in those
         self._serial = 0  # of the batch that they will be
         self._uncounted: Uncounted = {}
         self._unchecked: Unchecked = {}
@@ -81,12 +84,14 @@ class Recorder:
         record.connect_lag_ns, record.refusals = request.connect_lag_ns, request.refusals
         record.started_ns = request.started_ns + offset_ns
         record.end_ns = request.end_ns + offset_ns
-        error = f"{request.error}. {request.remedy}" if request.remedy else request.error
-        record.error = _tidy(error, target.secrets + self._keys)
+        if request.error is not None:
+            error = f"{request.error}. {request.remedy}" if request.remedy else request.error
+            record.error = _tidy(error, target.secrets + self._keys)
         record.stale_key = target.renews_key and refuses_key(record.http_status, record.error)
         if (value := decoder.http.headers.get(self._header)) is not None:
             record.header_value = _tidy(value.decode(errors="replace"), credentials)
-        _note_rate_limits(record, decoder.http.headers)
+        if not _ANY_LEFT.isdisjoint(decoder.http.headers):
+            _note_rate_limits(record, decoder.http.headers)
         if record.status == "ok" and record.inputs and reply.vectors not in (None, record.inputs):
             record.status = "stream_error"
             record.error = f"{reply.vectors} embeddings came for {record.inputs} inputs"
@@ -118,12 +123,13 @@ class Recorder:
 
     def _append(self, record: Record) -> None:
         self._records.append(record)
+        self._chunks += len(record.chunk_offset_ns or ())
         if len(self._records) == 1:
             self._timers.call_in_a_lull(
                 self._timers.soon_after(self._timers.now_ns() + self._timers.hand_over_ns),
                 partial(self._seal_if_open, self._serial),
             )
-        elif len(self._records) >= _BATCH_ROWS:
+        elif len(self._records) >= _BATCH_ROWS or self._chunks >= _BATCH_CHUNKS:
             self._seal()
 
     def take(self, *, everything: bool) -> list[Batch]:
@@ -144,7 +150,7 @@ class Recorder:
         if self._records:
             self._sealed.append((to_batch(self._records), self._uncounted, self._unchecked))
             self._records, self._uncounted, self._unchecked = [], {}, {}
-            self._serial += 1
+            self._serial, self._chunks = self._serial + 1, 0
             self._timers.call_in_a_lull(self._timers.now_ns(), self._compress)
 
     def _compress(self) -> None:
@@ -192,7 +198,13 @@ def _count_in(headers: Mapping[bytes, bytes], names: tuple[bytes, ...]) -> int |
 
 
 def _tidy(text: str | None, secrets: list[str]) -> str | None:
-    return text and redact(text, secrets)[:_MAX_TEXT_CHARS]
+    return text and (redact(text, secrets) if secrets else text)[:_MAX_TEXT_CHARS]
+
+
+def _offsets_ns(times_ns: "array[int]", sent_ns: int) -> "array[int]":
+    if len(times_ns) < _FEW_CHUNKS:
+        return array("q", [(at_ns - sent_ns) & CHUNK_TIME_MASK for at_ns in times_ns])
+    return array("q", ((np.frombuffer(times_ns, np.int64) - sent_ns) & CHUNK_TIME_MASK).tobytes())
 
 
 def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -> None:
@@ -203,8 +215,7 @@ def _set_times(record: Record, request: Request, sent_ns: int, offset_ns: int) -
     if not request.decoder.streamed:
         record.last_token_ns = record.end_ns if record.status == "ok" else None
     elif reply.chunk_ns:
-        offsets = (np.frombuffer(reply.chunk_ns, np.int64) - sent_ns) & CHUNK_TIME_MASK
-        record.chunk_offset_ns = array("q", offsets.tobytes())
+        record.chunk_offset_ns = _offsets_ns(reply.chunk_ns, sent_ns)
         record.first_token_ns = zero_ns + record.chunk_offset_ns[0]
         record.last_token_ns = zero_ns + record.chunk_offset_ns[-1]
         if reply.first_answer_ns is not None:

@@ -6,9 +6,10 @@ from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from functools import partial
+from functools import cache, partial
 from random import Random
 from time import time
+from weakref import ref
 from zlib import crc32
 
 from workers.client.timers import Timers
@@ -22,7 +23,7 @@ from workers.transport.pool import Pool
 
 _AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
 _UNREAD_NS = 500_000  # how soon to check a timeout again, if sockets are still to be read
-_SUCCESSORS_FIRST_NS = 2_000_000  # how long decoding a stream's end waits for the next send
+_SUCCESSORS_FIRST_NS = 10_000_000  # how long decoding a stream's end waits for the next sends
 _RETRIED = (429, 503)
 _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 8
 _CLOSING_NS = 1_000_000  # how often to ask whether a closed connection's request was read
@@ -72,14 +73,25 @@ class Request:
         self._cancel_after_s, self._cancel_after_chunks = cancel_s, chunks
         self._connection: Connection | None = None
         self._reads = 0
-        self._ended: asyncio.Future[bool] | None = None  # True: send again on a new connection
+        # The latest try: its connection, and whether to try again on a new one, once it has ended.
+        self._sending: tuple[Connection, asyncio.Future[bool]] | None = None
+
+    def begin(self, pool: Pool, message: bytes, due_ns: int) -> None:
+        """Send it on an idle connection, now or at `due_ns`, if there is one. `run` must follow."""
+        now_ns = self._now_ns()
+        if self._timers.ahead_of(due_ns) > now_ns or (idle := pool.take()) is None:
+            return
+        if due_ns <= now_ns:
+            self.started_ns, due_ns = now_ns, 0
+        self._send(pool, idle, message, due_ns)
 
     async def run(self, pool: Pool, message: bytes, retries: int = 0, due_ns: int = 0) -> None:
         """If it is cancelled before `due_ns`, it has not begun, and `started_ns` stays 0."""
         self._timers.requests += 1
         try:
-            idle = pool.take() if due_ns > self._now_ns() else None
-            if idle is None or await self._exchange(pool, idle, message, due_ns):
+            if self._sending is None:
+                self.begin(pool, message, due_ns)
+            if self._sending is None or await self._until_ended():
                 self.retries, self.sent_ns = int(self.sent_ns is not None), None
                 await self._timers.until(due_ns)
                 self.started_ns = self.started_ns or self._now_ns()
@@ -96,9 +108,11 @@ class Request:
     async def _try(self, pool: Pool, message: bytes) -> None:
         """Send it, and send it again on a new connection if a close raced with the send."""
         first_ns, idle = self.sent_ns, None if self.retries else pool.take()
-        if await self._exchange(pool, idle or await self._connect(pool), message):
+        self._send(pool, idle or await self._connect(pool), message)
+        if await self._until_ended():
             self.retries, self.sent_ns = 1, first_ns
-            await self._exchange(pool, await self._connect(pool), message)
+            self._send(pool, await self._connect(pool), message)
+            await self._until_ended()
 
     def retry_after_s(self) -> float | None:
         """How long a server that refused it asked us to wait."""
@@ -155,21 +169,24 @@ class Request:
             self.connect_lag_ns += self._timers.lag_so_far_ns() - lag_ns
             self._timers.set_connecting(-1)
 
-    async def _exchange(
-        self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0
-    ) -> bool:
-        """Send it, now or at `due_ns`, and await the outcome. True means: try a new connection."""
+    def _send(self, pool: Pool, connection: Connection, message: bytes, due_ns: int = 0) -> None:
+        """Now, or at `due_ns`."""
         self._connection, self._pool, self.peer = connection, pool, connection.peer
+        self._sending = connection, asyncio.Future()
         connection.requests += 1
-        self._ended = asyncio.get_running_loop().create_future()
+        connection.listen(self._decode, awaited=self._awaited)
+        if due_ns:
+            connection.send_at(message, due_ns)
+        self._tried_ns = due_ns or connection.send(message)
+        self.sent_ns = None if due_ns else self.sent_ns or self._tried_ns
+        self._check_later(self._tried_ns, self._deadline(self.sent_ns or due_ns)[0])
+
+    async def _until_ended(self) -> bool:
+        """Await the outcome of `_send`. True means: try a new connection."""
+        assert self._sending is not None
+        connection, ended = self._sending
         try:
-            connection.listen(self._decode, awaited=self._awaited)
-            if due_ns:
-                connection.send_at(message, due_ns)
-            self._tried_ns = due_ns or connection.send(message)
-            self.sent_ns = None if due_ns else self.sent_ns or self._tried_ns
-            self._check_later(self._tried_ns, self._deadline(self.sent_ns or due_ns)[0])
-            return await self._ended
+            return await ended
         except asyncio.CancelledError:
             if not self.handed_on:
                 connection.listen(None)
@@ -216,7 +233,8 @@ class Request:
             self.handed_on, self._rest = True, reads
             self._give_back(connection, reusable=not reads.closed)
             self.on_over(max(reads.marks[-2], self.arrived_ns))
-            self._timers.call_at(self._now_ns() + _SUCCESSORS_FIRST_NS, self._decode_rest)
+            later_ns = self._timers.soon_after(self._now_ns() + _SUCCESSORS_FIRST_NS)
+            self._timers.call_at(later_ns, self._decode_rest)
             return
         if reads.data:
             self._feed(reads, self.arrived_ns or self._tried_ns)
@@ -228,7 +246,7 @@ class Request:
         elif wanted is not None and len(reply.chunk_ns) >= wanted and not reply.done:
             self._end("cancelled", None, self._now_ns())
         elif reply.done and reads.data:
-            self._timers.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self._check)
+            self._timers.call_at(self.arrived_ns + _AFTER_END_MARKER_NS, self.check)
         elif connection.on_urgent and connection.eager and wanted is None and reply.chunk_ns:
             # The first token has come, so the others can be decoded in batches.
             connection.listen(self._decode, eager=False, awaited=self._awaited)
@@ -249,15 +267,14 @@ class Request:
 
         # A kernel time is that of a read's last bytes, so it is exact for the event that ends it.
         doubtful = decoder.overtaken if reads.by_kernel else range(chunks, len(chunk_ns))
-        decoder.overtaken, times_ns = [], marks[1::3]
-
-        def slack_ns(at_ns: int) -> int:
-            most_ns = at_ns - max(marks[3 * bisect_left(times_ns, at_ns) + 2], last_ns)
-            return most_ns if most_ns >= _MIN_SLACK_NS and decoder.streamed else 0
-
-        self.merged += [(c, slack) for c in doubtful if (slack := slack_ns(chunk_ns[c]))]
-        if decoder.reply.finished_ns > last_ns:
-            self.finish_slack_ns = slack_ns(decoder.reply.finished_ns)
+        if decoder.streamed:
+            times_ns = marks[1::3]
+            for chunk in doubtful:
+                if slack_ns := _slack_ns(chunk_ns[chunk], marks, times_ns, last_ns):
+                    self.merged.append((chunk, slack_ns))
+            if (finished_ns := decoder.reply.finished_ns) > last_ns:
+                self.finish_slack_ns = _slack_ns(finished_ns, marks, times_ns, last_ns)
+        decoder.overtaken.clear()
 
     def _on_closed(self, connection: Connection) -> None:
         """A kept-alive connection may have been closing as we sent. Any other close is the outcome."""
@@ -288,7 +305,7 @@ class Request:
         if chunk_ns and not before:
             self._counters.count_first_token(self.offered_ns, chunk_ns[0] - (self.sent_ns or 0))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """Decode what has come, apply the nearest timeout, and schedule the next check."""
         if self._connection is None or self.end_ns:
             return
@@ -298,7 +315,7 @@ class Request:
         if self._connection is None or self.end_ns:
             return
         if self.sent_ns is None:
-            self._timers.call_at(now_ns + _UNREAD_NS, self._check)
+            self._timers.call_at(now_ns + _UNREAD_NS, self.check)
             return
         deadline_ns, status, error = self._deadline(self.sent_ns)
         # A timeout counts only once we have read all that arrived before it.
@@ -318,7 +335,7 @@ class Request:
         most_ns = min(self._timers.most_pause_ns, int(self.target.limits.idle_s * 1e9))
         pause_ns = min(max(self._timers.least_pause_ns, pause_ns), most_ns)
         next_ns = min(deadline_ns, self._timers.soon_after(now_ns + pause_ns))
-        self._timers.call_at(max(now_ns + _UNREAD_NS, next_ns), self._check)
+        self._timers.call_at(max(now_ns + _UNREAD_NS, next_ns), partial(_check_if_alive, ref(self)))
 
     def _deadline(self, sent_ns: int) -> tuple[int, Status, str | None]:
         limits, reply = self.target.limits, self.decoder.reply
@@ -338,15 +355,27 @@ class Request:
             hang_up_ns = sent_ns + int(self._cancel_after_s * 1e9)
             if hang_up_ns <= deadline_ns:
                 return hang_up_ns, "cancelled", None
-        return deadline_ns, "timeout", f"{_WAITED_FOR[key]} {limit_s:g} s (target.timeouts.{key})"
+        return deadline_ns, "timeout", _timed_out(key, limit_s)
 
     def _end(self, status: Status, error: str | None, at_ns: int) -> None:
         self.status, self.error, self.end_ns = status, error, at_ns
         self._wake(again=False)
 
     def _wake(self, *, again: bool) -> None:
-        if self._ended is not None and not self._ended.done():
-            self._ended.set_result(again)
+        if self._sending is not None and not (ended := self._sending[1]).done():
+            ended.set_result(again)
+
+
+def _slack_ns(at_ns: int, marks: "array[int]", times_ns: "array[int]", last_ns: int) -> int:
+    """How much earlier than its read an event may have come, if that is enough to matter."""
+    most_ns = at_ns - max(marks[3 * bisect_left(times_ns, at_ns) + 2], last_ns)
+    return most_ns if most_ns >= _MIN_SLACK_NS else 0
+
+
+def _check_if_alive(request: "ref[Request]") -> None:
+    """Most requests end before their next check, and memory is freed fastest while it is cached."""
+    if (alive := request()) is not None:
+        alive.check()
 
 
 _WAITED_FOR = {
@@ -354,3 +383,8 @@ _WAITED_FOR = {
     "idle": "no further token for",
     "total": "not finished within",
 }
+
+
+@cache
+def _timed_out(key: str, limit_s: float) -> str:
+    return f"{_WAITED_FOR[key]} {limit_s:g} s (target.timeouts.{key})"

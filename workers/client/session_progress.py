@@ -1,14 +1,16 @@
 """How far one session has got, and which of its steps fall due next. No I/O and no clock."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from workers.client.answers import ChainTexts
 from workers.model.record import FAILURES, Record
 from workers.model.session import Session, Step
 from workers.model.target import Json
 
+History = tuple[list[Json], int]  # messages, and how many tokens of them the server has had
 
-class Due(NamedTuple):
+
+class Due(Struct, frozen=True, gc=False):
     place: int
     due_ns: int
 
@@ -22,16 +24,17 @@ class SessionProgress:
         self.cut_off = False  # whether a step fell due after the end of the run
         self.failed = False  # whether a measured step has failed
         self._spans_ns: dict[int, tuple[int, int]] = {}  # of each step that ended well: due, end
-        # The messages and token count of each step that a later step has yet to continue.
-        self._histories: dict[int, tuple[list[Json], int]] = {}
+        self._histories: dict[
+            int, History
+        ] = {}  # of each step that a later one has yet to continue
         self._to_continue = [step.continues for step in session.steps]
 
     def first_steps(self, due_ns: int) -> list[Due]:
         steps = enumerate(self.session.steps)
         return [Due(at, due_ns + int(step.pause_s * 1e9)) for at, step in steps if not step.after]
 
-    def begin(self, step: Step) -> tuple[list[Json], int]:
-        """Returns the history that it continues, and how many tokens of that the server has had."""
+    def begin(self, step: Step) -> History:
+        """Returns the history that it continues."""
         self.begun += 1
         if step.continues is None:
             return [], 0
@@ -55,6 +58,8 @@ class SessionProgress:
         if record.status not in ("ok", "cancelled"):  # a person who hangs up asks again
             if record.status in FAILURES and not record.warmup and not self.failed:
                 self.failed, record.session_status = True, "failed" if session.length > 1 else None
+            return []
+        if len(session.steps) == 1 >= session.length:
             return []
         spans_ns[place] = record.due_ns, record.end_ns
         if len(spans_ns) == session.length > 1:

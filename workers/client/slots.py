@@ -16,7 +16,7 @@ class Slots:
     def __init__(self, timers: Timers, size: Callable[[], tuple[int, int | None]]) -> None:
         """`size` gives the number of slots now, and the next time at which that may change."""
         self._timers, self._size_now = timers, size
-        self._size = self._busy = 0
+        self.size = self._busy = 0
         self._freed_ns: deque[int] = deque()
         self._changed = asyncio.Event()
         self._resize()
@@ -24,7 +24,7 @@ class Slots:
 
     async def take(self) -> int | None:
         """Wait for a slot. Returns when it came free, or None if it has not been used before."""
-        while self._busy >= self._size:
+        while self._busy >= self.size:
             self._freed_ns.clear()
             self._changed.clear()
             await self._changed.wait()
@@ -32,8 +32,8 @@ class Slots:
         return self._freed_ns.popleft() if self._freed_ns else None
 
     def _resize(self) -> None:
-        before, (self._size, next_ns) = self._size, self._size_now()
-        if self._size > before:
+        before, (self.size, next_ns) = self.size, self._size_now()
+        if self.size > before:
             self.added_ns = self._timers.now_ns()
             self._changed.set()
         if next_ns is not None:
@@ -41,6 +41,6 @@ class Slots:
 
     def give_back(self, freed_ns: int) -> None:
         self._busy -= 1
-        if self._busy + len(self._freed_ns) < self._size:
+        if self._busy + len(self._freed_ns) < self.size:
             self._freed_ns.append(min(freed_ns, self._timers.now_ns()))
             self._changed.set()

@@ -14,14 +14,13 @@ import sys
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
-from time import thread_time_ns
 
 _MOST_FILES = 1 << 20
 _EXPECTED_FILES = 1 << 16
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SPARE_BLOCKS = 4_000_000
 _SLICE_NS = 500_000
-_SWEEP_S = 0.02
+_SWEEP_S, _YOUNG_OBJECTS, _NEVER = 0.5, 5000, 2**30
 
 
 class SchedulerWait:
@@ -53,26 +52,24 @@ def cores() -> int:
 
 
 async def collect_garbage(running: asyncio.Task[None]) -> None:
-    """Collect young objects often, since Python's own full collections stop the loop for tens of ms.
+    """Collect only young objects, since Python's own full collections stop the loop for tens of ms.
 
-    The client makes no reference cycles that last, so older objects are left alone unless they
-    pile up after all.
+    That is done twice a second, so that most objects of short requests are gone by then, and
+    whenever their number has grown by much. The client makes no reference cycles that last, so older
+    objects are left alone unless they pile up after all.
     """
-    gc.disable()
+    usual = gc.get_threshold()
+    gc.set_threshold(_YOUNG_OBJECTS, _NEVER, _NEVER)
     most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
-    pause_s = _SWEEP_S
     for turn in count():
-        cpu_ns = thread_time_ns()
-        await asyncio.sleep(pause_s)
-        idle = thread_time_ns() - cpu_ns < 0.1 * pause_s * 1e9
-        pause_s = 10 * _SWEEP_S if idle else _SWEEP_S
+        await asyncio.wait([running], timeout=_SWEEP_S)
         if running.done():
             break
         gc.collect(0)
-        if turn % 500 == 0 and sys.getallocatedblocks() > most_blocks:
+        if turn % 20 == 0 and sys.getallocatedblocks() > most_blocks:
             gc.collect()
             most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
-    gc.enable()
+    gc.set_threshold(*usual)
 
 
 def ask_for_short_slices() -> None:

@@ -164,7 +164,9 @@ def request_body(query: Query, target: Target, row_fields: Json | None = None) -
         fields = {k: v for k, v in fields.items() if target.extra_body.get(k, True) is not None}
     if planned_length(query, target, fields) is None:
         target = replace(target, ignore_eos=bool(target.ignore_eos), min_tokens=False)
-    cap = cap_in(fields) or cap_in(fields.get("parameters") or fields.get("sampling_params"))
+    cap = fields and (
+        cap_in(fields) or cap_in(fields.get("parameters") or fields.get("sampling_params"))
+    )
     if cap:  # it goes in this API's own field, unless a length takes its place
         own_name = "max_completion_tokens" in fields and "max_tokens" not in target.extra_body
         if own_name and "max_completion_tokens" in dialect.takes:

@@ -51,7 +51,9 @@ class Decoder:
             http.feed(data := reads.data[marks[3 * read - 3] if read else 0 : marks[3 * read]])
             if http.status is None:
                 self._head_bytes += len(data)
-            self._read_pieces(http.pieces, marks[3 * read + 1])
+            self.reply.now_ns, self._last = marks[3 * read + 1], None
+            if http.pieces:
+                self._read_pieces(http.pieces)
             read += 1
         http.pieces.clear()
         if self.http.error is not None:
@@ -89,28 +91,32 @@ class Decoder:
         self.overtaken += [first + event for event in run.overtaken]
         return run.next_read
 
-    def _read_pieces(self, pieces: list[bytes | None], at_ns: int) -> None:
+    def _read_pieces(self, pieces: list[bytes | None]) -> None:
         """Interpret what one read brought."""
         reply = self.reply
-        reply.now_ns = at_ns
         chunks, events = len(reply.chunk_ns), self._events
-        self._last = None
-        for piece in pieces:
-            if self.outcome is not None:
-                break
-            if piece is None:
+        if None in pieces:
+            if body := b"".join(filter(None, pieces[: pieces.index(None)])):
+                self._content(self._inflate(body))
+            if self.outcome is None:
                 self._conclude(whole=True)
                 self.reusable = self.http.keep_alive
-                break
-            idle = self._sse.idle and self.streamed and self._inflater is None
-            alone = self._events + 1, len(reply.chunk_ns) + 1, len(reply.totals)
-            self._content(self._inflate(piece))
-            token = idle and alone == (self._events, len(reply.chunk_ns), len(reply.totals))
-            whole = self._sse.idle and self.http.between_chunks and not reply.done
-            self._last = piece if token and whole else None
+        else:
+            for piece in filter(None, pieces):
+                if self.outcome is None:
+                    self._read_piece(piece)
         if self._events - events > 1:
             ends_in_chunk = self._events - events == len(reply.chunk_ns) - chunks
             self.overtaken += range(chunks, len(reply.chunk_ns) - ends_in_chunk)
+
+    def _read_piece(self, piece: bytes) -> None:
+        """Also note whether the next events may be skimmed as repeats of it."""
+        reply, idle = self.reply, self._sse.idle and self.streamed and self._inflater is None
+        alone = self._events + 1, len(reply.chunk_ns) + 1, len(reply.totals)
+        self._content(self._inflate(piece))
+        token = idle and alone == (self._events, len(reply.chunk_ns), len(reply.totals))
+        whole = self._sse.idle and self.http.between_chunks and not reply.done
+        self._last = piece if token and whole else None
 
     def _inflate(self, body: bytes) -> bytes:
         encoding = self.http.headers.get(b"content-encoding", b"identity").lower()
@@ -131,7 +137,10 @@ class Decoder:
         return inflated
 
     def _content(self, content: bytes) -> None:
-        if not self.streamed:
+        if not self.streamed and not self._body and content[:5] == b"data:" and self._succeeded:
+            self.streamed = True
+            self._body += content[:_EXCERPT_BYTES]
+        elif not self.streamed:
             self._body += content
             if not self._succeeded:
                 return
@@ -181,7 +190,7 @@ class Decoder:
             return
         if whole and not self.streamed and self._body.strip():
             self._read(self._dialect.read_whole, bytes(self._body.removeprefix(_BOM)))
-        elif whole and reply.finished:
+        elif whole and not self._sse.idle and reply.finished:
             self._take_unterminated_event()
 
         if reply.error is not None:

@@ -138,6 +138,7 @@ class _Embeddings(_Event, gc=False):
     data: list[msgspec.Raw] | None = None
 
 
+_NO_CALL, _NO_DETAILS = (None, _Function(), _Function("", "")), _Details()
 _NO_VECTOR = re.compile(rb'"embedding": ?(null|""|\[\s*(\]|null))')
 _decode = msgspec.json.Decoder(_Event, strict=False).decode
 _decode_embeddings = msgspec.json.Decoder(_Embeddings, strict=False).decode
@@ -221,7 +222,7 @@ def _read_choice(reply: Reply, choice: _Choice, delta: _Delta | None, *, counted
         if not (answer or other):
             more = delta.reasoning_text or delta.thinking or delta.reasoning_details or delta.audio
             other = more and (more if isinstance(more, str) else " ")
-        if delta.tool_calls or delta.function_call not in (None, _Function(), _Function("", "")):
+        if delta.tool_calls or delta.function_call not in _NO_CALL:
             tool = True
             other = _read_calls(reply, index, delta.tool_calls or [_ToolCall(delta.function_call)])
 
@@ -255,8 +256,8 @@ def _read_calls(reply: Reply, index: int, given: list[_ToolCall]) -> str:
 def _read_usage(reply: Reply, usage: _Usage, choices: list[_Choice] | None) -> None:
     prompt = usage.prompt_tokens or usage.input_tokens
     output = _given(usage.completion_tokens, usage.output_tokens)
-    of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _Details()
-    of_output = usage.completion_tokens_details or usage.output_tokens_details or _Details()
+    of_prompt = usage.prompt_tokens_details or usage.input_tokens_details or _NO_DETAILS
+    of_output = usage.completion_tokens_details or usage.output_tokens_details or _NO_DETAILS
     reasoning = _given(of_output.reasoning_tokens, usage.reasoning_tokens)
     elsewhere = usage.cached_tokens, usage.prompt_cache_hit_tokens, usage.num_cached_tokens
     cached = _given(of_prompt.cached_tokens, *elsewhere, usage.cache_read_input_tokens)
@@ -283,7 +284,10 @@ def _read_usage(reply: Reply, usage: _Usage, choices: list[_Choice] | None) -> N
 
 
 def _given(*counts: int | None) -> int | None:
-    return next((count for count in counts if count is not None), None)
+    for count in counts:
+        if count is not None:
+            return count
+    return None
 
 
 def _read_error(reply: Reply, event: _Event) -> None:

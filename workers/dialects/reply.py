@@ -2,6 +2,7 @@
 
 import re
 from array import array
+from functools import lru_cache
 from itertools import pairwise
 from statistics import median
 from typing import Any
@@ -18,6 +19,7 @@ _FAILED_FINISH = re.compile(
 )
 _NO_FINISH = "not_finished"  # TensorRT-LLM and watsonx.ai say this while a stream goes on
 _BYTES_A_CHUNK = 14
+_MOST_REASON_CHARS = 4096
 _LONG_WAIT, _LEAST_LONG_WAIT_NS = 4, 50_000_000  # a multiple of the stream's pace, and a floor
 
 
@@ -119,14 +121,14 @@ class Reply:
         self.queue_ns, self.prefill_ns = _duration_ns(queue_ms), _duration_ns(prefill_ms)
 
     def finish(self, index: int, reason: str) -> None:
-        if reason.lower() == _NO_FINISH:
+        if (meaning := _meaning(reason[:_MOST_REASON_CHARS])) is None:
             return
         choice = self.choice(index)
         if choice.finish_reason is None:  # some gateways repeat it beside the usage
             choice.finished_ns = self.finished_ns = self.now_ns
         choice.finish_reason, self.last_finished = reason, index
-        self.filtered |= bool(FILTERED_FINISH.search(reason))
-        if _FAILED_FINISH.search(reason):
+        self.filtered |= meaning[0]
+        if meaning[1]:
             self.fail(f'the server ended the stream with the finish reason "{reason}"')
 
     def fail(self, error: object) -> None:
@@ -135,10 +137,13 @@ class Reply:
     @property
     def finished(self) -> bool:
         """Whether every choice that began has also ended."""
-        ended = [choice.finish_reason is not None for choice in self.choices.values()]
-        if any(ended):  # a server that ignores `n` still closes with usage or its end marker
-            return all(ended) and bool(len(ended) >= self.choices_asked or self.done or self.totals)
-        return self.done and bool(self.chunk_ns or self.totals)
+        if self.last_finished is None:
+            return self.done and bool(self.chunk_ns or self.totals)
+        for choice in self.choices.values():
+            if choice.finish_reason is None:
+                return False
+        # A server that ignores `n` still closes with usage or its end marker.
+        return bool(len(self.choices) >= self.choices_asked or self.done or self.totals)
 
     @property
     def answer(self) -> Answer:
@@ -150,8 +155,10 @@ class Reply:
 
     @property
     def held_bytes(self) -> int:
-        texts = sum(len(choice.answer) + len(choice.other) for choice in self.choices.values())
-        return texts + _BYTES_A_CHUNK * (len(self.chunk_ns) + len(self.totals))
+        held = _BYTES_A_CHUNK * (len(self.chunk_ns) + len(self.totals))
+        for choice in self.choices.values():
+            held += len(choice.answer) + len(choice.other)
+        return held
 
     def no_tokens(self) -> list[int]:
         """The empty chunks that were not tokens.
@@ -161,8 +168,10 @@ class Reply:
         surplus were not. Otherwise the empty chunks before the first text were not tokens if that
         text came far later than the stream's pace explains.
         """
+        if not self.empty:
+            return []
         chunks, tokens = len(self.chunk_ns), self.output_tokens()[0]
-        if not self.empty or chunks in (tokens, len(self.chunk_tokens)):
+        if chunks in (tokens, len(self.chunk_tokens)):
             return []
         opening = sum(place == chunk for place, chunk in enumerate(self.empty))
         if tokens is not None and chunks > tokens and (tokens or opening == chunks):
@@ -180,6 +189,8 @@ class Reply:
         vLLM closes a stream with one total. llama.cpp sends one after each choice finishes, for
         that choice alone.
         """
+        if self.totals and len(self.choices) < 2:
+            return self.totals[-1][1], None
         each = {index: choice.tokens for index, choice in self.choices.items()}
         after_each = dict(self.totals)
         apart = len(each) > 1 and len(self.totals) == len(each) and after_each.keys() == each.keys()
@@ -188,10 +199,18 @@ class Reply:
         split = None
         if each and None not in each.values():
             split = [each.get(index) or 0 for index in range(max(each) + 1)]
-        if self.totals and not apart and (self.finished or len(each) < 2):
+        if self.totals and not apart and self.finished:
             total = self.totals[-1][1]
             return total, split if split and sum(split) == total else None
         return sum(split) if split else None, split
+
+
+@lru_cache(256)
+def _meaning(finish_reason: str) -> tuple[bool, bool] | None:
+    """Whether a filter ended the answer, and whether a failure did. None if it has not ended."""
+    if finish_reason.lower() == _NO_FINISH:
+        return None
+    return bool(FILTERED_FINISH.search(finish_reason)), bool(_FAILED_FINISH.search(finish_reason))
 
 
 def _duration_ns(ms: Any) -> int | None:

@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ from workers.model.start import Start
 from workers.model.target import Target
 
 USUAL_DRAIN_S = 60
+_start_s = attrgetter("start_s")
 
 
 class Sender(Struct, frozen=True):
@@ -41,7 +43,7 @@ class Stage(Struct, frozen=True):
 
 
 def stage_at(stages: Sequence[Stage], elapsed_s: float) -> Stage:
-    return stages[max(0, bisect_right(stages, elapsed_s, key=lambda stage: stage.start_s) - 1)]
+    return stages[bisect_right(stages, elapsed_s, 1, key=_start_s) - 1]
 
 
 def level_at(stages: Sequence[Stage], elapsed_s: float) -> float:

@@ -11,6 +11,7 @@ a corpus of one-token units: three words and a place in the corpus follow from t
 
 from array import array
 from bisect import bisect_right
+from functools import lru_cache
 from hashlib import blake2b
 
 import numpy as np
@@ -64,6 +65,11 @@ def scrambled(numbers: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return numbers ^ (numbers >> np.uint64(31))
 
 
+@lru_cache(1024)
+def _origin(salt: str, family: int) -> int:
+    return int.from_bytes(blake2b(f"{salt}/{family}".encode(), digest_size=8).digest())
+
+
 class Corpus(Struct, frozen=True):
     salt: str
     words: list[str]  # each is one token, with or without a space before it
@@ -75,16 +81,13 @@ class Corpus(Struct, frozen=True):
         texts = [self._passage(p) if isinstance(p, Passage) else self._blocks(p) for p in parts]
         return "".join(texts)[1:]
 
-    def _origin(self, family: int) -> int:
-        return int.from_bytes(blake2b(f"{self.salt}/{family}".encode(), digest_size=8).digest())
-
     def _blocks(self, blocks: Blocks) -> str:
         size, words, text, ids = blocks.size, self.words, self.text, blocks.ids
         if not _BLOCK_HEADER_WORDS <= size <= _LONGEST_BLOCK:
             sizes = [min(size, blocks.tokens - n * size) for n in range(len(ids))]
             each = map(Passage, [blocks.family] * len(ids), ids.tolist(), sizes)
             return "".join(map(self._passage, each))
-        keys = scrambled(ids + np.uint64(self._origin(blocks.family)))
+        keys = scrambled(ids + np.uint64(_origin(self.salt, blocks.family)))
         chars = np.frombuffer(self.unit_chars, np.int32)
         firsts = (scrambled(keys) % np.uint64(len(chars) - size)).astype(np.int64)
         headers = [((keys >> np.uint64(at)) % np.uint64(len(words))).tolist() for at in (0, 20, 40)]
@@ -102,7 +105,7 @@ class Corpus(Struct, frozen=True):
         words, vocabulary = self.words, len(self.words)
         draws = memoryview(blake2b(f"{self.salt}/{family}/{serial}".encode()).digest()).cast("I")
         # Counting through the vocabulary keeps even the first token apart between neighbours.
-        header = [self._origin(family) + serial, *draws[1:HEADER_WORDS]][:tokens]
+        header = [_origin(self.salt, family) + serial, *draws[1:HEADER_WORDS]][:tokens]
         parts = [" " + words[draw % vocabulary] for draw in header]
 
         missing = tokens - len(header)
@@ -110,7 +113,7 @@ class Corpus(Struct, frozen=True):
         units = len(chars) - 1
         first = draws[0] % units
         while missing:
-            last = bisect_right(counts, counts[first] + missing) - 1
+            last = bisect_right(counts, counts[first] + missing, first) - 1
             parts.append(self.text[chars[first] : chars[last]])
             missing -= counts[last] - counts[first]
             if last < units:

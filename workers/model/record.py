@@ -109,18 +109,23 @@ def _arrow_type(name: str) -> pa.DataType:
 SCHEMA = pa.schema([(name, _arrow_type(name)) for name in Record.__struct_fields__])
 SHARD_HEADER: bytes = SCHEMA.serialize().to_pybytes()
 
-_ALL_BUT_OFFSETS = pa.struct(list(SCHEMA)[:-1])
+_TYPES = SCHEMA.types
 _COMPRESSED = pa.ipc.IpcWriteOptions(compression="zstd", use_threads=False)
 _END_OF_STREAM_BYTES = 8
 _CHECKSUM, _NO_CHECKSUM = re.compile(rb"crc32:([0-9a-f]{8})"), b"crc32:00000000"
 
 
 def to_batch(records: Sequence[Record]) -> pa.RecordBatch:
-    rows = pa.array([structs.astuple(record)[:-1] for record in records], _ALL_BUT_OFFSETS)
-    offsets = [record.chunk_offset_ns or array("q") for record in records]
+    columns = list(zip(*map(structs.astuple, records), strict=True)) or [()] * len(SCHEMA)
+    offsets = [each or b"" for each in columns.pop()]
     bounds = np.cumsum([0, *map(len, offsets)], dtype=np.int32)
     chunks = pa.ListArray.from_arrays(bounds, np.frombuffer(b"".join(offsets), np.int64))
-    return pa.RecordBatch.from_arrays([*rows.flatten(), chunks], schema=SCHEMA)
+    return pa.RecordBatch.from_arrays([*map(_column, columns, _TYPES), chunks], schema=SCHEMA)
+
+
+def _column(values: tuple[Any, ...], kind: pa.DataType) -> pa.Array:
+    unused = values[:1] == (None,) and values.count(None) == len(values)  # as most are
+    return pa.nulls(len(values), kind) if unused else pa.array(values, kind, from_pandas=False)
 
 
 def with_columns(table: pa.Table, columns: dict[str, list[Any]]) -> pa.RecordBatch:

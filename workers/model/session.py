@@ -97,6 +97,15 @@ class Step(Struct, array_like=True, omit_defaults=True):
 
     def messages(self, sender: Sender | None = None) -> Iterator[Json]:
         """Its parts as chat messages. Without the sender, what is generated is left out."""
+        if (
+            len(self.parts) == 1
+            and type(only := self.parts[0]) is Passage
+            and sender
+            and sender.corpus
+        ):
+            return iter(
+                [{"role": "user", "content": sender.corpus.compose([only])}]
+            )  # the usual case
         messages, role = list[Json](), "user"
         for kind, group in groupby(self.parts, lambda p: Passage if type(p) is Blocks else type(p)):
             parts: list[Any] = list(group)

@@ -102,6 +102,8 @@ class Connection(ABC):
 
 
 class SocketConnection(Connection):
+    closed = False
+
     def __init__(self, sock: socket.socket, peer: str, tls: Tls | None) -> None:
         super().__init__(peer, tls)
         self.socket, self.fd = sock, sock.fileno()
@@ -110,10 +112,6 @@ class SocketConnection(Connection):
         self._unsent: memoryview | None = None
         self._segments = 0
         self.new_segments()
-
-    @property
-    def closed(self) -> bool:
-        return self.socket.fileno() < 0
 
     @property
     def writing(self) -> bool:
@@ -198,6 +196,7 @@ class SocketConnection(Connection):
         return plain
 
     def close(self) -> None:
+        self.closed = True
         self._stop_writing()
         self.socket.close()
 

@@ -84,10 +84,12 @@ class Dialler:
 
     async def _connect(self) -> tuple[Connection, int]:
         addresses = await self._resolve()
-        delay_s = _NEXT_ADDRESS_AFTER_S if len(addresses) > 1 else None
-        sock = await start_connection(
-            addresses, happy_eyeballs_delay=delay_s, socket_factory=_socket
-        )
+        if len(addresses) == 1:
+            sock = await _open(addresses[0])
+        else:
+            sock = await start_connection(
+                addresses, happy_eyeballs_delay=_NEXT_ADDRESS_AFTER_S, socket_factory=_socket
+            )
         try:
             host, port = sock.getpeername()[:2]
             peer = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -195,6 +197,40 @@ def _socket(address: Any) -> socket.socket:
         with suppress(OSError):
             sock.setsockopt(socket.IPPROTO_IP, _IP_LOCAL_PORT_RANGE, _ANY_PORT)
     return sock
+
+
+async def _open(address: Any) -> socket.socket:
+    """Unlike asyncio's own, this takes no turn of the loop if the server accepts at once."""
+    sock = _socket(address)
+    try:
+        sock.setblocking(False)
+        if (error := sock.connect_ex(address[4])) == errno.EINPROGRESS:
+            if not _is_connected(sock):
+                await _writable(sock.fileno())
+            error = sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+        if error:
+            raise OSError(error, os.strerror(error))
+    except BaseException:
+        sock.close()
+        raise
+    return sock
+
+
+def _is_connected(sock: socket.socket) -> bool:
+    try:
+        sock.getpeername()
+    except OSError:
+        return False
+    return True
+
+
+async def _writable(fd: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_writer(fd, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_writer(fd)
 
 
 def proxy_login(proxy: URL | None) -> dict[str, str]:

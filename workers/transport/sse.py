@@ -21,6 +21,10 @@ class EventParser:
     def feed(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         if not chunk:
             return []
+        if self.idle and chunk[:6] == b"data: " and chunk[-2:] == b"\n\n" and b"\r" not in chunk:
+            each = chunk[6:-2].split(b"\n\ndata: ")
+            if chunk.count(b"\n") == 2 * len(each):  # the usual case: whole events of one line
+                return [(b"", data) for data in each]
         if self._after_cr and chunk.startswith(b"\n"):
             chunk = chunk[1:]
         self._after_cr = chunk.endswith(b"\r")

@@ -42,6 +42,7 @@ enum {
     EVENTS = 1024,
     DENSE_READS = 8,      /* after this many in one period, we poll and are no longer woken */
     DENSE_IN_CHAINS = 32, /* there a late read delays the next step, which is worth more wake-ups */
+    MANY_OPEN = 64,       /* with this many open and none awaited, we only poll */
     USUAL_SPREAD = 16,    /* bytes by which a stream's encrypted events usually differ */
     QUIET_PASSES = 8,
 };
@@ -68,7 +69,7 @@ typedef struct {
 typedef struct {
     int64_t alarm, heard_ns, read_until_ns, urgent_since_ns; /* compiled.py reads these directly */
     int64_t packet_offset_ns, wall_offset_ns, calibrated_ns;
-    int epoll, kick, stopping, dozing, open, encrypted, room, listed, awaited, dense_reads;
+    int epoll, kick, stopping, dozing, open, open_awaited, encrypted, room, listed, awaited, dense_reads;
     int first_due, last_due; /* descriptors, or -1 */
     int64_t wake_ns;         /* until when the thread sleeps */
     Connection *connections; /* by descriptor */
@@ -199,6 +200,7 @@ static int is_only_a_head(const char *data, size_t size) {
 static void read_connection(Reader *r, int fd, int ending, int64_t after_ns) {
     Connection *c = &r->connections[fd];
     if (!c->watched) return; /* it was removed since the pass began */
+    __builtin_prefetch(c->data + c->bytes, 1), __builtin_prefetch(c->marks + c->reads, 1);
     if (c->paused_ns) after_ns = c->paused_ns, c->paused_ns = 0;
     for (ssize_t got = READ_BYTES; got == READ_BYTES || ending;) {
         if (c->bytes + READ_BYTES > MOST_BYTES || c->reads == MOST_READS) {
@@ -249,11 +251,11 @@ static int make_pass(Reader *r, int64_t after_ns) {
 static void *read_until_stopped(void *reader) {
     Reader *r = reader;
     int64_t period_ns = 0, needed_ns = 0, after_ns = r->read_until_ns;
-    int in_period = 0;
+    int in_period = 0, polling = 0;
     prctl(PR_SET_TIMERSLACK, 1000);
     for (unsigned pass = 0;;) {
         int64_t began_ns = clock_ns(CLOCK_MONOTONIC);
-        int passing = in_period < r->dense_reads || began_ns - after_ns >= PERIOD_NS;
+        int passing = !polling || began_ns - after_ns >= PERIOD_NS / 2; /* early, if a send woke us */
         if (passing) {
             if (began_ns - period_ns >= PERIOD_NS) period_ns = began_ns, in_period = 0;
             in_period += make_pass(r, after_ns);
@@ -267,6 +269,7 @@ static void *read_until_stopped(void *reader) {
                 if (r->connections[fd].quiet_ns && r->connections[fd].quiet_ns < began_ns) make_urgent(r, fd);
         int sound = r->awaited && !r->urgent_since_ns, stopping = r->stopping;
         if (sound) r->urgent_since_ns = clock_ns(CLOCK_MONOTONIC);
+        polling = in_period >= r->dense_reads || (r->open >= MANY_OPEN && !r->open_awaited);
         if (r->open) needed_ns = began_ns;
         int dozing = r->dozing = began_ns - needed_ns > IDLE_AFTER_NS;
         int64_t wake_ns = after_ns + PERIOD_NS;
@@ -280,7 +283,7 @@ static void *read_until_stopped(void *reader) {
         int64_t left_ns = wake_ns - clock_ns(CLOCK_MONOTONIC);
         struct timespec left = as_timespec(left_ns < 0 ? 0 : left_ns);
         struct pollfd waits[] = {{r->kick, POLLIN, 0}, {r->epoll, POLLIN, 0}};
-        ppoll(waits, in_period < r->dense_reads ? 2 : 1, dozing ? NULL : &left, NULL);
+        ppoll(waits, polling ? 1 : 2, dozing ? NULL : &left, NULL);
         eventfd_t kicks;
         if (waits[0].revents) eventfd_read(r->kick, &kicks);
     }
@@ -359,6 +362,7 @@ int reader_add(Reader *r, int fd, int encrypted) {
 
 static void set_state(Reader *r, Connection *c, int state) {
     r->open += (state & OPEN) - (c->state & OPEN);
+    r->open_awaited += !!(state & AWAITED) - !!(c->state & AWAITED);
     c->state = state;
     if (!state) forget_request(r, c);
 }
