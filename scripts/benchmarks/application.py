@@ -2,13 +2,14 @@
 
 import json
 import tempfile
-from argparse import Namespace
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from scripts.benchmarks.loads import OURS, Figures, Load, trial
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.referee import referee
 from scripts.benchmarks.speed import show
 
@@ -33,12 +34,13 @@ _CHAIN = {
 }
 
 
-def checking(options: Namespace) -> None:
+def checking(options: Options) -> None:
     """JSON answers and tool calls at 25,600 chunks/s, with and without their checks."""
+    load = options.size(Load(100), quick=Load(20, tokens=16, seconds=0.5))
     rows = [
-        {"answers": shape, "checked": checked, **trial(OURS, _structured(shape, checked))}
+        {"answers": shape, "checked": checked, **trial(OURS, _structured(load, shape, checked))}
         for _ in range(options.repeats)
-        for shape in _BODIES
+        for shape in options.size(_BODIES, quick=["json"])
         for checked in (False, True)
     ]
     columns = ["valid", "passed_share", "client_cpu_us", "cpu_us", "send_lag", "chunks_per_s"]
@@ -49,23 +51,24 @@ def checking(options: Namespace) -> None:
     show("With checks, over without", cpu.xs(True, level=1) / cpu.xs(False, level=1))
 
 
-def _structured(shape: str, checked: bool) -> Load:
+def _structured(load: Load, shape: str, checked: bool) -> Load:
     keys = f"target.extra_body={json.dumps(_BODIES[shape])}", f"dataset.validate={checked}"
-    return Load(100, env={"REFEREE_SHAPE": shape}, keys=keys)
+    return replace(load, env={"REFEREE_SHAPE": shape}, keys=keys)
 
 
-def chains(options: Namespace) -> None:
+def chains(options: Options) -> None:
     """A chain of three steps at 100 sessions/s: the time between steps, as the referee saw it."""
-    trials = pd.DataFrame([_chain_trial() for _ in range(options.repeats)]).astype(float)
+    length = options.size("load.duration=20", quick="load.requests=6")
+    trials = pd.DataFrame([_chain_trial(length) for _ in range(options.repeats)]).astype(float)
     show("Each trial (ms)", trials)
     show("Medians", trials.median().to_frame().T)
 
 
-def _chain_trial() -> Figures:
+def _chain_trial(length: str) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with referee(folder, pin=SERVER_CORE) as server:
-            keys = [f"target.url={server.url}", f"dataset={json.dumps(_CHAIN)}", "load.duration=20"]
+            keys = [f"target.url={server.url}", f"dataset={json.dumps(_CHAIN)}", length]
             command = [*CLIENT_CORE, *TOKENSTORM, "run", *keys, f"output.dir={folder}/run"]
             measure(command, folder / "log")
         summary = json.loads((folder / "run/summary.json").read_text())

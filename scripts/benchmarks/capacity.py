@@ -2,7 +2,6 @@
 
 import io
 import tempfile
-from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.study.search import search
+from scripts.benchmarks.options import Options
 from tests.support.bench import bench_for
 from tests.support.servers import OTHER_SERVERS, SERVERS, Server
 
@@ -53,15 +53,16 @@ def score(results: list[Searched]) -> dict[str, float]:
     }
 
 
-def capacity(options: Namespace) -> None:
+def capacity(options: Options) -> None:
     """Default searches of simulated servers, against the capacity that very long runs show."""
     seeds = range(options.first_seed, options.first_seed + options.seeds)
+    names, requests = options.size((_ALL, 2_000_000), quick=([*_ALL][:1], 2000))
     with ProcessPoolExecutor(2) as pool:
-        truths = list(pool.map(_true_capacity, _ALL))
-        for name, truth in zip(_ALL, truths, strict=True):
+        truths = list(pool.map(partial(_true_capacity, requests), names))
+        for name, truth in zip(names, truths, strict=True):
             figures = score(list(pool.map(partial(searched, name, truth), seeds)))
             print(f"{name} ({truth:.4g}/s):", ", ".join(f"{k} {v:.3f}" for k, v in figures.items()))
 
 
-def _true_capacity(name: str) -> float:
-    return Server.true_capacity(_ALL[name])
+def _true_capacity(requests: int, name: str) -> float:
+    return Server.true_capacity(_ALL[name], requests)

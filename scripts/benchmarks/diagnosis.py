@@ -5,20 +5,20 @@ import re
 import subprocess
 import tempfile
 import time
-from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from orchestrator.reducer.explanation import explanation_of
 from orchestrator.reducer.reduce import reduce_run
+from scripts.benchmarks import llama
 from scripts.benchmarks.meter import TOKENSTORM
+from scripts.benchmarks.options import Options
 from tests.support.cases.case import single_requests
 from tests.support.cases.deployment import Deployment, records_of
 from tests.support.cases.long_run import Traffic
 from tests.support.cases.planted import FAULTS, planted
 from tests.support.folders import write_run
-from tests.support.programs import CACHE
 
 _COUNTS = dict.fromkeys(FAULTS, 30) | {"healthy": 200, "two": 50}
 
@@ -51,10 +51,11 @@ def diagnosed(kind: str, seed: int) -> Diagnosed:
     return Diagnosed(kind, case.codes, named(slo=True), unjudged, case.blurs)
 
 
-def diagnosis(options: Namespace) -> None:
+def diagnosis(options: Options) -> None:
     """Causes that are planted in drawn deployments, in virtual time and with no metrics."""
+    counts = options.size(_COUNTS, quick={"clients": 1, "healthy": 1})
     wanted = [
-        (kind, options.first_seed + n) for kind, count in _COUNTS.items() for n in range(count)
+        (kind, options.first_seed + n) for kind, count in counts.items() for n in range(count)
     ]
     with ProcessPoolExecutor(2) as pool:
         results = list(pool.map(diagnosed, *zip(*wanted, strict=True), chunksize=5))
@@ -78,12 +79,12 @@ def diagnosis(options: Namespace) -> None:
     )
 
 
-def remedies(_: Namespace) -> None:
+def remedies(options: Options) -> None:
     """Three faults of a real llama.cpp. Two are run again with the value that the remedy gives."""
     short = "input_tokens: {min: 8, max: 24}, output_tokens: {min: 30, max: 60}"
     mix = f"dataset.mix={{short: {{weight: 3, {short}}}, long: {{input_tokens: 600, output_tokens: 10}}}}"
     pause = "events=[{at: 20, action: pause, duration: 4, replica: 0}]"
-    for name, flag, value, keys in (
+    faults = (
         (
             "too few slots",
             "-np",
@@ -102,28 +103,28 @@ def remedies(_: Namespace) -> None:
             4,
             [f"dataset={{{short}}}", "load.concurrency=3", "slo.max_itl_ms=1200", pause],
         ),
-    ):
+    )
+    size = options.size(["load.duration=45"], quick=["load.requests=2", "dataset.output_tokens=2"])
+    model = options.size("whole", quick="cut")
+    for name, flag, value, keys in options.size(faults, quick=faults[:1]):
         print(name)
-        remedy = _on_llamacpp(flag, value, keys)
+        remedy = _on_llamacpp(model, flag, value, [*keys, *size])
         if advised := re.search(r"say (?:to )?([\d,]+)", remedy):
-            _on_llamacpp(flag, int(advised[1].replace(",", "")), keys)
+            _on_llamacpp(model, flag, int(advised[1].replace(",", "")), [*keys, *size])
 
 
-def _on_llamacpp(flag: str, value: int, keys: list[str]) -> str:
+def _on_llamacpp(model: str, flag: str, value: int, keys: list[str]) -> str:
     """Returns the first remedy."""
-    serve = {"engine": "llamacpp", "model": f"{CACHE}/smol/model.gguf", "venv": f"{CACHE}/conda"}
     # With an f16 cache, this CPU build takes seconds over a long prompt's last piece at any -b.
-    serve |= {"args": ["-t", 1, "-c", 8192, "-ctk", "f32", "-ctv", "f32", flag, value]}
+    args = ["-t", 1, "-c", 8192, "-ctk", "f32", "-ctv", "f32", flag, value]
     with tempfile.TemporaryDirectory() as scratch:
+        serve = llama.serve_keys(llama.model(model, scratch)) | {"args": args}
         own = [
             f"serve={json.dumps(serve)}",
-            f"tokenizer.name={CACHE}/smol",
-            f"output.dir={scratch}",
+            f"tokenizer.name={llama.SMOL}",
+            f"output.dir={scratch}/run",
         ]
-        subprocess.run(
-            [*TOKENSTORM, "run", "load.duration=45", *own, *keys], capture_output=True, check=False
-        )
-        summary = json.loads(Path(scratch, "summary.json").read_text())
+        summary = json.loads(_written(Path(scratch, "run/summary.json"), "run", *own, *keys))
     slo, causes = summary["slo"], summary["diagnosis"]["causes"]
     missed = round((1 - slo["attainment"]) * slo["judged"])
     print(
@@ -133,19 +134,20 @@ def _on_llamacpp(flag: str, value: int, keys: list[str]) -> str:
     return str(causes[0]["remedy"]) if causes else ""
 
 
-def diagnosing(options: Namespace) -> None:
+def _written(path: Path, *words: str) -> str:
+    """What a command wrote there. Its exit code is no guide, since these runs may miss their SLO."""
+    done = subprocess.run([*TOKENSTORM, *words], capture_output=True, text=True, check=False)
+    if not path.exists():
+        raise RuntimeError(done.stderr)
+    return path.read_text()
+
+
+def diagnosing(options: Options) -> None:
     """The diagnosis's time beside that of the rest of the summary, and of all of `report`."""
     case = single_requests((100, 900), (50, 450))
     traffic = Traffic(case, 2500)
-    for replicas, seconds in (
-        (1, 60),
-        (8, 60),
-        (1, 1500),
-        (8, 200),
-        (1, 4000),
-        (8, 1500),
-        (8, 6000),
-    ):
+    sizes = (1, 60), (8, 60), (1, 1500), (8, 200), (1, 4000), (8, 1500), (8, 6000)
+    for replicas, seconds in options.size(sizes, quick=sizes[:1]):
         flags = {"replicas": replicas, "max_batch": 50, "cache_tokens": 0}
         it = Deployment(flags=flags, seed=1, duration_s=seconds, rate=9 * replicas, jitter_ms=0.1)
         with tempfile.TemporaryDirectory() as scratch:
@@ -158,7 +160,7 @@ def diagnosing(options: Namespace) -> None:
                 reduced_s = time.perf_counter()
                 explanation_of(run, summary)
                 explained_s = time.perf_counter()
-                subprocess.run([*TOKENSTORM, "report", scratch], capture_output=True, check=False)
+                _written(Path(scratch, "report.html"), "report", scratch)
                 times_s.append(
                     (
                         reduced_s - began_s,

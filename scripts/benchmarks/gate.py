@@ -1,7 +1,6 @@
 """How often the gate raises a false alarm, and how often it misses a change."""
 
-from argparse import Namespace
-
+from scripts.benchmarks.options import Options
 from tests.support.nights import (
     KINDS,
     PASTS,
@@ -13,7 +12,7 @@ from tests.support.nights import (
 )
 
 
-def gate(options: Namespace) -> None:
+def gate(options: Options) -> None:
     """The gate's false alarms and misses, over simulated histories with 3% noise and with others."""
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     for kind in KINDS:

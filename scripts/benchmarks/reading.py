@@ -3,12 +3,12 @@
 import json
 import tempfile
 import time
-from argparse import Namespace
 from pathlib import Path
 from random import Random
 
 import pandas as pd
 
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.speed import show
 from tests.support.plans import plan_of
 from tests.support.recording import prose
@@ -32,13 +32,14 @@ def _rows(text: str, n: int) -> dict[str, object]:
     }
 
 
-def reading(options: Namespace) -> None:
+def reading(options: Options) -> None:
     """The rows a second at which files of several kinds are checked."""
     texts, figures = [prose(Random(n), 60) for n in range(1000)], {}
+    count = options.size(_ROWS, quick=100)
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "rows.jsonl")
         for kind in _rows("", 0):
-            rows = (_rows(f"{n} {texts[n % len(texts)]}", n)[kind] for n in range(_ROWS))
+            rows = (_rows(f"{n} {texts[n % len(texts)]}", n)[kind] for n in range(count))
             path.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
             took_s = []
             for _ in range(options.repeats):
@@ -47,7 +48,7 @@ def reading(options: Namespace) -> None:
                 took_s.append(time.perf_counter() - began)
             median_s = pd.Series(took_s).median()
             figures[kind] = {
-                "rows/s": _ROWS / median_s,
+                "rows/s": count / median_s,
                 "MB/s": path.stat().st_size / 1e6 / median_s,
             }
     show("Checking a file", pd.DataFrame(figures).T)

@@ -8,7 +8,6 @@ import re
 import tempfile
 import time
 import urllib.request
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -20,6 +19,7 @@ import pandas as pd
 import uvloop
 
 import tokenstorm
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.speed import show
 from tests.support.programs import cli, free_port, get, wait_for
 from tests.support.recording import (
@@ -35,31 +35,30 @@ from tests.support.recording import (
 )
 from tests.support.server import DONE, Exchange, Server, token, usage
 
-_SESSIONS = 60
-_STREAMS, _TOKENS_PER_S, _STREAM_S, _LONG_PROMPT_TOKENS = 200, 50, 10, 100_000
-_REQUESTS, _AT_ONCE, _READINGS = 200_000, 16, 10
+_TOKENS_PER_S, _LONG_PROMPT_TOKENS = 50, 100_000
+_AT_ONCE, _READINGS = 16, 10
 _ROUTE, _HEADERS = "/v1/chat/completions", {"X-Request-Id": "1"}
 _STAMP = re.compile(rb'"content": "(\d+)"')
 
 
-def recording(options: Namespace) -> None:
+def recording(options: Options) -> None:
     """The recorder's fidelity, its delay to a token, and its memory."""
     for name, part in {"fidelity": _fidelity, "delay": _delay, "memory": _memory}.items():
         if name in (options.only or name).split(","):
             part(options)
 
 
-def _fidelity(_: Namespace) -> None:
-    rows = {}
-    for kind in TRAFFIC:
+def _fidelity(options: Options) -> None:
+    rows, sessions = {}, options.size(60, quick=2)
+    for kind in options.size(TRAFFIC, quick=["short chats"]):
         with tempfile.TemporaryDirectory() as scratch:
-            was = _recorded(kind, folder := Path(scratch)).totals
+            was = _recorded(kind, sessions, folder := Path(scratch)).totals
             now = _replayed(folder).totals
             result = tokenstorm.load(folder / "run")
             rows[kind] = {
                 "requests": was["requests"],
                 "replayed": now["requests"],
-                "sessions": _SESSIONS,
+                "sessions": sessions,
                 "replayed_sessions": result.records["conversation"].nunique(),
                 "input_error_%": 100 * (now["input"] / was["input"] - 1),
                 "output_error_%": 100 * (now["output"] / was["output"] - 1),
@@ -70,7 +69,7 @@ def _fidelity(_: Namespace) -> None:
     show("A recording, replayed on a server with an unbounded cache", pd.DataFrame(rows).T)
 
 
-def _recorded(kind: str, folder: Path) -> Model:
+def _recorded(kind: str, sessions: int, folder: Path) -> Model:
     model, opener = Model(), urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with closing(Server(model.handle)) as server, recorder(server.url, folder) as running:
 
@@ -81,7 +80,7 @@ def _recorded(kind: str, folder: Path) -> Model:
             ) as answer:
                 return text_in(answer.read().decode())
 
-        converse(kind, _SESSIONS, send, seed=1)
+        converse(kind, sessions, send, seed=1)
         running.stop()
     return model
 
@@ -163,7 +162,7 @@ class _Stream(asyncio.Protocol):
         self.ended.set()
 
 
-async def _delays_ms(url: str, long_prompts: int) -> list[float]:
+async def _delays_ms(url: str, streams: int, seconds: int, long_prompts: int) -> list[float]:
     delays_ms: list[float] = []
     long_body, port = _body(prose(Random(0), _LONG_PROMPT_TOKENS), 1), int(url.rpartition(":")[2])
 
@@ -178,31 +177,33 @@ async def _delays_ms(url: str, long_prompts: int) -> list[float]:
         await reader.ended.wait()
         transport.close()
 
-    dice, usual = Random(0), _body("Count.", _TOKENS_PER_S * _STREAM_S)
+    dice, usual = Random(0), _body("Count.", _TOKENS_PER_S * seconds)
     await asyncio.gather(
-        *(stream(dice.random(), usual) for _ in range(_STREAMS)),
+        *(stream(dice.random(), usual) for _ in range(streams)),
         *(stream(1 + second, long_body) for second in range(long_prompts)),
     )
-    if len(delays_ms) < 0.99 * _STREAMS * _TOKENS_PER_S * _STREAM_S:
+    if len(delays_ms) < 0.99 * streams * _TOKENS_PER_S * seconds:
         raise RuntimeError(f"only {len(delays_ms):,} tokens came")
     return delays_ms
 
 
-def _delay(options: Namespace) -> None:
-    rows = []
+def _delay(options: Options) -> None:
+    rows, (streams, seconds) = [], options.size((200, 10), quick=(1, 1))
     with _recorded_stamps() as (direct, running):
         for _ in range(options.repeats):
-            for load, long_prompts in ("streams alone", 0), ("a long prompt a second", _STREAM_S):
+            for load, long_prompts in ("streams alone", 0), ("a long prompt a second", seconds):
                 cpu_s = sum(running.process.cpu_times()[:2])
                 (p50, p99), (p50_through, p99_through) = (
-                    np.percentile(uvloop.run(_delays_ms(url, long_prompts)), [50, 99])
+                    np.percentile(
+                        uvloop.run(_delays_ms(url, streams, seconds, long_prompts)), [50, 99]
+                    )
                     for url in (direct, running.url)
                 )
                 added = {"added_p50": p50_through - p50, "added_p99": p99_through - p99}
-                added["recorder_cores"] = (sum(running.process.cpu_times()[:2]) - cpu_s) / _STREAM_S
+                added["recorder_cores"] = (sum(running.process.cpu_times()[:2]) - cpu_s) / seconds
                 rows.append({"load": load, "direct_p99": p99, "through_p99": p99_through} | added)
     title = (
-        f"From a token's write to its read, in ms: {_STREAMS} streams at {_TOKENS_PER_S} tokens/s"
+        f"From a token's write to its read, in ms: {streams} streams at {_TOKENS_PER_S} tokens/s"
     )
     show(title, pd.DataFrame(rows).groupby("load", sort=False).median())
 
@@ -220,8 +221,8 @@ async def _send(url: str, numbers: range) -> None:
         await asyncio.gather(*(send() for _ in range(_AT_ONCE)))
 
 
-def _memory(options: Namespace) -> None:
-    rows, each = {}, round(_REQUESTS * options.share / _READINGS)
+def _memory(options: Options) -> None:
+    rows, each = {}, options.size(round(200_000 * options.share / _READINGS), quick=1)
     with _recorded_stamps() as (_, running):
         (helper,) = running.process.children()
         for sent in range(each, each * _READINGS + 1, each):

@@ -4,16 +4,17 @@ import json
 import subprocess
 import tempfile
 import time
-from argparse import Namespace
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from heapq import heappop, heappush, heapreplace
 from pathlib import Path
 from random import Random
 
 from scipy.optimize import brentq
 
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.referee import behind_rate_limit, referee
 from tests.support.cases.case import Case
 from tests.support.cases.long_run import Traffic
@@ -92,22 +93,31 @@ _SERVERS = {
 }
 
 
-def _searched(name: str, truth: float, seed: int) -> str:
+def _searched(name: str, truth: float, seed: int, limits: list[str]) -> str:
     folder = Path(tempfile.mkdtemp(prefix=f"search-{name}-"))
     with _SERVERS[name][0](folder) as (url, given), (folder / "log").open("w") as log:
         (folder / "scenario.yaml").write_text(json.dumps(given | {"slo": _SLO, "seed": seed}))
-        keys = f"target.url={url}", "tokenizer.mode=none", f"output.dir={folder / 'search'}"
+        keys = (
+            f"target.url={url}",
+            "tokenizer.mode=none",
+            f"output.dir={folder / 'search'}",
+            *limits,
+        )
         command, began = [*TOKENSTORM, "search", folder / "scenario.yaml", *keys], time.monotonic()
         subprocess.run(command, stdout=log, stderr=log, timeout=_MOST_S, check=False)
+    if not (folder / "search/capacity.json").exists():
+        raise RuntimeError((folder / "log").read_text())
     found = json.loads((folder / "search/capacity.json").read_text())
     figures = (f"{key} {found[key]}" for key in ("estimate", "interval", "capacity", "exit_code"))
     minutes = (time.monotonic() - began) / 60
     return f"{name}: truth {truth:.4g}, {', '.join(figures)}, in {minutes:.0f} min; see {folder}"
 
 
-def searches(options: Namespace) -> None:
+def searches(options: Options) -> None:
     """Default searches of agents on `simulate`, chats on the referee, and nginx's rate limit."""
-    names = options.only.split(",") if options.only else list(_SERVERS)
+    names = options.only.split(",") if options.only else options.size([*_SERVERS], quick=["nginx"])
+    limits = options.size([], quick=["search.budget=3", "load.duration=1"])
     truths = [_SERVERS[name][1]() for name in names]
     with ThreadPoolExecutor() as pool:  # the loads are light, so they can share the machine
-        print(*pool.map(_searched, names, truths, [options.first_seed] * len(names)), sep="\n")
+        searched = partial(_searched, seed=options.first_seed, limits=limits)
+        print(*pool.map(searched, names, truths), sep="\n")

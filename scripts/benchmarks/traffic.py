@@ -2,13 +2,15 @@
 
 import io
 import math
+import os
 import tempfile
-from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager, redirect_stderr
+from contextlib import closing, contextmanager, nullcontext, redirect_stderr
+from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -19,10 +21,11 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.study.search import search
 from orchestrator.virtual.world import VirtualWorld
+from scripts.benchmarks.options import Options
+from tests.support.cases import truth
 from tests.support.cases.case import STORED, Case, stored_cases
-from tests.support.cases.truth import solved
 
-_CASES, _DEFAULT_BUDGET_S = 40, 600
+_CASES, _DEFAULT_BUDGET_S, _CHEAPEST_SEED = 40, 600, 19
 
 
 class Searched(NamedTuple):
@@ -130,9 +133,14 @@ def _show(title: str, figures: dict[str, float]) -> None:
     print(f"{title}:", ", ".join(f"{name} {value:.3g}" for name, value in figures.items()))
 
 
-def traffic(options: Namespace) -> None:
+def _case_seeds(options: Options) -> Sequence[int]:
+    first = options.first_seed
+    return options.size(range(first, first + _CASES), quick=[_CHEAPEST_SEED])
+
+
+def traffic(options: Options) -> None:
     """Default searches and runs of 40 stored cases from --first-seed on, against their truth."""
-    cases = [stored_cases()[options.first_seed + number] for number in range(_CASES)]
+    cases = [stored_cases()[seed] for seed in _case_seeds(options)]
     pairs = [(case, seed) for case in cases for seed in range(options.repeats)]
     with ProcessPoolExecutor(2) as pool:
         results = list(pool.map(_trial, *zip(*pairs, strict=True)))
@@ -155,11 +163,12 @@ def traffic(options: Namespace) -> None:
     _show(f"Of {len(results)} runs", {name: runs[name].sum() for name in Ran._fields[4:]})
 
 
-def cases(options: Namespace) -> None:
+def cases(options: Options) -> None:
     """Draw 40 cases from --first-seed on, find their truth, and store them."""
-    found = stored_cases()
-    with ProcessPoolExecutor(2) as pool:
-        seeds = range(options.first_seed, options.first_seed + _CASES)
-        found |= dict(zip(seeds, pool.map(solved, seeds), strict=True))
+    found, seeds = stored_cases(), _case_seeds(options)
+    few_runs = mock.patch.object(truth, "_MOST_REQUESTS", 12_000)
+    with options.size(nullcontext(), quick=few_runs), ProcessPoolExecutor(2) as pool:
+        found |= dict(zip(seeds, pool.map(truth.solved, seeds), strict=True))
     encoder = msgspec.json.Encoder(enc_hook=float)
-    STORED.write_bytes(encoder.encode_lines(found[seed] for seed in sorted(found)))
+    path = options.size(STORED, quick=Path(os.devnull))
+    path.write_bytes(encoder.encode_lines(found[seed] for seed in sorted(found)))

@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import product
@@ -15,6 +14,7 @@ import pandas as pd
 
 import tokenstorm
 from scripts.benchmarks.meter import TOKENSTORM
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.referee import Referee, referee
 
 SECONDS = 8
@@ -31,12 +31,13 @@ LOADS = [
 ]
 
 
-def validity(options: Namespace) -> None:
+def validity(options: Options) -> None:
     """the verdict against the truth, from light loads to past the limit and beside CPU hogs"""
     rows = []
-    for _, hogs, load in product(range(options.repeats), HOGS, LOADS):
+    hog_counts, loads, seconds = options.size((HOGS, LOADS, SECONDS), quick=([0], LOADS[-1:], 1))
+    for _, hogs, load in product(range(options.repeats), hog_counts, loads):
         rows.append({"load": load[0], "tokens": load[1], "gap": load[3], "hogs": hogs})
-        rows[-1] |= _trial(hogs, *load)
+        rows[-1] |= _trial(hogs, seconds, *load)
         print(" ".join(f"{name}={value}" for name, value in rows[-1].items()), file=sys.stderr)
     runs = pd.DataFrame(rows)
     runs["right"] = (runs["wrong"] == "") & runs["load_right"] & runs["on_time"]
@@ -64,18 +65,20 @@ def _hogs(count: int) -> Iterator[None]:
             hog.wait()
 
 
-def _trial(hogs: int, load: str, tokens: int, ttft_ms: float, gap_ms: float) -> dict[str, Any]:
+def _trial(
+    hogs: int, seconds: int, load: str, tokens: int, ttft_ms: float, gap_ms: float
+) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         with referee(folder, ttft_ms, gap_ms) as server, _hogs(hogs):
             settings = [f"target.url={server.url}", "target.check=false", load]
-            settings += [f"dataset.output_tokens={tokens}", f"load.duration={SECONDS}"]
+            settings += [f"dataset.output_tokens={tokens}", f"load.duration={seconds}"]
             command = [*TOKENSTORM, "run", *settings, f"output.dir={folder}/run"]
             subprocess.run(command, capture_output=True, timeout=500)
-        return score(tokenstorm.load(folder / "run"), server)
+        return score(tokenstorm.load(folder / "run"), server, seconds)
 
 
-def score(result: tokenstorm.Result, server: Referee) -> dict[str, Any]:
+def score(result: tokenstorm.Result, server: Referee, seconds: int = SECONDS) -> dict[str, Any]:
     """What was off by both 5% and 2 ms, and whether the server got the load that was asked for."""
     summary = result.summary
     both = result.records[["request_id", "due_ns", "status"]].merge(server.truth, on="request_id")
@@ -95,11 +98,11 @@ def score(result: tokenstorm.Result, server: Referee) -> dict[str, Any]:
             wrong.append(f"{metric}.p{percent}:{figure - truth:+.1f}")
         beyond_doubt |= error > summary["doubt_ms"][metric][f"p{percent}"] + max(2, 0.05 * truth)
 
-    stop_ns = summary["start_ns"] + SECONDS * 10**9
+    stop_ns = summary["start_ns"] + seconds * 10**9
     late_ms = (both["arrived_ns"] - both["due_ns"]).quantile(0.99) / 1e6
     if streams := summary["streams"]["asked"]:
         open_ns = both["last_ns"].clip(upper=stop_ns) - both["arrived_ns"].clip(upper=stop_ns)
-        got, on_time = open_ns.sum() / (SECONDS * 1e9) / streams, True
+        got, on_time = open_ns.sum() / (seconds * 1e9) / streams, True
     else:
         got = (both["arrived_ns"] < stop_ns).sum() / summary["requests"]["planned"]
         from_due_ms = np.percentile((ok["first_ns"] - ok["due_ns"]).astype(float) / 1e6, PERCENTS)

@@ -3,7 +3,6 @@
 import io
 import tempfile
 import time
-from argparse import Namespace
 from contextlib import redirect_stderr
 from statistics import median
 
@@ -12,10 +11,10 @@ from orchestrator.reducer.reduce import reduce_run
 from orchestrator.scenario.read import build
 from orchestrator.store.folder import Folder
 from orchestrator.virtual.world import VirtualWorld
+from scripts.benchmarks.options import Options
 from tests.support.virtual import engine, run_in, settings
 
 _LENGTHS = "dataset.input_tokens=512", "dataset.output_tokens=256"
-_REQUESTS = 5000
 _LOADS = {
     "2 requests/s": ["load.rate=2"],
     "10 requests/s": ["load.rate=10"],
@@ -39,26 +38,27 @@ _SCENARIOS = {
 }
 
 
-def virtual(options: Namespace) -> None:
+def virtual(options: Options) -> None:
     """requests of 256 tokens for each second of CPU, from the plan to the summary"""
+    requests = options.size(5000, quick=10)
     for name, keys in _LOADS.items():
-        rates = [_requests_per_cpu_s(keys, seed) for seed in range(options.repeats)]
+        rates = [_requests_per_cpu_s(keys, requests, seed) for seed in range(options.repeats)]
         print(f"{name}: {median(rates):,.0f} ({min(rates):,.0f} to {max(rates):,.0f})")
 
 
-def _requests_per_cpu_s(keys: list[str], seed: int) -> float:
-    scenario = build(settings(*_LENGTHS, *keys, f"load.requests={_REQUESTS}", f"seed={seed}"))
+def _requests_per_cpu_s(keys: list[str], requests: int, seed: int) -> float:
+    scenario = build(settings(*_LENGTHS, *keys, f"load.requests={requests}", f"seed={seed}"))
     with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
         began_s = time.process_time()
         summary = VirtualWorld().run(scenario, Folder.at(scratch), lambda run: reduce_run(run)[1])
-        assert summary.requests.ok == _REQUESTS
-        return _REQUESTS / (time.process_time() - began_s)
+        assert summary.requests.ok == requests
+        return requests / (time.process_time() - began_s)
 
 
-def clocks(_: Namespace) -> None:
+def clocks(options: Options) -> None:
     """one scenario in virtual time and against `simulate`: virtual / real, in ms"""
-    for name, keys in _SCENARIOS.items():
-        keys = [*keys, "load.duration=30"]
+    for name in options.size(_SCENARIOS, quick=["16 streams"]):
+        keys = [*_SCENARIOS[name], options.size("load.duration=30", quick="load.requests=2")]
         with tempfile.TemporaryDirectory() as scratch, redirect_stderr(io.StringIO()):
             jumped = run_in(VirtualWorld(), f"{scratch}/virtual", *keys)
             real = tokenstorm.run(settings(*keys), f"output.dir={scratch}/real")

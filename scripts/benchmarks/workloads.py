@@ -2,12 +2,12 @@
 
 import json
 import tempfile
-from argparse import Namespace
 from pathlib import Path
 
 import pandas as pd
 
 from scripts.benchmarks.meter import TOKENSTORM, measure
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.referee import referee
 from scripts.benchmarks.speed import show
 
@@ -30,7 +30,7 @@ _LOADS = {
 }
 
 
-def _write_traces(folder: Path) -> None:
+def _write_traces(folder: Path, count: int) -> None:
     """Each has 80 requests, which grow from 20,000 to 120,000 tokens: about 500 kB, as Weka's do."""
     calls = [
         {"t": 5 * n, "type": "n", "in": 64 * blocks, "out": 100, "hash_ids": list(range(blocks))}
@@ -38,23 +38,25 @@ def _write_traces(folder: Path) -> None:
     ]
     folder.mkdir()
     text = json.dumps({"block_size": 64, "requests": calls})
-    for number in range(700):
+    for number in range(count):
         (folder / f"{number}.json").write_text(text)
 
 
-def workloads(_: Namespace) -> None:
+def workloads(options: Options) -> None:
     """Long agent sessions, a folder of traces, and large images: the start, validity and memory."""
-    rows = {}
+    rows, traces = {}, options.size(700, quick=1)
+    smaller = options.size([], quick=["load.requests=1", "load.drain=1"])
     for name, keys in _LOADS.items():
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            _write_traces(folder / "traces")
+            _write_traces(folder / "traces", traces)
             with referee(folder) as server:
                 words = [
                     f"target.url={server.url}",
                     "cluster.clients=1",
                     "output.dir=FOLDER/run",
                     *keys,
+                    *smaller,
                 ]
                 words = [word.replace("FOLDER", scratch) for word in words]
                 usage = measure([*TOKENSTORM, "run", *words], folder / "log")
