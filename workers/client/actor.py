@@ -49,8 +49,9 @@ class ClientActor(ClientHost):
 
     async def start(self, start_ns: int, offset_ns: int) -> None:
         await super().start(start_ns, offset_ns)
-        assert self._running is not None
-        self._sweeping = asyncio.create_task(tuning.collect_garbage(self._running))
+        client, running = self._client, self._running
+        assert client is not None and running is not None
+        self._sweeping = asyncio.create_task(tuning.collect_garbage(running, client.open_requests))
 
 
 def _new_ticker(assignment: Assignment) -> Ticker:

@@ -77,6 +77,9 @@ class Client:
         """End the run now. Open streams become `unfinished`."""
         self._halted.set()
 
+    def open_requests(self) -> int:
+        return self._timers.requests
+
     def report(self) -> tuple[Counters, list[Batch]]:
         """The counts so far, and the records since the last report."""
         counters, heard_ns = self._counters, self._transport.heard_ns

@@ -11,6 +11,7 @@ import resource
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -20,7 +21,8 @@ _EXPECTED_FILES = 1 << 16
 _SCHED_SETATTR = {"x86_64": 314, "aarch64": 274}
 _SPARE_BLOCKS = 4_000_000
 _SLICE_NS = 500_000
-_SWEEP_S, _YOUNG_OBJECTS, _NEVER = 0.5, 5000, 2**30
+_SWEEP_S, _MANY_REQUESTS = 0.1, 500
+_YOUNG_OBJECTS, _NEVER = 8000, 2**30
 
 
 class SchedulerWait:
@@ -51,22 +53,24 @@ def cores() -> int:
         return usable or 1
 
 
-async def collect_garbage(running: asyncio.Task[None]) -> None:
+async def collect_garbage(running: asyncio.Task[None], open_requests: Callable[[], int]) -> None:
     """Collect only young objects, since Python's own full collections stop the loop for tens of ms.
 
-    That is done twice a second, so that most objects of short requests are gone by then, and
-    whenever their number has grown by much. The client makes no reference cycles that last, so older
-    objects are left alone unless they pile up after all.
+    The client makes hardly any reference cycles, so it is enough to collect when the number of
+    objects has grown. But each collection visits the objects of all requests that began since the
+    last and are still open, so while many are open we collect often. Older objects are left alone
+    unless they pile up after all.
     """
     usual = gc.get_threshold()
     gc.set_threshold(_YOUNG_OBJECTS, _NEVER, _NEVER)
     most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
     for turn in count():
-        await asyncio.wait([running], timeout=_SWEEP_S)
+        await asyncio.sleep(_SWEEP_S)
         if running.done():
             break
-        gc.collect(0)
-        if turn % 20 == 0 and sys.getallocatedblocks() > most_blocks:
+        if open_requests() > _MANY_REQUESTS:
+            gc.collect(0)
+        if turn % 100 == 0 and sys.getallocatedblocks() > most_blocks:
             gc.collect()
             most_blocks = sys.getallocatedblocks() + _SPARE_BLOCKS
     gc.set_threshold(*usual)

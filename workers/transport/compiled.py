@@ -230,9 +230,10 @@ class _Connection(SocketConnection):
 
     def _decrypted(self, reads: Reads) -> Reads:
         """Decrypting a batch of records costs half as much each, thanks to the CPU's cache."""
-        data, marks, decrypt = reads.data, reads.marks, self.decrypt
-        ends = marks[0::3]
-        plain = [decrypt(data[start:end]) for start, end in zip([0, *ends], ends, strict=False)]
+        data, marks, ends = reads.data, reads.marks, reads.marks[0::3]
+        plain = self.decrypt(
+            [data[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+        )
         times_ns, after_ns = compress(marks[1::3], plain), compress(marks[2::3], plain)
         found = Reads.of(list(filter(None, plain)), times_ns, after_ns)
         reads.data, reads.marks = found.data, found.marks

@@ -172,28 +172,33 @@ class SocketConnection(Connection):
         except (OSError, struct.error):  # a sandboxed kernel may give less
             return None
 
-    def decrypt(self, data: bytes) -> bytes:
-        tls, plain = self.tls, b""
-        assert tls is not None
-        tls.incoming.write(data)
-        try:
-            plain = record = tls.session.read(_SMALL_RECORD)
-            more = len(plain) == _SMALL_RECORD or tls.incoming.pending
-            while more and (record := tls.session.read(_TLS_RECORD)):
-                plain, more = plain + record, tls.incoming.pending
-            if record:
-                return plain
-        except ssl.SSLWantReadError:
-            return plain
-        except ssl.SSLZeroReturnError:
-            pass
-        except ssl.SSLError:
-            self.reset = True
-        # An error, or close_notify. The server may keep its socket open until we close ours.
+    def decrypt(self, reads: list[bytes]) -> list[bytes]:
+        """The plain text that each read completes, which may be none."""
+        assert self.tls is not None
+        incoming, read, found = self.tls.incoming, self.tls.session.read, list[bytes]()
+        for data in reads:
+            incoming.write(data)
+            plain = record = b""
+            try:
+                plain = record = read(_SMALL_RECORD)
+                more = incoming.pending or len(plain) == _SMALL_RECORD
+                while more and (record := read(_TLS_RECORD)):
+                    plain, more = plain + record, incoming.pending
+                if not record:
+                    self._end_tls()
+            except ssl.SSLWantReadError:
+                pass
+            except ssl.SSLError as error:
+                self.reset |= not isinstance(error, ssl.SSLZeroReturnError)
+                self._end_tls()
+            found.append(plain)
+        return found
+
+    def _end_tls(self) -> None:
+        """After an error, or close_notify. The server may keep its socket open until we close ours."""
         self.tls_closed = True
         with suppress(OSError):
             self.socket.shutdown(socket.SHUT_RD)  # so that the transport reports the end
-        return plain
 
     def close(self) -> None:
         self.closed = True

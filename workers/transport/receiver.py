@@ -196,7 +196,7 @@ class Receiver:
                 data, stamps, connection.reset = b"", [], True
             if len(data) == connection.read_bytes:
                 data, stamps = connection.read_on(data, stamps)
-            if connection.tls is not None and data and not (data := connection.decrypt(data)):
+            if connection.tls is not None and data and not (data := connection.decrypt([data])[0]):
                 continue
             connection.reads += data, stamps[0][2] if stamps else b"", drain
             if connection.eager or not data.endswith(_MID_STREAM):
