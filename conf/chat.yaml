@@ -1,7 +1,7 @@
 # A steady chat load on a server that is already running.
 #   tokenstorm run conf/chat.yaml target.url=http://my-server:8000
 target:
-  url: http://localhost:8000 # the model is the first that the server lists
+  url: http://localhost:8000 # add `model` if the server lists several
 dataset:
   input_tokens: {mean: 800, std: 600, distribution: lognormal, max: 4000}
   output_tokens: {min: 50, max: 350}
