@@ -1,4 +1,4 @@
-# A sweep for each night, to be held against the nights before. docs/manual/gate.md has the cron line.
+# A sweep for each night, to compare with the nights before. docs/manual/gate.md has the cron line.
 target:
   url: http://localhost:8000
 dataset:
