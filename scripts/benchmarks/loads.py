@@ -3,14 +3,14 @@
 import json
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
+from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, Usage, measure
 from scripts.benchmarks.referee import referee
 
 Figures = dict[str, float]
@@ -29,6 +29,9 @@ class Load:
     @property
     def requests(self) -> int:
         return round(self.rate * self.seconds)
+
+    def tiny(self) -> "Load":
+        return replace(self, rate=40, tokens=min(self.tokens, 4), seconds=0.5, itl_ms=5)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ def trial(tool: Tool, load: Load) -> Figures:
     return reported | {
         "cpu_us": usage.cpu_s(first_ns, last_ns) / truth["tokens"].sum() * 1e6,
         "client_cpu_us": usage.cpu_s(first_ns, last_ns, "client") / truth["tokens"].sum() * 1e6,
+        "settled_cpu_us": _settled_cpu_us(usage, truth),
         "chunks_per_s": _peak_chunks_per_s(truth),
         "ttft_error": abs(reported["ttft_p99"] - true_ttft),
         "ttft_error_from_start": abs(reported.get("ttft_p99_from_start", np.nan) - true_ttft),
@@ -68,6 +72,13 @@ def trial(tool: Tool, load: Load) -> Figures:
         "start_s": (first_ns - usage.began_ns) / 1e9,
         "client_mb": usage.megabytes("client"),
     }
+
+
+def _settled_cpu_us(usage: Usage, truth: pd.DataFrame) -> float:
+    """For a chunk in the second half of the arrivals, when hardly a connection is opened."""
+    since_ns, until_ns = truth["arrived_ns"].quantile([0.5, 0.95])
+    chunks = _peak_chunks_per_s(truth) * (until_ns - since_ns) / 1e9
+    return usage.cpu_s(since_ns, until_ns) / chunks * 1e6 if chunks else np.nan
 
 
 def _peak_chunks_per_s(truth: pd.DataFrame) -> float:

@@ -4,7 +4,6 @@ import json
 import tempfile
 import threading
 import time
-from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,12 +14,13 @@ import psutil
 from scripts.benchmarks import peers
 from scripts.benchmarks.loads import OURS, Load, trial
 from scripts.benchmarks.meter import CLIENT_CORE, SERVER_CORE, TOKENSTORM, measure
+from scripts.benchmarks.options import Options
 from scripts.benchmarks.referee import referee
-from scripts.benchmarks.speed import show
+from scripts.benchmarks.speed import medians_of, show
 from tests.support.programs import command_of
 from tests.workers.test_receiver import held_for, send
 
-_PLAIN, _SHORT = Load(200), Load(1000, tokens=1, seconds=10)
+_PLAIN, _SHORT = Load(200), Load(1500, tokens=1, seconds=10)
 _LOADS = {
     "vllm-rs": _PLAIN,
     "plain": _PLAIN,
@@ -36,37 +36,31 @@ _LOADS = {
 }
 
 
-def shapes(options: Namespace) -> None:
+def shapes(options: Options) -> None:
     """Each shape of event, TLS and the Python transport at 51,200 chunks/s, and short requests."""
-    peers.install_vllm_rs()
-    rows = [
-        {
-            "load": name,
-            **trial(
-                peers.PEERS["vllm-rs"] if "vllm-rs" in name else OURS,
-                _at(_LOADS[name], options.share),
-            ),
-        }
-        for _ in range(options.repeats)
-        for name in (options.only.split(",") if options.only else _LOADS)
-    ]
-    columns = (
-        "valid cpu_us client_cpu_us ttft_error each_ttft_error gap_error send_lag chunks_per_s"
-    )
+    names = options.only.split(",") if options.only else options.size(list(_LOADS), ["tls"])
+    if any("vllm-rs" in name for name in names):
+        peers.install_vllm_rs()
+    rows = []
+    for name in names * options.repeats:
+        load = replace(_LOADS[name], rate=_LOADS[name].rate * options.share)
+        tool = peers.PEERS["vllm-rs"] if "vllm-rs" in name else OURS
+        rows.append({"load": name, **trial(tool, options.size(load, load.tiny()))})
+    columns = "valid cpu_us settled_cpu_us client_cpu_us ttft_error each_ttft_error gap_error"
+    columns += " send_lag chunks_per_s"
     trials = pd.DataFrame(rows).set_index("load").reindex(columns=columns.split()).astype(float)
     show("Each trial (CPU in µs a chunk; errors and lag in ms, at p99)", trials)
-    show("Medians", trials.groupby("load", sort=False).median())
+    show("Medians, and the number of valid trials", medians_of(trials))
 
 
-def _at(load: Load, share: float) -> Load:
-    return replace(load, rate=load.rate * share)
-
-
-def held(_: Namespace) -> None:
+def held(options: Options) -> None:
     """200 streams, with the interpreter held for 200 ms in the middle of them."""
     for transport in ("compiled", "python"):
         with tempfile.TemporaryDirectory() as scratch, referee(Path(scratch)) as server:
-            _, records = send(server, 200, transport, held_for(0.2, 200), 50)
+            streams = options.size(200, 2)
+            _, records = send(
+                server, streams, transport, held_for(0.2, streams), options.size(50, 20)
+            )
         gaps_ms = np.concatenate([np.diff(record["chunk_offset_ns"]) for record in records]) / 1e6
         error_ms = abs(np.quantile(gaps_ms, 0.99) - server.gaps_ms["itl_p99_ms"])
         print(
@@ -75,21 +69,22 @@ def held(_: Namespace) -> None:
         )
 
 
-def together(options: Namespace) -> None:
+def together(options: Options) -> None:
     """256 streams that end together, and how long it takes until all are sent again."""
-    keys = (
-        "load.concurrency=256 load.requests=1536 dataset.input_tokens=256 dataset.output_tokens=32"
-    )
-    for transport in ["compiled", "python"] * options.repeats:
+    streams, waves_sent, step_ms = options.size((256, 6, 2000), (2, 3, 500))
+    keys = f"load.concurrency={streams} load.requests={streams * waves_sent} cluster.clients=1"
+    keys += f" dataset.input_tokens=256 dataset.output_tokens={options.size(32, 2)}"
+    transports = options.only.split(",") if options.only else ["compiled", "python"]
+    for transport in options.size(transports, transports[:1]) * options.repeats:
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch)
-            with referee(folder, 2000, env={"REFEREE_STEP": "1"}, pin=SERVER_CORE) as server:
+            with referee(folder, step_ms, env={"REFEREE_STEP": "1"}, pin=SERVER_CORE) as server:
                 place = f"target.url={server.url}", f"output.dir={folder}/run"
                 words = [*place, *keys.split(), f"cluster.transport={transport}"]
                 measure([*CLIENT_CORE, *TOKENSTORM, "run", *words], folder / "log")
         truth = server.truth[~server.truth["request_id"].str.contains("probe")]
-        waves = truth.groupby((truth["first_ns"] / 2e9).round())
-        if (sizes := waves.size()).min() < 256:
+        waves = truth.groupby((truth["first_ns"] / 1e6 / step_ms).round())
+        if (sizes := waves.size()).min() < streams:
             print(f"The streams were not in step: they began in waves of {sorted(set(sizes))}")
             continue
         ends, arrivals = (
@@ -103,14 +98,14 @@ def together(options: Namespace) -> None:
         )
 
 
-def leaks(_: Namespace) -> None:
-    """A million requests, of which 5% are cancelled and 1% reset: the client's memory and descriptors."""
-    keys = "load.concurrency=128 load.requests=1000000 load.cancel.fraction=0.05 cluster.clients=1"
-    keys += " dataset.input_tokens=16 dataset.output_tokens=4"
+def leaks(options: Options) -> None:
+    """3 million requests, some cancelled and some reset: the client's memory and descriptors."""
+    keys = f"load.concurrency=128 load.requests={options.size(3_000_000, 1000)} cluster.clients=1"
+    keys += " load.cancel.fraction=0.05 dataset.input_tokens=16 dataset.output_tokens=4"
     samples, done = [], threading.Event()
 
     def sample() -> None:
-        while not done.wait(5):
+        while not done.wait(options.size(5, 0.1)):
             for process in psutil.Process().children(recursive=True):
                 if "ClientActor" in command_of(process):
                     samples.append(
@@ -120,9 +115,9 @@ def leaks(_: Namespace) -> None:
     threading.Thread(target=sample, daemon=True).start()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        with referee(folder, 2, 2, env={"REFEREE_RESET": "100"}, most_s=1800) as server:
+        with referee(folder, 2, 2, env={"REFEREE_RESET": "100"}, most_s=3000) as server:
             place = f"target.url={server.url}", f"output.dir={folder}/run"
-            measure([*TOKENSTORM, "run", *place, *keys.split()], folder / "log", 1800)
+            measure([*TOKENSTORM, "run", *place, *keys.split()], folder / "log", 3000)
         done.set()
         print(json.loads((folder / "run/summary.json").read_text())["requests"])
     table = pd.DataFrame(samples, columns=["at_ns", "MB", "descriptors"])
