@@ -83,8 +83,8 @@ parser.add_argument("name", nargs="?", choices=[*BENCHMARKS, "all"], default="pe
 parser.add_argument("--repeats", type=int, default=3, help="of each trial (default: 3)")
 parser.add_argument(
     "--only",
-    help="for peers, shapes, limits, together, searches, tuning, recording, llama_twin and llama_tuning: which rows, "
-    "like tokenstorm,vllm-rs",
+    help="for peers, shapes, limits, together, searches, tuning, recording, llama_twin and "
+    "llama_tuning: which rows, like tokenstorm,vllm-rs",
 )
 parser.add_argument(
     "--share", type=float, default=1, help="for peers, shapes and recording: of the usual load"

@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import select
 import socket
 import ssl
@@ -25,7 +26,7 @@ from workers.client.counters import Counters
 from workers.client.polling import ticker_for
 from workers.model.assignment import Assignment, Sender, Stage
 from workers.model.record import decode
-from workers.model.session import Session, Step
+from workers.model.session import Session, Step, chained
 from workers.model.target import Endpoint, Limits, Target
 from workers.transport import dial
 from workers.transport.receiver import Receiver
@@ -294,3 +295,40 @@ def test_a_client_that_is_far_behind_catches_up_in_short_turns(serve, transport)
 
     started, counters = asyncio.run(run())
     assert (np.diff(started).max() <= 10, counters.ok) == (True, 100)
+
+
+def test_a_clock_that_is_corrected_during_a_pause_only_delays_the_next_turn(serve, transport):
+    target = Target([Endpoint(f"{serve().url}/v1/chat/completions", "it")])
+    steps = chained([Step(["p"], None, 1), Step(["q"], None, 1, pause_s=1)])
+
+    async def run():
+        client = Client(
+            Assignment("r", target, [Sender()]), ticker_for(compiled=transport == "compiled")
+        )
+        client.supply([msgspec.msgpack.encode([Session(0, 0, 0, steps)]), None])
+        running = asyncio.create_task(client.run(time.monotonic_ns()))
+        while not client.report()[0].ended:
+            await asyncio.sleep(0.01)
+        client.offset_ns -= 500_000_000
+        await running
+        return client.report()[0]
+
+    assert asyncio.run(run()).ok == 2
+
+
+def test_requests_leave_no_reference_cycles(serve, transport):
+    """A client hardly collects garbage."""
+    server, found = serve(), []
+    for requests in (2, 32):
+        gc.collect(0)
+        gc.disable()
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        try:
+            send(server, requests, transport, tokens=3, in_turn=True)
+            gc.collect(0)
+            found.append(sum(type(each).__module__.startswith("workers.") for each in gc.garbage))
+        finally:
+            gc.set_debug(0)
+            gc.garbage.clear()
+            gc.enable()
+    assert found[1] < found[0] + 30
