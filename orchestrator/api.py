@@ -32,6 +32,7 @@ from orchestrator.run.execute import Conclude, execute
 from orchestrator.run.output import choose_folder, folder_at, twin_of
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
+from orchestrator.run.world import idle_wait_s
 from orchestrator.scenario.read import Settings, build, merge, read_settings
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.sizing.replicas import size
@@ -46,7 +47,6 @@ from orchestrator.study.series import Runner
 from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from orchestrator.watch.early_stop import StopRule
-from workers.model.assignment import USUAL_DRAIN_S
 
 Given = str | PathLike[str] | Mapping[str, Any] | None
 Prompts = Iterable[Any] | pd.DataFrame | None
@@ -255,7 +255,7 @@ def _await_empty_queues(resources: Resources, scenario: Scenario) -> None:
     if not scenario.target.check:
         return
     with waiting("Waiting for the server to empty its queue"):
-        setup, most_s = Setup(scenario, resources), scenario.load.drain or USUAL_DRAIN_S
+        setup, most_s = Setup(scenario, resources), idle_wait_s(scenario.load)
         sites = dict(zip(setup.sites, setup.models, strict=True))
         are_idle = [await_idle(site.target, model, most_s) for site, model in sites.items()]
     if not all(are_idle):

@@ -13,13 +13,12 @@ from msgspec.structs import replace
 from orchestrator.console import waiting
 from orchestrator.judge.answers import CHANCE, is_able, rose
 from orchestrator.run.prepare import Prepared
-from orchestrator.run.world import World
+from orchestrator.run.world import World, idle_wait_s
 from orchestrator.store.manifest import CanaryCounts
 from workers.client.canaries import canary_query, judge_answer
 from workers.client.counters import Counters
 from workers.dialects.query import Query
 from workers.model import canary
-from workers.model.assignment import USUAL_DRAIN_S
 
 _BEFORE, _FEWEST_BEFORE, _BEFORE_S = 30, 8, 15
 _MOST_AFTER, _AFTER_S = 5000, 90
@@ -48,9 +47,7 @@ class IdleCanaries:
         wanted = math.ceil(1.5 * sent * (CHANCE ** (-1 / wrong) - 1))
         with waiting(f"{wrong:,} canaries were wrong; sending more at idle, to compare"):
             facts = self.prepared.facts
-            self.world.await_idle(
-                facts.target, facts.models[0], facts.scenario.load.drain or USUAL_DRAIN_S
-            )
+            self.world.await_idle(facts.target, facts.models[0], idle_wait_s(facts.scenario.load))
             late = self._after(_AFTER_S)
             answered, wrong = self._send(min(wanted, _MOST_AFTER), lambda: interrupted() or late())
         return replace(idle, after=answered, wrong_after=wrong)

@@ -102,7 +102,7 @@ class Resources(ExitStack):
         keys = scenario.serve, scenario.target, dataclasses.replace(scenario.dataset, salt=None)
         problems = self.keep("workload", keys, lambda: workload_problems(scenario, datasets))
         self.connect(scenario.cluster)
-        if self.servers is None or not self.servers.suit(scenario):
+        if not self.keeps_servers_for(scenario):
             self.stop_servers()
             self.servers = Servers(scenario)
             try:
@@ -112,6 +112,7 @@ class Resources(ExitStack):
                 raise
         elif problems:
             raise InputError(" ".join(problems))
+        assert self.servers is not None
         return self.servers
 
     def keeps_servers_for(self, scenario: Scenario) -> bool:

@@ -12,15 +12,18 @@ from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size
 from orchestrator.prompts.tokenizer import Tokenizer
 from orchestrator.run.keys import Keys
-from orchestrator.scenario.schema import Cluster, Scenario
+from orchestrator.scenario.schema import Cluster, Load, Scenario
 from orchestrator.store.manifest import ServerEntry
 from orchestrator.store.twin import Twin
 from orchestrator.watch.exporter import Exporter
 from workers.client.request import Request
 from workers.dialects.query import Query
+from workers.model.assignment import USUAL_DRAIN_S
 from workers.model.start import Pace
 from workers.model.target import Endpoint, Json, Target
 from workers.transport.fetch import Fetch
+
+_LEAST_IDLE_WAIT_S = 15
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +58,11 @@ class Facts:
     def targets(self) -> list[Target]:
         """Of each dataset."""
         return [self.own_targets.get(which, self.target) for which in range(len(self.models))]
+
+
+def idle_wait_s(load: Load) -> float:
+    """The longest wait for a server to become idle. Showing that takes two requests, whatever the drain."""
+    return max(load.drain or USUAL_DRAIN_S, _LEAST_IDLE_WAIT_S)
 
 
 class World(Protocol):

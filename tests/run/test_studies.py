@@ -5,9 +5,10 @@ import json
 
 import pytest
 
-from orchestrator.api import runner_of
+from orchestrator.api import _await_empty_queues, runner_of
 from orchestrator.errors import InputError
 from orchestrator.reports.series import publish_series
+from orchestrator.run.resources import Resources
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
@@ -97,12 +98,25 @@ def test_servers_restart_only_when_their_keys_change(resources, tmp_path):
     assert urls[0] == urls[1] != urls[2] == urls[3]
 
 
+def test_a_healthy_server_is_kept_however_short_the_drain(serve, monkeypatch):
+    server, probes_at_stops = serve(), []
+    resources = Resources()
+    monkeypatch.setattr(resources, "stop_servers", lambda: probes_at_stops.append(len(server.seen)))
+    monkeypatch.setattr("orchestrator.api.sleep", lambda _: None)
+    _await_empty_queues(resources, build(settings(server.url, "load.drain=0.000001")))
+    assert len(server.seen) >= 2
+    assert probes_at_stops == [0]  # a target.url stops any earlier servers, before the wait
+
+
 @pytest.mark.slow
-def test_a_frozen_server_of_ours_is_replaced_before_the_next_point(resources, tmp_path):
+def test_a_frozen_server_of_ours_is_replaced_before_the_next_point(
+    resources, tmp_path, monkeypatch
+):
     def freeze(_, counters):
         if counters.ok:
             resources.servers.signal(0, "SIGSTOP")
 
+    monkeypatch.setattr("orchestrator.run.world._LEAST_IDLE_WAIT_S", 1)
     keys = "serve.engine=simulator", *SMALL, "load={concurrency: 1, duration: 3, drain: 1}"
     scenario, runner = build(read_settings(None, keys)), runner_of(resources)
     first = runner.run(scenario, Folder.at(str(tmp_path / "1")), freeze)
