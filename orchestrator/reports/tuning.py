@@ -237,7 +237,7 @@ def progress_chart(rows: list[PointResult]) -> Json | None:
         if row.point.is_start:
             return "start", GREY, "square" if row.holds else "square-open"
         if not row.goodput_per_s:
-            return "failed", RED, "x"
+            return "no goodput", RED, "x"
         if not row.holds:
             return "missed, or stopped early", BLUE, "circle-open"
         return (

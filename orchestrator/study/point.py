@@ -119,7 +119,12 @@ class PointResult:
 
     @property
     def goodput_per_s(self) -> float | None:
-        """Good requests a second: a run's own, or those at a search's limit."""
+        """None for a run that was stopped for its misses: only its first moments were good."""
+        return None if self.verdict.ending == "clearly_failed" else self.seen_goodput_per_s
+
+    @property
+    def seen_goodput_per_s(self) -> float | None:
+        """Good requests a second while it lasted: a run's own, or those at a search's limit."""
         if (summary := self.summary or self.highest_met) is None:
             return None
         if (found := self.capacity) and found.over != "concurrency":
@@ -170,9 +175,7 @@ class PointResult:
         else:
             cells = {} if self.summary is None else _run_cells(self.summary)
         if cells and self.point.stage:
-            # A run that was stopped for its misses had good requests only in its first moments.
-            goodput = None if self.verdict.ending == "clearly_failed" else self.goodput_per_s
-            gpus = self.gpus
+            goodput, gpus = self.goodput_per_s, self.gpus
             each = goodput / gpus if goodput is not None and gpus else None
             cells |= {"gpus": gpus, "goodput_per_s": goodput, "goodput_per_s_per_gpu": each}
         return cells

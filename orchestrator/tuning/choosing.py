@@ -75,7 +75,7 @@ class Chooser:
         if (self._grid.size - len(tried) + 1) * point_s <= spare_s:  # there is time for them all
             return next((Next(each) for each in self._grid.places() if each not in tried), None)
         per_gpu = counts_gpus(self.rows)
-        leader = max(self.leaders or self.rows, key=partial(score_of, per_gpu=per_gpu))
+        leader = max(self.leaders or self.rows, key=partial(_promise, per_gpu=per_gpu))
         for place, cause in hinted(self._grid, leader.point.place, leader.causes):
             if place not in tried:
                 return Next(place, why=f"to ease {cause}")
@@ -198,3 +198,8 @@ class Chooser:
 
     def serving(self, place: Place) -> Place:
         return tuple(at for key, at in zip(self._grid.axes, place, strict=True) if restarts(key))
+
+
+def _promise(row: PointResult, *, per_gpu: bool) -> float:
+    """Its score. While no setting meets the SLO, one that was stopped may still show the way."""
+    return (row.seen_goodput_per_s or 0) / ((row.gpus or 1) if per_gpu else 1)

@@ -14,6 +14,7 @@ from msgspec import structs
 from orchestrator.errors import InputError, TargetError
 from orchestrator.judge.contrast import contrasts
 from orchestrator.reports.series import publish_series
+from orchestrator.reports.tuning import flag_charts, progress_chart
 from orchestrator.scenario.flags import of_pool
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
@@ -214,6 +215,13 @@ def test_a_setting_whose_server_hangs_is_stopped_and_has_no_goodput(tmp_path):
     (hung,) = (row for row in report.rows if batches([row]) == [3])
     assert (hung.verdict.ending, hung.cells["goodput_per_s"]) == ("clearly_failed", None)
     assert 10 < hung.point.took_s < 20
+    dots = [
+        (label.partition(":")[0], y)
+        for chart in (progress_chart(report.rows), *flag_charts(report.rows))
+        for trace in chart["data"]
+        for label, y in zip(trace["hovertext"], trace["y"], strict=True)
+    ]
+    assert [y for label, y in dots if label == hung.label] == [0]
     assert re.search(r"max-batch 3 .* ≥\d+.*% .*stopped early", report.text)
     assert batches(row for row in report.rows if row.best) == [4, 4]
 
