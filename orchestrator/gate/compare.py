@@ -45,6 +45,14 @@ class Difference:
     spread: float = 0  # between results
     may_hide_step: bool = False  # that spread is so wide that a step could pass
 
+    @property
+    def name(self) -> str:
+        return _name_at(self.point, self.title)
+
+    @property
+    def ratio(self) -> float:
+        return _ratio(self.new, self.base)
+
 
 @dataclass(frozen=True)
 class Miss:
@@ -59,8 +67,12 @@ class Miss:
     chief: bool
 
     @property
+    def name(self) -> str:
+        return _name_at(self.point, self.title)
+
+    @property
     def error(self) -> float:
-        return self.predicted / self.measured - 1
+        return _ratio(self.predicted, self.measured) - 1
 
     @property
     def held(self) -> bool:
@@ -77,7 +89,7 @@ class TenantResult:
 
     @property
     def title(self) -> str:
-        return f"{f'{self.point}: ' * bool(self.point)}The SLO of {tenant_name(self.tenant)}"
+        return _name_at(self.point, f"The SLO of {tenant_name(self.tenant)}")
 
     @property
     def told(self) -> str:
@@ -114,6 +126,15 @@ class Comparison:
             return Exit.INVALID
         worse = any(difference.verdict == "worse" for difference in self.differences)
         return max([Exit.MISSED if worse else Exit.OK, *(code for code, _ in self.problems)])
+
+
+def _name_at(point: str, title: str) -> str:
+    return f"{point}: {title}" if point else title
+
+
+def _ratio(value: float, base: float) -> float:
+    """Infinite from a share of 0 to any other."""
+    return value / base if base else math.inf if value else 1
 
 
 def baselines_for(new: Outcome, history: Sequence[Outcome]) -> list[Outcome]:
@@ -268,7 +289,7 @@ def _difference(
         point,
         name,
         measure.title,
-        math.exp(measure.sign * shift.base),
+        shift.base,
         new.value,
         interval,
         shift.verdict,

@@ -20,7 +20,7 @@ import numpy as np
 from scipy import special
 
 from orchestrator.gate.noise import FEW_NIGHTS, Noise
-from orchestrator.gate.outcomes import Measure
+from orchestrator.gate.outcomes import LEAST_SHARE, Measure
 from orchestrator.judge.intervals import t_value
 
 FLAGGED = 3  # a step stays flagged for this many results, and is then the new level
@@ -58,16 +58,13 @@ class Reading(NamedTuple):
     measure: Measure  # of the first repeat
     log: float
     error: float | None  # the standard error that sampling alone gives it; None if unknown
-
-    @property
-    def value(self) -> float:
-        return math.exp(self.measure.sign * self.log)
+    value: float  # to show
 
 
 class Shift(NamedTuple):
     """A reading against a level."""
 
-    base: float
+    base: float  # the level's value, to show
     size: float
     margin: float | None  # within which it may be noise; None if the noise is unknown
     verdict: Change
@@ -77,12 +74,20 @@ class Shift(NamedTuple):
 
 
 def reading_of(repeats: list[Measure]) -> Reading:
-    logs = [each.sign * math.log(each.value) for each in repeats]
+    logs = [each.log for each in repeats]
+    value = _mean_value(repeats[0], [each.value for each in repeats], fmean(logs))
     noises = [each.noise for each in repeats if each.noise is not None]
     if len(noises) < len(repeats):
-        return Reading(repeats[0], fmean(logs), None)
+        return Reading(repeats[0], fmean(logs), None, value)
     variance = max(fmean(n**2 for n in noises), float(np.var(logs, ddof=1)) if logs[2:] else 0)
-    return Reading(repeats[0], fmean(logs), math.sqrt(variance / len(logs)))
+    return Reading(repeats[0], fmean(logs), math.sqrt(variance / len(logs)), value)
+
+
+def _mean_value(measure: Measure, values: list[float], mean_log: float) -> float:
+    """The geometric mean, or the plain one of shares that are too small for their own logarithms."""
+    if measure.is_share and min(values) < LEAST_SHARE:
+        return fmean(values)
+    return math.exp(measure.sign * mean_log)
 
 
 @dataclass
@@ -209,8 +214,9 @@ class Level:
     ) -> Shift:
         known = [each for each in level if each.error is not None]
         weights = [self._assumed(each) ** -2 for each in known or level]
-        base = fmean([each.log for each in known or level], weights)
-        size = new.log - base
+        base_log = fmean([each.log for each in known or level], weights)
+        base = _mean_value(new.measure, [each.value for each in known or level], base_log)
+        size = new.log - base_log
         if not known or new.error is None:
             return Shift(base, size, None, "", undecided=True)
         error = math.sqrt(1 / sum(weights) + self._assumed(new) ** 2)

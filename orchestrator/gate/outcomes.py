@@ -41,6 +41,7 @@ _CORRELATION_IF_STEADY, _CORRELATION = 50, 5
 _FEWEST_OF_A_TENANT = 50  # for the gate to wait on its figures
 _FEWEST_FOR_P99_9 = 5000
 _PREDICTED_NOISE = 0.015  # of a twin's capacity, from its seed
+LEAST_SHARE = 1e-3  # a smaller one is tested as this, since the tests take logarithms
 _MISSES_PER_LATENCY = 10  # latencies that are 1% higher give about 10% more misses
 
 
@@ -61,6 +62,11 @@ class Measure:
     @property
     def sign(self) -> int:
         return -1 if self.higher_is_better else 1
+
+    @property
+    def log(self) -> float:
+        """Signed, so that more is worse."""
+        return self.sign * math.log(max(self.value, LEAST_SHARE) if self.is_share else self.value)
 
 
 @dataclass(frozen=True)
@@ -302,7 +308,7 @@ def _run_measures(summary: Summary, manifest: Manifest) -> dict[str, Measure]:
 
 
 def _successes(title: str, good: int, count: int, summary: Summary) -> Measure:
-    share, answers = min(1, max(good / count, 1e-3)), summary.answers
+    share, answers = min(1, max(0, good / count)), summary.answers
     sampled = (
         (answers.checked or 0) / (answers.checked + answers.unchecked)
         if answers.checked and answers.unchecked
@@ -314,11 +320,11 @@ def _successes(title: str, good: int, count: int, summary: Summary) -> Measure:
 def _attainment(summary: Summary, slo: SloFigures | None) -> dict[str, Measure]:
     if slo is None or slo.attainment is None or not slo.limits:
         return {}
-    share = max(slo.attainment, 1e-3)
+    share = max(slo.attainment, LEAST_SHARE)
     width = slo.interval[1] - slo.interval[0] if slo.interval and not summary.predicted else None
     measure = Measure(
         f"Attainment of {limits_text(slo.limits)}",
-        share,
+        slo.attainment,
         None if width is None else width / share / 2 / t_value(SECTIONS - 1),
         higher_is_better=True,
         is_share=True,

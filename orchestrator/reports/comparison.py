@@ -18,22 +18,20 @@ _MOST_BARS = 60
 
 
 def _change(ratio: float) -> str:
+    if ratio == math.inf:
+        return "up from 0"
     if ratio > 1e6:  # as for the interval of a share that is 0
         return "no bound"
     return f"{ratio - 1:+z.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 
-def name_of(difference: Difference) -> str:
-    return ": ".join(filter(None, [difference.point, difference.title]))
-
-
 def headline(difference: Difference) -> str:
-    change = _change(difference.new / difference.base)
+    change = _change(difference.ratio)
     return f"{_plain_name(difference)} {change}{' by creep' if difference.creep else ''}"
 
 
 def _plain_name(difference: Difference) -> str:
-    return name_of(difference).removesuffix(", ms")
+    return difference.name.removesuffix(", ms")
 
 
 def tone(comparison: Comparison) -> str:
@@ -133,7 +131,7 @@ def table_of(comparison: Comparison) -> Table:
         interval = " to ".join(map(_change, d.interval)) if d.interval else "not judged"
         interval = "not judged: in doubt" if d.unjudged == "our_delay" else interval
         verdict = "undecided" if d.doubt else d.verdict + (", by creep" if d.creep else "")
-        rows.append([name_of(d), *levels, _change(d.new / d.base), interval, verdict])
+        rows.append([d.name, *levels, _change(d.ratio), interval, verdict])
     return Table(["Measure", "base", "new", "change", "interval", "verdict"], rows)
 
 
@@ -201,8 +199,8 @@ def _chart(comparison: Comparison) -> Json | None:
     for row, difference in enumerate(judged):
         colour = {"worse": RED, "better": GREEN}.get(difference.verdict, GREY)
         ends = [min(300, 100 * (ratio - 1)) for ratio in difference.interval or ()]
-        change = 100 * (difference.new / difference.base - 1)
+        change = 100 * (difference.ratio - 1)
         traces.append(trace("interval", ends, [row, row], colour) | NO_LEGEND)
-        traces.append(trace(name_of(difference), [change], [row], colour, "markers") | NO_LEGEND)
+        traces.append(trace(difference.name, [change], [row], colour, "markers") | NO_LEGEND)
     across = {"title": "change, %", "zerolinecolor": BLUE}
-    return figure(traces, across, row_axis("", list(map(name_of, judged))), 110 + 26 * len(judged))
+    return figure(traces, across, row_axis("", [d.name for d in judged]), 110 + 26 * len(judged))

@@ -13,11 +13,10 @@ from orchestrator.reports.comparison import (
     conclusion,
     doubts,
     headline,
-    name_of,
     notes,
     table_of,
 )
-from orchestrator.reports.prediction import miss_name
+from orchestrator.reports.prediction import error_text
 from orchestrator.reports.sentences import wrong_answer_lines
 from orchestrator.reports.tenants import several, slo_line, verdict_text
 from orchestrator.store.summary import Summary
@@ -60,7 +59,7 @@ def as_json(comparison: Comparison) -> str:
             "title": d.title,
             "base": d.base,
             "new": d.new,
-            "change": d.new / d.base - 1,
+            "change": d.ratio - 1,
             "interval": d.interval and [ratio - 1 for ratio in d.interval],
             "verdict": d.verdict or ("not_judged" if _why_not_judged(d) else "same"),
             "creep": d.creep,
@@ -113,12 +112,10 @@ def as_junit(comparison: Comparison) -> str:
     for d in comparison.differences:
         why = _why_not_judged(d)
         ending = "failure" if d.verdict == "worse" else "skipped" if why else None
-        cases.append((name_of(d), ending, why or headline(d)))
+        cases.append((d.name, ending, why or headline(d)))
     for miss in comparison.misses:
         ending = None if miss.held else "error" if miss.chief else "skipped"
-        cases.append(
-            (miss_name(miss), ending, f"outside the predicted interval: {miss.error:+z.1%}")
-        )
+        cases.append((miss.name, ending, f"outside the predicted interval: {error_text(miss)}"))
     if comparison.undecided:
         cases.append(("Undecided", "error", conclusion(comparison)))
     for code, text in comparison.problems:

@@ -1,5 +1,7 @@
 """What marks a prediction as one, and how it is held against a measurement."""
 
+import math
+
 from orchestrator.console import first_of, number, percent
 from orchestrator.gate.compare import Comparison, Miss
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
@@ -28,25 +30,17 @@ def confirm_section(confirm: Confirmation | None) -> Section:
     return Section("To confirm it", note, code=confirm.command)
 
 
-def miss_name(miss: Miss) -> str:
-    return ": ".join(filter(None, [miss.point, miss.title]))
+def error_text(miss: Miss) -> str:
+    return f"{miss.error:+z.1%}" if math.isfinite(miss.error) else "no bound"
 
 
 def misses_table(comparison: Comparison) -> Table:
     rows = []
     for miss in comparison.misses:
         form = percent if miss.measure.startswith("attainment") else number
-        ends, error = " to ".join(map(form, miss.interval)), f"{miss.error:+z.1%}"
-        rows.append(
-            [
-                miss_name(miss),
-                form(miss.predicted),
-                ends,
-                form(miss.measured),
-                error,
-                "" if miss.held else "outside",
-            ]
-        )
+        ends = " to ".join(map(form, miss.interval))
+        figures = form(miss.predicted), ends, form(miss.measured), error_text(miss)
+        rows.append([miss.name, *figures, "" if miss.held else "outside"])
     return Table(["Measure", "predicted", "its interval", "measured", "error", ""], rows)
 
 
@@ -56,7 +50,7 @@ def misses_conclusion(comparison: Comparison) -> str:
         f"{sum(miss.held for miss in misses)} of {len(misses)} measured figures lie within the "
         "predicted intervals"
     )
-    chief = [f"{miss_name(m).removesuffix(', ms')} {m.error:+z.1%}" for m in misses if m.chief]
+    chief = [f"{m.name.removesuffix(', ms')} {error_text(m)}" for m in misses if m.chief]
     told = f"{held}. The twin's error: {first_of(chief, 4, '; ')}."
     if all(miss.held for miss in misses if miss.chief):
         return f"CONFIRMED: {told}"
@@ -64,7 +58,7 @@ def misses_conclusion(comparison: Comparison) -> str:
 
 
 def misses_chart(comparison: Comparison) -> Json | None:
-    misses, traces = comparison.misses[:60][::-1], []
+    misses, traces = [miss for miss in comparison.misses if miss.predicted][:60][::-1], []
     for row, miss in enumerate(misses):
         ends = [min(300, 100 * (end / miss.predicted - 1)) for end in miss.interval]
         real = min(300, 100 * (miss.measured / miss.predicted - 1))
@@ -74,5 +68,5 @@ def misses_chart(comparison: Comparison) -> Json | None:
         )
     across = {"title": "measured, against the prediction, %", "zerolinecolor": BLUE}
     return figure(
-        traces, across, row_axis("", list(map(miss_name, misses))), 110 + 26 * len(misses)
+        traces, across, row_axis("", [miss.name for miss in misses]), 110 + 26 * len(misses)
     )

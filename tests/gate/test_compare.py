@@ -18,8 +18,8 @@ from orchestrator.gate.outcomes import (
     read_outcome,
 )
 from orchestrator.reducer.reduce import reduce_run
-from orchestrator.reports.comparison import conclusion
-from orchestrator.reports.exports import as_markdown
+from orchestrator.reports.comparison import conclusion, table_of
+from orchestrator.reports.exports import as_json, as_markdown
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import DatasetEntry
 from orchestrator.store.summary import Headline, Intervals
@@ -134,6 +134,21 @@ def result(tmp_path):
 )
 def test_the_gate(overrides, changes, code, result):
     assert compare([result("base")], result("new", *overrides, **changes), 0.05).exit_code == code
+
+
+def test_an_attainment_of_0_is_shown_as_0(result):
+    met, missed = (result(f"at{ms}", "slo.ttft_ms=200", ttft_ms=ms) for ms in (100, 300))
+
+    def shown(base, new):
+        found = compare([base], new)
+        (row,) = (row for row in table_of(found).rows if row[0].startswith("Attainment"))
+        measures = json.loads(as_json(found))["measures"]
+        (own,) = (each for each in measures if each["measure"].startswith("attainment"))
+        return row[1:4], [own[name] for name in ("base", "new", "change")]
+
+    assert shown(met, missed) == (["100%", "0%", "-100.0%"], [1, 0, -1])
+    assert shown(missed, met) == (["0%", "100%", "up from 0"], [0, 1, None])
+    assert shown(missed, missed) == (["0%", "0%", "+0.0%"], [0, 0, 0])
 
 
 def test_an_slo_that_was_met_in_a_run_too_short_to_pass_may_not_fail(result):
