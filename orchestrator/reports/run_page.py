@@ -175,6 +175,8 @@ def _limit_in_words(summary: Summary) -> str:
         "throughput": "Throughput: too many requests had not finished when the run ended.",
         "concurrency": f"The {counted(summary.streams.asked or 0, 'stream')} allowed. {_SEARCH}",
         "offered_load": f"Only the load that was offered: no queue was growing. {_SEARCH}",
+        "rate_limit": "The server's rate limit: the run was using up a burst allowance.",
+        "not_steady": "Unknown: the load had not built up to what was asked for.",
         "ended_early": "Unknown: the run was ended early.",
         "no_requests": "Unknown: there was no request to judge.",
     }.get(limit, "Unknown: the measurement is invalid.")

@@ -58,12 +58,17 @@ def test_more_sessions_join_when_answers_are_slower_than_the_probes(run_virtual)
     assert sent_per_s(run_virtual(server, *keys))[0] == pytest.approx(40, rel=0.2)
 
 
+def limit_on_page(result):
+    return next(each.text for each in result._page().answers if each.question == "What limited it?")
+
+
 def test_a_rate_that_was_not_reached_is_no_pass(run_virtual):
     server = Scripted(lambda r: r.stream(first_ms=20, gap_ms=10 if "probe" in r.id else 200))
     keys = "dataset={turns: 20, input_tokens: 8, output_tokens: 20}", "load.rate=20"
     result = run_virtual(server, *keys, "slo={ttft_ms: 500, attainment: 0.9}")
     assert (result.summary["slo"]["attainment"], "rate_not_reached" in codes(result)) == (1, True)
     assert result.summary["verdict"]["slo"] == {"result": "inconclusive", "reason": "not_steady"}
+    assert limit_on_page(result) == "Unknown: the load had not built up to what was asked for."
 
 
 @pytest.mark.parametrize("load", ["load.concurrency=64", "load.rate=20"])
@@ -145,7 +150,9 @@ def test_the_wait_ends_at_a_queue_or_at_load_drain(script, keys, most_s, run_vir
 @pytest.mark.parametrize("unit", [{"quota_requests": 10}, {"quota_tokens": 200}])
 def test_a_run_that_lives_on_a_burst_allowance_does_not_pass(unit, run_virtual):
     keys = even(10, quota_burst_s=60, **unit), "slo={ttft_ms: 500, attainment: 0.95}"
-    under, over = (run_virtual(None, *keys, f"load.rate={rate}").summary for rate in (8, 13))
+    runs = [run_virtual(None, *keys, f"load.rate={rate}") for rate in (8, 13)]
+    under, over = (each.summary for each in runs)
+    assert limit_on_page(runs[1]).startswith("The server's rate limit")
     assert (under["slo"]["result"], under["verdict"]["load"]) == ("pass", "met")
     assert (over["slo"]["attainment"], over["slo"]["reason"]) == (1, "rate_limit")
     assert over["rate_limit"]["requests_per_s"] == pytest.approx(10, rel=0.02)
