@@ -7,7 +7,7 @@ from scipy import special
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.findings import Finding
-from orchestrator.store.summary import Answers, AnswersByLoad
+from orchestrator.store.summary import Answers, AnswersAtLoad, AnswersByLoad
 from workers.model.said import RAISED
 
 CHANCE = 0.001  # of saying that the share rises when it does not
@@ -15,6 +15,9 @@ _LEAST_RANGE, _FEWEST_BAD = 1.5, 20  # of the load, and of bad answers, to say t
 _MOST_RISE = 1.3  # of their share, to say the same
 _NOTABLE = 0.01  # of the answers: as many as an SLO allows by default
 _FIGURES = ("answers",)
+
+Trend = Literal["rises", "level", "unknown"]
+TRENDS: dict[Trend, str] = {"rises": "rises with load", "level": "shows no rise with load"}
 
 
 def is_check_broken(answers: Answers) -> bool:
@@ -37,21 +40,23 @@ def bad_by_kind(answers: Answers) -> dict[str, int | None]:
     }
 
 
-def rises(low: tuple[int, int], high: tuple[int, int], tests: int = 1) -> bool:
-    """Each is how many answers were checked, and how many of those were bad."""
-    if not (low[0] and high[0] and high[1]):
-        return False
-    by_chance = special.bdtrc(high[1] - 1, low[1] + high[1], high[0] / (low[0] + high[0]))
-    return bool(by_chance < CHANCE / tests)
-
-
-def trend_of(found: AnswersByLoad, tests: int) -> Literal["rises", "level", "unknown"]:
-    low, high = found.low, found.high
-    if rises((low.checked, low.bad), (high.checked, high.bad), tests):
+def trend_of(low: AnswersAtLoad, high: AnswersAtLoad, tests: int = 1) -> Trend:
+    """How the share of bad answers goes with the load. `tests` is how many are asked at once."""
+    if not (low.checked and high.checked):
+        return "unknown"
+    share_of_high = high.checked / (low.checked + high.checked)
+    if high.bad and special.bdtrc(high.bad - 1, low.bad + high.bad, share_of_high) < CHANCE / tests:
         return "rises"
-    varied = low.checked and high.streams >= _LEAST_RANGE * low.streams
+    varied = high.streams >= _LEAST_RANGE * low.streams
     alike = high.bad * low.checked <= _MOST_RISE * low.bad * high.checked
     return "level" if varied and alike and low.bad + high.bad >= _FEWEST_BAD else "unknown"
+
+
+def shares_text(low: AnswersAtLoad, high: AnswersAtLoad) -> str:
+    return " open requests, and ".join(
+        f"{percent(round(side.bad / side.checked, 3))} at about {number(side.streams)}"
+        for side in (low, high)
+    )
 
 
 def check_findings(answers: Answers) -> Iterator[Finding]:
@@ -111,13 +116,8 @@ def _bad_answers(answers: Answers, checked: int, reasons: list[str]) -> Finding:
 def _trend_words(by_load: list[AnswersByLoad]) -> list[str]:
     told = []
     for each in by_load:
-        if (trend := trend_of(each, len(by_load))) != "unknown":
-            shares = (
-                f"{percent(round(side.bad / side.checked, 3))} at about {number(side.streams)}"
-                for side in (each.low, each.high)
-            )
-            how = "rises with load" if trend == "rises" else "shows no rise with load"
+        if (trend := trend_of(each.low, each.high, len(by_load))) != "unknown":
             whose = f"For {each.tenant}, the" if each.tenant else "The"
-            told.append(f"{whose} share {how}: {' open requests, and '.join(shares)}.")
+            told.append(f"{whose} share {TRENDS[trend]}: {shares_text(each.low, each.high)}.")
     unknown = "This run cannot tell whether the share rises with load; load.stages or a sweep can."
     return told or [unknown] * bool(by_load)

@@ -8,14 +8,14 @@ from typing import Any
 from orchestrator.console import counted, first_of, number, one_line, percent, say, shown
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding, caveats
-from orchestrator.judge.checks import rises
+from orchestrator.judge.checks import TRENDS, shares_text, trend_of
 from orchestrator.judge.contrast import Contrast
 from orchestrator.judge.slo import tenant_name
 from orchestrator.reports.page import REPORT
 from orchestrator.reports.sentences import trust_lines
 from orchestrator.reports.tables import Table
 from orchestrator.store.diagnosis import Cause
-from orchestrator.store.summary import Summary
+from orchestrator.store.summary import AnswersAtLoad, Summary
 from orchestrator.study.point import PointResult
 from workers.model.target import Json
 
@@ -145,20 +145,21 @@ def bad_answer_lines(rows: list[PointResult]) -> Iterator[str]:
     for layout in dict.fromkeys(row.layout for row in runs):
         own = [row.summary for row in runs if row.summary and row.layout == layout]
         own.sort(key=lambda summary: summary.streams.open.mean or 0)
-        sides = own[: len(own) // 2], own[len(own) // 2 :]
-        low, high = (
-            (sum(s.answers.checked or 0 for s in side), sum(s.answers.seen_bad for s in side))
-            for side in sides
-        )
-        streams = [
-            sum(s.streams.open.mean or 0 for s in side) / max(1, len(side)) for side in sides
-        ]
-        if low[0] and low[1] + high[1] and streams[1] > _LEAST_RANGE * streams[0]:
-            yield (
-                f"The share of bad answers {'rises' if rises(low, high) else 'shows no rise'} with load: "
-                f"{percent(round(low[1] / low[0], 3))} at about {number(streams[0])} open requests, and "
-                f"{percent(round(high[1] / high[0], 3))} at about {number(streams[1])}."
-            )
+        low, high = _pooled(own[: len(own) // 2]), _pooled(own[len(own) // 2 :])
+        if not (low.checked and low.bad + high.bad and high.streams > _LEAST_RANGE * low.streams):
+            continue
+        told = "These points cannot tell whether the share of bad answers rises with load"
+        if (trend := trend_of(low, high)) != "unknown":
+            told = f"The share of bad answers {TRENDS[trend]}"
+        yield f"{told}: {shares_text(low, high)}."
+
+
+def _pooled(runs: list[Summary]) -> AnswersAtLoad:
+    return AnswersAtLoad(
+        streams=sum(run.streams.open.mean or 0 for run in runs) / max(1, len(runs)),
+        checked=sum(run.answers.checked or 0 for run in runs),
+        bad=sum(run.answers.seen_bad for run in runs),
+    )
 
 
 def _lowest_attainment(summary: Summary) -> float | None:

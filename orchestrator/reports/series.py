@@ -264,10 +264,15 @@ def _best(series: Series, rows: list[PointResult]) -> Conclusion:
         rivals = "" if first.capacity.sizing or gains else rivals
         told = f"{first.label} {does}.{rivals}\n{first.capacity.answer}"
         return _with_doubts(told, rows, gains)
-    rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
-    told = f"The most {'predicted ' * first.cells['predicted']}output"
-    told += " that met the SLO " if first.verdict.slo else " "
-    told += f"was {number(rate)} tokens/s{for_each}, at {first.label}."
+    predicted = "predicted " * first.cells["predicted"]
+    if mean("output_tokens_per_s"):
+        what, unit = f"most {predicted}output", "tokens/s"
+        rate = mean("output_tokens_per_s_per_gpu" if per_gpu else "output_tokens_per_s")
+    else:  # as for embeddings
+        what, unit = f"highest {predicted}throughput", "requests/s"
+        rate = mean("requests_per_s") / (mean("gpus") if per_gpu else 1)
+    within = " that met the SLO" if first.verdict.slo else ""
+    told = f"The {what}{within} was {number(rate)} {unit}{for_each}, at {first.label}."
     if any(row.verdict.slo and row.verdict.slo.result != "pass" for row in best):
         whys = {row.verdict.slo and row.verdict.slo.reason for row in best}
         why = next(text for reason, text in SLO_REASONS.items() if reason in whys)

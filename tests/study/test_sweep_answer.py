@@ -1,12 +1,16 @@
 """What a sweep says of its points, and which it names best."""
 
+import pytest
+
+from orchestrator.console import number
 from orchestrator.reports.series import publish_series
 from orchestrator.store.folder import Folder
 from orchestrator.virtual.world import VirtualWorld
+from tests.application.test_answers import JSON
 from tests.judge.test_verdict import swept
 from tests.study.test_resuming import study
 from tests.study.test_series import rows
-from tests.support.virtual import runner
+from tests.support.virtual import even, runner
 from tests.support.virtual_server import Scripted
 
 
@@ -55,3 +59,22 @@ def test_a_layout_that_garbles_under_load_does_not_win_at_a_lower_one(tmp_path):
 def test_the_only_layout_is_named_with_its_wrong_answers(tmp_path):
     text, best = swept(tmp_path, [{"count": 500}, GARBLED], grid="sweep.grid.load.rate=[1,2]")
     assert (best, "The same server gave WRONG ANSWERS at rate 2" in text) == ([True, False], True)
+
+
+def test_a_sweep_of_embeddings_names_its_requests_and_no_output(tmp_path):
+    study(tmp_path, "target.api=embeddings", "sweep.grid.load.concurrency=[1,2]", "load.duration=2")
+    answer = publish_series(Folder.at(str(tmp_path / "out"))).page.answers[0].text
+    per_s = number(float(rows(tmp_path / "out")[1]["requests_per_s"]))
+    assert answer.startswith(f"The highest throughput was {per_s} requests/s, at concurrency 2.")
+
+
+@pytest.mark.parametrize(
+    ("requests", "spoil_from", "told"),
+    [(16, 2, "cannot tell whether"), (100, 2, "rises with load"), (100, 0, "shows no rise")],
+)
+def test_whether_bad_answers_rise_with_load_takes_evidence(tmp_path, requests, spoil_from, told):
+    keys = even(20, spoil=0.3, spoil_from=spoil_from), *JSON, f"load.requests={requests}"
+    study(tmp_path, *keys, "sweep.grid.load.concurrency=[1,4]")
+    text = publish_series(Folder.at(str(tmp_path / "out"))).text
+    (line,) = (line for line in text.splitlines() if "share of bad answers" in line)
+    assert told in line
