@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 from msgspec.structs import asdict
 
-from orchestrator.gate.compare import Comparison
+from orchestrator.gate.comparison import Comparison
 from orchestrator.reducer.reduce import analysis_of, summary_of
 from orchestrator.reducer.table import request_table
 from orchestrator.reports import exports

@@ -23,7 +23,8 @@ from orchestrator.run.execute import execute
 from orchestrator.run.output import check_vacant, choose_folder, resolved
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
-from orchestrator.scenario.read import Settings, build, escaped, read_settings
+from orchestrator.scenario.keys import Settings
+from orchestrator.scenario.read import build, escaped, read_settings
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked_setting
 from orchestrator.store.folder import Folder

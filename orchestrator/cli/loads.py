@@ -16,8 +16,8 @@ from orchestrator.reports.exports import run_as_junit
 from orchestrator.reports.terminal import show_run
 from orchestrator.results import Result
 from orchestrator.run.dry import dry_run_text
-from orchestrator.scenario.read import Settings, build, merge, read_settings, read_yaml
-from orchestrator.scenario.rules import section_of
+from orchestrator.scenario.keys import Settings, section_of
+from orchestrator.scenario.read import build, merge, read_settings, read_yaml
 from orchestrator.store.summary import Summary
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping

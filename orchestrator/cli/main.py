@@ -119,7 +119,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _unknown(flags: list[str]) -> str:
-    key_for_flag = import_module("orchestrator.scenario.read").key_for_flag
+    key_for_flag = import_module("orchestrator.scenario.suggestions").key_for_flag
     meant = [f" For {flag}, write {key}=VALUE." for flag in flags if (key := key_for_flag(flag))]
     unknown = " ".join(flags) or "arguments"
     return f"unknown {unknown}; scenario keys are given like load.rate=20.{''.join(meant)}"

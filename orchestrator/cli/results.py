@@ -21,10 +21,9 @@ from orchestrator.reports.publish import publish
 from orchestrator.reports.series import SeriesReport, publish_series
 from orchestrator.reports.terminal import show_run
 from orchestrator.run.output import folder_at, resolved
-from orchestrator.scenario.read import Settings, build, merge, read_settings
-from orchestrator.scenario.rules import section_of
+from orchestrator.scenario.keys import Settings, leaves, section_of
+from orchestrator.scenario.read import build, merge, read_settings
 from orchestrator.scenario.schema import Slo
-from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES, read_manifest
 from orchestrator.store.twin import TWIN, read_twin

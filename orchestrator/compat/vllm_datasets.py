@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.compat.vllm_flags import APIS
 from orchestrator.console import one_line, say
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import Settings
+from orchestrator.scenario.keys import Settings
 
 _BUCKETS = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}"
 _TEMPLATED = ("mt-bench", "instructcoder", "edit_5k_char", "gsm8k", "openai_humaneval")

@@ -11,7 +11,7 @@ from orchestrator.compat.vllm_datasets import dataset_of, name_of
 from orchestrator.compat.vllm_flags import APIS, SAMPLING, TOKENIZER_MODES, pairs
 from orchestrator.console import say
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import Settings
+from orchestrator.scenario.keys import Settings
 
 _USUAL_ROUTE = re.compile(
     r"(completions|responses|embeddings|generate_stream|rerank|transcriptions)/?$"

@@ -2,7 +2,7 @@
 
 from orchestrator.console import first_of
 from orchestrator.errors import Exit
-from orchestrator.gate.compare import Comparison, Miss
+from orchestrator.gate.comparison import Comparison, Miss
 from orchestrator.gate.levels import Rules
 from orchestrator.gate.likeness import setup_changes
 from orchestrator.gate.outcomes import Outcome, read_outcome

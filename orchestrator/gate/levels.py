@@ -19,8 +19,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from scipy import special
 
+from orchestrator.gate.measures import LEAST_SHARE, Measure
 from orchestrator.gate.noise import FEW_NIGHTS, Noise
-from orchestrator.gate.outcomes import LEAST_SHARE, Measure
 from orchestrator.judge.intervals import t_value
 
 FLAGGED = 3  # a step stays flagged for this many results, and is then the new level

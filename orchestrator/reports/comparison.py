@@ -4,7 +4,7 @@ import math
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
-from orchestrator.gate.compare import Comparison, Difference
+from orchestrator.gate.comparison import Comparison, Difference
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.prediction import misses_chart, misses_conclusion, misses_table

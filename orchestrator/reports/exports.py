@@ -7,7 +7,7 @@ import msgspec
 
 from orchestrator.console import one_line
 from orchestrator.errors import Exit
-from orchestrator.gate.compare import Comparison, Difference
+from orchestrator.gate.comparison import Comparison, Difference
 from orchestrator.reports.comparison import (
     against,
     conclusion,

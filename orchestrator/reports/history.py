@@ -8,7 +8,8 @@ from statistics import fmean
 
 from orchestrator.console import counted, number, one_line
 from orchestrator.errors import Exit
-from orchestrator.gate.compare import Comparison, compare_each
+from orchestrator.gate.compare import compare_each
+from orchestrator.gate.comparison import Comparison
 from orchestrator.gate.levels import Rules
 from orchestrator.gate.outcomes import Outcome
 from orchestrator.reports.charts import GREEN, PALETTE, RED, figure, trace

@@ -3,7 +3,7 @@
 import math
 
 from orchestrator.console import first_of, number, percent
-from orchestrator.gate.compare import Comparison, Miss
+from orchestrator.gate.comparison import Comparison, Miss
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Section
 from orchestrator.reports.tables import Table

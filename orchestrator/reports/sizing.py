@@ -16,7 +16,8 @@ from orchestrator.reports.sentences import banner_of
 from orchestrator.reports.tables import Table
 from orchestrator.store.summary import Summary
 from orchestrator.store.twin import Twin
-from orchestrator.study.capacity import Capacity, goal_words, sureness_words
+from orchestrator.study.answer import goal_words, sureness_words
+from orchestrator.study.capacity import Capacity
 from orchestrator.study.series import Series
 from orchestrator.study.sizing import UNITS, Sizing
 from orchestrator.twin.confirming import changes_in

@@ -4,7 +4,8 @@ from operator import attrgetter
 
 import msgspec
 
-from orchestrator.scenario.read import all_keys, escaped
+from orchestrator.scenario.keys import all_keys
+from orchestrator.scenario.read import escaped
 from orchestrator.scenario.schema import Scenario, Source, Tenant
 
 _NOT_REPEATED = ("output.dir", "dataset.salt")

@@ -4,9 +4,7 @@ Settings are the nested dict of what the user gave, with no defaults filled in.
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import Field, fields
+from collections.abc import Mapping, Sequence
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -22,10 +20,11 @@ from orchestrator.console import one_line
 from orchestrator.errors import InputError
 from orchestrator.scenario import values
 from orchestrator.scenario.from_yaml import MOST_DEPTH, PastLimit, from_yaml
+from orchestrator.scenario.keys import Settings, fields_of
 from orchestrator.scenario.rules import check, with_implied
-from orchestrator.scenario.schema import Fields, Scenario, Tenant
+from orchestrator.scenario.schema import Fields, Scenario
+from orchestrator.scenario.suggestions import unknown_key_text, value_hint
 
-Settings = dict[str, Any]
 # Values here are never quoted in an error.
 _PRIVATE = re.compile(
     r"(target|dataset\.mix\..+)\.(url|headers|extra_body|api_key_command)"
@@ -41,43 +40,6 @@ _PASTED = {  # what an editor or a web page leaves in YAML
 _ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _ENCODINGS += ["cp1252", "cp1251", "cp932", "gb18030"]  # dataset.encoding names any other
 _MOST_FILE_BYTES = 1 << 20
-# What people and other tools call each key. A name with a dot counts only in that section.
-_COMMON_NAMES = {
-    "target.url": "target base_url api_base endpoint host server target.address target.path",
-    "target.model": "model model_name model_id served_model_name target.name",
-    "target.api": "backend endpoint_type",
-    "target.api_key_env": "api_key target.key target.token",
-    "target.stream": "streaming",
-    "target.max_context": "max_model_len context_length context_window",
-    "target.timeouts.total": "timeout request_timeout",
-    "tokenizer.name": "tokenizer tokenizer.path tokenizer.model",
-    "dataset.path": "dataset dataset_path input_file data dataset.file dataset.filename "
-    "dataset.dir dataset.url dataset.prompts",
-    "dataset.kind": "dataset_name dataset.name dataset.type",
-    "dataset.input_tokens": "prompt_tokens prompt_len prompt_length input_len input_length isl",
-    "dataset.output_tokens": "max_tokens max_completion_tokens max_new_tokens completion_tokens "
-    "target.max_output_tokens output_len output_length osl",
-    "dataset.prefix_tokens": "prefix_len prefix_length shared_prefix",
-    "dataset.max_rows": "rows samples num_samples dataset.limit dataset.size",
-    "dataset.turns": "num_turns rounds",
-    "load.rate": "request_rate arrival_rate requests_per_second qps rps",
-    "load.concurrency": "max_concurrency users num_users vus streams parallel connections",
-    "load.requests": "num_prompts num_requests max_requests request_count load.count load.n",
-    "load.duration": "time seconds run_time runtime max_seconds load.length",
-    "load.stages": "ramp ramp_up load.steps",
-    "load.think_time": "wait_time load.delay load.pause load.wait",
-    "slo.ttft_ms": "first_token_ms time_to_first_token",
-    "slo.tpot_ms": "tbt_ms itl_ms time_per_output_token",
-    "slo.max_itl_ms": "tbt_ms itl_ms max_tbt_ms",
-    "slo.e2e_ms": "latency_ms e2el_ms total_ms response_time_ms",
-    "slo.session_ms": "chain_ms",
-    "slo.attainment": "percentile slo.target",
-    "output.dir": "output out output_dir result_dir output.path output.folder output.file "
-    "output.directory",
-    **{f"target.extra_body.{name}": name for name in ("temperature", "top_p", "top_k", "stop")},
-}
-# These mean something else in each section, so another section's key is no suggestion.
-_VAGUE_NAMES = {"name", "path", "count", "min", "max", "kind", "mode", "text", "steps", "order"}
 _VERBATIM = (values.text, values.text_mapping, values.headers)
 
 
@@ -124,7 +86,7 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
                 value.keys() >= f for f in _LENGTH_FORMS
             )
             below = None if whole else merged.get(name)
-            about = getattr(_fields(shape).get(name), "metadata", {})
+            about = getattr(fields_of(shape).get(name), "metadata", {})
             inner = None if "container" in about else about.get("section")
             below = below if isinstance(below, dict) else {}
             is_flags = about.get("parser") is values.flags  # a flag's mapping is one value
@@ -224,7 +186,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
 def _text_keys(shape: type = Scenario) -> frozenset[str]:
     """The last names of the keys that take text."""
     textual, names = (*_VERBATIM, *_URLS, values.arguments), set[str]()
-    for name, found in _fields(shape).items():
+    for name, found in fields_of(shape).items():
         if "section" in found.metadata and found.metadata["section"] is not Fields:
             names |= _text_keys(found.metadata["section"])
         elif "section" in found.metadata or found.metadata["parser"] in textual:
@@ -232,14 +194,10 @@ def _text_keys(shape: type = Scenario) -> frozenset[str]:
     return frozenset(names)
 
 
-def _fields(shape: type | None) -> dict[str, Field[Any]]:
-    return {found.name: found for found in fields(shape)} if shape else {}
-
-
 def _split(path: str) -> tuple[list[str], values.Parser | None]:
     """The names along a dotted key, and the parser of the value at its end, if it has one."""
     names, shape, depth = path.split("."), cast(type | None, Scenario), 0
-    while depth < len(names) and (found := _fields(shape).get(names[depth])):
+    while depth < len(names) and (found := fields_of(shape).get(names[depth])):
         depth += 2 if found.metadata.get("container") is dict else 1
         shape, parser = found.metadata.get("section"), found.metadata.get("parser")
         if parser in (values.text_mapping, values.headers):  # such names may hold dots
@@ -253,7 +211,7 @@ def _split(path: str) -> tuple[list[str], values.Parser | None]:
 
 
 def _parse_section(shape: type, given: Any, prefix: str) -> Settings:
-    known = _fields(shape)
+    known = fields_of(shape)
     if not isinstance(given, dict):
         example = f"{prefix}{next(iter(known))}"
         raise InputError(f"{prefix.rstrip('.')} holds further keys, like {example}=...")
@@ -261,7 +219,7 @@ def _parse_section(shape: type, given: Any, prefix: str) -> Settings:
     for name, value in given.items():
         path = f"{prefix}{name}"
         if name not in known:
-            raise InputError(_unknown(path, value, prefix, known))
+            raise InputError(unknown_key_text(path, value, prefix, known))
         if value is not None:
             parsed[name] = _parse_value(known[name].metadata, value, path)
     return parsed
@@ -273,8 +231,9 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
         try:
             return about["parser"](value)
         except ValueError as wanted:
-            got = "" if _PRIVATE.match(path) else f", not {one_line(repr(value), 60)}"
-            raise InputError(f"{path} must be {wanted}{got}.{_meant(path, value)}") from None
+            got = f", not {one_line(repr(value), 60)}.{value_hint(path, value)}"
+            ending = "." if _PRIVATE.match(path) else got
+            raise InputError(f"{path} must be {wanted}{ending}") from None
     if container is None:
         return _parse_section(shape, value, f"{path}.")
     if not isinstance(value, container):
@@ -282,89 +241,3 @@ def _parse_value(about: Mapping[str, Any], value: Any, path: str) -> Any:
     if container is list:
         return [_parse_section(shape, item, f"{path}[{i}].") for i, item in enumerate(value)]
     return {name: _parse_section(shape, item, f"{path}.{name}.") for name, item in value.items()}
-
-
-def _meant(path: str, value: Any) -> str:
-    """A hint at what the user probably meant, for a value that does not fit its key."""
-    if _PRIVATE.match(path):
-        return ""
-    text = ",".join(map(str, value)) if isinstance(value, list) else str(value).replace(" ", "")
-    if re.fullmatch(r"[1-9]\d{0,2}(,000)+|[1-9],\d00", text) and not isinstance(value, list):
-        return f" Write it without the comma: {path}={text.replace(',', '')}."
-    if re.fullmatch(r"[\d.]+(,[\d.]+)+", text):
-        return (
-            f" For a run at each value, use: tokenstorm sweep 'sweep.grid.{path}=[{text}]'. "
-            "A decimal takes a point, not a comma."
-        )
-    if path.endswith("_ms"):
-        with suppress(ValueError):
-            return f" It is in milliseconds: {path}={values.time(zero=False)(value) * 1000:.10g}."
-    if found := re.fullmatch(r"([\d.]+)%|([\d.]+)(/s|rps|qps)", text):
-        with suppress(ValueError):
-            return f" Write {path}={float(found[1]) / 100 if found[1] else float(found[2]):.10g}."
-    return ""
-
-
-def all_keys(shape: type = Scenario, prefix: str = "") -> Iterator[str]:
-    for name, found in _fields(shape).items():
-        if "section" in found.metadata and "container" not in found.metadata:
-            yield from all_keys(found.metadata["section"], f"{prefix}{name}.")
-        else:
-            yield prefix + name
-
-
-def _unknown(path: str, value: Any, prefix: str, siblings: Mapping[str, Any]) -> str:
-    name = path.removeprefix(prefix)
-    while isinstance(value, dict) and value:
-        inner, value = next(iter(value.items()))
-        path += f".{inner}"
-    keys = _keys_meant(path) or [prefix + each for each in siblings if _is_typo(name, each)]
-    if tenant := re.fullmatch(r"(dataset\.mix\.[^.]+)\..+", path):
-        shared = _keys_meant(path.replace(tenant[1], "dataset", 1))
-        own = {key.partition(".")[2]: key for key in shared}
-        keys = [
-            f"{tenant[1]}.{key if key.startswith('slo.') else rest}"
-            if key.startswith(("slo.", "dataset.")) or rest in _fields(Tenant)
-            else key
-            for rest, key in own.items()
-        ] or keys
-    listed = f"The keys here are {', '.join(siblings)}."
-    hint = f"Did you mean {' or '.join(keys[:3])}?" if keys else listed
-    return f"{path} is not a scenario key. {hint}"
-
-
-def _keys_meant(path: str) -> list[str]:
-    """The keys that an unknown one may stand for: by meaning first, and by spelling for a typo.
-
-    A key that only looks similar may accept the value and run another test, so it is not offered.
-    """
-    path, keys = path.lower().replace("-", "_"), list(all_keys())
-    section, _, name = path.rpartition(".")
-    names = {name, name.removesuffix("_s"), f"{name.removesuffix('_s')}_ms"}
-    paths = {f"{section}.{each}" for each in names}
-    same = [key for key in keys if key.rpartition(".")[2] in names]
-    same = [key for key in same if ".fields." not in key or "dataset" in section] or same
-    return (
-        [key for key in keys if key in paths]
-        or [key for key, known in _COMMON_NAMES.items() if (names | paths) & {*known.split()}]
-        or [key for key in keys if _is_typo(path, key)]
-        or [key for key in same if key.startswith(f"{section}.")]
-        or ([] if section and name in _VAGUE_NAMES else sorted(same, key=lambda k: k.count(".")))
-        or [key for key in keys if not section and _is_typo(name, key.rpartition(".")[2])]
-    )
-
-
-def _is_typo(typed: str, right: str) -> bool:
-    """Whether each part between the dots is at most a letter away from the right one."""
-
-    def variants(word: str) -> set[str]:
-        word = re.sub("[-_]", "", word.lower())
-        return {word, *(word[:at] + word[at + 1 :] for at in range(len(word)) if len(word) > 2)}
-
-    pairs = zip(typed.split("."), right.split("."), strict=True)
-    return typed.count(".") == right.count(".") and all(variants(a) & variants(b) for a, b in pairs)
-
-
-def key_for_flag(flag: str) -> str | None:
-    """The key that someone who types `--url` or `--rate` is after."""
-    return next(iter(_keys_meant(flag.lstrip("-"))), None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from orchestrator.errors import InputError
 from orchestrator.scenario.endpoints import chat_settings
+from orchestrator.scenario.keys import section_of
 from orchestrator.scenario.mix_rules import check_mix
 from orchestrator.scenario.schema import (
     AGENT_LENGTHS,
@@ -22,12 +23,6 @@ from orchestrator.scenario.tenants import goals_of, key_of, target_of, targets_o
 from workers.dialects import DIALECTS, api_of
 
 _MOST_STREAMS = 10_000_000
-
-
-def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:
-    """A section of the settings. A malformed one counts as empty here; parsing reports it later."""
-    section = settings.get(name)
-    return section if isinstance(section, dict) else {}
 
 
 def with_implied(settings: dict[str, Any]) -> dict[str, Any]:

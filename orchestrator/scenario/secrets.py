@@ -26,6 +26,7 @@ import msgspec
 
 from orchestrator.scenario import harmless
 from orchestrator.scenario.harmless import CREDENTIAL_NAME, SECRET_NAME, looks_like_key
+from orchestrator.scenario.keys import leaves
 from orchestrator.scenario.schema import USUAL_KEY_ENV, Scenario
 from workers.model.target import MASK
 
@@ -106,15 +107,6 @@ def hidden_digests(scenario: Scenario, salt: str) -> dict[str, str]:
         for key, value in leaves(_Masker(only_credentials=True).value(settings, ""))
         if value != shown[key]
     }
-
-
-def leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no mapping, with its dotted key."""
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,9 @@ from orchestrator.sizing.search import CONFIRMING, confirming_s, predicted_point
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import Summary
-from orchestrator.study.capacity import CAPACITY, Capacity, priced_sizing, with_answer
+from orchestrator.study.answer import with_answer
+from orchestrator.study.capacity import CAPACITY, Capacity
+from orchestrator.study.conclude import priced_sizing
 from orchestrator.study.search import check_searchable
 from orchestrator.study.series import Point, Runner, Series, opened, runs_in
 from orchestrator.study.sizing import FleetCapacity, Hour, Sizing

@@ -26,7 +26,8 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.store.summary import Summary
 from orchestrator.study import search as measuring
-from orchestrator.study.capacity import ALLOWED_FOR, CAPACITY, Capacity, with_demand
+from orchestrator.study.capacity import CAPACITY, Capacity
+from orchestrator.study.conclude import ALLOWED_FOR, with_demand
 from orchestrator.study.evidence import seeks_plateau
 from orchestrator.study.series import (
     Point,

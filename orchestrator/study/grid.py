@@ -10,7 +10,8 @@ from zlib import crc32
 
 from orchestrator.console import shown
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import Settings, build, escaped, merge, nested
+from orchestrator.scenario.keys import Settings
+from orchestrator.scenario.read import build, escaped, merge, nested
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked_setting
 

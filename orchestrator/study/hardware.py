@@ -7,9 +7,9 @@ from dataclasses import asdict
 
 import msgspec
 
+from orchestrator.scenario.keys import leaves
 from orchestrator.scenario.read import build, merge
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.secrets import leaves
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST, SERIES
 from orchestrator.study.grid import VARIANT

@@ -17,14 +17,9 @@ from orchestrator.reducer.server_side import cost_per_million
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SUMMARY
 from orchestrator.store.summary import Summary
-from orchestrator.study.capacity import (
-    CAPACITY,
-    Capacity,
-    priced_sizing,
-    read_capacity,
-    with_answer,
-    with_demand,
-)
+from orchestrator.study.answer import with_answer
+from orchestrator.study.capacity import CAPACITY, Capacity, read_capacity
+from orchestrator.study.conclude import priced_sizing, with_demand
 from orchestrator.study.finals import finals_of
 from orchestrator.study.point import LESS_WORK, OTHER_WORK, PointResult, with_unfair_marks
 from orchestrator.study.series import Point, Series, read_series

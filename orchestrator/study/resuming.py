@@ -15,8 +15,8 @@ from orchestrator.plan.datasets import content_digest
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.run.output import twin_of
 from orchestrator.run.resources import Resources
+from orchestrator.scenario.keys import leaves
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.secrets import leaves
 from orchestrator.scenario.tenants import named_models, targets_of
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.upgrade import is_same_setting

@@ -15,14 +15,9 @@ from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import MINUTE_S, Summary
-from orchestrator.study.capacity import (
-    CAPACITY,
-    Capacity,
-    conclude,
-    progress,
-    read_capacity,
-    with_demand,
-)
+from orchestrator.study.answer import progress
+from orchestrator.study.capacity import CAPACITY, Capacity, read_capacity
+from orchestrator.study.conclude import conclude, with_demand
 from orchestrator.study.evidence import weigh
 from orchestrator.study.raised import check_raised, load_key, raised_tenant, set_load
 from orchestrator.study.replayed import Replayed, replayed_by

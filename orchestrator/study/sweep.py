@@ -6,7 +6,8 @@ from itertools import groupby
 
 from orchestrator.console import say, waiting
 from orchestrator.errors import InputError, TokenstormError
-from orchestrator.scenario.read import Settings, build
+from orchestrator.scenario.keys import Settings
+from orchestrator.scenario.read import build
 from orchestrator.scenario.schema import Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from orchestrator.console import duration, shown, waiting
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import Settings, build
+from orchestrator.scenario.keys import Settings, leaves
+from orchestrator.scenario.read import build
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.secrets import leaves
 from orchestrator.scenario.tenants import own_rates
 from orchestrator.study.finals import LEAST_ROUNDS
 from orchestrator.study.grid import VARIANT, Grid, Place, dashed

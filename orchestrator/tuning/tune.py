@@ -8,7 +8,7 @@ from itertools import count
 from orchestrator.console import duration, say
 from orchestrator.deployment.engines import gpus_of
 from orchestrator.errors import Exit, InputError, TokenstormError
-from orchestrator.scenario.read import Settings
+from orchestrator.scenario.keys import Settings
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder

@@ -13,8 +13,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from orchestrator.api import virtual_runner
 from orchestrator.reducer.reduce import reduce_run
+from orchestrator.runners import virtual_runner
 from orchestrator.store.folder import Folder
 from orchestrator.store.summary import Summary
 from orchestrator.study.search import search

@@ -17,8 +17,8 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from orchestrator.api import any_search, virtual_runner
 from orchestrator.reducer.reduce import reduce_run
+from orchestrator.runners import any_search, virtual_runner
 from orchestrator.scenario.schema import Serve, TwinKeys
 from orchestrator.store.folder import Folder
 from orchestrator.virtual.world import VirtualWorld

@@ -4,11 +4,11 @@ import re
 
 import pytest
 
-from orchestrator.api import runner_of
 from orchestrator.deployment.models import default_model
 from orchestrator.errors import InputError
 from orchestrator.run.resources import Resources
 from orchestrator.run.setup import Setup
+from orchestrator.runners import runner_of
 from orchestrator.scenario.read import build, read_settings
 
 

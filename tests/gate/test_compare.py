@@ -9,14 +9,8 @@ import tokenstorm
 from orchestrator.cli.main import _dispatch
 from orchestrator.columns.percentiles import Samples, distribution
 from orchestrator.gate.compare import compare
-from orchestrator.gate.outcomes import (
-    Measure,
-    Outcome,
-    Sample,
-    latency_measures,
-    read_history,
-    read_outcome,
-)
+from orchestrator.gate.measures import Measure, latency_measures
+from orchestrator.gate.outcomes import Outcome, Sample, read_history, read_outcome
 from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reports.comparison import conclusion, table_of
 from orchestrator.reports.exports import as_json, as_markdown

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import tokenstorm
-from orchestrator.api import runner_of
 from orchestrator.deployment.probe import send_one
 from orchestrator.reports.publish import publish
 from orchestrator.run.execute import execute
+from orchestrator.runners import runner_of
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.study.search import search

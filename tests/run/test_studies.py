@@ -5,10 +5,10 @@ import json
 
 import pytest
 
-from orchestrator.api import _await_empty_queues, runner_of
 from orchestrator.errors import InputError
 from orchestrator.reports.series import publish_series
 from orchestrator.run.resources import Resources
+from orchestrator.runners import _await_empty_queues, runner_of
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
@@ -102,7 +102,7 @@ def test_a_healthy_server_is_kept_however_short_the_drain(serve, monkeypatch):
     server, probes_at_stops = serve(), []
     resources = Resources()
     monkeypatch.setattr(resources, "stop_servers", lambda: probes_at_stops.append(len(server.seen)))
-    monkeypatch.setattr("orchestrator.api.sleep", lambda _: None)
+    monkeypatch.setattr("orchestrator.runners.sleep", lambda _: None)
     _await_empty_queues(resources, build(settings(server.url, "load.drain=0.000001")))
     assert len(server.seen) >= 2
     assert probes_at_stops == [0]  # a target.url stops any earlier servers, before the wait

@@ -12,7 +12,8 @@ from packaging.specifiers import SpecifierSet
 
 from orchestrator.errors import InputError
 from orchestrator.run.dry import dry_run_text
-from orchestrator.scenario.read import all_keys, build, escaped, read_settings
+from orchestrator.scenario.keys import all_keys
+from orchestrator.scenario.read import build, escaped, read_settings
 from orchestrator.scenario.secrets import masked, secrets_of
 from tests.support.programs import ROOT
 

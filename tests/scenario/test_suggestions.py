@@ -7,7 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import all_keys, build, key_for_flag, nested
+from orchestrator.scenario.keys import all_keys
+from orchestrator.scenario.read import build, nested
+from orchestrator.scenario.suggestions import key_for_flag
 
 
 def suggested(key):

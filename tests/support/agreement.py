@@ -20,7 +20,7 @@ from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import Validity
 from orchestrator.store.verdict import SloVerdict, Verdict
-from orchestrator.study.capacity import conclude
+from orchestrator.study.conclude import conclude
 from orchestrator.study.series import Point, Series
 from orchestrator.study.trials import trial_of
 

@@ -4,7 +4,8 @@ import numpy as np
 
 from orchestrator.gate.compare import compare, compare_each
 from orchestrator.gate.levels import Rules
-from orchestrator.gate.outcomes import Measure, Outcome, Sample
+from orchestrator.gate.measures import Measure
+from orchestrator.gate.outcomes import Outcome, Sample
 
 NOISE = 0.03
 # Each measure's key, its error within a run, and whether it is a chief one.

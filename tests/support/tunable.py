@@ -18,9 +18,9 @@ from unittest import mock
 
 from msgspec.structs import asdict
 
-from orchestrator.api import virtual_runner
 from orchestrator.errors import TargetError
 from orchestrator.reducer.reduce import reduce_run
+from orchestrator.runners import virtual_runner
 from orchestrator.store.folder import Folder
 from orchestrator.study.finals import finals_of
 from orchestrator.study.points import margins, read_points

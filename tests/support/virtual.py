@@ -2,9 +2,9 @@
 
 import json
 
-from orchestrator.api import virtual_runner
 from orchestrator.reducer.reduce import reduce_run
 from orchestrator.results import of_run
+from orchestrator.runners import virtual_runner
 from orchestrator.scenario.read import build, read_settings
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
