@@ -16,6 +16,7 @@ from orchestrator.console import say
 from orchestrator.errors import Exit, InputError
 from orchestrator.gate import compare as gate
 from orchestrator.gate import outcomes
+from orchestrator.gate.comparison import Comparison
 from orchestrator.gate.confirm import confirmed
 from orchestrator.gate.levels import Rules
 from orchestrator.readers.own import lent
@@ -30,7 +31,7 @@ from orchestrator.run.output import choose_folder, folder_at, twin_of
 from orchestrator.run.resources import Resources
 from orchestrator.runners import any_search, runner_of, virtual_runner
 from orchestrator.scenario.keys import Settings
-from orchestrator.scenario.read import build, merge, read_settings
+from orchestrator.scenario.read import build, is_override, merge, read_settings
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
@@ -190,7 +191,7 @@ def run_study(
     return results.of_study(publish_series(folder), folder)
 
 
-def compared(base: Folder, new: Folder, rules: Rules) -> gate.Comparison:
+def compared(base: Folder, new: Folder, rules: Rules) -> Comparison:
     outcome = outcomes.read_outcome(new)
     if outcomes.is_result(base):
         baselines = [outcomes.read_outcome(base)]
@@ -207,7 +208,7 @@ def compared(base: Folder, new: Folder, rules: Rules) -> gate.Comparison:
 def _settings(
     scenario: Given, overrides: tuple[str, ...], prompts: Prompts, check: Check = None
 ) -> Iterator[Settings]:
-    if isinstance(scenario, str) and "=" in scenario and "/" not in scenario.partition("=")[0]:
+    if isinstance(scenario, str) and is_override(scenario):
         overrides = (scenario, *overrides)
         scenario = None
     settings = read_settings(scenario, overrides)

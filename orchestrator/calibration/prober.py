@@ -72,7 +72,7 @@ class Prober:
         """Until a request gets no quicker. That also shows how the server counts a prompt."""
         before_s, counts = math.inf, dict[int, int]()
         for tokens in (48, 16) * 4:
-            experiment = self._sent(
+            experiment = self.sender.send(
                 "Warm-up", "alone", Traffic.of(0, [tokens], 12), self.budget_s / 4
             )
             if not experiment.counted.any():
@@ -111,7 +111,7 @@ class Prober:
         most_s = min(
             self.left_s + _GRACE * self.budget_s, _LAST_SHARE * self.budget_s - self.spent_s
         )
-        experiment = self._sent(name, kind, traffic, most_s, begin_s, given)
+        experiment = self.sender.send(name, kind, traffic, most_s, begin_s=begin_s, prompts=given)
         if experiment.counted.any() and not prompts:
             self.experiments.append(experiment)
         if experiment.failed:
@@ -138,17 +138,6 @@ class Prober:
             np.geomspace(least := self.template + 16, max(least, most), 60).astype(int).tolist()
         )
         return int(max((n for n in lengths if self.read_s(n) <= seconds), default=least))
-
-    def _sent(
-        self,
-        name: str,
-        kind: Kind,
-        traffic: Traffic,
-        most_s: float,
-        begin_s: float = math.inf,
-        prompts: list[Prompt] | None = None,
-    ) -> Experiment:
-        return self.sender.send(name, kind, traffic, most_s, begin_s=begin_s, prompts=prompts)
 
     def _learn(self, experiment: Experiment, prompt: Prompt) -> None:
         if not isinstance(prompt, str) and (planned := prompt[0].tokens) >= 200:
@@ -186,7 +175,7 @@ class Prober:
         """The server may go on with the requests that we hung up on."""
         until_s = min(self.spent_s + 2 * _GRACE * self.budget_s, _LAST_SHARE * self.budget_s)
         while (left_s := until_s - self.spent_s) > 0:
-            experiment = self._sent("Is it idle?", "alone", Traffic.of(0, [16], 8), left_s)
+            experiment = self.sender.send("Is it idle?", "alone", Traffic.of(0, [16], 8), left_s)
             if experiment.failed or experiment.took_s < 1.5 * (
                 self.first_token_s(64) + 8 * self.token_s
             ):

@@ -27,6 +27,7 @@ from orchestrator.scenario.keys import Settings
 from orchestrator.scenario.read import build, escaped, read_settings
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.secrets import masked_setting
+from orchestrator.scenario.tenants import bust_caches
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 
@@ -55,9 +56,7 @@ def _bench_serve(flags: Namespace, overrides: list[str]) -> Exit:
             warmup = deepcopy(scenario)
             warmup.load.requests, warmup.dataset.salt = flags.num_warmups, None
             warmup.telemetry.profile, warmup.events = False, []
-            for source in (warmup.dataset, *warmup.dataset.mix.values()):
-                # So that the warm-up does not cache the run's prompts.
-                source.cache_bust = source.cache_bust is not False
+            bust_caches(warmup)  # or it would cache the run's prompts
             if execute(resources, warmup, folder / "warmup", publish).state == "interrupted":
                 return Exit.INTERRUPTED
         summary = execute(resources, scenario, folder, publish)

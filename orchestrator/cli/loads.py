@@ -17,7 +17,7 @@ from orchestrator.reports.terminal import show_run
 from orchestrator.results import Result
 from orchestrator.run.dry import dry_run_text
 from orchestrator.scenario.keys import Settings, section_of
-from orchestrator.scenario.read import build, merge, read_settings, read_yaml
+from orchestrator.scenario.read import build, is_override, merge, read_settings, read_yaml
 from orchestrator.store.summary import Summary
 from orchestrator.study import search as searching
 from orchestrator.study import sweep as sweeping
@@ -98,7 +98,7 @@ def calibrate(options: Namespace) -> Exit:
 
 
 def _file_and_overrides(words: list[str]) -> tuple[Settings, list[str]]:
-    if words and ("=" not in words[0] or "/" in words[0].partition("=")[0]):
+    if words and not is_override(words[0]):
         return read_yaml(Path(words[0])), words[1:]
     return {}, words
 

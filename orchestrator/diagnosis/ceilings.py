@@ -12,7 +12,7 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Ints, Mask
 from orchestrator.diagnosis.engine_view import EngineView
-from orchestrator.steps.timings import Spans, Timings, distinct, open_at, sum_at
+from orchestrator.steps.timings import Spans, Timings, distinct, open_at, sum_at, varies
 from orchestrator.store.diagnosis import Code
 
 _MOSTLY = 0.75  # of the time for which a queue was held
@@ -55,7 +55,7 @@ def ceiling_of(
     found, signs = _measured(view, queued_s, admitted_s, busy)
     if signs is None:
         return found
-    found = _named(view, found, signs, queued_s, admitted_s, is_mixture=is_mixture)
+    found = _with_cause(view, found, signs, queued_s, admitted_s, is_mixture=is_mixture)
     if (limit := view.server.batch_limit) and found.code != "unknown":
         is_reached = found.streams[1] >= 0.9 * limit
         code: Code = "kv_full" if not is_reached else "batch_full" if found.rival else found.code
@@ -63,7 +63,7 @@ def ceiling_of(
     return found
 
 
-def _named(
+def _with_cause(
     view: EngineView,
     found: Ceiling,
     signs: _Signs,
@@ -85,8 +85,7 @@ def _named(
     )
     if not (is_clear or preempted):
         return found
-    lengths = timings.prompt + timings.output
-    alike = lengths.std() < 0.1 * lengths.mean()
+    alike = not varies(timings.prompt + timings.output)
 
     if signs.at_most > _MOSTLY and (
         not preempted or (signs.at_most > 0.95 and signs.tight < _MOSTLY)

@@ -10,6 +10,7 @@ from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.diagnosis.ceilings import Ceiling
 from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.excerpt import Excerpt, Server
+from orchestrator.rounding import significant
 from orchestrator.steps.timings import Spans, open_at
 from orchestrator.store.diagnosis import Code
 from workers.model.said import BAD_OUTCOMES
@@ -107,7 +108,7 @@ def _kv_full(delays: Delays, own: Mask) -> str:
     if ceiling.context:
         told.append(
             f"While requests waited, {streams}{_on_a_replica(delays)} held about "
-            f"{float(f'{ceiling.context:.2g}'):,.0f} tokens."
+            f"{significant(ceiling.context, 2):,.0f} tokens."
         )
     pauses, preempted = delays.view.pauses, delays.kinds_of_pause["kv_full"]
     if preempted.any():
@@ -129,7 +130,7 @@ def _prefill_backlog(delays: Delays, own: Mask) -> str:
     return (
         f"They waited {_usual(delays.wait_s, own)}, where their own first token takes "
         f"{_usual(delays.own_s, own)}. Up to {counted(int(waiting), 'prompt')} stood in line"
-        f"{_on_a_replica(delays)}, and meanwhile it read about {float(f'{rate:.2g}'):,.0f} tokens/s."
+        f"{_on_a_replica(delays)}, and meanwhile it read about {significant(rate, 2):,.0f} tokens/s."
     )
 
 

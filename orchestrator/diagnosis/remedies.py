@@ -11,6 +11,7 @@ from orchestrator.diagnosis.delays import Delays
 from orchestrator.diagnosis.evidence import ceiling_for
 from orchestrator.diagnosis.excerpt import Excerpt, Server
 from orchestrator.judge.remedies import one_at_a_time
+from orchestrator.rounding import significant
 from orchestrator.store.diagnosis import Code
 
 _NAMES = {"vllm": "vLLM", "sglang": "SGLang", "llamacpp": "llama.cpp"}
@@ -203,5 +204,5 @@ def _beware(code: Code, server: Server, delays: Delays | None) -> str:
         if stream_ms * delays.queue.ceiling.streams[1] > 850 * (delays.view.token_s or np.inf):
             told += " That is nearly in proportion, so only another replica adds much throughput."
     if code in ("batch_full", "kv_full") and server.kv_peak is not None:
-        told += f" KV use peaked at {percent(float(f'{server.kv_peak:.2g}'))}."
+        told += f" KV use peaked at {percent(significant(server.kv_peak, 2))}."
     return told + " A higher limit on the batch would gain nothing." * (code == "kv_full")

@@ -21,6 +21,7 @@ from orchestrator.store.summary import (
 )
 from orchestrator.store.verdict import Verdict
 from orchestrator.study.capacity import Capacity, read_capacity
+from orchestrator.study.point import cache_hit_share
 from orchestrator.study.points import look_alike_marks
 from orchestrator.study.search import whole_time
 from orchestrator.study.series import read_series, runs_in
@@ -152,9 +153,6 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
         "output": ((tokens.output or 0) - tokens.output_without_answer) / answered,
     }
     judged = [(None, summary.slo), *summary.tenants.items()]
-    cache_share = summary.server.prefix_cache_hit_share if summary.server else None
-    if tokens.cached is not None and tokens.input:
-        cache_share = tokens.cached / tokens.input
     return Sample(
         run_measures(summary, manifest),
         setup,
@@ -173,7 +171,7 @@ def _run_sample(summary: Summary, manifest: Manifest) -> Sample:
             for name, own in summary.tenants.items()
             if own.reason == "too_short" and allows(own.target, own.miss_share)
         ),
-        cache_share=cache_share,
+        cache_share=cache_hit_share(summary),
         cached_unplanned=bool(summary.found("prompts_cached")),
         own_cache_share=_own_cache_share(summary, manifest),
         diagnosis=summary.diagnosis,
@@ -246,7 +244,7 @@ def _search_sample(folder: Folder) -> Sample:
         no_load_met = not found.exit_code and found.low is None
         failed = no_load_met or found.exit_code == Exit.TARGET_FAILED
         return Sample(setup=setup, problem=found.answer, exit_code=_exit_code(failed=failed))
-    tried = [p for p in series.points if p.dir and found.capacity in p.settings.values()]
+    tried = series.points_at(found.capacity)
     hardest = [p for p in tried if found.replayed and p.since_s == found.replayed.since_s]
     run = _sample(folder / (found.confirm_dir or (hardest or tried or series.points)[-1].dir or ""))
     setup |= {name: run.setup.get(name) for name in ("versions", "nodes", "models")}

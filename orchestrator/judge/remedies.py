@@ -5,6 +5,7 @@ So each also unsets whatever key of the run's load would refuse it or override i
 
 import math
 
+from orchestrator.rounding import significant
 from orchestrator.store.summary import Asked
 
 _HEADROOM = 0.7
@@ -50,4 +51,4 @@ def _steady(asked: Asked, settings: str) -> str:
 
 
 def _rounded(value: float) -> str:
-    return f"{float(f'{value:.2g}'):.10f}".rstrip("0").rstrip(".")
+    return f"{significant(value, 2):.10f}".rstrip("0").rstrip(".")

@@ -1,4 +1,4 @@
-"""`judge`: the one function that decides what a run shows.
+"""`with_verdict`: the one function that decides what a run shows.
 
 It works in two steps. The checks hold the summary's measurements against thresholds, which gives
 the SLO's results, the overload and the findings. The verdict then follows from their codes. A summary
@@ -52,10 +52,6 @@ _CHECKED |= {"tenant_missed_slo", "overloaded", "refusals_within_slo", "latency_
 _CHECKED |= {"target_died", "nothing_succeeded", "interrupted", "key_refused", "rejected_requests"}
 _CHECKED |= {"answers_bad", "answers_sampled", "answers_cut_off", "schema_unusable", "check_broken"}
 _CHECKED |= {"key_renewed_late"}
-
-
-def judge(summary: Summary) -> Verdict:
-    return with_verdict(summary).verdict
 
 
 def with_verdict(summary: Summary) -> Summary:

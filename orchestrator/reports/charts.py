@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from orchestrator.rounding import significant
 from workers.model.target import Json
 
 # Told apart by colour-blind readers, on a light page and a dark one.
@@ -72,6 +73,13 @@ def figure(traces: list[Json], x: str | Json, y: str | Json, height: int = 320) 
     return {"data": traces, "layout": layout}
 
 
+def with_bar_mode(chart: Json, mode: str) -> Json:
+    """Plotly would reverse the legend of stacked bars, and hide that of a single trace."""
+    legend = chart["layout"]["legend"] | {"traceorder": "normal"}
+    layout = chart["layout"] | {"barmode": mode, "legend": legend, "showlegend": True}
+    return chart | {"layout": layout}
+
+
 def panels(
     stack: dict[str, list[Json]],
     x: str,
@@ -125,4 +133,4 @@ def _have_points(traces: list[Json]) -> bool:
 def _plain(value: Any) -> str | float | None:
     if isinstance(value, str):
         return escape(value)
-    return float(f"{value:.6g}") if value is not None and np.isfinite(value) else None
+    return significant(value, 6) if value is not None and np.isfinite(value) else None

@@ -11,6 +11,7 @@ from orchestrator.reports.prediction import misses_chart, misses_conclusion, mis
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.sentences import PREDICTED
 from orchestrator.reports.tables import Table, aligned
+from orchestrator.rounding import rounded_up
 from workers.model.target import Json
 
 _SPARE = 2  # a short run's noise is itself uncertain, so advise more than it implies
@@ -98,18 +99,12 @@ def _how_long(comparison: Comparison) -> str:
             key, size = comparison.new.points[d.point][0].extent or (None, 1)
             needs[key] = max(needs.get(key, 0), size * max(2, _SPARE * d.longer))
     ways = [
-        f"{_rounded_up(size)} times as long, in every stage or with more of the trace"
+        f"{rounded_up(size)} times as long, in every stage or with more of the trace"
         if key is None
-        else f"with {key}={_rounded_up(size)}{'' if key == 'load.requests' else 's'}"
+        else f"with {key}={rounded_up(size)}{'' if key == 'load.requests' else 's'}"
         for key, size in needs.items()
     ]
     return f"Run both the baseline and the new build {', or '.join(ways)}."
-
-
-def _rounded_up(size: float) -> int:
-    """To two digits."""
-    unit = 10 ** max(0, math.floor(math.log10(size)) - 1)
-    return int(math.ceil(size / unit) * unit)
 
 
 def against(comparison: Comparison) -> str:

@@ -44,12 +44,7 @@ def chain_parts(summary: Summary) -> Json | None:
     ]
     down = charts.row_axis("", list(summary.chains)) | {"range": [len(summary.chains) - 0.5, -0.5]}
     chart = figure(traces, "mean session, ms", down, 130 + 40 * len(summary.chains))
-    if chart:
-        chart["layout"] |= {
-            "barmode": "stack",
-            "legend": chart["layout"]["legend"] | {"traceorder": "normal"},
-        }
-    return chart
+    return chart and charts.with_bar_mode(chart, "stack")
 
 
 def tails(run: Analysis) -> list[Json | None]:

@@ -10,6 +10,7 @@ from msgspec.structs import asdict, astuple
 from orchestrator.console import counted, number, percent
 from orchestrator.judge import remedies
 from orchestrator.judge.checks import bad_by_kind
+from orchestrator.rounding import rounded_up
 from orchestrator.store.summary import (
     COLUMNS,
     Answers,
@@ -206,15 +207,11 @@ def in_doubt(summary: Summary, metric: str, column: str) -> bool:
 def longer_run(summary: Summary, requests: int) -> str:
     """A number of requests, rounded up, as a run to make."""
 
-    def rounded(amount: float) -> int:
-        step = 10 ** max(0, len(str(math.ceil(amount))) - 2)
-        return int(math.ceil(amount / step) * step)
-
-    told = f"that takes about {rounded(requests):,} requests"
+    told = f"that takes about {rounded_up(requests):,} requests"
     if not (rate := summary.throughput.offered_per_s):
         return told
     seconds = requests / rate
-    duration = f"{rounded(seconds / 60)}m" if seconds > 180 else f"{rounded(seconds)}"
+    duration = f"{rounded_up(seconds / 60)}m" if seconds > 180 else f"{rounded_up(seconds)}"
     settings = remedies.longer(summary.observed.asked if summary.observed else Asked(), duration)
     return f"{told}, or {settings}" if settings else told
 

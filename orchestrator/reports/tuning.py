@@ -16,6 +16,7 @@ from orchestrator.reports.page import Conclusion
 from orchestrator.reports.points import gain_text, interval_text, result_text
 from orchestrator.reports.tables import Table
 from orchestrator.scenario.arguments import argument
+from orchestrator.scenario.keys import leaves
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.folder import Folder
@@ -179,22 +180,15 @@ def to_paste(folder: Folder, series: Series, finals: Finals | None) -> str | Non
     point = finals.winner.rows[0].point
     keys = dict(point.settings)
     variant = series.scenario.sweep.variants.get(keys.pop(VARIANT, None)) or {}
-    words = [shlex.quote(argument(*pair)) for pair in (_dotted(variant) | keys).items()]
+    # A dotted key would set only one field of a flag's mapping, and leave the others as they were.
+    keys_given = dict(leaves(variant, whole_flags=True)) | keys
+    words = [shlex.quote(argument(*pair)) for pair in keys_given.items()]
     lines = ["# In tokenstorm, add:", " ".join(words)] if words else []
     scenario = read_manifest(next(runs_in(folder / (point.dir or "")))).scenario
     lines += _commands(_with_swept_flags(scenario, keys))
     if any(MASK in line for line in lines):
         lines.append(f"# Put your own values back in place of {MASK}, which may be secret.")
     return "\n".join(lines) or None
-
-
-def _dotted(settings: Json, prefix: str = "") -> Json:
-    """A flag's mapping stays whole, since a dotted key would set only that field."""
-    found: Json = {}
-    for name, value in settings.items():
-        goes_on = isinstance(value, dict) and ".flags." not in f"{prefix}{name}"
-        found |= _dotted(value, f"{prefix}{name}.") if goes_on else {f"{prefix}{name}": value}
-    return found
 
 
 def _with_swept_flags(scenario: Scenario, keys: Json) -> Scenario:

@@ -19,6 +19,7 @@ from orchestrator.reports.charts import (
     figure,
     row_axis,
     trace,
+    with_bar_mode,
 )
 from orchestrator.reports.page import Section
 from orchestrator.reports.sentences import PHASE_NAMES
@@ -81,7 +82,7 @@ def _time_spent(run: Analysis, spent: list[Spent], *, whole: bool) -> Json | Non
         pale += drawn("after it", BLUE, totals(lambda r: r.e2e - r.ttft) / 1000, rest)
         traces += [each | {"opacity": 0.35} for each in pale]
     chart = figure(traces, "due time, s", f"{unit} per request", 270)
-    return chart and _with_layout(chart, "stack")
+    return chart and with_bar_mode(chart, "stack")
 
 
 def _timeline(timeline: list[Bar]) -> Json | None:
@@ -105,10 +106,4 @@ def _timeline(timeline: list[Bar]) -> Json | None:
     across = {"title": "seconds from the start", "rangemode": "normal"}
     height = 110 + _ROW_HEIGHT * max(8, len(names))
     chart = figure(traces, across, row_axis("request", names) | down, height)
-    return chart and _with_layout(chart, "overlay")
-
-
-def _with_layout(chart: Json, mode: str) -> Json:
-    legend = chart["layout"]["legend"] | {"traceorder": "normal"}
-    layout = chart["layout"] | {"barmode": mode, "legend": legend, "showlegend": True}
-    return chart | {"layout": layout}
+    return chart and with_bar_mode(chart, "overlay")

@@ -21,13 +21,16 @@ def all_keys(shape: type = Scenario, prefix: str = "") -> Iterator[str]:
             yield prefix + name
 
 
-def leaves(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value that is no mapping, with its dotted key."""
+def leaves(
+    settings: Settings, prefix: str = "", *, whole_flags: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """Each value that is no mapping, with its dotted key. `whole_flags` keeps a flag's mapping."""
     for name, value in settings.items():
-        if isinstance(value, dict):
-            yield from leaves(value, f"{prefix}{name}.")
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and not (whole_flags and ".flags." in key):
+            yield from leaves(value, f"{key}.", whole_flags=whole_flags)
         else:
-            yield f"{prefix}{name}", value
+            yield key, value
 
 
 def section_of(settings: dict[str, Any], name: str) -> dict[str, Any]:

@@ -95,6 +95,11 @@ def merge(base: Settings, extra: Mapping[str, Any], shape: type | None = Scenari
     return merged
 
 
+def is_override(word: str) -> bool:
+    """Whether it is `key=value`, and no path with an equals sign in it."""
+    return "=" in word and "/" not in word.partition("=")[0]
+
+
 def parse_override(override: str) -> Settings:
     path, equals, text = override.partition("=")
     if not equals or not path:

@@ -203,3 +203,19 @@ def with_slos(scenario: Scenario, slo: Slo | None, own: dict[str, Slo]) -> Scena
     for name, each in own.items():
         (scenario.dataset.mix.get(name) or scenario.dataset.chains[name]).slo = each
     return scenario
+
+
+def strictest_target(scenario: Scenario) -> float | None:
+    """Of the attainments that its tenants must reach. None if there is no SLO."""
+    return max((goal.attainment for goal in goals_of(scenario)), default=None)
+
+
+def loosest_target(scenario: Scenario) -> float | None:
+    """Clients count all tenants' misses together, so only this one is sure to be missed."""
+    return min((goal.attainment for goal in goals_of(scenario)), default=None)
+
+
+def bust_caches(scenario: Scenario) -> None:
+    """Have every file's prompts salted, unless `cache_bust=false` forbids it."""
+    for source in (scenario.dataset, *scenario.dataset.mix.values()):
+        source.cache_bust = source.cache_bust is not False

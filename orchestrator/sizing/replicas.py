@@ -14,6 +14,7 @@ from msgspec import structs
 
 from orchestrator.console import counted, say
 from orchestrator.errors import Exit, InputError
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import MOST_REPLICAS, Scenario
 from orchestrator.sizing.demand import by_hour
 from orchestrator.sizing.search import CONFIRMING, confirming_s, predicted_point, search
@@ -109,7 +110,7 @@ class _Fleets:
         self._folder.write_json(SERIES, self._series)
         middle = found.estimate or found.capacity or 0
         low, high = found.interval or (middle, middle)
-        each = (float(f"{load / simulated:.4g}") for load in (middle, low, high))
+        each = (significant(load / simulated, 4) for load in (middle, low, high))
         self.tried = sorted(
             [*self.tried, FleetCapacity(replicas, simulated, *each)], key=lambda f: f.replicas
         )
@@ -131,7 +132,7 @@ class _Fleets:
         """One replica with its share of the peak, or what it can take alone if that is less."""
         scenario, over = self._with(1, 1), self.inner.search.over
         load = min(load, self.tried[0].low or self.tried[0].each)
-        load = max(1, math.floor(load)) if over == "concurrency" else float(f"{load:.3g}")
+        load = max(1, math.floor(load)) if over == "concurrency" else significant(load, 3)
         setattr(scenario.load, over, load)
         if over != "scale":
             scenario.load.requests = None

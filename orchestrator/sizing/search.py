@@ -13,14 +13,16 @@ import numpy as np
 from msgspec import structs
 
 from orchestrator.console import say, shown, waiting
-from orchestrator.errors import Exit, TokenstormError
+from orchestrator.errors import Exit
 from orchestrator.findings import caveats
 from orchestrator.judge.slo import miss_share
 from orchestrator.reducer.prediction import beyond_findings
 from orchestrator.reducer.reduce import analysis_of
 from orchestrator.reducer.server_side import cost_per_million
+from orchestrator.rounding import significant
 from orchestrator.run.output import twin_of
 from orchestrator.scenario.schema import Scenario
+from orchestrator.scenario.tenants import strictest_target
 from orchestrator.sizing.sample import sample_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
@@ -33,13 +35,14 @@ from orchestrator.study.series import (
     Point,
     Runner,
     Series,
+    cannot_go_on,
     finished,
     opened,
     read_series,
     run_point,
 )
 from orchestrator.study.steps import within
-from orchestrator.study.trials import allowed_share, strictest_target, trial_of
+from orchestrator.study.trials import allowed_share, trial_of
 from orchestrator.twin.gains import Asking
 from orchestrator.twin.limit import LoadLimit, LoadQuestion, limit_of
 from orchestrator.twin.margin import scatters
@@ -165,7 +168,7 @@ class _Search:
             min(requests / _per_s(load, near, over), _LONGEST_S), _LENGTHS * near.answer_s
         )
         say(f"\nPoint {number}: {over} {shown(load)}")
-        return self._ran(f"{number:02}-{over}-{shown(load)}", load, float(f"{seconds:.3g}"), near)
+        return self._ran(f"{number:02}-{over}-{shown(load)}", load, significant(seconds, 3), near)
 
     def _confirming(self, limit: LoadLimit) -> Summary:
         """At the low end of the interval, where a real server should meet the SLO."""
@@ -181,7 +184,7 @@ class _Search:
         keys.duration, keys.requests = seconds, None
         # Slower answers would open the run with more sessions, whose cold misses can swamp it.
         answer_s = min(near.answer_s, _ABOVE * self._sound_s)
-        keys.answer_time = keys.answer_time or float(f"{answer_s:.2g}")
+        keys.answer_time = keys.answer_time or significant(answer_s, 2)
         keys.warmup = keys.warmup or math.ceil(_FILLING * near.answer_s)
         self._series.points.append(point := Point(name, {f"load.{over}": load}, seconds=seconds))
         self._summaries.append(predicted_point(self._runner, scenario, self._folder, point))
@@ -189,7 +192,7 @@ class _Search:
         return self._summaries[-1]
 
     def _tidy(self, load: float) -> float:
-        return math.floor(load + 1e-9) if self._by_streams else float(f"{load:.3g}")
+        return math.floor(load + 1e-9) if self._by_streams else significant(load, 3)
 
 
 class _Questions:
@@ -228,9 +231,7 @@ def _between(under: _Seen, over: _Seen) -> tuple[float, float]:
 
 def predicted_point(runner: Runner, scenario: Scenario, folder: Folder, point: Point) -> Summary:
     if (summary := run_point(runner, scenario, folder, point)) is None:
-        error = TokenstormError(f"the search cannot go on: {point.error}")
-        error.exit_code = Exit(point.exit_code or Exit.INVALID)
-        raise error
+        raise cannot_go_on("search", point)
     return summary
 
 
@@ -290,9 +291,7 @@ def _concluded(
 
 def _widened(scenario: Scenario, folder: Folder, found: Capacity) -> Capacity:
     """A search that went by its points alone knows only chance. This adds the twin's own error."""
-    at_capacity = [
-        p.dir for p in read_series(folder).points if p.dir and found.capacity in p.settings.values()
-    ]
+    at_capacity = [p.dir for p in read_series(folder).points_at(found.capacity) if p.dir]
     if found.confirm or not (found.capacity and at_capacity):
         return found
     summary, middle = finished(folder / at_capacity[-1]), found.estimate or found.capacity
@@ -310,7 +309,7 @@ def _widened(scenario: Scenario, folder: Folder, found: Capacity) -> Capacity:
         )
         for sign, ratio, end in ((-1, down, low), (1, up, high))
     )
-    low, high = (round(end) if found.over == "concurrency" else float(f"{end:.3g}") for end in ends)
+    low, high = (round(end) if found.over == "concurrency" else significant(end, 3) for end in ends)
     found = structs.replace(
         found,
         estimate=middle,

@@ -8,8 +8,9 @@ from msgspec.structs import replace
 from orchestrator.errors import Exit
 from orchestrator.findings import Finding, caveats
 from orchestrator.reducer.server_side import cost_per_million
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.tenants import common_slo, goals_of
+from orchestrator.scenario.tenants import common_slo, goals_of, strictest_target
 from orchestrator.store.diagnosis import Diagnosis
 from orchestrator.store.summary import Summary
 from orchestrator.study.answer import with_answer
@@ -20,7 +21,7 @@ from orchestrator.study.raised import fixed_rates, raised_tenant, tokens_per_s_a
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
 from orchestrator.study.stretches import confirmed, hardest_first
-from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share, strictest_target
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 _FEWEST_MISSES = 5
 _EXITS = {"clients": Exit.INVALID, "invalid": Exit.INVALID, "target_died": Exit.TARGET_FAILED}
@@ -58,14 +59,11 @@ def conclude(
     slo, tenant, fixed = common_slo(scenario), raised_tenant(scenario), fixed_rates(scenario)
     if capacity and scenario.search.over == "rate":
         met = [summaries[t] for t in seen.trials if not t.limit]
-        is_part = tenant or fixed
-        tokens_per_s = (
-            tokens_per_s_at(scenario, capacity, met) if is_part else _tokens_per_s(capacity, met)
-        )
+        tokens_per_s = tokens_per_s_at(scenario, capacity, met)
     cost = cost_per_million(price, gpus.count, tokens_per_s) if gpus else None
     replayed = hardest.replayed
     peak = (
-        float(f"{capacity * replayed.peak_requests_per_s:.4g}") if capacity and replayed else None
+        significant(capacity * replayed.peak_requests_per_s, 4) if capacity and replayed else None
     )
     found = Capacity(
         over=scenario.search.over,
@@ -139,13 +137,7 @@ def _rate_limit_per_s(scenario: Scenario, seen: Evidence) -> float | None:
     ceiling = by_rate_limit(seen.trials, allowed_share(strictest_target(scenario)))
     binds = ceiling and seen.interval and ceiling.load < 1.05 * seen.interval[1]
     limit = by_rate_limit(seen.trials, 0) if binds and scenario.search.over == "rate" else None
-    return limit and float(f"{limit.load:.4g}")
-
-
-def _tokens_per_s(rate: float, met: list[Summary]) -> float | None:
-    """The rate times the mean answer, since one short point's own tokens/s are too noisy."""
-    tokens = sum(summary.tokens.output or 0 for summary in met)
-    return round(rate * tokens / sum(s.requests.recorded for s in met), 3) if tokens else None
+    return limit and significant(limit.load, 4)
 
 
 def _limited_by(scenario: Scenario, series: Series, trials: list[Trial], seen: Evidence) -> str:

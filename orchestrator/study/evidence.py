@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from orchestrator.judge.intervals import requests_to_show
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import Goal, goals_of
 from orchestrator.study.estimate import Fit, fit
@@ -85,7 +86,7 @@ def weigh(scenario: Scenario, trials: list[Trial]) -> Evidence:
         return own.load <= (likely if own.passed else sure if tested else 0)
 
     def tidy(load: float) -> float:
-        return math.floor(load) if scenario.search.over == "concurrency" else float(f"{load:.4g}")
+        return math.floor(load) if scenario.search.over == "concurrency" else significant(load, 4)
 
     met = [trial for trial in met if trial.load <= estimate]
     best = _last(list(filter(may_be_capacity, met))) or _first(

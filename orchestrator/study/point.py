@@ -270,11 +270,15 @@ def _economy_cells(summary: Summary) -> Json:
     }
 
 
+def cache_hit_share(summary: Summary) -> float | None:
+    """Of the prompts' tokens: by the answers' own counts, or else by the server's metrics."""
+    if summary.tokens.cached is not None and summary.tokens.input:
+        return summary.tokens.cached / summary.tokens.input
+    return summary.server.prefix_cache_hit_share if summary.server else None
+
+
 def _run_cells(summary: Summary) -> Json:
-    tokens, slo = summary.tokens, summary.slo
-    hits = summary.server and summary.server.prefix_cache_hit_share
-    if tokens.cached is not None and tokens.input:
-        hits = tokens.cached / tokens.input
+    slo = summary.slo
     return {
         "predicted": summary.predicted,
         "valid": summary.validity.valid,
@@ -291,7 +295,7 @@ def _run_cells(summary: Summary) -> Json:
         "goodput_per_s": slo and slo.goodput_per_s,
         "slo_result": slo and slo.result,
         "queue_growth_ms_per_s": summary.queue_growth_ms_per_s,
-        "cache_hit_share": hits,
+        "cache_hit_share": cache_hit_share(summary),
         "output_tokens_per_s_per_gpu": summary.gpus and summary.gpus.output_tokens_per_s_per_gpu,
         "unfinished": summary.requests.unfinished,
         "sustained_per_s": summary.overload and summary.overload.sustained_per_s,

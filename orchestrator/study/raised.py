@@ -118,8 +118,12 @@ def _work_per_s(group: Group) -> float:
 
 
 def tokens_per_s_at(scenario: Scenario, load: float, met: list[Summary]) -> float | None:
-    """Each dataset's rate times its mean answer, where the load is only a part of the requests."""
+    """Each dataset's rate times its mean answer, since a short point's own tokens/s are too noisy."""
     keys, fixed, raised = scenario.dataset, fixed_rates(scenario), _raised(scenario)
+    if not (fixed or raised):  # the load is all of the requests
+        output = sum(each.tokens.output or 0 for each in met)
+        recorded = sum(each.requests.recorded for each in met)
+        return round(load * output / recorded, 3) if output else None
     fixed_per_s = own_tokens = own_requests = 0.0
     for name in keys.mix:
         rates = [

@@ -19,6 +19,7 @@ from orchestrator.plan.datasets import load_datasets
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.replay import recorded_times
 from orchestrator.prompts.tokenizer import NONE
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import Load, Scenario
 
 _WHOLE_S, _STRETCH_S = 90, 60  # with no search.budget: the longest whole trace, and a stretch
@@ -147,7 +148,7 @@ def replayed_by(scenario: Scenario) -> Replayed | None:
         seconds=round(seconds, 3),
         trace_s=round(length_s, 3),
         requests=round(requests, 3),
-        peak_requests_per_s=float(f"{profile.peak_per_s():.4g}"),
+        peak_requests_per_s=significant(profile.peak_per_s(), 4),
         users=profile.users,
         answer_s=round(profile.answer_s, 3),
         doubt=_doubt(profile, since_s, seconds) if part == "given" else None,

@@ -14,7 +14,6 @@ from orchestrator.deployment.files import served_files
 from orchestrator.plan.datasets import content_digest
 from orchestrator.readers.files.origins import shown_name
 from orchestrator.run.output import twin_of
-from orchestrator.run.resources import Resources
 from orchestrator.scenario.keys import leaves
 from orchestrator.scenario.schema import Scenario
 from orchestrator.scenario.tenants import named_models, targets_of
@@ -84,10 +83,12 @@ def differences(before: Json, after: Json, prefix: str = "") -> dict[str, str]:
 
 def changed_inputs(kept: Iterable[tuple[Scenario, Manifest]], served: Served) -> list[str]:
     """Each kept point comes with the scenario that it would have now."""
-    known, changes = Resources(), list[str]()
+    known, changes = dict[str, Any](), list[str]()
 
     def once(keys: object, find: Callable[[], Any]) -> Any:
-        return known.keep(repr(keys), None, find)
+        if repr(keys) not in known:
+            known[repr(keys)] = find()
+        return known[repr(keys)]
 
     for scenario, met in kept:
         scenario = replace(scenario, load=met.scenario.load)  # a search sets each point's own

@@ -8,10 +8,11 @@ from zlib import crc32
 from msgspec import structs
 
 from orchestrator.console import say, shown
-from orchestrator.errors import Exit, InputError, TokenstormError
+from orchestrator.errors import Exit, InputError
 from orchestrator.plan.plan import DEFAULT_DURATION_S
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.tenants import goals_of
+from orchestrator.scenario.tenants import goals_of, loosest_target, strictest_target
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import MINUTE_S, Summary
@@ -21,13 +22,20 @@ from orchestrator.study.conclude import conclude, with_demand
 from orchestrator.study.evidence import weigh
 from orchestrator.study.raised import check_raised, load_key, raised_tenant, set_load
 from orchestrator.study.replayed import Replayed, replayed_by
-from orchestrator.study.series import Point, Runner, Series, finished, opened, run_point
+from orchestrator.study.series import (
+    Point,
+    Runner,
+    Series,
+    cannot_go_on,
+    finished,
+    opened,
+    run_point,
+)
 from orchestrator.study.steps import NextPoint, TimeBudget, unmeasured_limit
 from orchestrator.study.stretches import hardest_first, next_point
-from orchestrator.study.trials import Trial, allowed_share, strictest_target, trial_of
+from orchestrator.study.trials import Trial, allowed_share, trial_of
 from orchestrator.watch.early_stop import EarlyStop
 
-CANNOT_GO_ON = "the search cannot go on: "
 _POINTS = 20  # a budget holds this many points of the usual length
 _RIVAL_POINTS = 4  # and this many more for each rival stretch of a trace
 _LEAST_S, _SHORT_S = 3, 10
@@ -105,10 +113,8 @@ def search(
         series.replayed = series.replayed or replayed  # a larger budget must not change it
         earlier = read_capacity(folder) if series.finished else None
         if earlier and not earlier.exit_code:  # it stays as it was found, but for search.demand
-            best = [
-                p.dir for p in series.points if p.dir and earlier.capacity in p.settings.values()
-            ]
-            summary = finished(folder / best[-1]) if best else None
+            best = series.points_at(earlier.capacity)
+            summary = finished(folder / (best[-1].dir or "")) if best else None
             served_per_s = summary.throughput.requests_per_s if summary else None
             folder.write_json(CAPACITY, capacity := with_demand(scenario, earlier, served_per_s))
             return capacity
@@ -226,7 +232,7 @@ class _Search:
         most_s = keys.budget - self._spent_s if keys.budget else float("inf")
         stop_rule = EarlyStop(
             scenario,
-            allowed_share(min((goal.attainment for goal in goals_of(scenario)), default=None)),
+            allowed_share(loosest_target(scenario)),
             self._longest_wait_s(replayed),
             most_s,
             MINUTE_S * step.whole_minute,
@@ -248,9 +254,7 @@ class _Search:
             if not self.trials:  # Ray and the servers started, which is no part of the budget
                 point.took_s = round(summary.observed.length_s, 1) if summary.observed else None
         elif not self.trials or point.exit_code == Exit.BAD_INPUT:
-            error = TokenstormError(f"{CANNOT_GO_ON}{point.error}")
-            error.exit_code = Exit(point.exit_code or Exit.INVALID)
-            raise error
+            raise cannot_go_on("search", point)
         elif point.exit_code == Exit.TARGET_FAILED:
             cause = "key_refused" if point.key_refused else "target_died"
             trial = Trial(step.load, 0, cause, unusable=True)  # it never got this load
@@ -307,7 +311,7 @@ class _Search:
         if not sum(weights):
             return None
         mean_s = sum(w * t.answer_s for w, t in zip(weights, known, strict=True)) / sum(weights)
-        return float(f"{mean_s:.3g}")
+        return significant(mean_s, 3)
 
     def _longest_wait_s(self, replayed: Replayed | None) -> float:
         """With no TTFT limit, a wait of ten times the first point's is taken as a growing queue."""

@@ -16,6 +16,7 @@ from orchestrator.reducer.reduce import summary_of
 from orchestrator.run.output import check_vacant
 from orchestrator.scenario.schema import Cluster, Scenario
 from orchestrator.scenario.secrets import hidden_digests, masked
+from orchestrator.scenario.tenants import bust_caches
 from orchestrator.store.folder import Folder
 from orchestrator.store.lock import locked
 from orchestrator.store.manifest import MANIFEST, SERIES, Manifest, read_manifest
@@ -25,6 +26,8 @@ from orchestrator.study.hardware import give, hardware_in, of_point, with_earlie
 from orchestrator.study.replayed import Replayed
 from orchestrator.study.resuming import Served, changed_inputs, changed_settings
 from orchestrator.watch.early_stop import StopRule
+
+CANNOT_GO_ON = "the {} cannot go on: "
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,10 @@ class Series(Struct, kw_only=True):
     @property
     def tunes(self) -> bool:
         return self.kind == "sweep" and self.scenario.sweep.budget is not None
+
+    def points_at(self, load: float | None) -> list[Point]:
+        """A search's points that were run at this load, in order."""
+        return [point for point in self.points if point.dir and load in point.settings.values()]
 
 
 def read_series(folder: Folder) -> Series:
@@ -197,9 +204,7 @@ def run_point(
         scenario = _uncached(scenario, f"{parent.name}-{folder.name}")
         summary = summary or runner.run(scenario, folder, stop_rule)
     except TokenstormError as error:
-        point.error, point.exit_code = str(error), error.exit_code
-        point.key_refused = isinstance(error, KeyRefusedError)
-        say(f"error: {error}")
+        note_failure(point, error)
         return None
     point.dir, point.exit_code = folder.name, summary.exit_code
     if point.exit_code == Exit.INTERRUPTED:
@@ -208,13 +213,25 @@ def run_point(
     return summary
 
 
+def note_failure(point: Point, error: TokenstormError) -> None:
+    point.error, point.exit_code = str(error), error.exit_code
+    point.key_refused = isinstance(error, KeyRefusedError)
+    say(f"error: {error}")
+
+
+def cannot_go_on(kind: Literal["sweep", "search"], point: Point) -> TokenstormError:
+    """The error that ends a study at a point that failed, with that point's exit code."""
+    error = TokenstormError(f"{CANNOT_GO_ON.format(kind)}{point.error}")
+    error.exit_code = Exit(point.exit_code or Exit.INVALID)
+    return error
+
+
 def _uncached(scenario: Scenario, name: str) -> Scenario:
     """So that no point finds the prompts of another in the server's cache."""
     scenario = deepcopy(scenario)
     if scenario.dataset.salt:
         scenario.dataset.salt += f"-{name}"
-    for source in (scenario.dataset, *scenario.dataset.mix.values()):
-        source.cache_bust = source.cache_bust is not False
+    bust_caches(scenario)
     return scenario
 
 

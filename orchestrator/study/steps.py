@@ -9,12 +9,14 @@ import math
 from dataclasses import dataclass
 from itertools import accumulate, takewhile
 
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import MOST_SCALE, Scenario, Search
+from orchestrator.scenario.tenants import strictest_target
 from orchestrator.store.summary import MINUTE_S
 from orchestrator.study.ceilings import by_rate_limit, greatest_throughput
 from orchestrator.study.evidence import SURE, Evidence, cold_miss, seeks_plateau
 from orchestrator.study.raised import given_load
-from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share, strictest_target
+from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 _LEAST_RATE = 0.01
 _ODDS_ABOVE, _LAST_POINTS = 3.5, 2
@@ -106,7 +108,7 @@ def _is_worth_retrying(miss: Trial, trials: list[Trial]) -> bool:
 def within(keys: Search, load: float) -> float:
     load = min(max(load, keys.min or _LEAST_RATE), keys.max or math.inf)
     load = min(load, MOST_SCALE) if keys.over == "scale" else load
-    return max(1, round(load)) if keys.over == "concurrency" else float(f"{load:.4g}")
+    return max(1, round(load)) if keys.over == "concurrency" else significant(load, 4)
 
 
 def _toward_limit(scenario: Scenario, seen: Evidence, time: TimeBudget) -> NextPoint | None:

@@ -14,7 +14,7 @@ from orchestrator.store.manifest import SERIES
 from orchestrator.study.capacity import Capacity, read_capacity
 from orchestrator.study.grid import VARIANT, Grid, dashed, folder_name, in_round
 from orchestrator.study.search import check_searchable, search
-from orchestrator.study.series import Point, Runner, opened, run_point
+from orchestrator.study.series import Point, Runner, note_failure, opened, run_point
 
 Search = Callable[[Runner, Scenario, Folder], Capacity]
 Planned = tuple[Point, Scenario]
@@ -91,8 +91,7 @@ def search_at(
     try:
         capacity = search_in(folder / point.name)
     except TokenstormError as error:
-        point.error, point.exit_code = str(error), error.exit_code
-        say(f"error: {error}")
+        note_failure(point, error)
         return
     runner.publish(folder / point.name)
     point.dir, point.exit_code = point.name, capacity.exit_code

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from orchestrator.judge import slo
 from orchestrator.judge.overload import planned_dispersion
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.tenants import goals_of
 from orchestrator.store.summary import RateLimit, SloFigures, Summary
 from orchestrator.store.verdict import CLIENT_LIMITS
 from orchestrator.study.raised import part_of
@@ -93,11 +92,6 @@ class Trial:
 def allowed_share(target: float | None) -> float:
     """The share of requests that may miss, and never quite 0."""
     return slo.allowed_share(target) or _FOR_NO_MISS
-
-
-def strictest_target(scenario: Scenario) -> float | None:
-    """Of the attainments that its tenants must reach. None if there is no SLO."""
-    return max((goal.attainment for goal in goals_of(scenario)), default=None)
 
 
 def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) -> Trial:

@@ -8,17 +8,28 @@ from itertools import count
 from orchestrator.console import duration, say
 from orchestrator.deployment.engines import gpus_of
 from orchestrator.errors import Exit, InputError, TokenstormError
+from orchestrator.rounding import significant
 from orchestrator.scenario.keys import Settings
 from orchestrator.scenario.schema import Scenario
-from orchestrator.scenario.tenants import goals_of
+from orchestrator.scenario.tenants import loosest_target
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES
 from orchestrator.study.grid import VARIANT, Place, folder_name, in_round
 from orchestrator.study.point import PointResult
 from orchestrator.study.points import read_point
 from orchestrator.study.raised import set_load
-from orchestrator.study.search import CANNOT_GO_ON, search
-from orchestrator.study.series import Point, Runner, Series, opened, read_series, run_point
+from orchestrator.study.search import search
+from orchestrator.study.series import (
+    CANNOT_GO_ON,
+    Point,
+    Runner,
+    Series,
+    cannot_go_on,
+    note_failure,
+    opened,
+    read_series,
+    run_point,
+)
 from orchestrator.study.sweep import search_at
 from orchestrator.study.trials import allowed_share
 from orchestrator.tuning.choosing import Chooser, Next
@@ -115,10 +126,9 @@ class _Tuning:
             # The leaders were picked on the first round's requests, so those would flatter them.
             self._run(in_round(scenario, step.repeat + is_final), point)
         except TokenstormError as error:
-            point.error, point.exit_code = str(error), error.exit_code
-            say(f"error: {error}")
+            note_failure(point, error)
         if point.key_refused or (point.exit_code == Exit.INVALID and point.error):
-            raise _ended(point)
+            raise cannot_go_on("sweep", point)  # a full disk, say, is no result of the setting
         point.took_s = round((runner.clock.now_ns() - began_ns) / 1e9, 1)
         self._chooser.note(read_point(folder, point))
         folder.write_json(SERIES, self._series)
@@ -146,17 +156,17 @@ class _Tuning:
         load = 0.0
         if leader and leader.capacity and scenario.search.over != "concurrency":
             load = _NEAR_LEADER * share * (leader.capacity.estimate or leader.capacity.low or 0)
-            set_load(scenario, float(f"{load:.4g}"))
+            set_load(scenario, significant(load, 4))
         searching = partial(search, self._runner, scenario, outdone_below=load * may_stop)
         search_at(searching, self._runner, self._folder, point)
-        point.error = point.error and point.error.removeprefix(CANNOT_GO_ON)
+        point.error = point.error and point.error.removeprefix(CANNOT_GO_ON.format("search"))
 
 
 def _stop_rule(scenario: Scenario, leader: PointResult | None, share: float) -> StopRule | None:
     """`share` is this setting's GPUs over the leader's."""
     if not (scenario.load.duration or scenario.load.requests):
         return None
-    target = min((goal.attainment for goal in goals_of(scenario)), default=None)
+    target = loosest_target(scenario)
     failing = EarlyStop(scenario, allowed_share(target), float("inf"), float("inf"))
     if not (leader and leader.summary and leader.goodput_per_s):
         return failing
@@ -164,10 +174,3 @@ def _stop_rule(scenario: Scenario, leader: PointResult | None, share: float) -> 
     outdone = Outdone(share * leader.goodput_per_s, answer_s, leader.summary.window_s)
     hung = Hung(answer_s)
     return lambda *now: failing(*now) or outdone(*now) or hung(*now)
-
-
-def _ended(point: Point) -> TokenstormError:
-    """For a failure that is no result of the setting, such as a full disk or a refused key."""
-    error = TokenstormError(f"the sweep cannot go on: {point.error}")
-    error.exit_code = Exit(point.exit_code or Exit.INVALID)
-    return error

@@ -8,6 +8,7 @@ from msgspec import structs
 
 from orchestrator.columns.percentiles import Mask
 from orchestrator.console import counted
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import TwinKeys
 from orchestrator.store.diagnosis import Changed, Code, Gain
 from orchestrator.store.summary import Summary
@@ -94,6 +95,6 @@ def gain_of(
     figures = {}
     for name, (now, values) in each.items():
         if now is not None and not np.isnan(values).any():
-            then, low, high = (float(f"{v:.4g}") for v in (values[0], min(values), max(values)))
+            then, low, high = (significant(v, 4) for v in (values[0], min(values), max(values)))
             figures[name] = Changed(now, then, (low, high))
     return Gain(change, figures)

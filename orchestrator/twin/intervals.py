@@ -11,6 +11,7 @@ import numpy as np
 
 from orchestrator.columns.percentiles import Floats, Mask
 from orchestrator.judge.intervals import SECTIONS, t_value
+from orchestrator.rounding import significant
 from orchestrator.store.summary import COLUMNS, PERCENTILES, Interval, Summary
 from orchestrator.twin.margin import Margin
 from orchestrator.twin.replay import Times
@@ -87,4 +88,4 @@ def _chance(values: Floats, figure: Callable[[Floats], float]) -> float:
 
 
 def _around(value: float, down: float, up: float) -> Interval:
-    return float(f"{value * math.exp(-down):.4g}"), float(f"{value * math.exp(up):.4g}")
+    return significant(value * math.exp(-down), 4), significant(value * math.exp(up), 4)

@@ -120,7 +120,10 @@ class Outdone:
 
 
 class Hung:
-    """A `StopRule` for a tuning's point, given the leader's slow answer."""
+    """A `StopRule` for a tuning's point, given the leader's slow answer.
+
+    Unlike `Freezes`, it needs no earlier output from this server, and one open request is enough.
+    """
 
     def __init__(self, answer_s: float) -> None:
         self._most_s = max(_LEAST_SILENCE_S, _ENOUGH_ANSWERS * answer_s)

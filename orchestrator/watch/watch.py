@@ -6,7 +6,7 @@ from orchestrator.deployment.replicas import Replicas
 from orchestrator.deployment.scrape import Scraper
 from orchestrator.plan.plan import Plan
 from orchestrator.plan.size import Size
-from orchestrator.scenario.tenants import goals_of
+from orchestrator.scenario.tenants import loosest_target
 from orchestrator.store.manifest import Ending, Manifest
 from orchestrator.watch.early_stop import StopRule
 from orchestrator.watch.exporter import Exporter
@@ -34,8 +34,7 @@ class Watch:
         self._liveness, self._scraper, self._servers = liveness, scraper, servers
         self._stop_rule, self._exporter, self._disturbed = stop_rule, exporter, False
         last_due_s = size.last_due_s if size and not plan.closed_loop else None
-        # The clients count all tenants' misses together, so only the loosest target is sure to be missed.
-        target = min((goal.attainment for goal in goals_of(start.scenario)), default=None)
+        target = loosest_target(start.scenario)
         self._behind = FallingBehind(plan, start.start_ns, last_due_s, target)
         total = size.end_index if size and start.stop_ns is None else None
         seconds = plan.stop_s if total is None else None

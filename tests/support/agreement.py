@@ -11,7 +11,7 @@ import msgspec
 import tokenstorm
 from orchestrator.gate.compare import compare
 from orchestrator.gate.outcomes import read_outcome
-from orchestrator.judge.verdict import judge, with_verdict
+from orchestrator.judge.verdict import with_verdict
 from orchestrator.reducer.reduce import analysis_of, summary_of
 from orchestrator.reports.points import points_csv
 from orchestrator.reports.run_page import run_page
@@ -55,7 +55,7 @@ def _judge(summary):
             slo=summary.slo and change(summary.slo, **blank),
             tenants={name: change(slo, **blank) for name, slo in summary.tenants.items()},
         )
-        assert judge(measured) == verdict
+        assert with_verdict(measured).verdict == verdict
     result = verdict.slo and verdict.slo.result
     if verdict.load == "met":
         assert (verdict.ending, verdict.overloaded) == ("complete", False)
