@@ -57,9 +57,9 @@ def measured(prober: Prober) -> tuple[Bound, int]:
         if not _is_cached(prober, asked, own + prober.template):
             # It held at least half of the last that hit, and less than half of this one.
             most = since - own / 2
-            return Bound(round(math.sqrt(kept * most)), True) if most < _WIDEST * kept else Bound(
-                kept
-            ), block
+            if most < _WIDEST * kept:
+                return Bound(round(math.sqrt(kept * most)), True), block
+            break
         kept = max(kept, since - own // 2)
     return Bound(kept), block
 

@@ -154,25 +154,18 @@ def _compared(experiment: Experiment, predicted: Times) -> Check:
     figures = {
         name: Compared(*(round(_figure(experiment, t, name), 3) for t in both)) for name in names
     }
-    ttft_ms, tpot_ms = (
-        list(
-            map(
-                Compared,
-                *(
-                    np.nanpercentile(t.ms[name][experiment.counted], _PERCENTILES).round(3).tolist()
-                    for t in both
-                ),
-            )
-        )
-        for name in ("ttft_ms", "tpot_ms")
-    )
+
+    def by_percentile(name: str) -> list[Compared]:
+        each = (np.nanpercentile(t.ms[name][experiment.counted], _PERCENTILES) for t in both)
+        return list(map(Compared, *(values.round(3).tolist() for values in each)))
+
     figures = {name: figure for name, figure in figures.items() if figure.measured > 0}
     return Check(
         name=experiment.name,
         requests=int(experiment.counted.sum()),
         figures=figures,
-        ttft_ms=ttft_ms,
-        tpot_ms=tpot_ms,
+        ttft_ms=by_percentile("ttft_ms"),
+        tpot_ms=by_percentile("tpot_ms"),
     )
 
 

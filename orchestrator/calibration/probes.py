@@ -42,7 +42,7 @@ class Probes:
             ("Ever more streams", 0.27, self._wide),
             ("Prompts beside streams", 0.35, self._beside),
             ("Ever more context", 0.53, self._full),
-            ("A full KV cache", 0.58, self._brim),
+            ("A full KV cache", 0.58, self._overflow),
             ("Mixed traffic", 0.65, self._mixed),
             ("The prefix cache", 0.68, self._cache),
         ):
@@ -165,7 +165,7 @@ class Probes:
         _, kv, probed = ceilings_of(prober.experiments)
         yield f"{'it held at most' if kv.reached else 'it held'} {counted(probed.context_tokens, 'token')}"
 
-    def _brim(self) -> Iterator[str]:
+    def _overflow(self) -> Iterator[str]:
         """Prompts that just fit, with answers that do not. That shows whether room is kept for those."""
         prober, kv = self._prober, ceilings_of(self._prober.experiments)[1]
         streams = int(min(0.9 * self._most_streams, 256, kv.value / (prober.template + 200)))

@@ -3,6 +3,7 @@
 import argparse
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 
@@ -22,6 +23,7 @@ exit codes: 0 fine, 1 a bug of ours, 2 bad input, 3 SLO missed or a regression,
 4 measurement invalid, 5 target unreachable or nothing succeeded, 130 interrupted"""
 _JUNIT = "also write the run's verdicts as JUnit XML"
 _SCENARIO = "[SCENARIO.yaml] [key=value ...]"
+_AddCommand = Callable[[str, str, str, str], argparse.ArgumentParser]
 
 
 def _share(text: str) -> float:
@@ -66,6 +68,17 @@ def _parser() -> argparse.ArgumentParser:
         if name == "run":
             sub.add_argument("--junit", metavar="FILE", help=_JUNIT)
 
+    _add_result_commands(command)
+    _add_recording_commands(command)
+    command("schema", "schema", "print the scenario's JSON Schema, for editors", "")
+
+    # These two parse their own options.
+    commands.add_parser("simulate", help="serve the simulator")
+    commands.add_parser("bench-serve", help="run with the flags of `vllm bench serve`")
+    return parser
+
+
+def _add_result_commands(command: _AddCommand) -> None:
     sub = command("report", "results", "rebuild a result", "DIR [key=value ...]")
     sub.add_argument("dir", metavar="DIR", help="a result's folder or URI")
     sub.add_argument(
@@ -95,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
     accept = command("accept", "results", "make a result the gate's new reference", "DIR")
     accept.add_argument("dir", metavar="DIR", help="a result whose change is meant")
 
+
+def _add_recording_commands(command: _AddCommand) -> None:
     usage = "--upstream URL --port N --output FILE [options]"
     add = command(
         "record", "recording", "pass traffic on, and write a trace with no text", usage
@@ -109,13 +124,6 @@ def _parser() -> argparse.ArgumentParser:
     add("file", metavar="FILE", help="anything that dataset.path reads")
     add("output", metavar="OUTPUT", help="the trace, which must not exist yet")
     add("settings", nargs="*", metavar="key=value", help="dataset.*, tokenizer.* or target.api")
-
-    command("schema", "schema", "print the scenario's JSON Schema, for editors", "")
-
-    # These two parse their own options.
-    commands.add_parser("simulate", help="serve the simulator")
-    commands.add_parser("bench-serve", help="run with the flags of `vllm bench serve`")
-    return parser
 
 
 def _unknown(flags: list[str]) -> str:

@@ -74,10 +74,8 @@ def _from_file(flags: Namespace, name: str, path: str) -> Settings:
             "time_unit": "s",
             "fields": fields,
         }
-    length, dataset = (
-        flags.custom_output_len,
-        dict[str, Any](fields=(alone := alone | _ONLY_THE_PROMPT)),
-    )
+    alone |= _ONLY_THE_PROMPT
+    length, dataset = flags.custom_output_len, dict[str, Any](fields=alone)
     if name in ("spec_bench", "speed_bench"):
         length, category = getattr(flags, f"{name}_output_len"), getattr(flags, f"{name}_category")
         dataset["fields"] = alone | {

@@ -180,6 +180,6 @@ def _before(delays: Delays, requests: Ints) -> Parts:
     # A wait for load.concurrency is the server's doing if the request then queued there too.
     matrix, cap_s = matrix_of(parts), or_zero(rows.cap_wait[places]) / 1000
     queued = matrix.max(axis=1) > 0.5 * (delays.own_s + delays.decoding_s)[requests]
-    heirs = np.where(queued, matrix.argmax(axis=1), CODES.index("clients"))
-    matrix[np.arange(len(places)), heirs] += cap_s
+    charged = np.where(queued, matrix.argmax(axis=1), CODES.index("clients"))
+    matrix[np.arange(len(places)), charged] += cap_s
     return dict(zip(CODES, matrix.T, strict=True))

@@ -144,9 +144,8 @@ class Queue:
         if not (steps and times and view.replicas.is_sharp and len(found.held)):
             return False
         held = found.held.between(steps.since_s, steps.until_s) > steps.took_s / 2
-        if (
-            held := held & (steps.streams > 0)
-        ).sum() < 20 or view.timings.fresh.mean() < _FEWEST_TOKENS:
+        held &= steps.streams > 0
+        if held.sum() < 20 or view.timings.fresh.mean() < _FEWEST_TOKENS:
             return False
         extras = steps.took_s / (times.decode_s * times.factors).clip(1e-9) - 1
         at_firsts = (

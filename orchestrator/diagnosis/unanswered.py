@@ -23,11 +23,13 @@ def completed(
     """`shares` with a cause for every row that is `wanted`, and none for any other."""
     rows, shares = excerpt.rows, shares.copy()
     unexplained = wanted & ~shares.any(axis=1)
-    in_vain = rows.where("status", "unfinished", "timeout") | np.isin(rows.http_status, _TIMEOUTS)
+    never_ended = rows.where("status", "unfinished", "timeout") | np.isin(
+        rows.http_status, _TIMEOUTS
+    )
     shares[unexplained] = only("unknown")
     if delays:
-        _inherit(excerpt, delays, shares, unexplained & in_vain, wanted & ~unexplained)
-    shares[~rows.answered & ~in_vain] = only("errors")
+        _inherit(excerpt, delays, shares, unexplained & never_ended, wanted & ~unexplained)
+    shares[~rows.answered & ~never_ended] = only("errors")
     shares[rows.bad] = only("bad_answers")
     shares[rows.where("status", "client_error")] = only("clients")
     broken = [each for each in server.errors if each.status == "stream_error"]
@@ -55,12 +57,12 @@ def _of_refusals(delays: Delays | None, at_s: Floats) -> Floats:
     return only("rate_limit")
 
 
-def _inherit(excerpt: Excerpt, delays: Delays, shares: Floats, heirs: Mask, known: Mask) -> None:
+def _inherit(excerpt: Excerpt, delays: Delays, shares: Floats, unended: Mask, known: Mask) -> None:
     """A request that never ended has the cause of the last one before it that was served late.
 
     But if the server sent nothing to anyone for most of its last wait, it was stalled.
     """
-    rows, timings, places = excerpt.rows, excerpt.timings, np.flatnonzero(heirs)
+    rows, timings, places = excerpt.rows, excerpt.timings, np.flatnonzero(unended)
     if len(earlier := np.flatnonzero(known & excerpt.served)):
         shares[places] = shares[earlier[(earlier.searchsorted(places) - 1).clip(0)]]
     else:

@@ -74,23 +74,9 @@ class Plan:
         self._seed, self._salt = scenario.seed, scenario.dataset.salt
         paced = load.rate is not None or any(stage.rate is not None for stage in load.stages)
         paced = _check_rates(scenario, paced=paced) or paced
-        capped = load.speedup or load.replay_key
-        driven = paced or load.stages or (load.concurrency is not None and not capped)
-        replayed = not driven and len(datasets) == 1
-        if replayed and (account := datasets[0].account) and account.about_times:
-            raise InputError(f"{shown_name(datasets[0].source)}: {account.about_times}")
-        self.trace_s = datasets[0].sessions.timestamps_s if replayed else None
         self.has_pauses = any(dataset.sessions.has_pauses for dataset in datasets)
         self.notes: list[str] = []
-        if load.replay_key:
-            recorded_times(datasets, load.replay_key)
-        if self.trace_s is not None:
-            self.trace_s = _shortened(self.trace_s, load, self.has_pauses, self.notes)
-        if load.speedup is not None and self.trace_s is None and not self.has_pauses:
-            raise InputError(
-                "load.speedup is for replaying one trace on its own timestamps, with no load.rate, "
-                "load.stages or dataset.mix."
-            )
+        self.trace_s = self._trace_times(paced=paced)
         self.closed_loop = not paced and self.trace_s is None
         self.cap = None if self.closed_loop else load.concurrency
         self._lengths = np.array([d.sessions.mean_steps + len(d.following) for d in datasets])
@@ -104,14 +90,7 @@ class Plan:
             else shared
         )
 
-        self.duration_s = load.length_s
-        self.requests = load.requests
-        rows = datasets[0].sessions.rows
-        if self.duration_s is None and self.requests is None and self.trace_s is None:
-            if rows is not None and len(datasets) == 1:
-                self.requests = round(rows * datasets[0].sessions.mean_steps)
-            else:
-                self.duration_s = DEFAULT_DURATION_S
+        self.duration_s, self.requests = self._length()
         self.stop_s = None if self.duration_s is None else load.warmup + self.duration_s
         self.replay: Replay | None = None
         if load.replay_key and self.trace_s is not None:
@@ -141,6 +120,35 @@ class Plan:
         self._first_url = by_position(self._seed, "url", any_numbers)
         from_files = any(dataset.sessions.rows for dataset in datasets)
         self._first_client = by_position(self._seed, "client", any_numbers) if from_files else None
+
+    def _trace_times(self, *, paced: bool) -> Floats | None:
+        """When each session begins, if the load is one trace on its own times."""
+        load, first, times_s = self.load, self.datasets[0], None
+        is_cap = load.speedup or load.replay_key  # with these, load.concurrency is no closed loop
+        driven = paced or load.stages or (load.concurrency is not None and not is_cap)
+        if not driven and len(self.datasets) == 1:
+            if first.account and first.account.about_times:
+                raise InputError(f"{shown_name(first.source)}: {first.account.about_times}")
+            times_s = first.sessions.timestamps_s
+        if load.replay_key:
+            recorded_times(self.datasets, load.replay_key)
+        if times_s is not None:
+            return _shortened(times_s, load, self.has_pauses, self.notes)
+        if load.speedup is not None and not self.has_pauses:
+            raise InputError(
+                "load.speedup is for replaying one trace on its own timestamps, with no load.rate, "
+                "load.stages or dataset.mix."
+            )
+        return None
+
+    def _length(self) -> tuple[float | None, int | None]:
+        """In seconds and in requests. With neither given, a file is sent once."""
+        load, sessions = self.load, self.datasets[0].sessions
+        if load.length_s is not None or load.requests is not None or self.trace_s is not None:
+            return load.length_s, load.requests
+        if sessions.rows is not None and len(self.datasets) == 1:
+            return None, round(sessions.rows * sessions.mean_steps)
+        return DEFAULT_DURATION_S, None
 
     def _streams_of(self, shared: list[Stage]) -> tuple[list[Stream], Floats]:
         """Also each dataset's share of all sessions."""

@@ -44,7 +44,7 @@ def twin_text(twin: Twin, folder: Folder) -> str:
 
 
 def twin_page(twin: Twin) -> Page:
-    calm = "Traffic that the fit had not seen. Latencies are in ms."
+    held_back = "Traffic that the fit had not seen. Latencies are in ms."
     spread = "Each check's percentiles, from the 5th to the 95th. On the line, the twin is right."
     fitted = Table(["", ""], [list(fact) for fact in facts(twin)], prose=True)
     answers = [
@@ -66,7 +66,7 @@ def twin_page(twin: Twin) -> Page:
         answers,
         [
             Section("Warnings", lines=twin.warnings),
-            Section("Predicted beside measured", calm, [check_table(twin)]),
+            Section("Predicted beside measured", held_back, [check_table(twin)]),
             Section(
                 "The same, by percentile",
                 spread,

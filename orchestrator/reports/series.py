@@ -60,6 +60,7 @@ from orchestrator.study.points import (
     reprice_search,
 )
 from orchestrator.study.series import Series, pass_hardware_down, read_series
+from orchestrator.study.sizing import Sizing
 
 _MOST = "Which point is best?"
 _UNITS = (
@@ -103,15 +104,8 @@ def series_report(folder: Folder) -> SeriesReport:
     confirm = found.confirm if found else _confirmation(rows)
     code = exit_code_of_series(series, rows, found)
     if found and (sizing := found.sizing) and found.confirm_dir:
-        sample = folder / found.confirm_dir
-        twin = read_manifest(sample).twin
-        assert twin is not None
-        tables = [
-            aligned(each) for each in (fleets_table(sizing), hours_table(sizing)) if each.rows
-        ]
-        text = "\n\n".join(filter(None, [banner, *tables, found.answer, confirm_text(confirm)]))
-        page = sizing_page(series, found, sizing, twin, summary_of(sample))
-        return SeriesReport(rows, page, f"\n{text}", code)
+        page, text = _sizing_report(folder / found.confirm_dir, series, found, sizing, banner)
+        return SeriesReport(rows, page, text, code)
     finals = finals_of(rows) if series.finished else None
     table, answers = points_table(rows), _answers(series, rows, found, finals)
     again, pasted = finals_table(finals), to_paste(folder, series, finals)
@@ -156,6 +150,17 @@ def series_report(folder: Folder) -> SeriesReport:
     answer = again.rows and aligned(again), answers[0].text, pasted, confirm_text(confirm)
     text = "\n\n".join(part for part in (*parts, *answer) if part)
     return SeriesReport(rows, page, f"\n{text}", code)
+
+
+def _sizing_report(
+    sample: Folder, series: Series, found: Capacity, sizing: Sizing, banner: str | None
+) -> tuple[Page, str]:
+    """`sample` is a predicted run of its traffic."""
+    twin = read_manifest(sample).twin
+    assert twin is not None
+    tables = [aligned(each) for each in (fleets_table(sizing), hours_table(sizing)) if each.rows]
+    text = "\n\n".join(filter(None, [banner, *tables, found.answer, confirm_text(found.confirm)]))
+    return sizing_page(series, found, sizing, twin, summary_of(sample)), f"\n{text}"
 
 
 def _confirmation(rows: list[PointResult]) -> Confirmation | None:

@@ -105,7 +105,8 @@ def hours_table(sizing: Sizing) -> Table:
     """Hours that are alike share a row."""
     rows, since = [], 0
     for hour, alike in groupby(sizing.hours):
-        since, span = (until := since + len(list(alike))), f"{since:02}:00 to {until:02}:00"
+        until = since + len(list(alike))
+        span, since = f"{since:02}:00 to {until:02}:00", until
         rows.append(
             [
                 span,

@@ -14,6 +14,7 @@ from orchestrator.deployment import engines
 from orchestrator.deployment.files import served_files
 from orchestrator.deployment.models import engine_of
 from orchestrator.deployment.probe import Probed, probe, probe_dataset, warm
+from orchestrator.deployment.servers import Servers
 from orchestrator.errors import TokenstormError
 from orchestrator.findings import Finding
 from orchestrator.plan.plan import Plan
@@ -40,15 +41,15 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     plan = Plan(scenario, setup.datasets)
     size = size_of(plan, 1)
     with waiting("Trying the target with a few requests"):
-        met = {site: _meet_target(setup, site, plan, run_id) for site in dict.fromkeys(setup.sites)}
+        by_site = {site: _probed(setup, site, plan, run_id) for site in dict.fromkeys(setup.sites)}
     probed, hidden = (
-        met[setup.sites[setup.main]],
-        _secrets_in([each.target for each in met.values()]),
+        by_site[setup.sites[setup.main]],
+        _secrets_in([each.target for each in by_site.values()]),
     )
-    targets = [structs.replace(met[site].target, **hidden) for site in setup.sites]
+    targets = [structs.replace(by_site[site].target, **hidden) for site in setup.sites]
 
     keys, tokenizer = scenario.tokenizer, setup.tokenizer_if_loaded
-    if not all(each.gives_usage for each in met.values()) or keys.name or keys.mode != "auto":
+    if not all(each.gives_usage for each in by_site.values()) or keys.name or keys.mode != "auto":
         tokenizer = setup.tokenizer
     facts = Facts(
         run_id=run_id,
@@ -68,10 +69,13 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
         twin=twin,
         versions=_versions(setup.replicas, ask_server=scenario.target.check),
         engine=engine_of(setup.replicas) if scenario.target.check else None,
-        findings=[Finding("probe", text) for each in met.values() for text in each.warnings],
+        findings=[Finding("probe", text) for each in by_site.values() for text in each.warnings],
     )
-    if (servers := resources.servers) is None:
-        return facts
+    return facts if resources.servers is None else _with_our_servers(facts, resources.servers)
+
+
+def _with_our_servers(facts: Facts, servers: Servers) -> Facts:
+    scenario = facts.scenario
     # Each of SGLang's nodes reports its own attention ranks.
     has_own = {
         role: engines.serves_metrics_on_each_node(scenario.serve, role)
@@ -102,7 +106,7 @@ def _secrets_in(targets: list[Target]) -> dict[str, list[str]]:
     return {name: sorted({s for each in targets for s in getattr(each, name)}) for name in names}
 
 
-def _meet_target(setup: Setup, site: Site, plan: Plan, run_id: str) -> Probed:
+def _probed(setup: Setup, site: Site, plan: Plan, run_id: str) -> Probed:
     if not setup.scenario.target.check:
         return Probed(site.target)
     own = [which for which, each in enumerate(setup.sites) if each is site]

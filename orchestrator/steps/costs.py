@@ -29,9 +29,9 @@ def fit(columns: list[Floats], values: Floats, quantile: float) -> Floats:
     matrix, values = np.column_stack([each[::every] for each in columns]), values[::every]
     scales = np.sqrt((matrix**2).mean(axis=0)).clip(1e-12)
     matrix = matrix / scales
-    news = np.zeros(len(columns))  # how much of each column the earlier ones leave unexplained
-    news[: len(values)] = abs(np.linalg.qr(matrix).R.diagonal()) / np.sqrt(len(values))
-    if not (used := news > 0.03).any():
+    unexplained = np.zeros(len(columns))  # of each column, by the earlier ones
+    unexplained[: len(values)] = abs(np.linalg.qr(matrix).R.diagonal()) / np.sqrt(len(values))
+    if not (used := unexplained > 0.03).any():
         return weights
     matrix, least = matrix[:, used], 1e-3 * float(np.quantile(abs(values), 0.25)) + 1e-9
     roots = 1 / np.maximum(abs(values), 100 * least)  # so that no outlier decides the first guess

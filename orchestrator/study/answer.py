@@ -1,5 +1,7 @@
 """A search's result in words."""
 
+from collections.abc import Iterator
+
 from msgspec.structs import replace
 
 from orchestrator.console import counted, duration, number, percent
@@ -111,79 +113,89 @@ def _amount(load: float) -> str:
 
 
 def in_words(found: Capacity) -> str:
-    capacity, low, high, cause = found.capacity, found.low, found.high, found.limited_by
-    by_streams = found.over == "concurrency"
+    if found.low is None:
+        none = "Predicted: no load is" if found.predicted else "No load was"
+        return f"{none} met{goal_words(found)}. {_ending_words(found)}"
+    first = [_headline(found, found.low), *_figures_at_capacity(found)]
+    return f"{' '.join(first)}\n{' '.join([*_limit_words(found), _ending_words(found)])}"
 
-    def load(amount: float) -> str:
-        return counted(amount, "stream") if by_streams else f"{amount:,g} {found.unit}"
 
-    goal, ending = goal_words(found), _STOPS.get(cause, "")
-    if high is not None and cause not in NOT_LOAD:
+def _load_words(found: Capacity, load: float) -> str:
+    return counted(load, "stream") if found.over == "concurrency" else f"{load:,g} {found.unit}"
+
+
+def _headline(found: Capacity, highest_met: float) -> str:
+    goal, met = goal_words(found), _load_words(found, highest_met)
+    if found.unconfirmed_s and found.replayed:
+        unsure = (each for each in found.replayed.stretches if each.since_s in found.unconfirmed_s)
+        return (
+            f"No capacity was confirmed{goal}. One stretch of the trace met {met}, but far "
+            f"less may be too much in {'; or in '.join(each.in_words for each in unsure)}. "
+            "Run the search again with a larger search.budget."
+        )
+    if found.capacity is None:
+        target = max((each.attainment for each in found.tenants.values()), default=found.attainment)
+        whose = " of each tenant" if found.tenants else ""
+        advice = "" if found.budget_needed_s else "Raise search.budget, or lower slo.attainment."
+        return (
+            f"{met} was met{goal}, but there were too few requests for it to pass: that takes "
+            f"{requests_to_show(target or 1):,.0f}{whose}, and more near the limit. {advice}"
+        )
+    peak = found.peak_requests_per_s
+    at_peak = f", {number(peak)} requests/s at its peak{',' if goal else ''}" if peak else ""
+    alone = " of one stretch alone" if found.replayed and found.replayed.doubt else ""
+    title = "Predicted capacity" if found.predicted else "Capacity"
+    is_bound = not found.high and (not found.predicted or found.limited_by in _STOPS)
+    bound = "at least " if is_bound else ""
+    return f"{title}{alone}: {bound}{_load_words(found, found.capacity)}{at_peak}{goal}."
+
+
+def _figures_at_capacity(found: Capacity) -> Iterator[str]:
+    if found.output_tokens_per_s:
+        mean = ", on average over what was replayed" if found.replayed else ""
+        mean += " in all" if found.fixed_rates else ""
+        yield f"That is {number(found.output_tokens_per_s)} output tokens/s{mean}."
+    if found.refused_share:
+        yield f"The server refused {percent(found.refused_share)} of the requests there."
+    if found.capacity_per_gpu:
+        yield f"Per GPU, of {found.gpus}: {_load_words(found, round(found.capacity_per_gpu, 3))}."
+
+
+def _limit_words(found: Capacity) -> Iterator[str]:
+    """The estimate of the limit, which lies above the capacity, and its interval."""
+    if not found.interval:
+        return
+    (least, most), by_streams = found.interval, found.over == "concurrency"
+    between = f"{_amount(least)} to {_amount(most)}"
+    if found.predicted:
+        yield f"With the twin's own error it is {between} (95% interval); plan with the low end."
+    elif found.estimate:
+        is_plateau = by_streams and not (found.limits or found.tenants)
+        kind = "the points allow" if is_plateau else "95% interval"
+        if least < most:
+            yield f"The limit itself is about {_amount(found.estimate)} ({kind} {between})."
+        if found.capacity and most > _WIDE * least + by_streams and not found.budget_needed_s:
+            yield "A longer search.budget would narrow that."
+
+
+def _ending_words(found: Capacity) -> str:
+    """What went wrong above the limit, or why the search stopped short of it."""
+    cause = found.limited_by
+    ending = _STOPS.get(cause, "")
+    if found.high is not None and cause not in NOT_LOAD:
         whose = "" if found.limited_tenant is None else f" for {tenant_name(found.limited_tenant)}"
-        ending = f"At {load(high)}, {_MISSES[found.cause or cause]}{whose}."
-    if rate := found.rate_limit_per_s:
-        ending += f" Once any burst allowance is spent, the server lets about {load(rate)} through."
+        ending = f"At {_load_words(found, found.high)}, {_MISSES[found.cause or cause]}{whose}."
+    if found.rate_limit_per_s:
+        rate = _load_words(found, found.rate_limit_per_s)
+        ending += f" Once any burst allowance is spent, the server lets about {rate} through."
     if cause == "target_died":
         ending = "The server died, which ended the search."
     if found.wrong_answers_at:
         ending += (
-            f"\nWRONG ANSWERS at {load(found.wrong_answers_at)}. Lower loads may have had too few "
-            "canaries to show them, so fix the server before you rely on this search."
+            f"\nWRONG ANSWERS at {_load_words(found, found.wrong_answers_at)}. Lower loads may have "
+            "had too few canaries to show them, so fix the server before you rely on this search."
         )
-    if low is None:
-        return (
-            f"{'Predicted: no load is' if found.predicted else 'No load was'} met{goal}. {ending}"
-        )
-    if found.unconfirmed_s and found.replayed:
-        unsure = (each for each in found.replayed.stretches if each.since_s in found.unconfirmed_s)
-        parts = [
-            f"No capacity was confirmed{goal}. One stretch of the trace met {load(low)}, but far "
-            f"less may be too much in {'; or in '.join(each.in_words for each in unsure)}. "
-            "Run the search again with a larger search.budget."
-        ]
-    elif capacity is None:
-        target = max((each.attainment for each in found.tenants.values()), default=found.attainment)
-        parts = [
-            f"{load(low)} was met{goal}, but there were too few requests for it to pass: that takes "
-            f"{requests_to_show(target or 1):,.0f}{' of each tenant' * bool(found.tenants)}, "
-            "and more near the limit. "
-            + "Raise search.budget, or lower slo.attainment."
-            * (not found.budget_needed_s)
-        ]
-    else:
-        peak = found.peak_requests_per_s
-        at_peak = f", {number(peak)} requests/s at its peak{',' * bool(goal)}" if peak else ""
-        alone = " of one stretch alone" * bool(found.replayed and found.replayed.doubt)
-        title = "Predicted capacity" if found.predicted else "Capacity"
-        bound = "at least " * (not high and (not found.predicted or cause in _STOPS))
-        parts = [f"{title}{alone}: {bound}{load(capacity)}{at_peak}{goal}."]
-    if found.output_tokens_per_s:
-        mean = ", on average over what was replayed" * bool(found.replayed)
-        mean += " in all" * bool(found.fixed_rates)
-        parts.append(f"That is {number(found.output_tokens_per_s)} output tokens/s{mean}.")
-    if found.refused_share:
-        parts.append(f"The server refused {percent(found.refused_share)} of the requests there.")
-    if found.capacity_per_gpu:
-        parts.append(f"Per GPU, of {found.gpus}: {load(round(found.capacity_per_gpu, 3))}.")
-    limit = []
-    if found.predicted and found.interval:
-        between = " to ".join(map(_amount, found.interval))
-        limit = [
-            f"With the twin's own error it is {between} (95% interval); plan with the low end."
-        ]
-    elif found.estimate and found.interval:
-        least, most = found.interval
-        between = f"{_amount(least)} to {_amount(most)}"
-        kind = (
-            "95% interval"
-            if found.limits or found.tenants or not by_streams
-            else "the points allow"
-        )
-        exact = f"The limit itself is about {_amount(found.estimate)} ({kind} {between})."
-        limit += [exact] if least < most else []
-        if capacity and most > _WIDE * least + by_streams and not found.budget_needed_s:
-            limit.append("A longer search.budget would narrow that.")
-    return f"{' '.join(parts)}\n{' '.join([*limit, ending])}"
+    return ending
 
 
 def demand_words(found: Capacity) -> str | None:

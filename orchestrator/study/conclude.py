@@ -20,7 +20,7 @@ from orchestrator.study.evidence import Evidence, lowest_with_wrong_answers
 from orchestrator.study.raised import fixed_rates, raised_tenant, tokens_per_s_at
 from orchestrator.study.series import Series
 from orchestrator.study.steps import within
-from orchestrator.study.stretches import confirmed, hardest_first
+from orchestrator.study.stretches import Stretch, confirmed, hardest_first
 from orchestrator.study.trials import NOT_LOAD, Trial, allowed_share
 
 _FEWEST_MISSES = 5
@@ -38,15 +38,8 @@ def conclude(
     summaries: dict[Trial, Summary],
     budget_needed_s: float | None,
 ) -> Capacity:
-    hardest, *rivals = stretches = hardest_first(scenario, series.replayed, trials)
-    seen, passed, unconfirmed_s = hardest.seen, confirmed(stretches), []
-    in_doubt = seen.passed or not all(each.seen.met for each in rivals)
-    if in_doubt and not passed and (shown := seen.passed or seen.met):
-        # The limit may be anywhere under this stretch's.
-        unsure = (each.replayed for each in rivals if not each.holds(shown.load))
-        unconfirmed_s = [each.since_s for each in unsure if each]
-        seen = dataclasses.replace(seen, estimate=None, interval=None)
-    seen = dataclasses.replace(seen, passed=passed)
+    stretches = hardest_first(scenario, series.replayed, trials)
+    seen, unconfirmed_s = _on_every_stretch(stretches)
     limited_by = _limited_by(scenario, series, trials, seen)
     code = _EXITS.get(limited_by, Exit.OK) if series.finished else Exit.INTERRUPTED
     if {summary.exit_code for summary in summaries.values()} == {Exit.TARGET_FAILED}:
@@ -61,7 +54,7 @@ def conclude(
         met = [summaries[t] for t in seen.trials if not t.limit]
         tokens_per_s = tokens_per_s_at(scenario, capacity, met)
     cost = cost_per_million(price, gpus.count, tokens_per_s) if gpus else None
-    replayed = hardest.replayed
+    replayed = stretches[0].replayed
     peak = (
         significant(capacity * replayed.peak_requests_per_s, 4) if capacity and replayed else None
     )
@@ -102,6 +95,19 @@ def conclude(
         exit_code=code,
     )
     return with_demand(scenario, found, best.throughput.requests_per_s if best else None)
+
+
+def _on_every_stretch(stretches: list[Stretch]) -> tuple[Evidence, list[float]]:
+    """The hardest stretch's evidence as far as all confirm it, and the starts of any that do not."""
+    hardest, *rivals = stretches
+    seen, passed, unconfirmed_s = hardest.seen, confirmed(stretches), []
+    in_doubt = seen.passed or not all(each.seen.met for each in rivals)
+    if in_doubt and not passed and (shown := seen.passed or seen.met):
+        # The limit may be anywhere under this stretch's.
+        unsure = (each.replayed for each in rivals if not each.holds(shown.load))
+        unconfirmed_s = [each.since_s for each in unsure if each]
+        seen = dataclasses.replace(seen, estimate=None, interval=None)
+    return dataclasses.replace(seen, passed=passed), unconfirmed_s
 
 
 def _diagnosis(seen: Evidence, summaries: dict[Trial, Summary]) -> Diagnosis | None:

@@ -120,15 +120,19 @@ def search(
             return capacity
         if series.replayed:
             say(series.replayed.plan_words)
-        going, series.finished = _Search(runner, scenario, folder, series), False
+        searching, series.finished = _Search(runner, scenario, folder, series), False
         outdone = False
         try:
-            outdone = going.run(outdone_below)
+            outdone = searching.run(outdone_below)
             series.finished = True
         finally:
-            if going.trials:
+            if searching.trials:
                 capacity = conclude(
-                    scenario, series, going.trials, going.summaries, going.budget_needed_s()
+                    scenario,
+                    series,
+                    searching.trials,
+                    searching.summaries,
+                    searching.budget_needed_s(),
                 )
                 folder.write_json(CAPACITY, capacity := structs.replace(capacity, outdone=outdone))
             folder.write_json(SERIES, series)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from orchestrator.judge import slo
 from orchestrator.judge.overload import planned_dispersion
 from orchestrator.scenario.schema import Scenario
-from orchestrator.store.summary import RateLimit, SloFigures, Summary
+from orchestrator.store.summary import Overload, RateLimit, SloFigures, Summary
 from orchestrator.store.verdict import CLIENT_LIMITS
-from orchestrator.study.raised import part_of
+from orchestrator.study.raised import Part, part_of
 
 _FOR_NO_MISS = 1e-4  # for slo.attainment=1, since the fit needs a share above 0
 _USUAL_BURST = 3  # where the summary gives none
@@ -43,7 +43,9 @@ class Trial:
     unusable: bool = False  # it says nothing about the server
     transient: bool = False  # what made it unusable may pass, so it is worth more tries
     clearly_failed: bool = False  # so badly that it was stopped, or nothing was good
-    wrong_answers: bool = False  # which no luck explains, so no higher load can be the capacity
+    wrong_answers: bool = (
+        False  # which chance cannot explain, so no higher load can be the capacity
+    )
     passed: bool = False  # its own run passed the SLO, if there is one
     requests: float = 0
     misses: float = 0
@@ -115,26 +117,9 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
     # The first requests meet an empty server and do too well, so they are not counted.
     filling = min(0.5, max(0, long_s - summary.warmup_s) / (summary.window_s or 1))
     queued = summary.overload if verdict.server == "queue_grew" else None
-    log_rate_error = log_rate_variance = 0.0
     sessions = summary.sessions if "turn" in summary.groups else None
-    part = part_of(scenario, summary)
-    offered, arrivals = (
-        (part.offered_per_s, part.count) if part else (throughput.offered_per_s, requests)
-    )
-    if by_rate and verdict.ending == "complete" and offered and arrivals:
-        log_rate_error = math.log(offered / load)
-        log_rate_variance = planned_dispersion(scenario.load) / arrivals
-        if sessions:
-            # They send more while the server is quick, so a high rate is no sign of a hard point.
-            log_rate_error = min(0, log_rate_error)
-            # A session's requests come together, though only some of them within one point.
-            log_rate_variance += (1 / max(1, sessions.started) - 1 / requests) / 2
-    gave_up = verdict.ending == "clearly_failed"
-    finished = queued.sustained_per_s if queued else None
-    if scenario.search.over == "scale" and queued and finished:
-        finished = load * finished / queued.offered_per_s if queued.offered_per_s else None
-    if part and finished:
-        finished = part.finished_per_s()
+    part, gave_up = part_of(scenario, summary), verdict.ending == "clearly_failed"
+    log_rate_error, log_rate_variance = _rate_error(scenario, load, summary, part)
 
     def misses_of(name: str, own: SloFigures | None, count: float, share: float) -> Misses:
         burst = (own.burst if own else None) or _USUAL_BURST
@@ -161,9 +146,9 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
         misses=whole.misses,
         burst=whole.burst,
         tenants=tuple(tenants) if len(tenants) > 1 else (),
-        log_rate_error=log_rate_error if log_rate_variance else 0,
+        log_rate_error=log_rate_error,
         log_rate_variance=log_rate_variance,
-        finished_per_s=finished,
+        finished_per_s=_finished_per_s(scenario, load, queued, part) if queued else None,
         typical_s=(latency.e2e.p50 or 0) / 1000,
         long_s=long_s,
         tokens_per_s=throughput.output_tokens_per_s or throughput.requests_per_s or 0,
@@ -177,3 +162,31 @@ def trial_of(scenario: Scenario, load: float, seconds: float, summary: Summary) 
             summary.observed and summary.observed.throttled and not (summary.rate_limit or part)
         ),
     )
+
+
+def _rate_error(
+    scenario: Scenario, load: float, summary: Summary, part: Part | None
+) -> tuple[float, float]:
+    """log(actual rate / requested rate), and its variance. Both are 0 where chance has no part."""
+    offered = part.offered_per_s if part else summary.throughput.offered_per_s
+    arrivals = part.count if part else summary.demanded
+    is_whole = summary.verdict.ending == "complete"
+    if not (scenario.search.over == "rate" and is_whole and offered and arrivals):
+        return 0, 0
+    error, variance = math.log(offered / load), planned_dispersion(scenario.load) / arrivals
+    if summary.sessions and "turn" in summary.groups:
+        # Sessions send more while the server is quick, so a high rate is no sign of a hard point.
+        error = min(0, error)
+        # A session's requests come together, though only some of them within one point.
+        variance += (1 / max(1, summary.sessions.started) - 1 / summary.demanded) / 2
+    return error if variance else 0, variance
+
+
+def _finished_per_s(
+    scenario: Scenario, load: float, queued: Overload, part: Part | None
+) -> float | None:
+    """What an overloaded server sustained, in the unit of the search's load."""
+    finished = queued.sustained_per_s
+    if scenario.search.over == "scale" and finished:
+        finished = load * finished / queued.offered_per_s if queued.offered_per_s else None
+    return part.finished_per_s() if part and finished else finished

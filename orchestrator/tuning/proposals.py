@@ -25,7 +25,7 @@ _SPREAD_OUT = 5  # settings are far apart, until this many have started
 _NOISE, _LEAST_VARIANCE = 0.03, 0.3  # as shares of the variance of the results
 
 
-class Result(NamedTuple):
+class Observation(NamedTuple):
     requests_per_s: float
     margin: float  # above 0 if it met the SLO
 
@@ -56,7 +56,7 @@ class Proposer:
 
     def next(
         self,
-        results: Mapping[Place, Result | None],
+        results: Mapping[Place, Observation | None],
         tried: Collection[Place],
         cost: Callable[[Place], float],
     ) -> Place | None:
@@ -80,7 +80,7 @@ class Proposer:
         from_middle = np.linalg.norm(features - features.mean(axis=0), axis=1)
         return np.asarray((np.min(apart, axis=0) if rows else 1) * np.exp(-from_middle))
 
-    def _improvement(self, served: dict[int, Result]) -> Floats:
+    def _improvement(self, served: dict[int, Observation]) -> Floats:
         rows, (rates, margins) = list(served), np.array(list(served.values())).T
         mean, spread = self._posterior(_OF_FIGURES, rows, rates / rates.max())
         z = (mean - max(mean[rows][margins > 0], default=mean[rows].min())) / spread

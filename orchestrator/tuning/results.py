@@ -6,13 +6,13 @@ from scipy import special
 
 from orchestrator.store.summary import PERCENTILES, Summary
 from orchestrator.study.point import PointResult
-from orchestrator.tuning.proposals import Result
+from orchestrator.tuning.proposals import Observation
 
 _LEAST_MARGIN, _LATENCY_WEIGHT = 0.05, 3
 _LATENCIES = {"ttft_ms": "ttft_from_due", "tpot_ms": "tpot", "e2e_ms": "e2e_from_due"}
 
 
-def result_of(row: PointResult, *, per_gpu: bool) -> Result | None:
+def result_of(row: PointResult, *, per_gpu: bool) -> Observation | None:
     """None for a setting that served nothing, or not what was asked."""
     rate = row.summary.throughput.requests_per_s if row.summary else row.goodput_per_s
     if not rate or row.wrong_answers or row.unfair:
@@ -20,7 +20,7 @@ def result_of(row: PointResult, *, per_gpu: bool) -> Result | None:
     margin = _margin(row.summary) if row.summary else 1
     margin = min(margin, -_LEAST_MARGIN) if row.load == "missed" and row.summary else margin
     margin = max(margin, _LEAST_MARGIN) if row.holds else margin
-    return Result(rate / ((row.gpus or 1) if per_gpu else 1), margin)
+    return Observation(rate / ((row.gpus or 1) if per_gpu else 1), margin)
 
 
 def _margin(summary: Summary) -> float:

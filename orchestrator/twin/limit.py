@@ -1,6 +1,6 @@
 """The highest load at which a twin meets an SLO, from long replays of a sample of sessions.
 
-Every load gets the same sessions and the same dice, so the latency at the SLO's percentile is a
+Every load gets the same sessions and random numbers, so the latency at the SLO's percentile is a
 smooth function of the load. Making every cost k times as long is the same as making the load k times
 as high and the limits k times as short. So that one function also gives the ends of the interval.
 """

@@ -28,7 +28,7 @@ def replica_url(number: int) -> str:
     return f"http://replica-{number}.invalid"
 
 
-class Site:
+class RunningService:
     """A service on the loop's time."""
 
     def __init__(self, loop: VirtualLoop, service: Service) -> None:
@@ -57,7 +57,7 @@ class Site:
 
 
 class _Place(NamedTuple):
-    site: Site
+    site: RunningService
     replica: int | None  # within its service; None for all of it
 
 
@@ -78,15 +78,15 @@ class VirtualServers:
         self.keys, self.node_ids, self.changed = serve, set[str](), False
         if serve.routed or twin:
             replicas = settings.replicas if twin else serve.replicas
-            router = Site(loop, new_service(replace(settings, replicas=replicas)))
+            router = RunningService(loop, new_service(replace(settings, replicas=replicas)))
             self._places = {ROUTER_URL: _Place(router, None)}
             self._places |= {replica_url(n): _Place(router, n) for n in range(replicas)}
         else:
             each = (replace(settings, seed=settings.seed + n) for n in range(serve.replicas))
-            sites = (Site(loop, new_service(own)) for own in each)
+            sites = (RunningService(loop, new_service(own)) for own in each)
             self._places = {replica_url(n): _Place(site, None) for n, site in enumerate(sites)}
 
-    def site_at(self, url: str) -> Site:
+    def site_at(self, url: str) -> RunningService:
         return self._places[str(URL(url).origin())].site
 
     def fetch(self, _: Target, calls: Sequence[HttpRequest], __: float) -> list[HttpResponse]:

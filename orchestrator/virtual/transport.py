@@ -13,7 +13,7 @@ import numpy as np
 from yarl import URL
 
 from orchestrator.virtual.clock import VirtualLoop
-from orchestrator.virtual.servers import Site, VirtualServers
+from orchestrator.virtual.servers import RunningService, VirtualServers
 from workers.engine.response import Response
 from workers.model.target import Endpoint, Target
 from workers.transport import repeats
@@ -50,7 +50,7 @@ class VirtualTransport:
 
 
 class _Connector:
-    def __init__(self, transport: VirtualTransport, site: Site, url: URL) -> None:
+    def __init__(self, transport: VirtualTransport, site: RunningService, url: URL) -> None:
         self._site = site
         self._open = partial(_Connection, transport, site, f"{url.host}:{url.port}", url.path)
 
@@ -65,7 +65,9 @@ class _Connector:
 
 
 class _Connection(Connection):
-    def __init__(self, transport: VirtualTransport, site: Site, peer: str, path: str) -> None:
+    def __init__(
+        self, transport: VirtualTransport, site: RunningService, peer: str, path: str
+    ) -> None:
         super().__init__(peer)
         self._transport, self._site, self._path, self._loop = transport, site, path, site.loop
         self._response: Response | None = None  # until all of it has been read

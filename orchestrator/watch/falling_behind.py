@@ -54,18 +54,7 @@ class FallingBehind:
             stage = stage_at(plan.stages, until_s)
             since_s = min(span.start_s for span in plan.stages if span.number == stage.number)
         since_s = max(since_s, self.freezes.last_ended_s)
-        # Each test is made only where it could be true. As in the verdict, refusals that the SLO
-        # allows are no overload.
-        may_queue = not plan.closed_loop and (unended > overload.LEAST_QUEUE or until_s < elapsed_s)
-        excused = self._target and allows(self._target, counters.missed / max(1, counters.judged))
-        may_refuse, queued, refusing = counters.refused and not excused, False, False
-        if until_s > since_s and (may_queue or may_refuse):
-            counts = overload.Counts(
-                overload.planned_dispersion(plan.load), *np.array(self._moments).T
-            )
-            span = counts, since_s, until_s, _CAUTION
-            queued = may_queue and bool(overload.queue_growth(*span))
-            refusing = bool(may_refuse) and overload.keeps_refusing(*span)
+        queued, refusing = self._tested(elapsed_s, counters, unended, since_s, until_s)
         if not (queued or refusing):
             self._kept_up_s = elapsed_s
         lasted = elapsed_s - self._kept_up_s > _LASTING_S
@@ -77,6 +66,32 @@ class FallingBehind:
             return "The server keeps up again."
         if not self.overloaded or (since_s, True) in self._told:
             return None
+        return self._overload_line(elapsed_s, since_s, until_s, queued=queued)
+
+    def _tested(
+        self, elapsed_s: float, counters: Counters, unended: int, since_s: float, until_s: float
+    ) -> tuple[bool, bool]:
+        """Whether the queue grew, and whether refusals went on. Each is tested only if it could be."""
+        is_backed_up = unended > overload.LEAST_QUEUE or until_s < elapsed_s
+        may_queue = is_backed_up and not self._plan.closed_loop
+        # As in the verdict, refusals that the SLO allows are no overload.
+        excused = self._target and allows(self._target, counters.missed / max(1, counters.judged))
+        may_refuse = bool(counters.refused and not excused)
+        if until_s <= since_s or not (may_queue or may_refuse):
+            return False, False
+        span = self._counts(), since_s, until_s, _CAUTION
+        queued = may_queue and bool(overload.queue_growth(*span))
+        return queued, may_refuse and overload.keeps_refusing(*span)
+
+    def _counts(self) -> overload.Counts:
+        dispersion = overload.planned_dispersion(self._plan.load)
+        return overload.Counts(dispersion, *np.array(self._moments).T)
+
+    def _overload_line(
+        self, elapsed_s: float, since_s: float, until_s: float, *, queued: bool
+    ) -> str | None:
+        """None if it has been said. It is said again once the server's rate is known."""
+        counts = self._counts()
         offered = np.ptp(np.interp([since_s, until_s], counts.at_s, counts.offered))
         offered_per_s = offered / (until_s - since_s)
         rate = _settled_rate(counts, since_s, elapsed_s if counts.waiting[-1] else until_s)
@@ -87,7 +102,7 @@ class FallingBehind:
         did = f"finishes about {number(rate)} requests/s"
         if rate is None:
             did = f"has finished {counted(counts.ok[-1], 'request')} in {elapsed_s:.0f} s"
-        within = "within the cap (load.concurrency), " if plan.cap and queued else ""
+        within = "within the cap (load.concurrency), " if self._plan.cap and queued else ""
         rest = f"{counts.unended[-1]:,.0f} are waiting or open" if queued else "it refuses the rest"
         return (
             f"Overloaded: {within}the server {did}, of {number(offered_per_s)} "

@@ -24,7 +24,7 @@ from orchestrator.study.point import PointResult
 from orchestrator.study.series import Point, read_series
 from orchestrator.study.sweep import sweep
 from orchestrator.tuning.plan import TuningPlan
-from orchestrator.tuning.proposals import Proposer, Result
+from orchestrator.tuning.proposals import Observation, Proposer
 from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from tests.support.folders import judged, record
@@ -331,7 +331,7 @@ def test_proposals_find_a_best_setting_that_lies_beside_failing_and_missing_ones
         if memory + budget > 5:
             return None
         speed = (1 + batch / 4) * (1 + budget / 10) * (1 + memory / 8) * kernels[kernel]
-        return Result(speed * dice.lognormal(0, 0.02), 3.5 - batch)
+        return Observation(speed * dice.lognormal(0, 0.02), 3.5 - batch)
 
     axes = {f"serve.flags.{name}": [1, 2, 3, 4, 5] for name in ("aa", "bb", "cc")}
     grid = Grid(settings(f"sweep.grid={axes | {'serve.flags.dd': list('wxyz')}}"))

@@ -191,9 +191,8 @@ class Service:
         if settings.counting:
             return settings.counting.read(text, " ".join(answer), settings.block_tokens, salt)
         words = text.split() or [""]
-        return len(words), block_hashes(
-            words + answer, settings.block_tokens, salt
-        ) if caching else []
+        hashes = block_hashes(words + answer, settings.block_tokens, salt) if caching else []
+        return len(words), hashes
 
     def _answer_at_once(self, path: str, now_ns: int) -> Response:
         if path in ("/v1/models", "/health"):
