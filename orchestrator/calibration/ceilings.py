@@ -36,10 +36,8 @@ def peak_of(experiment: Experiment) -> Peak:
     context = steps.context.max() if steps else timings.context_at(at_s).max()
     idle_s, firsts_s = _IDLE_STEPS * timings.gap_s, np.sort(timings.first_s)
     latest_s = firsts_s[firsts_s.searchsorted(at_s, "right") - 1]
-    sent_s, first_s = (
-        experiment.times.sent_s + idle_s,
-        np.nan_to_num(experiment.times.first_s, nan=np.inf),
-    )
+    sent_s = experiment.times.sent_s + idle_s
+    first_s = np.nan_to_num(experiment.times.first_s, nan=np.inf)
     waited = open_at(sent_s, np.maximum(sent_s, first_s), at_s) > 0
     if experiment.kind == "mixed":
         # A long prompt also keeps requests waiting, but at no one number of streams.

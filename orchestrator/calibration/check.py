@@ -33,18 +33,14 @@ _MOST_SPEED, _MOST_TTFT, _MOST_UNKNOWN = 0.47, 0.8, 0.3  # errors past which the
 
 def checked(prober: Prober, model: Model) -> Iterator[Experiment]:
     """Two open loops that weigh prompts and answers differently, and a closed one with a queue."""
-    rng, streams = (
-        np.random.default_rng(2),
-        min(model.max_streams.value, _MOST_STREAMS, prober.cap),
-    )
+    rng = np.random.default_rng(2)
+    streams = min(model.max_streams.value, _MOST_STREAMS, prober.cap)
     narrow = structs.replace(model, max_streams=Bound(streams)).settings()
     token_s = model.costs.decoding_ns(streams, streams * 500) / 1e9
     for left, name in zip((3, 2, 1), ("Long prompts", "Long answers", "Saturated"), strict=True):
         seconds = min(prober.left_s / left, 0.12 * prober.budget_s)
-        longest, output = (
-            min(prober.longest // 3, _LONG_PROMPT),
-            float(np.clip(seconds / 9 / token_s, 4, 400)),
-        )
+        longest = min(prober.longest // 3, _LONG_PROMPT)
+        output = float(np.clip(seconds / 9 / token_s, 4, 400))
         read_s = output * token_s / streams * (0.15 if name == "Long answers" else 0.7)
         if name == "Long prompts":
             output, read_s = float(np.clip(output / 3, 4, 48)), seconds / 60
@@ -146,10 +142,8 @@ def _figure(experiment: Experiment, times: Times, name: str) -> float:
 
 
 def _compared(experiment: Experiment, predicted: Times) -> Check:
-    both, is_loop = (
-        (predicted, experiment.times),
-        FREE_SLOT in experiment.traffic.parent and experiment.counted[0],
-    )
+    both = (predicted, experiment.times)
+    is_loop = FREE_SLOT in experiment.traffic.parent and experiment.counted[0]
     names = [name for name in FIGURES if name != "requests_per_s" or is_loop]
     figures = {
         name: Compared(*(round(_figure(experiment, t, name), 3) for t in both)) for name in names

@@ -96,10 +96,8 @@ def _continued(model: Model) -> Model:
     if len(bends := model.costs.bends) < 2 or not model.batch_tokens.reached:
         return model
     (low, low_ns), (high, high_ns) = bends[-2:]
-    since, slope_ns = (
-        max(high + 1, model.batch_tokens.value),
-        max(0, high_ns - low_ns) / (high - low),
-    )
+    since = max(high + 1, model.batch_tokens.value)
+    slope_ns = max(0, high_ns - low_ns) / (high - low)
     more = (since, high_ns), (since + _FAR, high_ns + slope_ns * _FAR)
     return replace(model, costs=replace(model.costs, bends=bends + more))
 
@@ -108,9 +106,8 @@ class _Problem:
     def __init__(self, experiments: Sequence[Experiment], direct: Direct) -> None:
         self._experiments, self._direct = experiments, direct
         self.joining = joining_of(experiments)
-        self._is_probed = any(
-            experiment.kind != "mixed" for experiment in experiments
-        )  # or else only runs
+        # Otherwise there are only runs.
+        self._is_probed = any(experiment.kind != "mixed" for experiment in experiments)
         self._measured = [
             list(_figures(experiment, experiment.times)) for experiment in experiments
         ]
@@ -249,10 +246,8 @@ def _each(**choices: Iterable[Any]) -> Iterator[dict[str, Any]]:
 def _figures(experiment: Experiment, times: Times) -> Iterator[tuple[str, Floats, Floats]]:
     """Each kind of time that is compared, as the means of a few groups, and their noise."""
     counted, step_s = experiment.counted, experiment.timings.gap_s
-    first_s, rest_s = (
-        (times.first_s - times.sent_s)[counted],
-        (times.last_s - times.first_s)[counted],
-    )
+    first_s = (times.first_s - times.sent_s)[counted]
+    rest_s = (times.last_s - times.first_s)[counted]
     # A newcomer may just catch a step or just miss it, and a wave also queues in the frontend.
     late_s = (
         0

@@ -28,9 +28,8 @@ class ExperimentFailedError(Exception):
 class Prober:
     def __init__(self, sender: ProbeSender, budget_s: float, context: int | None) -> None:
         self.sender, self.budget_s = sender, budget_s
-        self.context = (
-            int(0.97 * context) - 8 if context else _UNKNOWN_CONTEXT
-        )  # that we stay within
+        # The probes stay within this.
+        self.context = int(0.97 * context) - 8 if context else _UNKNOWN_CONTEXT
         self.refused_tokens: int | None = None  # the shortest request that was too long
         self.cap = sender.cap or 10**9
         self.experiments: list[Experiment] = []
@@ -80,10 +79,8 @@ class Prober:
                 told = f"failed: {one_line(error)}" if error else "got no streamed token in time"
                 raise TargetError(f"the first probe {told}. Try the server with `tokenstorm run`.")
             counts[tokens] = int(experiment.traffic.prompt[0])
-            self.token_s, self._first_s = (
-                max(experiment.token_s, 1e-4),
-                float(experiment.times.first_s[0]),
-            )
+            self.token_s = max(experiment.token_s, 1e-4)
+            self._first_s = float(experiment.times.first_s[0])
             if tokens == 16:
                 if experiment.took_s > 0.85 * before_s or self.spent_s > self._until_s / 4:
                     break

@@ -63,9 +63,8 @@ class Probes:
                 traffic = Traffic.of(0.01, [prompt] * times, output)
                 traffic = replace(traffic, parent=np.arange(times) - 1)
                 experiment = prober.send(f"{prompt:,} tokens alone", "alone", traffic)
-                if (
-                    experiment.traffic.prompt.max(initial=0) < 0.7 * prompt
-                ):  # the server cut it short
+                # The server may have cut the prompt short.
+                if experiment.traffic.prompt.max(initial=0) < 0.7 * prompt:
                     prober.experiments.pop()
                     prober.context = prober.longest
                 tokens *= 4 if tokens < 64 else 2

@@ -156,10 +156,8 @@ def _template(flags: Namespace) -> str | None:
 def _random(flags: Namespace, name: str) -> Settings:
     prefix, ratio = flags.random_prefix_len, flags.random_range_ratio
     ratios = ratio if isinstance(ratio, dict) else {"input": ratio, "output": ratio}
-    inputs, outputs = (
-        flags.input_len or flags.random_input_len,
-        flags.output_len or flags.random_output_len,
-    )
+    inputs = flags.input_len or flags.random_input_len
+    outputs = flags.output_len or flags.random_output_len
     if name == "random-rerank":  # the length is that of a query and a document together
         if flags.no_reranker:
             raise InputError("we cannot honour --no-reranker; use --backend openai-embeddings.")

@@ -133,9 +133,8 @@ def _measured(
     paused, waiting = open_at(*paused_s, at_s), open_at(*queued_s, at_s)
     held_s = (cell_s - busy.between(since_s, until_s)).clip(0) * (waiting + paused > 0)
     held = Spans(since_s, until_s, held_s)
-    held_s = held_s * (
-        at_s > admitted_s.min()
-    )  # until then it may have served requests before ours
+    # Before our first, it may have served the requests of others.
+    held_s = held_s * (at_s > admitted_s.min())
     if (total_s := held_s.sum()) < 1e-3:
         return Ceiling(held), None
     # Replicas may have different limits, so only those with a queue count.

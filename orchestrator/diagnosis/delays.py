@@ -120,9 +120,8 @@ class Delays:
         formed_s = np.append(sent_s.min(), Spans.covering(sent_s, first_s).since_s)
         formed_s = formed_s[formed_s.searchsorted(sent_s, "right") - 1]
         answer_s, rows = float(np.mean(timings.last_s - first_s)), self.view.excerpt.rows
-        if (
-            rows.closed_loop or np.mean(rows.cap_wait > 0) > 0.5
-        ):  # which sends less when time is lost
+        # A closed or capped loop sends less when time is lost.
+        if rows.closed_loop or np.mean(rows.cap_wait > 0) > 0.5:
             formed_s = np.maximum(formed_s, sent_s - answer_s * ~self.is_held)
         # Slow steps fill a batch for about an answer's time before any queue shows.
         since_s = formed_s - self.is_held * answer_s

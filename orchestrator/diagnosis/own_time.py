@@ -68,10 +68,8 @@ class FirstTokens:
         if self._unqueued.sum() < 8 * _FEWEST_QUICK or not self._varied:
             most_s = float(np.quantile(ttft_s / timings.fresh, 0.05))
             if (token_s := min(_slowing_s(timings), most_s)) > 0.3 * cost.token_s:
-                entry_s, cost = (
-                    self._least(ttft_s - token_s * timings.fresh),
-                    PrefillCost(0, token_s, 0),
-                )
+                entry_s = self._least(ttft_s - token_s * timings.fresh)
+                cost = PrefillCost(0, token_s, 0)
         in_turn = fit_in_turn(timings, cost)
         return OwnTime(
             entry_s,

@@ -121,9 +121,8 @@ class Queue:
         if self.pace_per_s:
             return self._paced(found)
         if view.replicas.is_sharp and not view.hides_replicas and self.overtaken_share > 0.7:
-            return replace(
-                found, code="frontend", rival=None
-            )  # the engine took those that came later
+            # The engine took those that came later.
+            return replace(found, code="frontend", rival=None)
         return found
 
     @cached_property

@@ -184,10 +184,8 @@ def _amount(code: Code, delays: Delays | None, limits: dict[str, float]) -> str:
         return f", say to {min(most + ceiling.most_waiting, max(8, 2 * most)):,}"
     gaps_ms = [limits[name] for name in ("max_itl_ms", "tpot_ms") if name in limits]
     if code == "prefill_interference" and gaps_ms and (times := delays.view.times):
-        timings, left_s = (
-            delays.view.timings,
-            min(gaps_ms) / 1000 - float(np.median(delays.view.step_s)),
-        )
+        timings = delays.view.timings
+        left_s = min(gaps_ms) / 1000 - float(np.median(delays.view.step_s))
         token_s = (times.prefill.of(timings.prompt, timings.fresh) / timings.fresh)[
             timings.fresh.argmax()
         ]

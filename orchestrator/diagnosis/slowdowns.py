@@ -148,9 +148,8 @@ def _factors(steps: Steps, fitted: Expected, group: Ints, usable: Mask) -> Float
     """For each group, the median of its steps' times over their costs. NaN if it has too few."""
     rows = np.flatnonzero(usable & (steps.streams > 0))
     ratios = steps.took_s[rows] / fitted.expected_s[rows].clip(1e-9)
-    ordered = (
-        np.sort(group[rows] * 1000 + ratios.clip(0, 999)) % 1000
-    )  # by group, and then by ratio
+    # Sorted by group, and then by ratio.
+    ordered = np.sort(group[rows] * 1000 + ratios.clip(0, 999)) % 1000
     counts = np.bincount(group[rows], minlength=group.max() + 1)
     medians = np.append(ordered, 1)[counts.cumsum() - (counts + 1) // 2]
     return np.where(counts >= _FEWEST_STEPS, medians, np.nan)
@@ -158,10 +157,8 @@ def _factors(steps: Steps, fitted: Expected, group: Ints, usable: Mask) -> Float
 
 def _slow_by_own_costs(steps: Steps, group: Ints, usable: Mask) -> Mask:
     """A slow replica gathers streams, and one fit to all replicas then blames its pace on those."""
-    found, quiet = (
-        np.zeros(len(steps), bool),
-        usable & steps.is_whole & (steps.waiting == 0) & (steps.streams > 0),
-    )
+    found = np.zeros(len(steps), bool)
+    quiet = usable & steps.is_whole & (steps.waiting == 0) & (steps.streams > 0)
     large = np.flatnonzero(np.bincount(group[quiet]) > max(5 * _FEWEST_STEPS, 0.03 * quiet.sum()))
     if len(large) < 2:
         return found

@@ -40,9 +40,8 @@ class Sample:
     lengths: dict[str, float] = field(default_factory=dict)  # mean tokens, as achieved
     requests: int = 0  # that were answered
     unanswered: int = 0
-    by_tenant: dict[str, tuple[int, int]] = field(
-        default_factory=dict
-    )  # unanswered, and of how many
+    # Each tenant's unanswered requests, and of how many.
+    by_tenant: dict[str, tuple[int, int]] = field(default_factory=dict)
     buffered: bool = False  # its tokens came in bursts
     verdict: Verdict | None = None  # a run's
     # Its limits and target as they were judged, which `report` can change. A tenant's is by its name.

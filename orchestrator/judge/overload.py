@@ -167,11 +167,9 @@ def is_queue(counts: Counts, delays_ms: Floats) -> bool:
     def swings(values: Floats) -> Floats:
         return np.asarray(values - np.polynomial.Polynomial.fit(at_s, values, 3)(at_s))
 
-    more, longer_ms, shortfall = (
-        swings(unended),
-        swings(delays_ms[known]),
-        slope(unended) / slope(offered),
-    )
+    more = swings(unended)
+    longer_ms = swings(delays_ms[known])
+    shortfall = slope(unended) / slope(offered)
     if swings(offered).std() > 1 and more.std() > 0.1 and (rise := slope(delays_ms[known])) > 0:
         ms_each = more @ longer_ms / (more @ more)
         error_ms = _MARGIN * (longer_ms - ms_each * more).std() / np.linalg.norm(more)

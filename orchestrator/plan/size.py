@@ -112,10 +112,8 @@ def describe(plan: Plan, size: Size | None) -> str:
         shape = f"{sessions} {plan.trace_s[-1]:,.1f} s"
         shape += f" at {load.speedup:g} times its speed" if load.speedup else ""
     else:
-        rate, streams = (
-            f"{plan.peak:,.4g} requests/s",
-            counted(plan.peak, "session" if plan.has_pauses else "stream"),
-        )
+        rate = f"{plan.peak:,.4g} requests/s"
+        streams = counted(plan.peak, "session" if plan.has_pauses else "stream")
         shape = f"{counted(len(load.stages), 'stage')} of up to " if load.stages else ""
         shape += streams + " at once" * plan.has_pauses if plan.closed_loop else rate
         if own := [_own_rate(dataset) for dataset in plan.datasets if dataset.rate]:

@@ -39,10 +39,8 @@ def start_for(plan: Plan, probed: Pace | None, *, has_events: bool) -> Start:
         return Start()
     sample = _sample(plan)
     steps = [step for session in sample for step in session]
-    work, idle = (
-        np.array([step.work for step in steps], float),
-        None if load.answer_time else probed,
-    )
+    work = np.array([step.work for step in steps], float)
+    idle = None if load.answer_time else probed
     tokens = float(np.mean([step.expected_tokens for step in steps]))
     answer_s = load.answer_time or (idle.first_s + idle.token_s * (tokens - 1) if idle else 0)
     unit_s, level = answer_s / float(work.mean()), plan.stages[0].first

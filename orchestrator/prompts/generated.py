@@ -77,10 +77,8 @@ class Generated:
         return Step(parts[1:], sum(part.tokens for part in parts if isinstance(part, Passage)))
 
     def _ranking(self, serial: int) -> Step:
-        count, parts = (
-            self._source.documents,
-            list[Part]([Passage(OWN, serial, self._source.prefix_tokens or _QUERY_TOKENS)]),
-        )
+        count = self._source.documents
+        parts = list[Part]([Passage(OWN, serial, self._source.prefix_tokens or _QUERY_TOKENS)])
         for each in range(serial * count, (serial + 1) * count):
             parts += Role("user"), Passage(family("documents"), each, self._input(each))
         return Step(parts, sum(part.tokens for part in parts if isinstance(part, Passage)))

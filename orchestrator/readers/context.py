@@ -34,9 +34,8 @@ class Fitting:
 
     def fits(self, entry: Entry, encoded_bytes: int, usual_output: int) -> bool:
         """Whether it surely does: a token is at least a byte. Each entry is given to this first."""
-        size = (
-            encoded_bytes + TEMPLATE_TOKENS
-        )  # each message takes more bytes than its marks take tokens
+        # Each message takes more bytes than its marks take tokens.
+        size = encoded_bytes + TEMPLATE_TOKENS
         for step in entry.steps:
             size += (step.input_tokens or 0) + (usual_output or step.output_tokens or 0)
         if encoded_bytes > _MAY_BE_MEDIA_BYTES or size > (self._limit or size):

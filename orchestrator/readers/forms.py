@@ -130,9 +130,8 @@ class Form:
             return None  # a limit below a thinking budget would be refused
         tokens = _count(mapping, cells, "output_tokens")
         if tokens and mapping.choices and "." in mapping.fields["output_tokens"][0]:
-            return math.ceil(
-                tokens / (token_count("n", cells[mapping.choices]) or 1)
-            )  # of all choices
+            # The file's count is of all choices.
+            return math.ceil(tokens / (token_count("n", cells[mapping.choices]) or 1))
         return tokens
 
     def _needs_length(self, mapping: Mapping, body: Json) -> bool:
@@ -204,11 +203,9 @@ class Form:
             return entry
         step = entry.steps[0]
         call = RecordedCall(session, step, "alone", entry.timestamp_s, times.get("end"))
-        call.pause_s, call.rest_s, call.reply = (
-            times.get("delay"),
-            times.get("delay_after"),
-            entry.replies[0],
-        )
+        call.pause_s = times.get("delay")
+        call.rest_s = times.get("delay_after")
+        call.reply = entry.replies[0]
         call.order = _order(values)
         if "prefix_tokens" in values:
             call.history = "prefix"

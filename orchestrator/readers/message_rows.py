@@ -97,11 +97,9 @@ def _conversation(rows: list[Message], texts: Texts, keep_blocks: bool) -> Entry
         for row in asked:  # tools and other fields hold until they are changed
             body = body | (row.row.body or {})
         last, step.body = asked[-1], body or None
-        step.source_row, step.source_id, step.model = (
-            last.row.source_row,
-            last.row.source_id,
-            last.row.model,
-        )
+        step.source_row = last.row.source_row
+        step.source_id = last.row.source_id
+        step.model = last.row.model
         if asked is rows:
             continue
         lengths = [row.row.output_tokens or 0 for row in (*answer, last)]

@@ -46,9 +46,8 @@ class _Rows:
         self.step_counts, self.times_s = array("i"), array("d")
         self.output_tokens = self.steps_with_length = self.without_length = 0
         self.has_replies = self.generated = self.has_pauses = False
-        self.uses_replies = (
-            not reading.originals
-        )  # to a check, they are what is right, not a length
+        # To a check, replies are the right answers, and give no length.
+        self.uses_replies = not reading.originals
         try:
             self._read(reading)
             self.spool.file.flush()

@@ -201,9 +201,8 @@ def _listed(messages: Any, prompt: Any) -> list[Any] | None:
     if not isinstance(prompt, list):
         return None
     parts = all(isinstance(part, dict) and not part.keys() & {"role", "call_id"} for part in listed)
-    return (
-        [{"role": "user", "content": listed}] if parts else listed
-    )  # or the Responses API's items
+    # With no parts, they are the Responses API's items.
+    return [{"role": "user", "content": listed}] if parts else listed
 
 
 def _opens_with(messages: list[Json], opening: list[Json]) -> bool:

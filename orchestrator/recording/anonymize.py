@@ -166,10 +166,8 @@ class _Writer:
             )
             self._set_output(row, step, reply)
             if step.continues is None:
-                blocks, tools = (
-                    Blocks(self._key, self._count, step.model),
-                    (step.body or {}).get("tools"),
-                )
+                blocks = Blocks(self._key, self._count, step.model)
+                tools = (step.body or {}).get("tools")
             else:
                 blocks, tools = histories[step.continues].fork(), None
                 row.continues = ids[step.continues]

@@ -163,10 +163,8 @@ def _choices(found: Capacity, sizing: Sizing) -> Table:
 
 def _assumptions(series: Series, sizing: Sizing, twin: Twin, sample: Summary) -> Iterator[str]:
     scenario, tokens, ok = series.scenario, sample.tokens, max(1, sample.requests.ok)
-    day, changes = (
-        f"{datetime.fromtimestamp(twin.start_ns / 1e9, UTC):%Y-%m-%d}",
-        changes_in(scenario.twin),
-    )
+    day = f"{datetime.fromtimestamp(twin.start_ns / 1e9, UTC):%Y-%m-%d}"
+    changes = changes_in(scenario.twin)
     but = f", but with {' and '.join(changes)}" * bool(changes)
     yield (
         f"Each replica is like the server that was calibrated on {day}: the same GPUs, model, engine "

@@ -72,10 +72,8 @@ class IdleCanaries:
             which = max(range(len(plan.datasets)), key=lambda each: plan.datasets[each].talks)
         step = plan.datasets[which].sessions.session(_FAR + number, f"idle-{number}")[0]
         sender, name = assignment.senders[which], f"{assignment.run_id}-probe-canary-{number}"
-        code, target = (
-            canary.code_of(assignment.run_id, name),
-            replace(sender.target or assignment.target, ignore_eos=False),
-        )
+        code = canary.code_of(assignment.run_id, name)
+        target = replace(sender.target or assignment.target, ignore_eos=False)
         query = canary_query(
             Query(sender.model, list(step.messages(sender)), step.output_tokens), code, step.cap
         )

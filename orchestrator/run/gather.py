@@ -42,10 +42,8 @@ def gather(resources: Resources, scenario: Scenario) -> Facts:
     size = size_of(plan, 1)
     with waiting("Trying the target with a few requests"):
         by_site = {site: _probed(setup, site, plan, run_id) for site in dict.fromkeys(setup.sites)}
-    probed, hidden = (
-        by_site[setup.sites[setup.main]],
-        _secrets_in([each.target for each in by_site.values()]),
-    )
+    probed = by_site[setup.sites[setup.main]]
+    hidden = _secrets_in([each.target for each in by_site.values()])
     targets = [structs.replace(by_site[site].target, **hidden) for site in setup.sites]
 
     keys, tokenizer = scenario.tokenizer, setup.tokenizer_if_loaded

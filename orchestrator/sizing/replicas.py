@@ -158,11 +158,9 @@ class _Fleets:
 
 
 def _concluded(scenario: Scenario, fleets: _Fleets, peak: float, hours: list[float]) -> Capacity:
-    one, spare, price = (
-        fleets.found[1],
-        scenario.search.spare,
-        scenario.telemetry.price_per_gpu_hour,
-    )
+    one = fleets.found[1]
+    spare = scenario.search.spare
+    price = scenario.telemetry.price_per_gpu_hour
     blank = {"capacity": None, "estimate": None, "interval": None, "low": None, "high": None}
     blank |= dict.fromkeys(
         ("output_tokens_per_s", "gpus", "capacity_per_gpu", "replayed", "confirm")

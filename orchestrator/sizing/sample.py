@@ -86,10 +86,8 @@ def sample_of(scenario: Scenario, twin: Twin) -> PlanSample:
     heard = replace(as_heard_by(twin, scenario), load=load)
     check_lengths(datasets := Setup(heard, Resources(), offline=True).datasets)
     plan, counter = Plan(heard, datasets), _Counter(twin)
-    senders, unit_s = (
-        [each.sender(None, "") for each in datasets],
-        twin.model.costs.decoding_ns(1, 0) / 1e9,
-    )
+    senders = [each.sender(None, "") for each in datasets]
+    unit_s = twin.model.costs.decoding_ns(1, 0) / 1e9
     rows, number = list[tuple[float, ...]](), 0
     while len(rows) < _REQUESTS and counter.counted < _MOST_TEXT_TOKENS:
         session, first = plan.session(number), len(rows)

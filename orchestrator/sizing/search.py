@@ -254,10 +254,8 @@ def _concluded(
     near: Summary,
     above: tuple[float, Summary] | None,
 ) -> Capacity:
-    gpus, output = (
-        near.gpus.count if near.gpus else None,
-        float(question.asking.traffic.output.mean()),
-    )
+    gpus = near.gpus.count if near.gpus else None
+    output = float(question.asking.traffic.output.mean())
     tokens_per_s = round(_per_s(load, limit, scenario.search.over) * output, 3) or None
     cost = cost_per_million(scenario.telemetry.price_per_gpu_hour, gpus or 0, tokens_per_s) or None
     broke = above and trial_of(scenario, above[0], 0, above[1]).limit

@@ -98,11 +98,9 @@ class Timings:
         With engines moved far apart, one sweep serves them all.
         """
         chunks_s = self.chunks_s + np.repeat(by_s, self.chunks) if by_s.any() else self.chunks_s
-        sent_s, first_s, last_s = (
-            self.sent_s + by_s + later_s,
-            self.first_s + by_s,
-            self.last_s + by_s,
-        )
+        sent_s = self.sent_s + by_s + later_s
+        first_s = self.first_s + by_s
+        last_s = self.last_s + by_s
         moved = replace(self, sent_s=sent_s, first_s=first_s, last_s=last_s, chunks_s=chunks_s)
         moved.__dict__.update(gaps_s=self.gaps_s, gap_s=self.gap_s)  # costly, and the same
         return moved

@@ -81,10 +81,8 @@ def by_rate_limit(trials: list[Trial], allowed: float) -> Ceiling | None:
         spread = _LENGTH_SPREAD * math.sqrt(1 / answers + 1 / sum(counts))
         on_tokens |= not by_headers and tokens_per_s / rate < usual * math.exp(-2 * spread)
         if on_tokens:
-            rate, error = (
-                tokens_per_s / usual,
-                error + _LENGTH_SPREAD / math.sqrt(answers) + allowed / 2,
-            )
+            rate = tokens_per_s / usual
+            error = error + _LENGTH_SPREAD / math.sqrt(answers) + allowed / 2
     rate /= 1 - min(0.9, allowed * (_LONGER if on_tokens else 1))
 
     # Uneven traffic empties a bucket now and then, a little under its rate. No point is long enough

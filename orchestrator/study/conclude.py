@@ -163,10 +163,8 @@ def with_demand(scenario: Scenario, found: Capacity, served_per_s: float | None)
     """Assumes that load spreads evenly over replicas, and that each takes what one took here."""
     if found.over == "replicas":
         return with_answer(found)
-    demand, served = (
-        scenario.search.demand,
-        found.capacity if found.over == "rate" else found.peak_requests_per_s or served_per_s,
-    )
+    demand = scenario.search.demand
+    served = found.capacity if found.over == "rate" else found.peak_requests_per_s or served_per_s
     found = replace(found, demand=None)
     if demand and served and found.capacity:
         tested = (

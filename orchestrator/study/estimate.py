@@ -110,10 +110,8 @@ def _burst_near(own: Trial, trials: list[Trial]) -> float:
 
 def _score(trial: Trial, burst: float, allowed: float, limits: Floats, shape: _Shape) -> Floats:
     """The logarithm of how likely a point was, under each line."""
-    floors, density = (
-        allowed * _FLOORS,
-        math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau),
-    )
+    floors = allowed * _FLOORS
+    density = math.exp(-(special.ndtri(allowed) ** 2) / 2) / math.sqrt(math.tau)
     steepness = _SLOPES[:, None] * allowed * (1 - allowed) / density  # on the probit scale
     easier = shape.easier * math.sqrt(min(1, burst / max(1, trial.requests))) * trial.counts
     rise = (math.log(trial.sent) - easier - limits)[:, None, None] * steepness

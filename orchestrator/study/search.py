@@ -219,11 +219,9 @@ class _Search:
         return min(left_s, IN_ALL * whole_s - self._spent_s - self._usual_between_s)
 
     def _try(self, step: NextPoint, replayed: Replayed | None) -> None:
-        scenario, points, keys = (
-            self._at(step, replayed),
-            self._series.points,
-            self._scenario.search,
-        )
+        scenario = self._at(step, replayed)
+        points = self._series.points
+        keys = self._scenario.search
         name = f"{len(points) + 1:02}-{keys.over}-{shown(step.load)}"
         points.append(
             point := Point(name, {load_key(self._scenario): step.load}, seconds=step.seconds)

@@ -101,12 +101,10 @@ class _Curve:
     def __init__(
         self, question: LoadQuestion, traffic: Traffic, settings: Settings, fewer: int
     ) -> None:
-        self._question, self._traffic, self._settings, self._fewer = (
-            question,
-            traffic,
-            settings,
-            fewer,
-        )
+        self._question = question
+        self._traffic = traffic
+        self._settings = settings
+        self._fewer = fewer
         self._played = dict[float, tuple[Traffic, Times, Mask]]()
         each = (traffic.prompt - traffic.prefix + traffic.output / 2).mean()
         self._streams = settings.replicas * min(

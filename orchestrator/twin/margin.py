@@ -78,10 +78,8 @@ def margin_of(
         doublings = max(doublings, 2 * math.log2(tokens / most))
         beyond.append(f"A step has {tokens:,.0f} tokens, and the probes went up to {most:,}.")
 
-    hopeful, never = (
-        settings,
-        "The probes never reached the server's limit on {}: it is at least {}.",
-    )
+    hopeful = settings
+    never = "The probes never reached the server's limit on {}: it is at least {}."
     if not (model.max_streams.reached or keys.max_streams) and streams.max() >= settings.max_batch:
         hopeful = structs.replace(hopeful, max_batch=_LIFTED * settings.max_batch)
         beyond.append(never.format("the batch", counted(settings.max_batch, "stream")))

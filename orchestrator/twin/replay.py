@@ -135,11 +135,9 @@ class _Arrivals:
 class _Router:
     def __init__(self, settings: Settings, traffic: Traffic) -> None:
         self.loads, self._routing, self._turn = [0] * settings.replicas, settings.routing, 0
-        self._sessions, self._homes, self._dice = (
-            traffic.session.tolist(),
-            dict[int, int](),
-            Random(0),
-        )
+        self._sessions = traffic.session.tolist()
+        self._homes = dict[int, int]()
+        self._dice = Random(0)
 
         self._hits = (traffic.cached > traffic.prefix).tolist()
 

@@ -71,10 +71,8 @@ class VirtualServers:
         new_service: Callable[[Settings], Service],
         twin: Twin | None = None,
     ) -> None:
-        serve, settings = (
-            scenario.serve,
-            settings_of(twin, scenario.twin) if twin else _settings(scenario),
-        )
+        serve = scenario.serve
+        settings = settings_of(twin, scenario.twin) if twin else _settings(scenario)
         self.keys, self.node_ids, self.changed = serve, set[str](), False
         if serve.routed or twin:
             replicas = settings.replicas if twin else serve.replicas

@@ -79,10 +79,8 @@ class Progress:
             warning,
         )
         rows = [(Text(name, "bold"), Text(text, style)) for name, text, style in self._rows(now)]
-        table, half = (
-            Table.grid(padding=(0, 2)),
-            -(-len(rows) // 2) if width >= _WIDE else len(rows),
-        )
+        table = Table.grid(padding=(0, 2))
+        half = -(-len(rows) // 2) if width >= _WIDE else len(rows)
         for place, row in enumerate(rows[:half]):
             table.add_row(*row, *(cell for other in rows[half + place :][:1] for cell in other))
         return Group(top, table)

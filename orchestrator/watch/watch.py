@@ -43,10 +43,8 @@ class Watch:
             if start.predicted
             else Progress(seconds, total, plan.load.warmup, target or start.scenario.slo.attainment)
         )
-        self._live, self._key = (
-            Live(has_slo=target is not None),
-            RefusedKey(start.start_ns, key_patience_s),
-        )
+        self._live = Live(has_slo=target is not None)
+        self._key = RefusedKey(start.start_ns, key_patience_s)
 
     def event_began(self, news: str) -> None:
         """From now on a silent server does not end the run: its silence is being measured."""

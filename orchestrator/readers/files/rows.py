@@ -215,9 +215,8 @@ def _json_lines(lines: Iterable[str]) -> Iterator[FileRow]:
                 value = json.loads(line.strip().removesuffix(","), strict=False)  # allows NaN
             except (ValueError, RecursionError) as error:
                 reason = getattr(error, "msg", "too deeply nested")
-                value = BadRow(
-                    f"not valid JSON ({reason})."
-                )  # the lines after it can still be read
+                # The lines after it can still be read.
+                value = BadRow(f"not valid JSON ({reason}).")
         yield f"line {number}", value
 
 

@@ -117,10 +117,8 @@ def _vllm_request(said: str) -> Json:
 def _vllm_answer(said: str) -> Json:
     if said.lstrip().startswith("(streaming delta)"):
         return {}
-    ids, text = (
-        re.search(r"output_token_ids: \[([\d, ]+)\]", said),
-        re.search(f"output: {_LITERAL}", said),
-    )
+    ids = re.search(r"output_token_ids: \[([\d, ]+)\]", said)
+    text = re.search(f"output: {_LITERAL}", said)
     if ids:
         return {"output_tokens": ids[1].count(",") + 1}
     return {"output": ast.literal_eval(text[1])} if text else {}

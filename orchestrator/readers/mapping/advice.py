@@ -61,9 +61,8 @@ def _for_lengths(picker: Picker) -> str:
     if any(_LENGTH.search(leaf(path)) and survey.is_list(path) for path in picker.free):
         return ""  # its single numbers are only a part of its load
     counts = [p for p in picker.free if are_counts(picker, p) and not _is_another_number(p)]
-    if any(
-        map(survey.has_prose, picker.free)
-    ):  # beside text, only its name makes a number a length
+    # Beside text, only its name makes a number a length.
+    if any(map(survey.has_prose, picker.free)):
         counts = [path for path in counts if _LENGTH.search(leaf(path))]
     counts = [path for path in counts if not survey.is_serial(path)] or counts
     parts = [p for p in counts if ranks(parent(p)).keys() & {"prompt", "input_tokens"}]

@@ -70,9 +70,8 @@ class Shapes:
                     ):
                         cells[path] = inner
                         self._add(cells, inner, f"{path}.", depth + 1)
-            elif (
-                kind is dict and "nanos" in value and value.keys() == _SECONDS_AND_NANOS
-            ):  # as protobuf has a time
+            elif kind is dict and "nanos" in value and value.keys() == _SECONDS_AND_NANOS:
+                # That is how protobuf has a time.
                 cells[path] = int(value["seconds"]) + int(value["nanos"]) / 1e9
             elif kind is dict or kind is list:
                 if value:

@@ -54,9 +54,8 @@ _OF_THE_LOAD, _RESULT = re.compile(r"cache|token|count|time|date"), re.compile(r
 class Unused:
     idle: list[str] = field(default_factory=list)  # they do not shape the load
     named: dict[str, str] = field(default_factory=dict)  # the setting that would use each, or ""
-    warned: list[str] = field(
-        default_factory=list
-    )  # those of `named` that may well change the load
+    # Those of `named` that may well change the load.
+    warned: list[str] = field(default_factory=list)
     answered: bool = False  # its prompts end with their answers
     about_times: str | None = None  # a refusal, if the file is to run on its own times
 

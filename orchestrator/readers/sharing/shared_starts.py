@@ -80,10 +80,8 @@ def _shares_of_earlier(steps: Iterable[Step]) -> NDArray[np.float64]:
         order.append(number)
         common.append(common_bytes(before, key))
         sizes.append(len(before := key))
-    shared, shares = (
-        shared_with_earlier(np.asarray(common), np.asarray(order)),
-        np.empty(len(order)),
-    )
+    shared = shared_with_earlier(np.asarray(common), np.asarray(order))
+    shares = np.empty(len(order))
     shares[order] = shared * (shared >= SHORTEST_CHARS) / np.asarray(sizes).clip(1)
     return shares
 

@@ -174,10 +174,8 @@ def _turns(
     follows = (sizes[before] == sizes[extended[turns]]) & (
         ~same[turns] | (tokens[turns] > tokens[before])
     )
-    forks, is_later = (
-        np.bincount(extended[turns[~follows]], minlength=len(sizes)),
-        bytearray(len(sizes)),
-    )
+    forks = np.bincount(extended[turns[~follows]], minlength=len(sizes))
+    is_later = bytearray(len(sizes))
     unanswered: dict[int, list[int]] = {}  # the uses of a common prompt that no turn follows yet
     for number, earlier in zip(later.data, extended[later].data, strict=True):
         if forks[earlier] <= (_FORKS_OF_LATER if is_later[earlier] else _FORKS_OF_FIRST):

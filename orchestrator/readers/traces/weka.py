@@ -79,10 +79,8 @@ class Weka:
         for node in nodes:
             request, node.place = node.request, len(steps)
             step = prefixes.step(max(1, request.tokens or 0), request.hash_ids, size, self._key)
-            step.output_tokens, step.pause_s = (
-                max(1, request.out or 0),
-                node.start_s - nodes[0].start_s,
-            )
+            step.output_tokens = max(1, request.out or 0)
+            step.pause_s = node.start_s - nodes[0].start_s
             if node.after:
                 wait_for(step, node.start_s, {each.place: each.span for each in node.after})
             if len(node.after) == 1 and not step.from_start and request.think_time is not None:
