@@ -201,7 +201,7 @@ def _listed(messages: Any, prompt: Any) -> list[Any] | None:
     if not isinstance(prompt, list):
         return None
     parts = all(isinstance(part, dict) and not part.keys() & {"role", "call_id"} for part in listed)
-    # With no parts, they are the Responses API's items.
+    # If they are not parts, they are the Responses API's items.
     return [{"role": "user", "content": listed}] if parts else listed
 
 
