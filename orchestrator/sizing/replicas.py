@@ -14,13 +14,16 @@ from msgspec import structs
 
 from orchestrator.console import counted, say
 from orchestrator.errors import Exit, InputError
+from orchestrator.rounding import significant
 from orchestrator.scenario.schema import MOST_REPLICAS, Scenario
 from orchestrator.sizing.demand import by_hour
 from orchestrator.sizing.search import CONFIRMING, confirming_s, predicted_point, search
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import SERIES, read_manifest
 from orchestrator.store.summary import Summary
-from orchestrator.study.capacity import CAPACITY, Capacity, priced_sizing, with_answer
+from orchestrator.study.answer import with_answer
+from orchestrator.study.capacity import CAPACITY, Capacity
+from orchestrator.study.conclude import priced_sizing
 from orchestrator.study.search import check_searchable
 from orchestrator.study.series import Point, Runner, Series, opened, runs_in
 from orchestrator.study.sizing import FleetCapacity, Hour, Sizing
@@ -107,7 +110,7 @@ class _Fleets:
         self._folder.write_json(SERIES, self._series)
         middle = found.estimate or found.capacity or 0
         low, high = found.interval or (middle, middle)
-        each = (float(f"{load / simulated:.4g}") for load in (middle, low, high))
+        each = (significant(load / simulated, 4) for load in (middle, low, high))
         self.tried = sorted(
             [*self.tried, FleetCapacity(replicas, simulated, *each)], key=lambda f: f.replicas
         )
@@ -129,7 +132,7 @@ class _Fleets:
         """One replica with its share of the peak, or what it can take alone if that is less."""
         scenario, over = self._with(1, 1), self.inner.search.over
         load = min(load, self.tried[0].low or self.tried[0].each)
-        load = max(1, math.floor(load)) if over == "concurrency" else float(f"{load:.3g}")
+        load = max(1, math.floor(load)) if over == "concurrency" else significant(load, 3)
         setattr(scenario.load, over, load)
         if over != "scale":
             scenario.load.requests = None
@@ -155,11 +158,9 @@ class _Fleets:
 
 
 def _concluded(scenario: Scenario, fleets: _Fleets, peak: float, hours: list[float]) -> Capacity:
-    one, spare, price = (
-        fleets.found[1],
-        scenario.search.spare,
-        scenario.telemetry.price_per_gpu_hour,
-    )
+    one = fleets.found[1]
+    spare = scenario.search.spare
+    price = scenario.telemetry.price_per_gpu_hour
     blank = {"capacity": None, "estimate": None, "interval": None, "low": None, "high": None}
     blank |= dict.fromkeys(
         ("output_tokens_per_s", "gpus", "capacity_per_gpu", "replayed", "confirm")

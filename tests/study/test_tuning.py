@@ -14,6 +14,7 @@ from msgspec import structs
 from orchestrator.errors import InputError, TargetError
 from orchestrator.judge.contrast import contrasts
 from orchestrator.reports.series import publish_series
+from orchestrator.reports.tuning import flag_charts, progress_chart
 from orchestrator.scenario.flags import of_pool
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
@@ -23,7 +24,7 @@ from orchestrator.study.point import PointResult
 from orchestrator.study.series import Point, read_series
 from orchestrator.study.sweep import sweep
 from orchestrator.tuning.plan import TuningPlan
-from orchestrator.tuning.proposals import Proposer, Result
+from orchestrator.tuning.proposals import Observation, Proposer
 from orchestrator.tuning.tune import tune
 from orchestrator.virtual.world import VirtualWorld
 from tests.support.folders import judged, record
@@ -214,6 +215,13 @@ def test_a_setting_whose_server_hangs_is_stopped_and_has_no_goodput(tmp_path):
     (hung,) = (row for row in report.rows if batches([row]) == [3])
     assert (hung.verdict.ending, hung.cells["goodput_per_s"]) == ("clearly_failed", None)
     assert 10 < hung.point.took_s < 20
+    dots = [
+        (label.partition(":")[0], y)
+        for chart in (progress_chart(report.rows), *flag_charts(report.rows))
+        for trace in chart["data"]
+        for label, y in zip(trace["hovertext"], trace["y"], strict=True)
+    ]
+    assert [y for label, y in dots if label == hung.label] == [0]
     assert re.search(r"max-batch 3 .* ≥\d+.*% .*stopped early", report.text)
     assert batches(row for row in report.rows if row.best) == [4, 4]
 
@@ -323,7 +331,7 @@ def test_proposals_find_a_best_setting_that_lies_beside_failing_and_missing_ones
         if memory + budget > 5:
             return None
         speed = (1 + batch / 4) * (1 + budget / 10) * (1 + memory / 8) * kernels[kernel]
-        return Result(speed * dice.lognormal(0, 0.02), 3.5 - batch)
+        return Observation(speed * dice.lognormal(0, 0.02), 3.5 - batch)
 
     axes = {f"serve.flags.{name}": [1, 2, 3, 4, 5] for name in ("aa", "bb", "cc")}
     grid = Grid(settings(f"sweep.grid={axes | {'serve.flags.dd': list('wxyz')}}"))
