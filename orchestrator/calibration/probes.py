@@ -42,7 +42,7 @@ class Probes:
             ("Ever more streams", 0.27, self._wide),
             ("Prompts beside streams", 0.35, self._beside),
             ("Ever more context", 0.53, self._full),
-            ("A full KV cache", 0.58, self._brim),
+            ("A full KV cache", 0.58, self._overflow),
             ("Mixed traffic", 0.65, self._mixed),
             ("The prefix cache", 0.68, self._cache),
         ):
@@ -63,9 +63,8 @@ class Probes:
                 traffic = Traffic.of(0.01, [prompt] * times, output)
                 traffic = replace(traffic, parent=np.arange(times) - 1)
                 experiment = prober.send(f"{prompt:,} tokens alone", "alone", traffic)
-                if (
-                    experiment.traffic.prompt.max(initial=0) < 0.7 * prompt
-                ):  # the server cut it short
+                # The server may have cut the prompt short.
+                if experiment.traffic.prompt.max(initial=0) < 0.7 * prompt:
                     prober.experiments.pop()
                     prober.context = prober.longest
                 tokens *= 4 if tokens < 64 else 2
@@ -165,7 +164,7 @@ class Probes:
         _, kv, probed = ceilings_of(prober.experiments)
         yield f"{'it held at most' if kv.reached else 'it held'} {counted(probed.context_tokens, 'token')}"
 
-    def _brim(self) -> Iterator[str]:
+    def _overflow(self) -> Iterator[str]:
         """Prompts that just fit, with answers that do not. That shows whether room is kept for those."""
         prober, kv = self._prober, ceilings_of(self._prober.experiments)[1]
         streams = int(min(0.9 * self._most_streams, 256, kv.value / (prober.template + 200)))

@@ -9,7 +9,7 @@ from typing import Any
 from orchestrator.compat.vllm_flags import APIS
 from orchestrator.console import one_line, say
 from orchestrator.errors import InputError
-from orchestrator.scenario.read import Settings
+from orchestrator.scenario.keys import Settings
 
 _BUCKETS = "{(256, 256, 1): 0.5, (720, 1280, 1): 0.5}"
 _TEMPLATED = ("mt-bench", "instructcoder", "edit_5k_char", "gsm8k", "openai_humaneval")
@@ -74,10 +74,8 @@ def _from_file(flags: Namespace, name: str, path: str) -> Settings:
             "time_unit": "s",
             "fields": fields,
         }
-    length, dataset = (
-        flags.custom_output_len,
-        dict[str, Any](fields=(alone := alone | _ONLY_THE_PROMPT)),
-    )
+    alone |= _ONLY_THE_PROMPT
+    length, dataset = flags.custom_output_len, dict[str, Any](fields=alone)
     if name in ("spec_bench", "speed_bench"):
         length, category = getattr(flags, f"{name}_output_len"), getattr(flags, f"{name}_category")
         dataset["fields"] = alone | {
@@ -158,10 +156,8 @@ def _template(flags: Namespace) -> str | None:
 def _random(flags: Namespace, name: str) -> Settings:
     prefix, ratio = flags.random_prefix_len, flags.random_range_ratio
     ratios = ratio if isinstance(ratio, dict) else {"input": ratio, "output": ratio}
-    inputs, outputs = (
-        flags.input_len or flags.random_input_len,
-        flags.output_len or flags.random_output_len,
-    )
+    inputs = flags.input_len or flags.random_input_len
+    outputs = flags.output_len or flags.random_output_len
     if name == "random-rerank":  # the length is that of a query and a document together
         if flags.no_reranker:
             raise InputError("we cannot honour --no-reranker; use --backend openai-embeddings.")

@@ -121,9 +121,8 @@ class Queue:
         if self.pace_per_s:
             return self._paced(found)
         if view.replicas.is_sharp and not view.hides_replicas and self.overtaken_share > 0.7:
-            return replace(
-                found, code="frontend", rival=None
-            )  # the engine took those that came later
+            # The engine took those that came later.
+            return replace(found, code="frontend", rival=None)
         return found
 
     @cached_property
@@ -144,9 +143,8 @@ class Queue:
         if not (steps and times and view.replicas.is_sharp and len(found.held)):
             return False
         held = found.held.between(steps.since_s, steps.until_s) > steps.took_s / 2
-        if (
-            held := held & (steps.streams > 0)
-        ).sum() < 20 or view.timings.fresh.mean() < _FEWEST_TOKENS:
+        held &= steps.streams > 0
+        if held.sum() < 20 or view.timings.fresh.mean() < _FEWEST_TOKENS:
             return False
         extras = steps.took_s / (times.decode_s * times.factors).clip(1e-9) - 1
         at_firsts = (

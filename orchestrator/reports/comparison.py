@@ -4,13 +4,14 @@ import math
 
 from orchestrator.console import counted, first_of, number, one_line, percent
 from orchestrator.errors import Exit
-from orchestrator.gate.compare import Comparison, Difference
+from orchestrator.gate.comparison import Comparison, Difference
 from orchestrator.reports.charts import BLUE, GREEN, GREY, NO_LEGEND, RED, figure, row_axis, trace
 from orchestrator.reports.page import Conclusion, Page, Section
 from orchestrator.reports.prediction import misses_chart, misses_conclusion, misses_table
 from orchestrator.reports.run_page import subtitle
 from orchestrator.reports.sentences import PREDICTED
 from orchestrator.reports.tables import Table, aligned
+from orchestrator.rounding import rounded_up
 from workers.model.target import Json
 
 _SPARE = 2  # a short run's noise is itself uncertain, so advise more than it implies
@@ -18,22 +19,20 @@ _MOST_BARS = 60
 
 
 def _change(ratio: float) -> str:
+    if ratio == math.inf:
+        return "up from 0"
     if ratio > 1e6:  # as for the interval of a share that is 0
         return "no bound"
     return f"{ratio - 1:+z.1%}" if ratio < 10 else f"x{ratio:,.0f}"
 
 
-def name_of(difference: Difference) -> str:
-    return ": ".join(filter(None, [difference.point, difference.title]))
-
-
 def headline(difference: Difference) -> str:
-    change = _change(difference.new / difference.base)
+    change = _change(difference.ratio)
     return f"{_plain_name(difference)} {change}{' by creep' if difference.creep else ''}"
 
 
 def _plain_name(difference: Difference) -> str:
-    return name_of(difference).removesuffix(", ms")
+    return difference.name.removesuffix(", ms")
 
 
 def tone(comparison: Comparison) -> str:
@@ -100,18 +99,12 @@ def _how_long(comparison: Comparison) -> str:
             key, size = comparison.new.points[d.point][0].extent or (None, 1)
             needs[key] = max(needs.get(key, 0), size * max(2, _SPARE * d.longer))
     ways = [
-        f"{_rounded_up(size)} times as long, in every stage or with more of the trace"
+        f"{rounded_up(size)} times as long, in every stage or with more of the trace"
         if key is None
-        else f"with {key}={_rounded_up(size)}{'' if key == 'load.requests' else 's'}"
+        else f"with {key}={rounded_up(size)}{'' if key == 'load.requests' else 's'}"
         for key, size in needs.items()
     ]
     return f"Run both the baseline and the new build {', or '.join(ways)}."
-
-
-def _rounded_up(size: float) -> int:
-    """To two digits."""
-    unit = 10 ** max(0, math.floor(math.log10(size)) - 1)
-    return int(math.ceil(size / unit) * unit)
 
 
 def against(comparison: Comparison) -> str:
@@ -133,7 +126,7 @@ def table_of(comparison: Comparison) -> Table:
         interval = " to ".join(map(_change, d.interval)) if d.interval else "not judged"
         interval = "not judged: in doubt" if d.unjudged == "our_delay" else interval
         verdict = "undecided" if d.doubt else d.verdict + (", by creep" if d.creep else "")
-        rows.append([name_of(d), *levels, _change(d.new / d.base), interval, verdict])
+        rows.append([d.name, *levels, _change(d.ratio), interval, verdict])
     return Table(["Measure", "base", "new", "change", "interval", "verdict"], rows)
 
 
@@ -201,8 +194,8 @@ def _chart(comparison: Comparison) -> Json | None:
     for row, difference in enumerate(judged):
         colour = {"worse": RED, "better": GREEN}.get(difference.verdict, GREY)
         ends = [min(300, 100 * (ratio - 1)) for ratio in difference.interval or ()]
-        change = 100 * (difference.new / difference.base - 1)
+        change = 100 * (difference.ratio - 1)
         traces.append(trace("interval", ends, [row, row], colour) | NO_LEGEND)
-        traces.append(trace(name_of(difference), [change], [row], colour, "markers") | NO_LEGEND)
+        traces.append(trace(difference.name, [change], [row], colour, "markers") | NO_LEGEND)
     across = {"title": "change, %", "zerolinecolor": BLUE}
-    return figure(traces, across, row_axis("", list(map(name_of, judged))), 110 + 26 * len(judged))
+    return figure(traces, across, row_axis("", [d.name for d in judged]), 110 + 26 * len(judged))

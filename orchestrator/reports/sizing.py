@@ -16,7 +16,8 @@ from orchestrator.reports.sentences import banner_of
 from orchestrator.reports.tables import Table
 from orchestrator.store.summary import Summary
 from orchestrator.store.twin import Twin
-from orchestrator.study.capacity import Capacity, goal_words, sureness_words
+from orchestrator.study.answer import goal_words, sureness_words
+from orchestrator.study.capacity import Capacity
 from orchestrator.study.series import Series
 from orchestrator.study.sizing import UNITS, Sizing
 from orchestrator.twin.confirming import changes_in
@@ -104,7 +105,8 @@ def hours_table(sizing: Sizing) -> Table:
     """Hours that are alike share a row."""
     rows, since = [], 0
     for hour, alike in groupby(sizing.hours):
-        since, span = (until := since + len(list(alike))), f"{since:02}:00 to {until:02}:00"
+        until = since + len(list(alike))
+        span, since = f"{since:02}:00 to {until:02}:00", until
         rows.append(
             [
                 span,
@@ -161,10 +163,8 @@ def _choices(found: Capacity, sizing: Sizing) -> Table:
 
 def _assumptions(series: Series, sizing: Sizing, twin: Twin, sample: Summary) -> Iterator[str]:
     scenario, tokens, ok = series.scenario, sample.tokens, max(1, sample.requests.ok)
-    day, changes = (
-        f"{datetime.fromtimestamp(twin.start_ns / 1e9, UTC):%Y-%m-%d}",
-        changes_in(scenario.twin),
-    )
+    day = f"{datetime.fromtimestamp(twin.start_ns / 1e9, UTC):%Y-%m-%d}"
+    changes = changes_in(scenario.twin)
     but = f", but with {' and '.join(changes)}" * bool(changes)
     yield (
         f"Each replica is like the server that was calibrated on {day}: the same GPUs, model, engine "

@@ -119,7 +119,12 @@ class PointResult:
 
     @property
     def goodput_per_s(self) -> float | None:
-        """Good requests a second: a run's own, or those at a search's limit."""
+        """None for a run that was stopped for its misses: only its first moments were good."""
+        return None if self.verdict.ending == "clearly_failed" else self.seen_goodput_per_s
+
+    @property
+    def seen_goodput_per_s(self) -> float | None:
+        """Good requests a second while it lasted: a run's own, or those at a search's limit."""
         if (summary := self.summary or self.highest_met) is None:
             return None
         if (found := self.capacity) and found.over != "concurrency":
@@ -170,9 +175,7 @@ class PointResult:
         else:
             cells = {} if self.summary is None else _run_cells(self.summary)
         if cells and self.point.stage:
-            # A run that was stopped for its misses had good requests only in its first moments.
-            goodput = None if self.verdict.ending == "clearly_failed" else self.goodput_per_s
-            gpus = self.gpus
+            goodput, gpus = self.goodput_per_s, self.gpus
             each = goodput / gpus if goodput is not None and gpus else None
             cells |= {"gpus": gpus, "goodput_per_s": goodput, "goodput_per_s_per_gpu": each}
         return cells
@@ -267,11 +270,15 @@ def _economy_cells(summary: Summary) -> Json:
     }
 
 
+def cache_hit_share(summary: Summary) -> float | None:
+    """Of the prompts' tokens: by the answers' own counts, or else by the server's metrics."""
+    if summary.tokens.cached is not None and summary.tokens.input:
+        return summary.tokens.cached / summary.tokens.input
+    return summary.server.prefix_cache_hit_share if summary.server else None
+
+
 def _run_cells(summary: Summary) -> Json:
-    tokens, slo = summary.tokens, summary.slo
-    hits = summary.server and summary.server.prefix_cache_hit_share
-    if tokens.cached is not None and tokens.input:
-        hits = tokens.cached / tokens.input
+    slo = summary.slo
     return {
         "predicted": summary.predicted,
         "valid": summary.validity.valid,
@@ -288,7 +295,7 @@ def _run_cells(summary: Summary) -> Json:
         "goodput_per_s": slo and slo.goodput_per_s,
         "slo_result": slo and slo.result,
         "queue_growth_ms_per_s": summary.queue_growth_ms_per_s,
-        "cache_hit_share": hits,
+        "cache_hit_share": cache_hit_share(summary),
         "output_tokens_per_s_per_gpu": summary.gpus and summary.gpus.output_tokens_per_s_per_gpu,
         "unfinished": summary.requests.unfinished,
         "sustained_per_s": summary.overload and summary.overload.sustained_per_s,
