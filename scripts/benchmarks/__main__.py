@@ -111,7 +111,7 @@ if options.name == "all":
     sys.exit(every.check(BENCHMARKS, options))
 before = psutil.cpu_times()
 with meter.cores_awake() if options.awake else nullcontext():
-    BENCHMARKS[options.name](options)
+    every.run_or_skip(BENCHMARKS[options.name], options)
 after = psutil.cpu_times()
 print(
     f"\nThe host took {(after.steal - before.steal) / (sum(after) - sum(before)):.1%} of the cores' time."

@@ -10,16 +10,18 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import psutil
 import pytest
 
 from scripts.benchmarks.options import Options
 
 Benchmark = Callable[[Options], None]
 _AT_ONCE = 3  # on two cores, since many spend much of their time waiting
-_SKIPPED = 77
+_TIMEOUT_S, _SKIPPED = 300, 77
 
 
 def check(benchmarks: dict[str, Benchmark], options: Options) -> str | None:
@@ -28,31 +30,49 @@ def check(benchmarks: dict[str, Benchmark], options: Options) -> str | None:
     with tempfile.TemporaryDirectory() as logs:
         while waiting or running:
             while waiting and len(running) < _AT_ONCE:
-                name = waiting.pop(0)
+                name = waiting.pop()  # the last ones start a cluster, and so take longest
                 process = multiprocessing.get_context("fork").Process(
                     target=_run, args=(benchmarks[name], options, Path(logs, name)), name=name
                 )
                 process.start()
                 running[process] = time.monotonic()
             wait([process.sentinel for process in running], timeout=1)
-            for process in [each for each in running if not each.is_alive()]:
-                outcome = {0: "ran", _SKIPPED: "skipped"}.get(process.exitcode, "FAILED")
-                print(
-                    f"{process.name}: {outcome} ({time.monotonic() - running.pop(process):.0f} s)"
-                )
+            for process, began_s in list(running.items()):
+                took_s = time.monotonic() - began_s
+                if not process.is_alive():
+                    outcome = {0: "ran", _SKIPPED: "skipped"}.get(process.exitcode, "FAILED")
+                elif took_s > _TIMEOUT_S:
+                    outcome = "TIMED OUT"
+                    _kill_with_descendants(process.pid)
+                else:
+                    continue
+                del running[process]
+                print(f"{process.name}: {outcome} ({took_s:.0f} s)")
                 if outcome != "ran":
                     print(Path(logs, process.name).read_text(errors="replace"))
-                if outcome == "FAILED":
+                if outcome not in ("ran", "skipped"):
                     failed.append(process.name)
     return f"error: these benchmarks failed: {', '.join(failed)}" if failed else None
 
 
-def _run(benchmark: Benchmark, options: Options, log: Path) -> None:
-    with log.open("w") as output:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(output.fileno(), stream.fileno())
+def run_or_skip(benchmark: Benchmark, options: Options) -> None:
     try:
         benchmark(options)
     except pytest.skip.Exception as skip:  # from tests.support.programs, for data or a program
-        print(skip)
+        print(f"Skipped, since it {skip}.")
         sys.exit(_SKIPPED)
+
+
+def _run(benchmark: Benchmark, options: Options, log: Path) -> None:
+    tempfile.tempdir = str(log.parent)  # so that any results which it leaves are removed
+    with log.open("w") as output:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(output.fileno(), stream.fileno())
+    run_or_skip(benchmark, options)
+
+
+def _kill_with_descendants(pid: int) -> None:
+    first = psutil.Process(pid)
+    for member in [first, *first.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
