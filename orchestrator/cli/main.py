@@ -20,7 +20,7 @@ _EXAMPLES = """examples:
   tokenstorm run conf/chat.yaml dataset.path=prompts.jsonl --dry-run
 
 exit codes: 0 fine, 1 a bug of ours, 2 bad input, 3 SLO missed or a regression,
-4 measurement invalid, 5 target unreachable or nothing succeeded, 130 interrupted"""
+4 invalid or inconclusive, 5 target unreachable or nothing succeeded, 130 interrupted"""
 _JUNIT = "also write the run's verdicts as JUnit XML"
 _SCENARIO = "[SCENARIO.yaml] [key=value ...]"
 _AddCommand = Callable[[str, str, str, str], argparse.ArgumentParser]
@@ -42,7 +42,7 @@ def _count(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "tokenstorm",
-        description="How much load can this LLM deployment take, and how slow does it get?",
+        description="How much load can this LLM deployment take, why is it slow, and what would a change do?",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

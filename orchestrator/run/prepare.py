@@ -35,7 +35,7 @@ from workers.model.assignment import Assignment, Sender
 from workers.model.session import Step, content_parts
 
 # What one client carries with room to spare, for choosing how many to start (docs/performance.md).
-_CHUNKS_PER_S, _SLOW_CHUNKS_PER_S, _REQUESTS_PER_S, _STREAMS = 30_000, 15_000, 500, 256
+_CHUNKS_PER_S, _SLOW_CHUNKS_PER_S, _REQUESTS_PER_S, _STREAMS = 30_000, 15_000, 800, 256
 _TRACES = 1000  # about how many requests are traced by default
 _PROMPT_FIELDS = (
     "messages",

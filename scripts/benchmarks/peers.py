@@ -15,6 +15,8 @@ from scripts.benchmarks.loads import Figures, Load, Tool
 
 HOME = Path(__file__).parents[2] / ".cache/peers"
 VLLM, AIPERF, TORCH = "vllm==0.35.0", "aiperf==0.13.0", "torch==2.13.0"
+# MLPerf's client is not on PyPI and needs Python 3.12, so it takes part only if it was installed there.
+MLPERF = HOME / "mlperf/bin/inference-endpoint"
 _GPU_ONLY = re.compile(
     r"torch|nvidia|cuda|flashinfer|triton|tilelang|kernels|tvm|tokenspeed|nvtx|pynv|tensor(s\b)",
     re.I,
@@ -104,6 +106,33 @@ def _aiperf_figures(folder: Path, _: object) -> Figures:
     }
 
 
+def _mlperf_command(load: Load, url: str, folder: Path) -> list[Any]:
+    prompts = ({"prompt": f"{row}" + " word" * 250} for row in range(load.requests))
+    (folder / "prompts.jsonl").write_text("\n".join(map(json.dumps, prompts)))
+    model = {"name": "referee", "max_new_tokens": load.tokens, "streaming": "on"}
+    config = {
+        "type": "online",
+        "model_params": model | {"tokenizer_name": str(tokenizer())},
+        "datasets": [{"name": "it", "type": "performance", "path": f"{folder}/prompts.jsonl"}],
+        "settings": {
+            "runtime": {"min_duration_ms": 0, "n_samples_to_issue": load.requests},
+            "load_pattern": {"type": "poisson", "target_qps": load.rate},
+            "client": {"stream_all_chunks": True, "num_workers": 1},
+        },
+        "endpoint_config": {"endpoints": [url]},
+        "report_dir": f"{folder}/mlperf",
+        "enable_cpu_affinity": False,  # or it would leave its core
+    }
+    (path := folder / "mlperf.yaml").write_text(json.dumps(config))
+    return [*_QUIET, MLPERF, "benchmark", "from-config", "--config", path]
+
+
+def _mlperf_figures(folder: Path, _: object) -> Figures:
+    metrics = json.loads((folder / "mlperf/metrics/final_snapshot.json").read_text())["metrics"]
+    p99_ms = {m["name"]: m["percentiles"]["99.0"] / 1e6 for m in metrics if m.get("percentiles")}
+    return {"ttft_p99": p99_ms["ttft_ns"], "gap_p99": p99_ms["chunk_delta_ns"]}
+
+
 VLLM_PYTHON = [*_QUIET, HOME / "vllm/bin/vllm", "bench", "serve"]
 PEERS = {
     "vllm-rs": Tool(
@@ -113,3 +142,5 @@ PEERS = {
     "vllm-python": Tool(lambda *at: [*VLLM_PYTHON, *vllm_flags(*at)], _vllm_figures),
     "aiperf": Tool(_aiperf_command, _aiperf_figures),
 }
+if MLPERF.exists():
+    PEERS["mlperf"] = Tool(_mlperf_command, _mlperf_figures)

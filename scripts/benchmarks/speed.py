@@ -23,7 +23,7 @@ def medians_of(trials: pd.DataFrame) -> pd.DataFrame:
 
 
 def peers(options: Options) -> None:
-    """tokenstorm, vllm-rs, vLLM's Python client and AIPerf in turn, on the same core and load."""
+    """tokenstorm and the other load generators in turn, on the same core and load."""
     tools = {"tokenstorm": OURS, **options.size(others.PEERS, {})}
     tools = {name: tools[name] for name in options.only.split(",")} if options.only else tools
     if len(tools) > 1:
@@ -34,6 +34,8 @@ def peers(options: Options) -> None:
             try:
                 rows.append({"tool": name, **trial(tool, options.size(load, load.tiny()))})
             except (RuntimeError, TimeoutError) as error:
+                if tool is OURS:
+                    raise
                 print(f"{name} failed: {error}")
     trials = pd.DataFrame(rows).set_index("tool").astype(float)
     shared = ["cpu_us", "ttft_error", "gap_error"]
