@@ -125,7 +125,7 @@ def _check_arguments(serve: Serve, *, profiled: bool) -> None:
 
 def _check_parallelism(serve: Serve, role: str | None) -> None:
     degrees = degrees_of(serve) if serve.engine in GPU_ENGINES else {}
-    in_attention = "--enable-dp-attention" in flags_in(serve.args)  # as before SGLang 1.0
+    in_attention = has_dp_attention(serve)
     if serve.engine == "sglang" and degrees.get("data", 1) > 1 < serve.nodes and not in_attention:
         raise InputError(
             "SGLang cannot spread --dp-size over several nodes. Use --attn-dp-size, or "
@@ -217,13 +217,18 @@ def degrees_of(serve: Serve) -> dict[str, int]:
     return found
 
 
+def has_dp_attention(serve: Serve) -> bool:
+    """Whether --dp-size divides the tensor group, as before SGLang 1.0 had --attn-dp-size."""
+    return "--enable-dp-attention" in flags_in(serve.args)
+
+
 def _gpus_used(serve: Serve) -> int:
     """The GPUs that the parallelism in the flags needs, leaving out nodes that we do not start."""
     degrees = degrees_of(serve)
     nodes = degrees.pop("nodes", 1)
     if attention := degrees.pop("attention data", None):  # which divides the tensor group
         degrees.setdefault("tensor", attention)
-    if "local data" in degrees or "--enable-dp-attention" in flags_in(serve.args):
+    if "local data" in degrees or has_dp_attention(serve):
         # Those ranks are on other nodes, or share the tensor group's GPUs.
         degrees.pop("data", None)
     return math.ceil(math.prod(degrees.values()) / (1 if "local data" in degrees else nodes))
@@ -266,9 +271,8 @@ def connector_of(serve: Serve) -> str | None:
 
 def serves_metrics_on_each_node(serve: Serve, role: str | None) -> bool:
     pool = of_pool(serve, role)
-    in_attention = "--enable-dp-attention" in flags_in(pool.args)
     return serve.engine == "sglang" and (
-        in_attention or degrees_of(pool).get("attention data", 1) > 1
+        has_dp_attention(pool) or degrees_of(pool).get("attention data", 1) > 1
     )
 
 

@@ -24,7 +24,7 @@ from workers.transport.fetch import run_async
 from workers.transport.pool import Pool
 
 _CONNECT_S = 5
-_TOKENS = 16  # the least that OpenAI's Responses API accepts
+SHORT_TOKENS = 16  # the least that OpenAI's Responses API accepts
 _NOT_TAKEN = (400, 413, 415, 422)
 _ADVICE = {
     401: "Put the key in ${}, or name its variable with target.api_key_env.",
@@ -66,7 +66,7 @@ def probe(
 ) -> Probed:
     """Try every URL, and every model on the first. `length` is the load's mean output length."""
     probed, serials = Probed(target), count()
-    tokens: int | None = _TOKENS
+    tokens: int | None = SHORT_TOKENS
     pairs = [(target.endpoints[0], model) for model in models]
     for endpoint, model in pairs + [(endpoint, models[0]) for endpoint in target.endpoints[1:]]:
         while True:
@@ -104,7 +104,7 @@ def probe_dataset(probed: Probed, samples: Iterable[tuple[Query, Json | None]], 
     target, refused = probed.target, list[Request]()
     endpoint = target.endpoints[0]
     for number, (query, fields) in enumerate(samples):
-        short = replace(query, output_tokens=min(query.output_tokens or _TOKENS, _TOKENS))
+        short = replace(query, output_tokens=min(query.output_tokens or SHORT_TOKENS, SHORT_TOKENS))
         # min_tokens or a thinking budget may forbid a short answer.
         for each in [short, query] if short != query and (fields or target.extra_body) else [short]:
             request = run_async(send_one(target, endpoint, each, f"{name}-{number}", fields))
@@ -152,7 +152,11 @@ def await_idle(target: Target, model: str | None, most_s: float) -> bool:
 
 
 async def _send(
-    target: Target, endpoint: Endpoint, model: str | None, name: str, tokens: int | None = _TOKENS
+    target: Target,
+    endpoint: Endpoint,
+    model: str | None,
+    name: str,
+    tokens: int | None = SHORT_TOKENS,
 ) -> Request:
     query = Query(model, [{"role": "user", "content": f"{name}: count to twenty."}], tokens)
     return await send_one(target, endpoint, query, name)

@@ -5,13 +5,11 @@ from time import monotonic_ns
 from msgspec.structs import replace
 
 from orchestrator.console import waiting
-from orchestrator.deployment.probe import send_one
+from orchestrator.deployment.probe import SHORT_TOKENS, send_one
 from orchestrator.prompts.template import Template
 from workers.dialects.query import Query
 from workers.model.target import Target
 from workers.transport.fetch import run_async
-
-_ANSWER_TOKENS = 16  # the least that every API accepts
 
 
 @waiting("Measuring the target's chat template")
@@ -28,7 +26,7 @@ def measure_template(target: Target, model: str | None) -> Template | None:
 
 
 def _added(target: Target, model: str | None, *roles: str) -> int | None:
-    query = Query(model, [{"role": role, "content": "the"} for role in roles], _ANSWER_TOKENS)
+    query = Query(model, [{"role": role, "content": "the"} for role in roles], SHORT_TOKENS)
     name = f"template-probe-{monotonic_ns()}"
     counted = run_async(send_one(target, target.endpoints[0], query, name)).decoder.reply
     return max(0, counted.input_tokens - len(roles)) if counted.input_tokens else None

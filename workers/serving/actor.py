@@ -23,7 +23,7 @@ from workers.serving.survey import Asked, Survey, survey
 from workers.serving.watchdog import signal_all
 from workers.transport.fetch import in_thread
 
-LEASE_S = 60  # a server whose driver has been silent for this long is ended
+_LEASE_S = 60  # a server whose driver has been silent for this long is ended
 _MOST_LINES = 20_000  # between two polls
 _MOST_LINE_BYTES = 1 << 16
 _MARK = "TOKENSTORM_SERVER_ID"  # a variable that all of one server's processes inherit
@@ -94,7 +94,7 @@ class ServerActor:
         return network.unreachable(addresses)
 
     def start(self, arguments: list[str], setting: Setting) -> None:
-        self._release()
+        self.stop()
         self._polled_s, mark = time.monotonic(), uuid.uuid4().hex
         filled = [arguments[0].replace("{python}", sys.executable), *arguments[1:]]
 
@@ -128,9 +128,6 @@ class ServerActor:
         return Poll(ended, status, log, self._gpus.sample() if self._gpus else [])
 
     def stop(self) -> None:
-        self._release()
-
-    def _release(self) -> None:
         if self._watchdog is not None and self._watchdog.stdin is not None:
             self._watchdog.stdin.close()
 
@@ -141,8 +138,8 @@ class ServerActor:
     def _hold_lease(self) -> None:
         while True:
             time.sleep(1)
-            if time.monotonic() - self._polled_s > LEASE_S:
-                self._release()
+            if time.monotonic() - self._polled_s > _LEASE_S:
+                self.stop()
 
 
 def _await_exit(watchdog: Popen[bytes], mark: str) -> int | None:

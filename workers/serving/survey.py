@@ -70,15 +70,9 @@ def _ask_python(
     python: str, modules: list[str], commands: list[list[str]], env: Env, most_s: float
 ) -> Survey:
     asked = json.dumps({"modules": modules, "commands": commands})
-    status, said = _run(
-        [python, str(Path(__file__).with_name("own_parser.py"))], env, most_s, asked
-    )
-    last = said.rstrip().rpartition("\n")[2]
-    return (
-        msgspec.json.decode(last, type=Survey)
-        if status == 0 and last[:1] == "{"
-        else Survey(no_parser=last)
-    )
+    script = str(Path(__file__).with_name("own_parser.py"))
+    is_json, last = _last_line([python, script], env, most_s, asked)
+    return msgspec.json.decode(last, type=Survey) if is_json else Survey(no_parser=last)
 
 
 def _ask_llamacpp(found: Survey, commands: list[list[str]], env: Env) -> None:
@@ -110,9 +104,15 @@ def _weights(wanted: Wanted, env: Env, is_real: bool) -> Weights:
             return Weights(unchecked="we cannot tell where this engine would look for them")
     own = env | {"PYTHONPATH": ":".join(sys.path)}
     command = [sys.executable, "-P", "-m", "workers.serving.weights"]
-    status, said = _run([*command, msgspec.json.encode(wanted).decode()], own, _QUICK_S)
+    is_json, last = _last_line([*command, msgspec.json.encode(wanted).decode()], own, _QUICK_S)
+    return msgspec.json.decode(last, type=Weights) if is_json else Weights(unchecked=last)
+
+
+def _last_line(command: list[str], env: Env, most_s: float, given: str = "") -> tuple[bool, str]:
+    """Of one of our scripts, and whether that line is its answer in JSON or says why it failed."""
+    status, said = _run(command, env, most_s, given)
     last = said.rstrip().rpartition("\n")[2]
-    return Weights(unchecked=last) if status != 0 else msgspec.json.decode(last, type=Weights)
+    return status == 0 and last[:1] == "{", last
 
 
 def _run(command: list[str], env: Env, most_s: float, given: str = "") -> tuple[int | None, str]:

@@ -23,12 +23,12 @@ _SHRINKING = (
     "--kt-",
     "--load-format",
 )
-_SHARDED_OVER_ALL = ("--enable-expert-parallel", "--enable-dp-attention")
 
 
 def memory_of(serve: Serve, replica: Replica) -> list[list[Memory]]:
     """Of each rank's GPUs. A server that we have just stopped may take a moment to free them."""
-    deadline, share = monotonic() + _FREED_S, _memory_share(serve, replica) or _VLLM_MEMORY_SHARE
+    share = _memory_share(of_pool(serve, replica.layout.role)) or _VLLM_MEMORY_SHARE
+    deadline = monotonic() + _FREED_S
     while True:
         found = [process.gpu_memory() for process in replica.ranks]
         taken = any(gpu.free < share * gpu.total for own in found for gpu in own)
@@ -37,10 +37,9 @@ def memory_of(serve: Serve, replica: Replica) -> list[list[Memory]]:
         sleep(0.5)
 
 
-def _memory_share(serve: Serve, replica: Replica) -> float | None:
+def _memory_share(pool: Serve) -> float | None:
     """Of a GPU, which vLLM refuses to start without."""
-    pool = of_pool(serve, replica.layout.role)
-    if serve.engine != "vllm" or any("kv-cache-memory" in flag for flag in flags_in(pool.args)):
+    if pool.engine != "vllm" or any("kv-cache-memory" in flag for flag in flags_in(pool.args)):
         return None
     try:
         return float(value_of(pool, "--gpu-memory-utilization") or _VLLM_MEMORY_SHARE)
@@ -51,7 +50,8 @@ def _memory_share(serve: Serve, replica: Replica) -> float | None:
 def check_gpus(
     report: Report, serve: Serve, replica: Replica, memory: list[list[Memory]], found: Survey
 ) -> None:
-    share = _memory_share(serve, replica)
+    pool = of_pool(serve, replica.layout.role)
+    share = _memory_share(pool)
     for process, gpus in zip(replica.ranks, memory, strict=True):
         if problem := process.place.gpu_problem:
             add(report.unchecked, f"the GPUs and their memory: {problem}.", process)
@@ -65,13 +65,13 @@ def check_gpus(
     size = found.weights and found.weights.size
     if not (size and all(memory)) or serve.engine not in engines.GPU_ENGINES:
         return
-    pool = of_pool(serve, replica.layout.role)
     flags, gpus = flags_in(pool.args), [gpu for own in memory for gpu in own]
     if shrinking := [flag for flag in flags if flag.startswith(_SHRINKING)]:
         report.unchecked[f"whether the weights fit, because of {shrinking[0]}."] = []
         return
     # vLLM spreads experts over its data-parallel engines, so only SGLang surely holds several copies.
-    is_copied = serve.engine == "sglang" and not flags.keys() & _SHARDED_OVER_ALL
+    is_sharded = "--enable-expert-parallel" in flags or engines.has_dp_attention(pool)
+    is_copied = serve.engine == "sglang" and not is_sharded
     copies = engines.degrees_of(pool).get("data", 1) if is_copied else 1
     room = sum(min(gpu.free, (share or 1) * gpu.total) for gpu in gpus)
     if size * copies > room:

@@ -47,8 +47,8 @@ def _connectors(serve: Serve, ranks: list[tuple[Replica, int]]) -> list[str]:
 def check_engine(
     report: Report, serve: Serve, ranks: list[tuple[Replica, int]], found: Survey
 ) -> None:
-    process, engine = ranks[0][0].ranks[ranks[0][1]], serve.engine
-    program = ranks[0][0].layout.ranks[0].arguments[0]
+    (first, rank), engine = ranks[0], serve.engine
+    process, program = first.ranks[rank], first.layout.ranks[0].arguments[0]
     _note_versions(report, found, process)
     if found.path is None:
         where = f"{serve.venv}/bin or " * bool(serve.venv)
