@@ -132,7 +132,7 @@ def test_the_weights_must_fit_the_free_memory(free_gb, weights_gb, settings, pro
     given, report = scenario("serve.gpus=2", *settings), Report()
     rank = SimpleNamespace(place=SimpleNamespace(gpu_problem=None), node=SimpleNamespace(name="n"))
     replica = SimpleNamespace(layout=layouts_of(given)[0], ranks=[rank])
-    memory = [Memory(str(number), 80 * GB, free * GB) for number, free in enumerate(free_gb)]
+    memory = [Memory(f"GPU-{number}", 80 * GB, free * GB) for number, free in enumerate(free_gb)]
     found = Survey(weights=Weights(weights_gb * GB))
     check_gpus(report, given.serve, replica, [memory], found)
     assert [problem in text for text in report.problems] == [True] * bool(problem)

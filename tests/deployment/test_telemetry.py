@@ -16,7 +16,7 @@ from orchestrator.deployment.metrics import read_metrics
 from tests.support.folders import codes, warned
 from tests.support.programs import FIXTURES, free_port
 from tests.support.server import DONE, token, usage
-from workers.serving.gpus import Gpus
+from workers.serving.gpus import Gpus, Memory
 
 
 def metrics(text):
@@ -96,29 +96,46 @@ def test_server_and_gpu_figures(serve, run):
     )
 
 
-def test_nvml_reads_only_the_servers_own_gpus(monkeypatch):
-    def no_power(_):
-        raise LookupError
-
+@pytest.fixture
+def nvml(monkeypatch):
+    """Three GPUs, of which the first is broken. Their memory is as read from an H100."""
+    uuids = {1: "GPU-d957-7d04", 2: "GPU-d9aa-58ed"}
+    memory = {
+        1: SimpleNamespace(total=85_520_809_984, free=54_366_765_056, used=31_154_044_928),
+        2: SimpleNamespace(
+            total=85_520_809_984, free=54_366_765_056, used=30_650_728_448, reserved=503_316_480
+        ),
+    }
     fake = SimpleNamespace(
         NVMLError=LookupError,
         nvmlInit=lambda: None,
+        nvmlDeviceGetCount=lambda: 3,
         nvmlDeviceGetHandleByIndex=lambda index: index,
-        nvmlDeviceGetHandleByUUID=lambda uuid: int(uuid.removeprefix("GPU-")),
-        nvmlDeviceGetUUID=lambda handle: f"GPU-{handle}",
-        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=10 * handle),
-        nvmlDeviceGetMemoryInfo=lambda _: SimpleNamespace(used=7),
-        nvmlDeviceGetPowerUsage=no_power,
+        nvmlDeviceGetHandleByUUID={uuid: handle for handle, uuid in uuids.items()}.__getitem__,
+        nvmlDeviceGetUUID=uuids.__getitem__,
+        nvmlDeviceGetUtilizationRates=lambda handle: SimpleNamespace(gpu=50 * handle),
+        nvmlMemory_v2=2,
+        nvmlDeviceGetMemoryInfo=lambda _, version=1: memory[version],
+        nvmlDeviceGetPowerUsage={}.__getitem__,
     )
     monkeypatch.setattr("workers.serving.gpus.pynvml", fake)
-    assert (
-        Gpus("5").sample()
-        == Gpus("GPU-5").sample()
-        == [
-            ("GPU-5", "gpu_utilization", 0.5),
-            ("GPU-5", "gpu_memory_bytes", 7),
-        ]
-    )
+
+
+@pytest.mark.parametrize("device", ["1", "GPU-d957-7d04", "GPU-d95"])
+def test_nvml_reads_the_servers_own_gpus_as_nvidia_smi_and_cuda_do(nvml, device):
+    assert Gpus(device).sample() == [
+        ("GPU-d957-7d04", "gpu_utilization", 0.5),
+        ("GPU-d957-7d04", "gpu_memory_bytes", 30_650_728_448),  # nvidia-smi said 29,231 MiB
+    ]
+    assert Gpus(device).memory() == [
+        Memory(device, 85_017_493_504, 54_366_765_056)
+    ]  # cudaMemGetInfo
+
+
+@pytest.mark.parametrize("device", ["GPU-d9", "GPU-ffff", "7"])
+def test_a_device_that_is_not_one_gpu_is_not_read(nvml, device):
+    with pytest.raises(OSError, match="NVML"):
+        Gpus(device)
 
 
 @pytest.fixture

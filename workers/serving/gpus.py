@@ -9,7 +9,7 @@ GpuSample = tuple[str, str, float]  # (the GPU's UUID, metric, value)
 
 
 class Memory(NamedTuple):
-    """Of one GPU, in bytes."""
+    """Of one GPU, in bytes, as CUDA counts them: without what the driver reserves."""
 
     device: str
     total: int
@@ -22,20 +22,16 @@ class Gpus:
     def __init__(self, visible_devices: str) -> None:
         try:
             pynvml.nvmlInit()
-            by_index, by_uuid = pynvml.nvmlDeviceGetHandleByIndex, pynvml.nvmlDeviceGetHandleByUUID
-            self._devices = devices = visible_devices.split(",")
-            handles = [by_index(int(each)) if each.isdigit() else by_uuid(each) for each in devices]
-            self._handles: dict[str, Any] = {pynvml.nvmlDeviceGetUUID(h): h for h in handles}
+            self._handles = {name: _handle(name) for name in visible_devices.split(",")}
+            self._uuids = [pynvml.nvmlDeviceGetUUID(each) for each in self._handles.values()]
         except pynvml.NVMLError as error:
             raise OSError(f"NVML: {error}") from None
 
     def memory(self) -> list[Memory]:
         """Empty if any GPU lacks the reading."""
         try:
-            read = map(pynvml.nvmlDeviceGetMemoryInfo, self._handles.values())
-            return [
-                Memory(name, m.total, m.free) for name, m in zip(self._devices, read, strict=False)
-            ]
+            read = {name: _memory(handle) for name, handle in self._handles.items()}
+            return [Memory(name, m.total - m.reserved, m.free) for name, m in read.items()]
         except pynvml.NVMLError:
             return []
 
@@ -43,11 +39,28 @@ class Gpus:
         nvml, samples = pynvml, []
         readers = {
             "gpu_utilization": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
-            "gpu_memory_bytes": lambda gpu: nvml.nvmlDeviceGetMemoryInfo(gpu).used,
+            "gpu_memory_bytes": lambda gpu: _memory(gpu).used,
             "gpu_power_w": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
         }
-        for uuid, handle in self._handles.items():
+        for uuid, handle in zip(self._uuids, self._handles.values(), strict=True):
             for metric, read in readers.items():
                 with suppress(nvml.NVMLError):  # MIG slices and some cards lack a reading
                     samples.append((uuid, metric, float(read(handle))))  # type: ignore[no-untyped-call]
         return samples
+
+
+def _handle(device: str) -> Any:
+    """CUDA takes an index, a UUID or the start of one. NVML finds only a whole UUID."""
+    if device.isdigit():
+        return pynvml.nvmlDeviceGetHandleByIndex(int(device))
+    uuids = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        with suppress(pynvml.NVMLError):  # another GPU may be broken, or closed to us
+            uuids.append(pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)))
+    whole = [uuid for uuid in uuids if uuid.startswith(device)]
+    return pynvml.nvmlDeviceGetHandleByUUID(whole[0] if len(whole) == 1 else device)
+
+
+def _memory(handle: Any) -> Any:
+    """Version 1 counts what the driver reserves as used, which nvidia-smi does not."""
+    return pynvml.nvmlDeviceGetMemoryInfo(handle, pynvml.nvmlMemory_v2)

@@ -56,10 +56,11 @@ def check_gpus(
         if problem := process.place.gpu_problem:
             add(report.unchecked, f"the GPUs and their memory: {problem}.", process)
         if share and (taken := [gpu for gpu in gpus if gpu.free < share * gpu.total]):
+            device, total, free = taken[0]
             told = (
-                f"GPU {taken[0].device} has {taken[0].free / GB:.0f} of {taken[0].total / GB:.0f} GB "
-                f"free, and vLLM wants {share:.0%} of it. End what holds it (see nvidia-smi), or "
-                "lower --gpu-memory-utilization."
+                f"GPU {device.removeprefix('GPU-')} has {free / GB:.0f} of {total / GB:.0f} GB free, "
+                f"and vLLM wants {share:.0%} of it. End what holds it (see nvidia-smi), or lower "
+                "--gpu-memory-utilization."
             )
             add(report.problems, told, process)
     size = found.weights and found.weights.size
