@@ -7,11 +7,20 @@ import sys
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TextIO
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _TICK_S, _FIRST_WORD_S, _REMIND_S = 0.25, 1.25, 10
-_waits: list[threading.Event] = []
+
+
+@dataclass(eq=False)
+class _Wait:
+    done: threading.Event
+    reached: str = ""
+
+
+_waits: list[_Wait] = []
 
 
 def printable(text: str) -> str:
@@ -96,20 +105,27 @@ def waiting(what: str | None) -> Iterator[None]:
 
     Only the innermost of nested waits prints. Pass None for a wait that prints its own messages.
     """
-    done = threading.Event()
+    wait = _Wait(threading.Event())
 
     def remind() -> None:
         waited_s, next_s = 0.0, _FIRST_WORD_S
-        while what and not done.wait(_TICK_S):
-            waited_s += _TICK_S * (_waits[-1:] == [done])
+        while what and not wait.done.wait(_TICK_S):
+            waited_s += _TICK_S * (_waits[-1:] == [wait])
             if waited_s >= next_s:
-                say(f"{what}..." if next_s == _FIRST_WORD_S else f"{what}... {waited_s:.0f} s")
+                told = f"{what}: {wait.reached}..." if wait.reached else f"{what}..."
+                say(told if next_s == _FIRST_WORD_S else f"{told} {waited_s:.0f} s")
                 next_s = waited_s + max(_REMIND_S, waited_s / 5)
 
-    _waits.append(done)
+    _waits.append(wait)
     threading.Thread(target=remind, daemon=True).start()
     try:
         yield
     finally:
-        done.set()
-        _waits.remove(done)
+        wait.done.set()
+        _waits.remove(wait)
+
+
+def progress(reached: str) -> None:
+    """How far the innermost wait has got, for its next message."""
+    for wait in _waits[-1:]:
+        wait.reached = reached

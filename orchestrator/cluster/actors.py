@@ -1,14 +1,16 @@
 """Ray's actors behind plain futures, so that no other layer needs Ray."""
 
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Protocol
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 
 from orchestrator.cluster.connect import UNNICED, is_embedded
 
 stored: Any = ray.put  # for an argument of many calls: Ray copies it to each node only once
+packed: Any = cloudpickle.dumps  # `pickle.dumps` that also takes lambdas and inner functions
 
 
 class Lost(Exception):
@@ -34,6 +36,19 @@ class Actor:
 
     def kill(self) -> None:
         ray.kill(self._handle)
+
+
+class InProcess:
+    """An object in this process, called as an actor is."""
+
+    def __init__(self, target: object, threads: int = 1) -> None:
+        self._target, self._threads = target, ThreadPoolExecutor(threads)
+
+    def call(self, method: str, *arguments: Any) -> Future[Any]:
+        return self._threads.submit(getattr(self._target, method), *arguments)
+
+    def kill(self) -> None:
+        self._threads.shutdown(wait=False)
 
 
 def answer(pending: Future[Any], timeout_s: float) -> Any:

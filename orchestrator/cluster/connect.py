@@ -51,6 +51,11 @@ def is_embedded() -> bool:
     return any(_EMBEDDED in each["Labels"] for each in ray.nodes())  # type: ignore[no-untyped-call]
 
 
+def has_cluster() -> bool:
+    """Whether this process has joined a Ray other than our private one."""
+    return ray.is_initialized() and not is_embedded()
+
+
 def check_room_here(address: str | None, clients: int) -> None:
     """If all the clients would run on this machine, refuse more than its memory can hold."""
     here = is_embedded() if ray.is_initialized() else address is None and not in_job()

@@ -1,11 +1,15 @@
 """Reserves room on the cluster, or says what was needed and what the cluster has."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any
 
 import ray
+from ray._private import state
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from orchestrator.cluster.actors import Actor
@@ -81,9 +85,42 @@ class Reservation:
         placed = PlacementGroupSchedulingStrategy(self._group, bundle)
         return Actor(kind, scheduling_strategy=placed, **resources)
 
+    def lend(self, placed: list[Node]) -> None:
+        """Its CPUs are idle between runs, so `start_on_spare_cpus` may use them."""
+        _lent[self] = placed
+
     def release(self) -> None:
         """This also ends the actors in it."""
+        _lent.pop(self, None)
         ray.util.remove_placement_group(self._group)
+
+
+_lent: dict[Reservation, list[Node]] = {}  # each with the node of each bundle
+
+
+def start_on_spare_cpus(
+    kind: type, most: int, most_a_node: int, labels: dict[str, str], **options: Any
+) -> list[tuple[str, Actor]]:
+    """Actors with their nodes' names, the nodes taking turns. None waits for room.
+
+    They take the CPUs that were lent, if any were. Otherwise they take free ones, on nodes that have
+    these labels and no GPU in use, since a server there may be under test.
+    """
+    alive = {node.id: node for node in nodes()}
+    starts = defaultdict[str, list[Callable[..., Actor]]](list)
+    for room, placed in _lent.items():
+        for bundle, node in enumerate(placed):
+            starts[node.id].append(partial(room.start, kind, bundle, num_cpus=0))
+    unused = {} if _lent else state.available_resources_per_node()  # type: ignore[no-untyped-call]
+    for node_id, free in unused.items():
+        found = alive.get(node_id)
+        if found and found.matches(labels) and free.get("GPU", 0) >= found.resources.get("GPU", 0):
+            start = partial(Actor, kind, num_cpus=1, label_selector={NODE_ID: node_id})
+            starts[node_id] += [start] * int(free.get("CPU", 0))
+    usable = [node_id for node_id in sorted(starts.keys() & alive) if starts[node_id]]
+    usable = [node_id for node_id in usable if node_id != own_node_id()] or usable
+    turns = [(n, turn) for turn in range(most_a_node) for n in usable if turn < len(starts[n])]
+    return [(alive[n].name, starts[n][turn](**options)) for n, turn in turns[:most]]
 
 
 def _values(selector: str) -> list[str]:

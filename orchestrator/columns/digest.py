@@ -1,7 +1,7 @@
 """The map step: a table of records becomes columns of numbers, and a digest of everything else.
 
 There are hundreds of chunk times for each request, so only histograms of them are kept. Digests
-merge exactly, in any order.
+are merged in the order of the records, since a sum of fractions and a tie depend on it.
 """
 
 from collections import Counter
@@ -84,10 +84,11 @@ class Digest:
         for failure, more in other.messages.items():
             both = messages.get(failure, Counter()) + more
             messages[failure] = Counter(dict(both.most_common(_MOST_MESSAGES)))
+        itl, respaced_gaps = self.itl.plus(other.itl), self.respaced_gaps + other.respaced_gaps
         return Digest(
-            self.itl.plus(other.itl),
-            self.respaced_itl.plus(other.respaced_itl),
-            self.respaced_gaps + other.respaced_gaps,
+            itl,
+            self.respaced_itl.plus(other.respaced_itl) if respaced_gaps else itl,
+            respaced_gaps,
             added(self.token_bins, other.token_bins),
             slowest[:SLOWEST] + [slow for slow in slowest[SLOWEST:] if slow.trace_id][:SLOWEST],
             self.failures + other.failures,
@@ -112,6 +113,7 @@ def _commonest(counted: tuple[Any, int]) -> tuple[int, Any]:
 class Piece(NamedTuple):
     requests: Columns
     choices: Columns  # a row for each TPOT, of which a request may have several
+    changes: Columns  # a row for each time that a stream enters or leaves a phase
     digest: Digest
     records: int
     chunk_times: ChunkTimes
@@ -162,7 +164,23 @@ def digest(table: pa.Table, setting: Setting) -> Piece:
     rest = Digest(
         seen.itl, respaced.itl, changed, token_bins, slowest, *failures, *_checks(table, rows)
     )
-    return Piece(_by_due_time(columns), _by_due_time(choices), rest, records, chunk_times(table))
+    tables = _in_order(columns), _in_order(choices), _in_order(_changes(rows), "at_ns")
+    return Piece(*tables, rest, records, chunk_times(table))
+
+
+def _changes(rows: Rows) -> Columns:
+    """For each phase, 1 where a stream enters it and -1 where one leaves it."""
+    sent = ~np.isnan(rows.sent_ns)
+    at_ns = np.stack([rows.sent_ns, np.fmin(rows.first_token_ns, rows.end_ns), rows.end_ns])[
+        :, sent
+    ]
+    changes: Columns = {"at_ns": at_ns}
+    for phase, (since, until) in {"waiting": (0, 1), "decoding": (1, 2), "open": (0, 2)}.items():
+        steps = changes[phase] = np.zeros(at_ns.shape, np.int8)
+        steps[since] = at_ns[since] < at_ns[until]
+        steps[until] = -steps[since]
+    known = ~np.isnan(at_ns)
+    return {name: values[known] for name, values in changes.items()}
 
 
 def _answers(table: pa.Table) -> pa.ChunkedArray:
@@ -244,8 +262,8 @@ def _few(examples: list[Example]) -> list[Example]:
     return kept[:_MOST_EXAMPLES]
 
 
-def _by_due_time(columns: Columns) -> Columns:
-    order = np.argsort(columns["due_ns"], kind="stable")
+def _in_order(columns: Columns, time: str = "due_ns") -> Columns:
+    order = np.argsort(columns[time], kind="stable")
     return {name: values[order] for name, values in columns.items()}
 
 

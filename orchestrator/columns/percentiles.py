@@ -1,18 +1,21 @@
 """Exact percentiles, by numpy's linear rule, of more values than memory holds.
 
-Gaps between chunks are counted by the microsecond. Other samples wait in a spool, in sorted parts.
-A few thousand of them serve as the edges of buckets. One pass counts the values in each bucket, and
-a second collects only the buckets that hold a wanted rank.
+Gaps between chunks are counted by the microsecond. Other samples wait in a spool, in sorted parts,
+on whichever node has their section. A few thousand of them serve as the edges of buckets. One pass
+counts the values in each bucket, and a second collects only the buckets that hold a wanted rank.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.columns.spool import WHOLE, Spool, Stored
+from orchestrator.columns.held import Given, Held, T, U
+from orchestrator.columns.spool import Spool, Stored
 from orchestrator.store.summary import PERCENTILES, Figures
 
 Floats = NDArray[np.float64]
@@ -20,6 +23,7 @@ Ints = NDArray[np.int64]
 Mask = NDArray[np.bool_]
 _DENSE_US = 1 << 20
 _BUCKETS = 4096
+_GOLDEN_RATIO = 1.618033988749895
 
 
 @dataclass(frozen=True)
@@ -54,74 +58,169 @@ class Histogram:
         return np.asarray(self.values_us[self.counts.cumsum().searchsorted(ranks, "right")] / 1000)
 
 
-class Samples:
-    """Values in the order in which they were added, less any NaN."""
+class _Part:
+    """One section's values of one group."""
 
-    def __init__(self, parts: Iterable[Floats] = (), spool: Spool | None = None) -> None:
-        self._spool, self._parts = spool or Spool(), list[tuple[int, Stored]]()
-        self._count, self._sum = 0, 0.0
+    def __init__(self, values: Floats, spool: Spool) -> None:
+        self.values, self._spool = spool.put(values).read, spool
+        self._sorted: Stored | None = None
+
+    def in_order(self) -> Floats:
+        if self._sorted is None:
+            self._sorted = self._spool.put(ordered := np.sort(self.values()))
+            return ordered
+        return self._sorted.read()
+
+
+class _Series(NamedTuple):
+    """Parts that follow each other. The samples of several groups may share what is held."""
+
+    held: Held[dict[int, _Part]]
+    group: int
+    sizes: dict[int, int]  # of the parts that have any values, by section
+    total: float
+
+    def on_part(self, work: Callable[..., U]) -> Callable[..., U]:
+        group = self.group
+        return lambda parts, *more: work(parts[group], *more)
+
+
+class Samples:
+    """Values in order, less any NaN. They stay with the section that they came from."""
+
+    def __init__(self, parts: Iterable[Floats] = ()) -> None:
+        self._series: list[_Series] = []
         for part in parts:
             self.add(part)
 
+    @staticmethod
+    def by_group(
+        held: Held[T], values: Callable[[T, Any], dict[int, Floats]], given: Given
+    ) -> defaultdict[int, "Samples"]:
+        def keep(source: T, own: Any, spool: Spool) -> tuple[dict[int, _Part], dict[int, Any]]:
+            known = {group: each[~np.isnan(each)] for group, each in values(source, own).items()}
+            known = {group: each for group, each in known.items() if len(each)}
+            parts = {group: _Part(each, spool) for group, each in known.items()}
+            return parts, {group: (len(each), float(each.sum())) for group, each in known.items()}
+
+        parts, told = held.derived(keep, given)
+        sizes, totals = defaultdict[int, dict[int, int]](dict), defaultdict[int, float](float)
+        for section, groups in zip(given, told, strict=True):
+            for group, (size, total) in groups.items():
+                sizes[group][section] = size
+                totals[group] += total
+        found = defaultdict[int, Samples](Samples)
+        for group, own in sizes.items():
+            found[group]._series.append(_Series(parts, group, own, totals[group]))
+        return found
+
     def add(self, values: Floats) -> None:
-        if len(values := values[~np.isnan(values)]):
-            self._parts.append((self._count, self._spool.put(values)))
-            self._count, self._sum = self._count + len(values), self._sum + float(values.sum())
+        """Add them all before asking for any rank."""
+        more = Samples.by_group(Held({0: values}), lambda part, _: {0: part}, {0: None})
+        self._series += more[0]._series
 
     def __len__(self) -> int:
-        return self._count
+        return sum(sum(series.sizes.values()) for series in self._series)
 
     def mean(self) -> float:
-        return self._sum / self._count
+        return sum(series.total for series in self._series) / len(self)
 
     def mapped(self, change: Callable[[Floats], Floats]) -> "Samples":
-        return Samples(change(read(WHOLE)) for _, read in self._parts)
+        return self._derived(lambda part, _: {0: change(part.values())}, lambda *_: True)
 
     def bounds(self, parts: int) -> Ints:
         """The positions that divide the values into equal parts."""
-        steps = np.arange(parts + 1)
-        return np.asarray(steps * (self._count // parts) + steps.clip(0, self._count % parts))
+        steps, count = np.arange(parts + 1), len(self)
+        return np.asarray(steps * (count // parts) + steps.clip(0, count % parts))
 
     def between(self, start: int, stop: int) -> "Samples":
-        spans = ((read, start - first, stop - first) for first, read in self._parts if first < stop)
-        return Samples(read(slice(max(0, since), until)) for read, since, until in spans)
+        def span(first: int, size: int) -> tuple[int, int] | None:
+            since, until = max(0, int(start) - first), min(size, int(stop) - first)
+            return (since, until) if since < until else None
+
+        return self._derived(lambda part, own: {0: part.values(*own)}, span)
 
     def above(self, level: float, places: Ints) -> Ints:
         """For each position in `places`, how many values before it are above `level`."""
-        counts = np.zeros(len(places), np.int64)
-        for first, read in self._parts:
-            counts += np.flatnonzero(read(WHOLE) > level).searchsorted(places - first)
+        order = np.argsort(places, kind="stable")
+        ordered = places[order]
+
+        def inside(first: int, size: int) -> tuple[Ints]:
+            since, until = ordered.searchsorted((first, first + size))
+            return (ordered[since:until] - first,)
+
+        def count(part: _Part, own: tuple[Ints]) -> tuple[Ints, int]:
+            found = np.flatnonzero(part.values() > level)
+            return found.searchsorted(*own), len(found)
+
+        counts, done, before = np.zeros(len(places), np.int64), 0, 0
+        for series, given in self._given(inside):
+            for within, total in series.held.map(series.on_part(count), given):
+                counts[order[done : done + len(within)]] = before + within
+                done, before = done + len(within), before + total
+        counts[order[done:]] = before
         return counts
 
     def at(self, ranks: Ints) -> Floats:
+        if len(self._series) == 1 and len((series := self._series[0]).sizes) == 1:
+            pick = series.on_part(lambda part, _: part.in_order()[ranks])
+            return np.array(series.held.map(pick, series.sizes)[0])
         edges, up_to = self._buckets
         buckets = up_to.searchsorted(ranks, "right")
         wanted = np.unique(buckets)
+        lows, highs = edges[wanted - 1], edges[wanted]
+
+        def collect(part: _Part, _: object) -> Floats:
+            values = part.in_order()
+            spans = map(slice, values.searchsorted(lows, "right"), values.searchsorted(highs))
+            return _joined(values[span] for span in spans)
+
         # A bucket's upper edge may occur any number of times, so it is collected just once.
-        collected = [edges[wanted]]
-        for part in self._sorted_parts():
-            starts = part.searchsorted(edges[wanted - 1], "right")
-            spans = map(slice, starts, part.searchsorted(edges[wanted]))
-            collected += [part[span].copy() for span in spans]
-        found = np.sort(np.concatenate(collected))
+        found = np.sort(np.append(highs, self._combined(collect, _joined)))
         places = found.searchsorted(edges[buckets - 1], "right") + ranks - up_to[buckets - 1]
         return np.asarray(found[np.minimum(places, found.searchsorted(edges[buckets]))])
 
     @cached_property
-    def _sorted(self) -> list[Stored]:
-        return [self._spool.put(np.sort(read(WHOLE))) for _, read in self._parts]
-
-    def _sorted_parts(self) -> Iterator[Floats]:
-        return (read(WHOLE) for read in self._sorted)
-
-    @cached_property
     def _buckets(self) -> tuple[Floats, Ints]:
         """The edges, and how many values lie at or below each."""
-        stride = 1 + self._count // _BUCKETS
-        picked = [part[::-stride].copy() for part in self._sorted_parts()]
-        edges = np.unique(np.concatenate([[-np.inf], *picked]))
-        counts = (part.searchsorted(edges, "right") for part in self._sorted_parts())
-        return edges, np.asarray(sum(counts))
+        stride = 1 + len(self) // _BUCKETS
+
+        def pick(part: _Part, section: int) -> Floats:
+            # Sections are much alike. If all began at one rank, their picks would fall together.
+            values, start = part.in_order(), int(section * _GOLDEN_RATIO % 1 * stride)
+            return np.append(values[start::stride], values[-1])
+
+        edges = np.unique(np.append(-np.inf, self._combined(pick, _joined)))
+        return edges, self._combined(lambda p, _: p.in_order().searchsorted(edges, "right"), sum)
+
+    def _combined(self, work: Callable[[_Part, int], Any], combine: Callable[..., Any]) -> Any:
+        return combine(
+            series.held.combined(series.on_part(work), {n: n for n in series.sizes}, combine)
+            for series in self._series
+        )
+
+    def _given(self, argument: Callable[[int, int], Any]) -> Iterator[tuple[_Series, Given]]:
+        """Each part's argument, from its first position and its size. None leaves the part out."""
+        first = 0
+        for series in self._series:
+            given = {}
+            for section, size in series.sizes.items():
+                if (own := argument(first, size)) is not None:
+                    given[section] = own
+                first += size
+            yield series, given
+
+    def _derived(
+        self, values: Callable[[_Part, Any], dict[int, Floats]], argument: Callable[[int, int], Any]
+    ) -> "Samples":
+        found = Samples()
+        for series, given in self._given(argument):
+            found._series += Samples.by_group(series.held, series.on_part(values), given)[0]._series
+        return found
+
+
+def _joined(parts: Iterable[Floats]) -> Floats:
+    return np.concatenate(list(parts))
 
 
 def percentiles(samples: Samples | Histogram, percents: Sequence[float] | Floats) -> Floats:

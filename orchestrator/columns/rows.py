@@ -1,9 +1,9 @@
 """Some requests as typed columns of numbers, each loaded or computed when it is first used."""
 
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
+from itertools import islice
 from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
@@ -56,28 +56,32 @@ _Column = TypeVar("_Column")
 
 
 class Labels:
-    """Gives each text in a column a code, which all threads share. A null has the code -1."""
+    """Gives each text in a column a code. A null has the code -1, as has any text past the `most`."""
 
-    def __init__(self) -> None:
+    def __init__(self, most: int | None = None) -> None:
         self.codes: dict[str, dict[str, int]] = defaultdict(dict)
-        self._lock = threading.Lock()
+        self._most = most or _MOST_LABELS
+
+    def add(self, name: str, texts: Iterable[str]) -> None:
+        codes = self.codes[name]
+        for text in islice((text for text in texts if text not in codes), self._most - len(codes)):
+            codes[text] = len(codes)
+
+    def codes_of(self, name: str, texts: Iterable[str]) -> Codes:
+        """The last entry is for a null."""
+        codes = self.codes[name]
+        return np.array([*(codes.get(text, -1) for text in texts), -1], np.int16)
 
     def coded(self, name: Label, column: pa.ChunkedArray) -> Codes:
         encoded = column.combine_chunks().dictionary_encode()
-        texts = encoded.dictionary.to_pylist()
-        with self._lock:
-            codes = self.codes[name]
-            for text in [text for text in texts if text not in codes][: _MOST_LABELS - len(codes)]:
-                codes[text] = len(codes)
-            known = np.array([*(codes.get(text, -1) for text in texts), -1], np.int16)
-        return np.asarray(known[encoded.indices.fill_null(-1).to_numpy()])
+        self.add(name, texts := encoded.dictionary.to_pylist())
+        return np.asarray(self.codes_of(name, texts)[encoded.indices.fill_null(-1).to_numpy()])
 
     def among(self, name: Label, texts: Iterable[str]) -> Mask:
         """For each code, whether it stands for one of `texts`. The last entry is for a null."""
-        with self._lock:
-            codes = self.codes[name]
-            wanted = np.zeros(len(codes) + 1, bool)
-            wanted[[codes[text] for text in texts if text in codes]] = True
+        codes = self.codes[name]
+        wanted = np.zeros(len(codes) + 1, bool)
+        wanted[[codes[text] for text in texts if text in codes]] = True
         return wanted
 
 
@@ -217,8 +221,7 @@ class Rows:
     right = _mask(lambda r: r.answered & ~r.bad)
     in_chain = _mask(lambda r: r.chain >= 0)
 
-    def __init__(self, load: Load, labels: Labels, closed_loop: bool, until_s: float = np.inf):
-        self.until_s = until_s  # the rows that follow these are due at this time or later
+    def __init__(self, load: Load, labels: Labels, closed_loop: bool) -> None:
         self.closed_loop, self._load, self._labels = closed_loop, load, labels
 
     def __getitem__(self, name: Metric | Grouping) -> NDArray[Any]:
@@ -229,8 +232,7 @@ class Rows:
         return self._load(name)
 
     def where(self, label: Label, *texts: str) -> Mask:
-        codes = self[label]
-        return np.asarray(self._labels.among(label, texts)[codes])
+        return self._labels.among(label, texts).take(self[label])
 
     def of_tenant(self, *names: str) -> Mask:
         """The one tenant of a run with no mix has an empty name."""

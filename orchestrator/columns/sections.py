@@ -1,120 +1,119 @@
-"""All of a run's rows, which are seen a section at a time, in order of due time.
+"""One table of all a run's rows, which are seen a section at a time, in order of time.
 
-Pieces come in any order. Each is sorted and spooled to disk, and a section joins a slice of each.
-So memory holds only one section, and only those of its columns that are used.
+Memory holds only one section, and only those of its columns that are used. The sections may be on
+other nodes, so every function that is given here must suit held.py.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
-from orchestrator.columns.rows import Columns, Labels, Rows
-from orchestrator.columns.spool import WHOLE, Spool, Stored
-
-SECTION_ROWS = 1 << 17
-_MARKS_A_SECTION = 128
+from orchestrator.columns.digest import Setting
+from orchestrator.columns.held import Given, Held, U
+from orchestrator.columns.percentiles import Floats, Mask, Samples
+from orchestrator.columns.pieces import Section
+from orchestrator.columns.rows import Rows
 
 Values = Callable[[Rows], NDArray[Any]]
-_Spans = list[tuple[dict[str, Stored], slice]]
 
 
 class Sections:
-    def __init__(self, labels: Labels, closed_loop: bool) -> None:
-        self.labels, self._closed_loop, self._spool = labels, closed_loop, Spool()
-        self._pieces: list[dict[str, Stored]] = []
-        self._marks_ns: list[Floats] = []  # a sample of the due times, by which to divide the run
-        self._count = 0
-
-    def add(self, columns: Columns) -> None:
-        """Add a piece that is sorted by `due_ns`. Add them all before reading any."""
-        self._pieces.append({name: self._spool.put(values) for name, values in columns.items()})
-        self._marks_ns.append(columns["due_ns"][:: max(1, SECTION_ROWS // _MARKS_A_SECTION)].copy())
-        self._count += len(columns["due_ns"])
+    def __init__(self, held: Held[Section], sections: int, table: str, setting: Setting) -> None:
+        self.labels, self._closed_loop = setting.labels, setting.closed_loop
+        self._held, self._all, self._table = held, dict.fromkeys(range(sections)), table
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[Rows]:
-        if len(self._sections) == 1:
-            return iter([self._only_section])
-        return (section() for section in self._sections)
+        """This brings every column that is used to this process, which `map` does not."""
+        return map(self._section, self._all)
+
+    def map(self, work: Callable[[Rows], U]) -> list[U]:
+        return self._held.map(self._on_rows(lambda rows, _: work(rows)), self._all)
+
+    def combined(self, work: Callable[[Rows], Any], combine: Callable[..., Any] = sum) -> Any:
+        """See `Held.combined`."""
+        return self._held.combined(self._on_rows(lambda rows, _: work(rows)), self._all, combine)
+
+    def counts_and_maxima(
+        self, work: Callable[[Rows], tuple[Floats, Floats]]
+    ) -> tuple[Floats, Floats]:
+        """The sum of the first arrays, which hold whole numbers, and the greatest of the second."""
+        pair = partial(reduce, lambda one, other: (one[0] + other[0], np.fmax(one[1], other[1])))
+        counts, maxima = self.combined(work, pair)
+        return counts.copy(), maxima.copy()
 
     def count(self, which: Callable[[Rows], Mask]) -> int:
-        return sum(int(np.count_nonzero(which(rows))) for rows in self)
+        return sum(self.map(lambda rows: int(np.count_nonzero(which(rows)))))
 
     def total(self, of: Values) -> float:
-        return sum(float(np.nansum(of(rows))) for rows in self)
+        return sum(self.map(lambda rows: float(np.nansum(of(rows)))))
 
     def most(self, of: Values, least: float = 0) -> float:
-        return max(float(np.fmax.reduce(of(rows), initial=least)) for rows in self)
+        return max(self.map(lambda rows: float(np.fmax.reduce(of(rows), initial=least))))
 
     def least(self, of: Values) -> float:
         return -self.most(lambda rows: -of(rows), -np.inf)
 
     def samples(self, of: Values) -> Samples:
-        return Samples(map(of, self))
+        values = self._on_rows(lambda rows, _: {0: of(rows)})
+        return Samples.by_group(self._held, values, self._all)[0]
 
     def totals_by(self, key: Values, of: Values) -> Counter[int]:
         """Totals for each value of `key`, a small whole number. A key of -1 is left out."""
+
+        def sums(rows: Rows) -> tuple[list[int], list[float]]:
+            found = np.bincount(key(rows) + 1, np.nan_to_num(of(rows)))[1:]
+            return np.flatnonzero(found).tolist(), found[found != 0].tolist()
+
         totals: Any = Counter()
-        for rows in self:
-            sums = np.bincount(key(rows) + 1, np.nan_to_num(of(rows)))[1:]
-            totals.update({int(group): float(sums[group]) for group in np.flatnonzero(sums)})
+        for groups, amounts in self.map(sums):
+            totals.update(dict(zip(groups, amounts, strict=True)))
         return Counter(totals)
 
     def samples_by(self, key: Values, groups: Iterable[int], of: Values) -> dict[int, Samples]:
-        spool = Spool()
-        found = {group: Samples(spool=spool) for group in groups}
-        for rows in self:
+        wanted = list(groups)
+
+        def split(rows: Rows, _: object) -> dict[int, Floats]:
             order = np.argsort(keys := key(rows), kind="stable")
             keys, values = keys[order], of(rows)[order]
-            for group in found.keys() & np.unique(keys).tolist():
-                found[group].add(values[slice(*keys.searchsorted([group, group + 1]))])
-        return found
+            spans = map(slice, keys.searchsorted(wanted), keys.searchsorted(wanted, "right"))
+            return {group: values[span] for group, span in zip(wanted, spans, strict=True)}
 
-    def taken(self, which: Callable[[Rows], Mask]) -> Rows:
-        """Those rows as one section, so they must be few enough for memory."""
-        places = [np.flatnonzero(which(rows)) for rows in self]
-        if len(places) == 1 and len(places[0]) == self._count:
-            return self._only_section
-        parts = [(rows, own) for rows, own in zip(self, places, strict=True) if len(own)]
-        parts = parts or [(next(iter(self)), places[0])]
+        found = Samples.by_group(self._held, self._on_rows(split), self._all)
+        return {group: found[group] for group in wanted}
 
-        def load(name: str) -> NDArray[Any]:
-            return np.concatenate([rows.stored(name)[own] for rows, own in parts])
-
-        return Rows(load, self.labels, self._closed_loop)
-
-    @cached_property
-    def _only_section(self) -> Rows:
-        return self._sections[0]()
+    def taken(self, which: Callable[[Rows], Mask], most: int | None = None) -> Rows:
+        """Those rows, or the first `most` of them, as one section. They must fit in memory."""
+        left, wanted = len(self) if most is None else most, {}
+        for number, count in enumerate(self.map(lambda rows: int(np.count_nonzero(which(rows))))):
+            if own := min(count, left):
+                wanted[number], left = own, left - own
+        if len(self._all) == 1 and wanted.get(0, 0) == len(self):
+            return self._section(0)
+        wanted = wanted or {0: 0}
+        first = self._on_rows(lambda rows, count: np.flatnonzero(which(rows))[:count].copy())
+        places = dict(zip(wanted, self._held.map(first, wanted), strict=True))
+        return Rows(partial(self._column, places), self.labels, self._closed_loop)
 
     @cached_property
-    def _sections(self) -> list[Callable[[], Rows]]:
-        step = min(SECTION_ROWS, _MARKS_A_SECTION)
-        ends_ns = np.append(np.unique(np.sort(np.concatenate(self._marks_ns))[step::step]), np.inf)
-        cuts = [np.append(0, p["due_ns"](WHOLE).searchsorted(ends_ns)) for p in self._pieces]
-        sections: list[Callable[[], Rows]] = []
-        for number, end_ns in enumerate(ends_ns):
-            slices = [slice(*cut[number : number + 2]) for cut in cuts]
-            every = list(zip(self._pieces, slices, strict=True))
-            spans = [(piece, span) for piece, span in every if span.start < span.stop] or every[:1]
-            order: Ints = np.lexsort([_joined(spans, "request_index"), _joined(spans, "due_ns")])
-            stored_order = self._spool.put(order.astype(np.int32))
-            sections.append(partial(self._rows, spans, stored_order, end_ns))
-        return sections
+    def _count(self) -> int:
+        return sum(self.map(lambda rows: len(rows.warmup)))
 
-    def _rows(self, spans: _Spans, stored_order: Stored, end_ns: float) -> Rows:
-        order = stored_order(WHOLE).astype(np.intp)
+    def _on_rows(self, work: Callable[[Rows, Any], U]) -> Callable[[Section, Any], U]:
+        table = self._table
+        return lambda section, own: work(section.rows(table), own)
 
-        about = self.labels, self._closed_loop, end_ns / 1e9
-        return Rows(lambda name: _joined(spans, name).take(order), *about)
+    def _section(self, number: int) -> Rows:
+        if section := self._held.here.get(number):
+            return section.rows(self._table)
+        return Rows(partial(self._column, {number: slice(None)}), self.labels, self._closed_loop)
 
-
-def _joined(spans: _Spans, name: str) -> NDArray[Any]:
-    return np.concatenate([piece[name](span) for piece, span in spans])
+    def _column(self, places: Given, name: str) -> NDArray[Any]:
+        load = self._on_rows(lambda rows, own: rows.stored(name)[own])
+        return np.concatenate(self._held.map(load, places))

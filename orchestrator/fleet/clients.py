@@ -1,10 +1,8 @@
 """The client actors: placed, started, and grouped by node, each node with its collector."""
 
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
 
-from orchestrator.cluster.actors import Actor, Callee, Lost, answer
+from orchestrator.cluster.actors import Actor, Callee, InProcess, Lost, answer
 from orchestrator.cluster.connect import is_embedded
 from orchestrator.cluster.placement import NODE_ID, Reservation, nodes, own_node_id
 from orchestrator.console import counted, one_line, waiting
@@ -26,19 +24,6 @@ class RemoteClient:
     open_files: int
     cores: int
     not_compiled: str | None
-
-
-class InDriver:
-    """A collector in this process, called as an actor is."""
-
-    def __init__(self) -> None:
-        self._collector, self._thread = Collector(), ThreadPoolExecutor(1)
-
-    def call(self, method: str, *arguments: Any) -> Future[Any]:
-        return self._thread.submit(getattr(self._collector, method), *arguments)
-
-    def kill(self) -> None:
-        self._thread.shutdown(wait=False)
 
 
 class Clients:
@@ -65,7 +50,7 @@ class Clients:
                 f"a client did not start: {one_line(str(error.__cause__ or error)[-400:], 400)} "
                 "Every node needs tokenstorm and its dependencies; see docs/clusters.md."
             ) from None
-        self.collectors = self.collectors or {own_node_id(): InDriver()}
+        self.collectors = self.collectors or {own_node_id(): InProcess(Collector())}
 
     def healthy(self) -> bool:
         try:
@@ -79,7 +64,7 @@ class Clients:
     def collect_in_driver(self) -> None:
         for node_id, collector in self.collectors.items():
             collector.kill()
-            self.collectors[node_id] = InDriver()
+            self.collectors[node_id] = InProcess(Collector())
 
     def stop(self) -> None:
         for actor in (*self._actors, *self.collectors.values()):
@@ -96,6 +81,7 @@ class Clients:
             needed += ", away from the servers"
         self._reservation = room = Reservation([{"CPU": 1}] * count, labels, "SPREAD")
         placed = room.wait(keys.wait, needed, "Change cluster.clients or cluster.labels, add nodes")
+        room.lend(placed)
         self._actors = [room.start(ClientActor, bundle, num_cpus=1) for bundle in range(count)]
         bundles = {node.id: bundle for bundle, node in enumerate(placed)}  # one on each node
         for node_id, bundle in bundles.items() if bundles.keys() != {own_node_id()} else ():

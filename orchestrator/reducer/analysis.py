@@ -9,44 +9,38 @@ import pandas as pd
 import pyarrow as pa
 
 from orchestrator.columns.chunks import ChunkTimes, chunk_times
-from orchestrator.columns.digest import Digest, Piece, Setting
 from orchestrator.columns.goodness import Limits
 from orchestrator.columns.percentiles import Floats, Mask, Samples
 from orchestrator.columns.rows import Metric, Rows
 from orchestrator.columns.sections import Sections
 from orchestrator.diagnosis.diagnose import Explanation
 from orchestrator.findings import Finding
+from orchestrator.reducer.spread import Spread
 from orchestrator.scenario.schema import TargetKeys
 from orchestrator.scenario.tenants import Goal, goals_of, targets_of
 from orchestrator.store.manifest import Manifest
 from orchestrator.store.summary import asked_of
 from workers.model.record import STATUSES, Status
 
-MOST_KEPT_CHUNKS = 1 << 22
 Reread = Callable[[int, int], Iterable[pa.Table]]
 
 
 class Analysis:
-    def __init__(
-        self, manifest: Manifest, setting: Setting, pieces: Iterable[Piece], reread: Reread
-    ) -> None:
+    def __init__(self, manifest: Manifest, spread: Spread, reread: Reread) -> None:
         self.manifest = manifest
         self.scenario = manifest.scenario  # `report` may replace it, for other SLOs
         self.asked = asked_of(self.scenario, steady=manifest.steady)
         self.telemetry: pd.DataFrame | None = None
         self.explanation: Explanation | None = None  # once it has been summarised
         self.findings: list[Finding] = []  # about the folder's files
-        self.requests = Sections(setting.labels, setting.closed_loop)  # the warm-up's included
-        self._choices, self.digest = Sections(setting.labels, setting.closed_loop), Digest()
-        self.records = 0  # counting those before the start, which have no row
-        self._reread, self._kept, chunks = reread, list[ChunkTimes](), 0
-        for piece in pieces:
-            self.records += piece.records
-            chunks += len(piece.chunk_times.offsets_ns)
-            self._kept = [*self._kept, piece.chunk_times] if chunks <= MOST_KEPT_CHUNKS else []
-            self.requests.add(piece.requests)
-            self._choices.add(piece.choices)
-            self.digest = self.digest.plus(piece.digest)
+        self.requests, self._choices, self.changes = spread.sections()  # the warm-up's included
+        self.digest = spread.digest
+        self.records = spread.records  # counting those before the start, which have no row
+        self._reread, self._kept = reread, spread.chunk_times
+
+    def __getstate__(self) -> dict[str, object]:
+        """A function that goes to another node may use only these, `limits` and `inside`."""
+        return {name: getattr(self, name) for name in ("window_s", "goals", "common_limits")}
 
     def chunk_times(self, first: int, last: int) -> Iterable[ChunkTimes]:
         """Of the requests with these indices and those between, and perhaps of others."""
@@ -76,7 +70,8 @@ class Analysis:
         """Selects the requests of the tenants whose target keys pass the test."""
         targets = targets_of(self.scenario)
         names = [name for name, keys in targets.items() if test(keys)]
-        return lambda rows: rows.of_tenant(*([""] if len(names) == len(targets) else names))
+        names = [""] if len(names) == len(targets) else names
+        return lambda rows: rows.of_tenant(*names)
 
     def rows_of(self, metric: Metric) -> Sections:
         return self._choices if metric == "tpot" else self.requests

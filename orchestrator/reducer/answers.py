@@ -83,14 +83,18 @@ def _at_load(
 
 def _open_before(run: Analysis) -> Callable[[Rows], Floats]:
     """How many were open just before each was sent, which its own answer cannot have changed."""
-    bin_s, changes = max(run.end_s, 1e-6) / _BINS, np.zeros(_BINS + 2)
+    bin_s = max(run.end_s, 1e-6) / _BINS
 
     def bins(times_s: Floats) -> Ints:
         return (or_zero(times_s) // bin_s).clip(0, _BINS).astype(np.int64)
 
-    for rows in run.requests:
+    def changes(rows: Rows) -> Ints:
         sent = ~np.isnan(rows.sent_s)
-        changes += np.bincount(bins(rows.sent_s[sent]) + 1, minlength=len(changes))
-        changes -= np.bincount(bins(rows.end_s[sent]) + 1, minlength=len(changes))
-    levels = changes.cumsum()
+        opened, closed = (
+            np.bincount(bins(times_s[sent]) + 1, minlength=_BINS + 2)
+            for times_s in (rows.sent_s, rows.end_s)
+        )
+        return opened - closed
+
+    levels: Floats = run.requests.combined(changes).cumsum(dtype=float)
     return lambda rows: levels[bins(rows.sent_s)]

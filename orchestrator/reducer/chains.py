@@ -13,7 +13,7 @@ class WholeSessions:
     """What became of each session, in a few bytes. Each method gives that of each row's session."""
 
     def __init__(self, run: Analysis) -> None:
-        self._run = run
+        self._until_s = None if run.manifest.stop_ns is None else run.window_s[1]
         size = int(run.requests.most(lambda r: r.conversation[r.conversation < JOINED])) + 2
         self._took_ms, self._lag_ms = np.full(size, np.nan, np.float32), np.zeros(size, np.float32)
         self._spoiled, self._excused, self._unfinished = np.zeros((3, size), bool)
@@ -55,9 +55,9 @@ class WholeSessions:
         """
         opens = rows.measured & (rows.turn == 1) & ~self._excused[self._places(rows)]
         known = self.is_spoiled(rows) | ~np.isnan(self.took_ms(rows))
-        if self._run.manifest.stop_ns is None:
+        if self._until_s is None:
             return np.asarray(opens & known)
-        in_time = rows.due_s + limit_ms / 1000 <= self._run.window_s[1]
+        in_time = rows.due_s + limit_ms / 1000 <= self._until_s
         return np.asarray(opens & np.where(rows.in_chain, known, in_time))
 
     def ratios(self, rows: Rows, limit_ms: float, *, without_our_delay: bool = False) -> Floats:

@@ -91,13 +91,15 @@ def _warm_from_s(run: Analysis, first_s: float) -> float:
         return 0
     latest_s = percentile(due_s, _LATEST)
     limits = _usual_limits(run, partial(before, since_s=latest_s), 90)
-    edges_s, excess = np.linspace(0, latest_s, _COLD_BINS + 1), np.zeros(_COLD_BINS + 1)
-    for rows in run.requests:
+    edges_s = np.linspace(0, latest_s, _COLD_BINS + 1)
+
+    def excess(rows: Rows) -> Floats:
         early = before(rows) & (rows.due_s < latest_s)
         worse = goodness.worst_ratio_to_limit(rows, limits)[early] > 1
         bins = edges_s.searchsorted(rows.due_s[early], "right")
-        excess += np.bincount(bins, worse - _COLD_SHARE, len(excess))
-    return float(edges_s[excess.cumsum().argmax()])
+        return np.bincount(bins, worse - _COLD_SHARE, len(edges_s)).astype(float)
+
+    return float(edges_s[np.cumsum(sum(run.requests.map(excess))).argmax()])
 
 
 def _usual_limits(run: Analysis, usual: Callable[[Rows], Mask], percent: float) -> dict[str, float]:
@@ -132,17 +134,21 @@ class _Timeline:
     """The requests from an event on, in bins by due time. Those that were open then are in the first."""
 
     def __init__(self, run: Analysis, at_s: float, bad: Callable[[Rows], Mask]) -> None:
-        self._at_s, self._bin_s = at_s, max(_BIN_S, run.end_s / _MOST_BINS)
-        size = int(max(0, run.end_s - at_s) / self._bin_s) + 1
-        self._all, self._bad, self._over_s, self._ended_s = np.zeros((4, size))
-        for rows in run.requests:
+        bin_s = max(_BIN_S, run.end_s / _MOST_BINS)
+        size = int(max(0, run.end_s - at_s) / bin_s) + 1
+
+        def binned(rows: Rows) -> tuple[Floats, Floats]:
             touched = (rows.end_s >= at_s) & ~rows.where("status", "cancelled")
-            bins = ((rows.due_s - at_s) // self._bin_s).clip(0, size - 1).astype(np.int64)
-            hurt = touched & bad(rows)
-            self._all += np.bincount(bins[touched], minlength=size)
-            self._bad += np.bincount(bins[hurt], minlength=size)
-            np.maximum.at(self._over_s, bins[hurt], _over_s(rows, at_s)[hurt])
-            np.maximum.at(self._ended_s, bins[touched], rows.end_s[touched])
+            bins = ((rows.due_s - at_s) // bin_s).clip(0, size - 1).astype(np.int64)
+            hurt, latest_s = touched & bad(rows), np.zeros((2, size))
+            np.maximum.at(latest_s[0], bins[hurt], _over_s(rows, at_s)[hurt])
+            np.maximum.at(latest_s[1], bins[touched], rows.end_s[touched])
+            counts = [np.bincount(bins[each], minlength=size) for each in (touched, hurt)]
+            return np.array(counts, float), latest_s
+
+        counts, latest_s = run.requests.counts_and_maxima(binned)
+        self._at_s, self._bin_s = at_s, bin_s
+        (self._all, self._bad), (self._over_s, self._ended_s) = counts, latest_s
 
     def back_s(self, next_s: float, usual: float) -> tuple[float, float] | None:
         """When service was back, and when at the latest, by the requests over before `next_s`."""

@@ -11,7 +11,8 @@ import pyarrow as pa
 from orchestrator.columns.percentiles import Floats, Ints, Mask, percentiles
 from orchestrator.columns.rows import Label, Rows
 from orchestrator.diagnosis.excerpt import Excerpt
-from orchestrator.reducer.analysis import MOST_KEPT_CHUNKS, Analysis
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.spread import MOST_KEPT_CHUNKS
 from orchestrator.scenario.tenants import shares_a_server, targets_of
 
 MOST_REQUESTS = 40_000  # of a run that is read whole
@@ -48,20 +49,16 @@ def excerpts_of(
 
 
 def excerpt_of(run: Analysis, since_s: float, until_s: float, tenant: str = "") -> Excerpt:
-    left, targets = 2 * MOST_REQUESTS, targets_of(run.scenario)
+    targets = targets_of(run.scenario)
     beside = run.sent_with(
         lambda keys: tenant not in targets or shares_a_server(keys, targets[tenant])
     )
 
     def overlaps(rows: Rows) -> Mask:
-        nonlocal left
         found = (rows.due_s <= until_s) & ((rows.due_s >= since_s) | (rows.end_s >= since_s))
-        found &= beside(rows)
-        found &= found.cumsum() <= left
-        left -= int(found.sum())
-        return np.asarray(found)
+        return np.asarray(found & beside(rows))
 
-    rows = run.requests.taken(overlaps)
+    rows = run.requests.taken(overlaps, 2 * MOST_REQUESTS)
     chosen = (rows.due_s >= since_s) & rows.of_tenant(tenant)
     # What ends later met prompts that the excerpt lacks.
     if (within := chosen & (rows.end_s <= until_s)).sum() > chosen.sum() / 4:
@@ -76,7 +73,7 @@ def _addresses(run: Analysis, rows: Rows) -> tuple[Ints, list[str]]:
         codes, address = np.unique(rows[label], return_inverse=True)
         if 1 < (codes >= 0).sum() <= min(_MOST_ADDRESSES, len(address) / 5):
             names = [*run.requests.labels.codes[label], "no address"]
-            # By name, since the codes follow the order in which threads happened to read the records.
+            # By name, since the codes follow the order of the shards.
             ordered = sorted(names[code] for code in codes)
             return np.array([ordered.index(names[code]) for code in codes])[address], ordered
     return np.zeros(len(rows.warmup), np.int64), []

@@ -151,15 +151,23 @@ def streams_of(run: Analysis) -> Streams:
 
 
 def _level(run: Analysis, phase: str) -> Level[int]:
-    """The mean and most streams in a phase. Times past a section's end are carried to the next one."""
-    seconds, level, most, opens, closes = 0.0, 0, 0, np.zeros(0), np.zeros(0)
-    for rows in run.requests:
-        since_s, until_s = (times.clip(*run.window_s) for times in spans_s(rows, phase))
-        seconds += (until_s - since_s).sum()
-        opens = np.sort(np.append(opens, since_s[since_s < until_s]))
-        closes = np.sort(np.append(closes, until_s[since_s < until_s]))
-        opened, closed = (int(times.searchsorted(rows.until_s)) for times in (opens, closes))
-        at_once = level + np.arange(1, opened + 1) - closes.searchsorted(opens[:opened], "right")
-        most, level = int(at_once.max(initial=most)), level + opened - closed
-        opens, closes = opens[opened:], closes[closed:]
-    return Level(run.per_s(seconds), most)
+    """The mean and most streams in a phase, inside the window."""
+    start_s, end_s = run.window_s
+
+    def seconds(rows: Rows) -> Floats:
+        since_s, until_s = (times.clip(start_s, end_s) for times in spans_s(rows, phase))
+        return np.asarray(until_s - since_s)
+
+    def changes(rows: Rows) -> tuple[int, int, int | None]:
+        """From the section's start: to its end, to the window's start, and to its peak in the window."""
+        at_s, levels = rows.stored("at_ns") / 1e9, np.append(0, rows.stored(phase).cumsum())
+        settled = np.diff(at_s, append=np.inf) > 0  # all changes at one time take effect together
+        inside = levels[1:][settled & (at_s > start_s) & (at_s < end_s)]
+        peak = int(inside.max()) if len(inside) else None
+        return int(levels[-1]), int(levels[at_s.searchsorted(start_s, "right")]), peak
+
+    level = at_start = most = 0
+    for to_end, to_start, peak in run.changes.map(changes):
+        most = most if peak is None else max(most, level + peak)
+        level, at_start = level + to_end, at_start + to_start
+    return Level(run.per_s(run.requests.total(seconds)), max(most, at_start) * (start_s < end_s))

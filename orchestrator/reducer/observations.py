@@ -57,7 +57,7 @@ def observations_of(run: Analysis) -> Observations:
 
 def _key_refusals(run: Analysis) -> KeyRefusals | None:
     """The longest series of them that lasted to the end. A URL or tenant may have its own key."""
-    keys = {key for rows in run.requests for key in np.unique(_keys(rows)[rows.key_refused])}
+    keys = set[int]().union(*run.requests.map(lambda r: set(_keys(r)[r.key_refused].tolist())))
     found = [_key_refusals_of(run, key) for key in sorted(keys)]
     return max(filter(None, found), key=lambda each: each.count, default=None)
 

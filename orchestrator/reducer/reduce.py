@@ -1,50 +1,48 @@
 """Reduces a run folder to its summary.json."""
 
-from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import partial
-from itertools import chain, pairwise
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from orchestrator.columns.digest import Setting, digest
+from orchestrator.columns.digest import Setting
 from orchestrator.columns.rows import Labels
 from orchestrator.console import waiting
 from orchestrator.errors import InputError, StorageError
 from orchestrator.findings import Finding
 from orchestrator.judge.verdict import with_verdict
-from orchestrator.reducer.analysis import Analysis, Reread
+from orchestrator.reducer.analysis import Analysis
+from orchestrator.reducer.pool import Pool, pool_for
+from orchestrator.reducer.spread import Spread
 from orchestrator.reducer.summarise import summarise
 from orchestrator.scenario.schema import Slo
 from orchestrator.scenario.tenants import with_slos
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import REQUESTS, SUMMARY, TELEMETRY, Manifest, read_manifest
-from orchestrator.store.sources import THREADS, Sources, ahead
+from orchestrator.store.sources import Sources
 from orchestrator.store.summary import GpuFigures, Summary, read_summary
+from orchestrator.store.tasks import Task
 from orchestrator.store.verdict import Verdict
-from workers.model.record import SCHEMA
-
-_SLICE_CHUNKS, _CHUNKS_A_ROW = 1 << 20, 32  # a row takes as much memory as 32 chunks
 
 
 @waiting("Working out the results")
 def reduce_run(
-    folder: Folder, slo: Slo | None = None, own: dict[str, Slo] | None = None
+    folder: Folder,
+    slo: Slo | None = None,
+    own: dict[str, Slo] | None = None,
+    pool: Pool | None = None,
 ) -> tuple[Analysis, Summary]:
     """`slo` replaces the run's own, and `own` those of tenants and chains.
 
+    The analysis is of use only while the `pool` lasts. With none, this process does all the work.
     Nothing is written if that would lose part of an earlier result.
     """
     manifest, earlier = read_manifest(folder), None
     if folder.has(SUMMARY):
         with suppress(InputError):  # a damaged one holds nothing to protect
             earlier = read_summary(folder)
-    sources = Sources(folder, manifest)
-    run = analyse(manifest, sources.tables(), sources.again)
+    run = _read(manifest, sources := Sources(folder, manifest), pool or Pool())
     lacking = earlier.requests.recorded - run.measured if earlier else 0
     _refuse_a_loss(folder, manifest, sources, lacking)
     run.scenario, run.findings = with_slos(run.scenario, slo, own or {}), sources.findings()
@@ -66,8 +64,8 @@ def _kept_gpus(earlier: Summary, summary: Summary) -> GpuFigures | None:
 
 def analysis_of(folder: Folder) -> Analysis:
     """Unlike `reduce_run`, it writes nothing."""
-    sources = Sources(folder, manifest := read_manifest(folder))
-    _add_telemetry(run := analyse(manifest, sources.tables(), sources.again), folder)
+    manifest = read_manifest(folder)
+    _add_telemetry(run := _read(manifest, Sources(folder, manifest), Pool()), folder)
     return run
 
 
@@ -81,27 +79,30 @@ def _add_telemetry(run: Analysis, folder: Folder) -> None:
 
 def summary_of(folder: Folder) -> Summary:
     """A run's summary. It is reduced if it never was, and judged if it has no verdict."""
-    summary = read_summary(folder) if folder.has(SUMMARY) else reduce_run(folder)[1]
+    if not folder.has(SUMMARY):
+        with pool_for(folder) as pool:
+            return reduce_run(folder, pool=pool)[1]
+    summary = read_summary(folder)
     return with_verdict(summary) if summary.verdict == Verdict() else summary
 
 
-def analyse(
-    manifest: Manifest, tables: Iterable[pa.Table], reread: Reread | None = None
-) -> Analysis:
-    """`reread` is needed unless `tables` can be gone through twice."""
+def analyse(manifest: Manifest, tables: list[pa.Table]) -> Analysis:
+    """Of records that are in no folder."""
+    spread = Spread(Pool(), setting_of(manifest))
+    spread.read(Task(table.nbytes, table.slice) for table in tables)
+    return Analysis(manifest, spread, lambda *_: tables)
+
+
+def _read(manifest: Manifest, sources: Sources, pool: Pool) -> Analysis:
+    spread = Spread(pool, setting_of(manifest), manifest.records)
+    spread.read(sources.shard_tasks(), sources.accept)
+    spread.read(sources.other_tasks())
+    return Analysis(manifest, spread, sources.again)
+
+
+def setting_of(manifest: Manifest) -> Setting:
     is_outdone = manifest.stop_reason == "outdone"
-    setting = Setting(
-        manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels(), is_outdone
-    )
-    slices = chain.from_iterable(map(_slices, tables))
-    pieces = ahead(partial(digest, setting=setting), chain([SCHEMA.empty_table()], slices), THREADS)
-    return Analysis(manifest, setting, pieces, reread or (lambda *_: tables))
-
-
-def _slices(table: pa.Table) -> Iterator[pa.Table]:
-    weights = pc.list_value_length(table["chunk_offset_ns"]).fill_null(0).to_numpy() + _CHUNKS_A_ROW
-    firsts = np.flatnonzero(np.diff(weights.cumsum() // _SLICE_CHUNKS, prepend=-1))
-    return (table.slice(start, stop - start) for start, stop in pairwise([*firsts, len(table)]))
+    return Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, Labels(), is_outdone)
 
 
 def _refuse_a_loss(folder: Folder, manifest: Manifest, sources: Sources, lacking: int) -> None:

@@ -10,8 +10,9 @@ from msgspec.structs import replace
 
 from orchestrator.columns.goodness import FROM_DUE, Latency, Limits, judged, worst_ratio_to_limit
 from orchestrator.columns.percentiles import Floats, Ints, Mask, Samples
+from orchestrator.columns.pieces import SECTION_ROWS
 from orchestrator.columns.rows import Metric, Rows, metrics_of, or_zero
-from orchestrator.columns.sections import SECTION_ROWS, Values
+from orchestrator.columns.sections import Values
 from orchestrator.judge import intervals
 from orchestrator.judge.validity import SEND_FLOOR_MS
 from orchestrator.reducer import doubt
@@ -214,18 +215,25 @@ def without_our_delay(run: Analysis) -> Latency:
     Requests that we sent late arrive in a burst, and the wait that this caused others goes too.
     """
     step_ms = max(1, 1000 * run.end_s / _MOST_MOMENTS)
-    peaks_ms = np.zeros(int(1000 * run.end_s / step_ms) + 1)
+    last = int(1000 * run.end_s / step_ms)
 
     def moments(rows: Rows) -> tuple[Ints, Floats]:
         sent_ms = 1000 * or_zero(rows.sent_s)
-        return (sent_ms // step_ms).astype(np.int64).clip(0, len(peaks_ms) - 1), sent_ms / _RECOVERY
+        return (sent_ms // step_ms).astype(np.int64).clip(0, last), sent_ms / _RECOVERY
 
     def first_ms(rows: Rows) -> Floats:
         return rows.or_waited("ttft_from_due") - or_zero(rows.charged_lag)
 
-    for rows in run.requests:
+    def peaks(rows: Rows) -> tuple[Ints, Floats]:
         (places, worked_off_ms), late = moments(rows), rows.charged_lag > SEND_FLOOR_MS
-        np.maximum.at(peaks_ms, places[late], (rows.charged_lag + worked_off_ms)[late])
+        places, which = np.unique(places[late], return_inverse=True)
+        own_ms = np.zeros(len(places))
+        np.maximum.at(own_ms, which, (rows.charged_lag + worked_off_ms)[late])
+        return places, own_ms
+
+    peaks_ms = np.zeros(last + 1)
+    for places, own_ms in run.requests.map(peaks):
+        peaks_ms[places] = np.maximum(peaks_ms[places], own_ms)
     np.maximum.accumulate(peaks_ms, out=peaks_ms)
     quickest_ms = run.requests.least(lambda r: first_ms(r)[r.measured & r.answered])
 

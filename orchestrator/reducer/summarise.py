@@ -120,7 +120,7 @@ def _tokens(run: Analysis) -> Tokens:
     """Totals over the successful requests."""
 
     def total(column: Values) -> int | None:
-        known = any((r.ok & ~np.isnan(column(r))).any() for r in run.requests)
+        known = run.requests.count(lambda r: r.ok & ~np.isnan(column(r)))
         return int(run.requests.total(lambda r: column(r)[r.ok])) if known else None
 
     by_code = run.requests.totals_by(lambda r: r.token_count_source, lambda r: r.ok)

@@ -2,8 +2,9 @@
 
 import pandas as pd
 
-from orchestrator.columns.digest import Setting, digest
-from orchestrator.columns.rows import Labels, Metric, Rows
+from orchestrator.columns.digest import digest
+from orchestrator.columns.rows import Metric, Rows
+from orchestrator.reducer.reduce import setting_of
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import read_manifest
 from orchestrator.store.sources import read_requests
@@ -36,13 +37,8 @@ _LAST = [
 
 
 def request_table(folder: Folder) -> pd.DataFrame:
-    manifest, records, labels = (
-        read_manifest(folder),
-        upgraded_records(read_requests(folder)),
-        Labels(),
-    )
-    setting = Setting(manifest.start_ns, manifest.window_s, manifest.closed_loop, labels)
-    rows = Rows(digest(records, setting).requests.__getitem__, labels, manifest.closed_loop)
+    setting, records = setting_of(read_manifest(folder)), upgraded_records(read_requests(folder))
+    rows = Rows(digest(records, setting).requests.__getitem__, setting.labels, setting.closed_loop)
     times = {"due_s": rows.due_s} | {f"{name}_ms": rows[name] for name in _LATENCIES}
     own = records.select(["request_index", *_FIRST, *_LAST]).to_pandas().set_index("request_index")
     table = own.join(pd.DataFrame(times, index=rows.request_index))

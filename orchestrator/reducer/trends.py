@@ -131,18 +131,21 @@ def _offered_per_s(run: Analysis, since_s: float, until_s: float, end_s: float) 
 def _counts(run: Analysis, last_row_s: float, last_s: float, tenant: str = "") -> Counts:
     rest_s = np.linspace(last_s, max(last_s, run.end_s), _MOMENTS)
     at_s = np.union1d(np.linspace(0, last_s, _MOMENTS), rest_s)
-    totals, newest_s = np.zeros((5, len(at_s))), np.full((2, len(at_s) + 1), np.nan)
-    for rows in run.requests:
-        own = rows.of_tenant(tenant)
+
+    def so_far(rows: Rows) -> tuple[Floats, Floats]:
+        own, newest_s = rows.of_tenant(tenant), np.full((2, len(at_s) + 1), np.nan)
         offered_s, end_s = only(own, _offered_s(rows)), only(own, rows.end_s)
         finished_s = only(rows.where("status", "ok"), end_s)
         answered_s = np.fmin(only(own, rows.first_token_s), finished_s)
         refused = rows.where("status", "timeout") | np.isin(rows.http_status, TOO_BUSY)
         ended_s = only(~rows.where("status", "unfinished"), end_s)
         events_s = offered_s, finished_s, end_s[refused], np.fmin(answered_s, ended_s), ended_s
-        totals += [np.sort(times_s).searchsorted(at_s, "right") for times_s in events_s]
+        totals = [np.sort(times_s).searchsorted(at_s, "right") for times_s in events_s]
         for newest, times_s in zip(newest_s, (answered_s, finished_s), strict=True):
             np.fmax.at(newest, at_s.searchsorted(times_s), offered_s)  # NaN falls past the end
+        return np.array(totals, float), newest_s
+
+    totals, newest_s = run.requests.counts_and_maxima(so_far)
     offered, finished, refusals, no_longer_waiting, ended = totals
     held_back = 0 if tenant else run.held_back
     offered += np.floor(np.interp(at_s, [last_row_s - 1e-9, last_s], [0, held_back]))
@@ -197,13 +200,17 @@ def _drift(
     run: Analysis, tenant: str, counts: Counts, rises: _Rises, since_s: float, until_s: float
 ) -> Drift | None:
     """The first of the rises, unless any of them is a queue."""
+    at_s = counts.at_s
+
+    def by_moment(metric: Metric, rows: Rows) -> Floats:
+        known = ~np.isnan(delays_ms := _delays_ms(rows, metric, tenant, since_s, until_s))
+        moments = (at_s.searchsorted(_offered_s(rows)[known]) - 1).clip(0)
+        return np.array(
+            [np.bincount(moments, of, len(at_s)) for of in (delays_ms[known], None)], float
+        )
+
     for metric in {metric for metric, _ in rises}:
-        totals_ms, requests = np.zeros((2, len(counts.at_s)))
-        for rows in run.requests:
-            known = ~np.isnan(delays_ms := _delays_ms(rows, metric, tenant, since_s, until_s))
-            moments = (counts.at_s.searchsorted(_offered_s(rows)[known]) - 1).clip(0)
-            totals_ms += np.bincount(moments, delays_ms[known], len(requests))
-            requests += np.bincount(moments, minlength=len(requests))
+        totals_ms, requests = np.sum(run.requests.map(partial(by_moment, metric)), axis=0)
         if overload.is_queue(counts, totals_ms / only(requests > 0, requests)):
             return None
     return next((Drift(*case, rise.first_ms, rise.last_ms) for case, rise in rises.items()), None)

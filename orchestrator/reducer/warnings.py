@@ -318,9 +318,10 @@ def _prompts(run: Analysis, dataset: DatasetEntry) -> Iterator[Finding]:
     def of_prompts(values: Callable[[Rows], Floats]) -> Samples:
         return run.requests.samples(lambda r: values(r)[comparable(r)])
 
+    chat = "messages" in DIALECTS[target_of(run.scenario, dataset.name or "").api].takes
+    template = _TEMPLATE_TOKENS if chat else _SPECIAL_TOKENS
+
     def differs(rows: Rows) -> Floats:
-        chat = "messages" in DIALECTS[target_of(run.scenario, dataset.name or "").api].takes
-        template = _TEMPLATE_TOKENS if chat else _SPECIAL_TOKENS
         extra = rows.input_tokens - rows.planned_input_tokens
         leeway = 0 if dataset.exact_lengths else 0.05 * rows.planned_input_tokens
         return np.asarray((extra < -leeway) | (extra > leeway + template), float)

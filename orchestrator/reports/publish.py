@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+from orchestrator.console import waiting
+from orchestrator.reducer.pool import pool_for
 from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reports.page import write_page
 from orchestrator.reports.run_page import run_page
@@ -18,9 +20,11 @@ def publish(
     own: dict[str, Slo] | None = None,
 ) -> Summary:
     """The summary comes first, and is shown before the page and the merged records are written."""
-    run, summary = reduce_run(folder, slo, own)
-    if show is not None:
-        show(summary)
-    write_page(folder, run_page(run, summary))
+    with pool_for(folder) as pool:
+        run, summary = reduce_run(folder, slo, own, pool)
+        if show is not None:
+            show(summary)
+        with waiting("Drawing the page"):
+            write_page(folder, run_page(run, summary))
     write_requests(folder, run.manifest)
     return summary

@@ -7,26 +7,37 @@ taken from the first place where it is undamaged. requests.parquet replaces a lo
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
-from orchestrator.console import first_of, one_line, waiting
+from orchestrator.console import first_of, one_line, progress, waiting
 from orchestrator.errors import StorageError
 from orchestrator.findings import Finding
 from orchestrator.store.folder import Folder
+from orchestrator.store.indices import Indices, Seen
 from orchestrator.store.manifest import REQUESTS, Manifest
-from orchestrator.store.shards import read_columns, read_shard
+from orchestrator.store.shards import read_columns
+from orchestrator.store.tasks import (
+    Found,
+    Shard,
+    Shards,
+    Task,
+    examined,
+    of_run,
+    task_of,
+    without,
+)
 from orchestrator.store.upgrade import upgraded_records
-from workers.client.tuning import cores
 from workers.model.record import SCHEMA
 
-PIECE_BYTES = 8 << 20  # about 2 million token times
-THREADS = min(4, cores())
+# The tasks follow from the folder alone, so that the figures do not depend on who reads it.
+_USUAL_TASKS, _MOST_TASK_BYTES = 64, 32 << 20
+_UNREADABLE = (OSError, KeyError, ValueError, pa.ArrowException)
 _OF_CHUNKS = ["request_id", "request_index", "chunk_choice", "chunk_offset_ns"]
 _PROBLEMS = {
     "shard_missing": "Missing from shards/",
@@ -51,61 +62,68 @@ def ahead(work: Callable[[T], U], items: Iterable[T], threads: int) -> Iterator[
             yield pending.popleft().result()
 
 
-class _Seen:
-    """A set of request indices, at a bit each."""
-
-    def __init__(self) -> None:
-        self._bits = np.zeros(0, np.uint8)
-
-    def add(self, indices: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Returns which of them are new."""
-        places, bits = indices >> 3, (1 << (indices & 7)).astype(np.uint8)
-        if (size := int(places.max(initial=0)) + 1) > len(self._bits):
-            self._bits = np.append(self._bits, np.zeros(size, np.uint8))
-        new = np.zeros(len(indices), bool)
-        new[np.unique(indices, return_index=True)[1]] = True
-        new &= self._bits[places] & bits == 0
-        np.bitwise_or.at(self._bits, places, bits)
-        return new
-
-
 class Sources:
+    """Read it once: by `tables`, or by `shard_tasks` with `accept`, and then `other_tasks`."""
+
     def __init__(self, folder: Folder, manifest: Manifest) -> None:
         self.rows = 0
         self.merged_is_damaged = False
         self._folder, self._manifest = folder, manifest
-        self._taken, self._in_shards = _Seen(), _Seen()
-        self._problems: dict[str, list[str]] = defaultdict(list)
+        self._taken, self._in_shards = Seen(), Seen()
         self._rows_in_shards = 0
-        self._indices: dict[str, tuple[int, int]] = {}  # the least and greatest in each shard
-        shards = [e for e in (folder / "shards").entries() if e.is_file and e.extension == "arrow"]
+        self._spans: dict[str, tuple[int, int]] = {}  # the least and greatest index in each shard
+        files = [e for e in (folder / "shards").entries() if e.is_file and e.extension == "arrow"]
         # macOS leaves a ._NAME beside each file that it copies.
-        self._sizes = {e.base_name: e.size for e in shards if not e.base_name.startswith("._")}
+        sizes = {e.base_name: e.size for e in files if not e.base_name.startswith("._")}
+        listed = manifest.shards
+        # A copy has a longer name than its original, and must be the one that is named.
+        names = sorted(sizes, key=lambda name: (name not in listed, len(name), name))
+        each = [Shard(name, sizes[name], listed.get(name)) for name in names]
+        self._shards = Shards(folder / "shards", manifest.run_id, manifest.batch_checksums, each)
+        self._problems = defaultdict(list, shard_missing=sorted(listed.keys() - sizes.keys()))
+
+    @property
+    def size(self) -> int:
+        """About how many bytes there are to read."""
+        with self._folder.errors("read"):
+            merged = self._folder.filesystem.get_file_info(self._folder.file(REQUESTS))
+        return max(self._shards.size, int(merged.size or 0))
 
     def tables(self) -> Iterator[pa.Table]:
-        """The records, a piece at a time. Shards with no checksums give way to the merged file."""
-        checked = self._manifest.batch_checksums
-        for source in (self._shards, self._merged) if checked else (self._merged, self._shards):
-            for table in source():
-                table = _only(table, self._taken.add(table["request_index"].to_numpy()))
-                self.rows += len(table)
-                if len(table):
-                    yield table
+        """The records, a piece at a time."""
+        if self._shards.checked:
+            yield from (table for table, _ in self._new_in_shards())
+        yield from (table for table, _ in self._others())
+
+    def shard_tasks(self) -> list[Task]:
+        """Each takes its shards to hold no copies. `accept` must see what each found, in this order."""
+        most_bytes = min(self._shards.size // _USUAL_TASKS, _MOST_TASK_BYTES)
+        return list(map(task_of, self._shards.split(most_bytes))) if self._shards.checked else []
+
+    def accept(self, task: Task, found: list[Found]) -> Task | None:
+        """If the task read any record that was taken before, the task that replaces it."""
+        assert task.shards is not None
+        shards = self._noted(task.shards, found)
+        return task_of(shards) if any(len(shard.skip.places) for shard in shards.each) else None
+
+    def other_tasks(self) -> Iterator[Task]:
+        """The driver reads these itself, since most of what they hold may have been taken already."""
+        for table, reread in self._others():
+            yield Task(table.nbytes, partial(_first_or_again, [table], reread))
 
     def again(self, first: int, last: int) -> Iterator[pa.Table]:
         """Once the tables have been read: the chunks' columns of the requests from `first` to `last`.
 
         Others may come with them, and a record may come twice.
         """
-        checked, listed = self._manifest.batch_checksums, self._manifest.shards
-        for name, (least, greatest) in self._indices.items():
+        checked, listed = self._shards.checked, self._manifest.shards
+        for name, (least, greatest) in self._spans.items():
             if least <= last and greatest >= first:
                 data = (self._folder / "shards").read(name)
-                yield self._of_this_run(
-                    read_columns(data, _OF_CHUNKS, listed.get(name), checked=checked)
-                )
+                table = read_columns(data, _OF_CHUNKS, listed.get(name), checked=checked)
+                yield of_run(table, self._manifest.run_id)
         if self.rows > self._rows_in_shards or not checked:
-            yield from self._read_merged()
+            yield from (table for table, _ in self._row_groups())
 
     def findings(self) -> list[Finding]:
         """Once the tables have been read."""
@@ -120,68 +138,85 @@ class Sources:
             found.append(Finding("records_recovered", message))
         return found
 
-    def _shards(self) -> Iterator[pa.Table]:
-        listed = self._manifest.shards
-        self._problems["shard_missing"] = sorted(listed.keys() - self._sizes.keys())
-        pieces: list[list[str]] = [[]]
-        size = 0
-        # A copy has a longer name than its original, and must be the one that is named.
-        for name in sorted(self._sizes, key=lambda name: (name not in listed, len(name), name)):
-            if size and size + self._sizes[name] > PIECE_BYTES:
-                pieces.append([])
-                size = 0
-            pieces[-1].append(name)
-            size += self._sizes[name]
-        for read in ahead(self._read, filter(None, pieces), 1):
-            yield pa.concat_tables(self._new_in(*shard) for shard in read)
-
-    def _read(self, names: list[str]) -> list[tuple[str, pa.Table, bool]]:
-        checked, listed = self._manifest.batch_checksums, self._manifest.shards
-        with ThreadPoolExecutor(16) as threads:  # a store has many small shards
-            contents = zip(names, threads.map((self._folder / "shards").read, names), strict=True)
-            return [(n, *read_shard(data, listed.get(n), checked=checked)) for n, data in contents]
-
-    def _new_in(self, name: str, table: pa.Table, whole: bool) -> pa.Table:
-        ours = self._of_this_run(table)
-        new = _only(ours, self._in_shards.add(ours["request_index"].to_numpy()))
-        self._rows_in_shards += len(new)
-        if len(indices := new["request_index"].to_numpy()):
-            self._indices[name] = int(indices.min()), int(indices.max())
-        if len(ours) < len(table):
-            self._problems["shard_foreign"].append(name)
-        elif not whole:
-            self._problems["shard_damaged"].append(name)
-        elif len(new) < len(ours):
-            self._problems["shard_copied"].append(name)
-        return new
-
-    def _merged(self) -> Iterator[pa.Table]:
+    def _others(self) -> Iterator[tuple[pa.Table, Callable[[], pa.Table]]]:
+        """Each with a way to read it again. Shards with no checksums give way to the merged file."""
         if self.rows != self._manifest.records:
-            yield from self._read_merged()
+            for group, (table, found) in enumerate(self._row_groups()):
+                skip = self._take(found)
+                if len(table := without(table, skip)):
+                    yield table, partial(self._row_group_again, group, skip)
+        if not self._shards.checked:
+            for table, shards in self._new_in_shards():
+                yield table, partial(_shards_again, shards)
 
-    def _read_merged(self) -> Iterator[pa.Table]:
-        if not (folder := self._folder).has(REQUESTS):
+    def _new_in_shards(self) -> Iterator[tuple[pa.Table, Shards]]:
+        pieces = list(self._shards.split())
+        for piece, read in zip(pieces, ahead(Shards.read, pieces, 1), strict=True):
+            shards = self._noted(piece, [found for _, found in read])
+            both = zip(read, shards.each, strict=True)
+            table = pa.concat_tables(without(table, shard.skip) for (table, _), shard in both)
+            if len(table):
+                yield table, shards
+
+    def _noted(self, shards: Shards, each: list[Found]) -> Shards:
+        """The same shards, each with the records to skip in it."""
+        noted = []
+        for shard, found in zip(shards.each, each, strict=True):
+            copies = self._in_shards.add(found.indices).size
+            self._rows_in_shards += found.rows - copies
+            if found.rows > copies:
+                self._spans[shard.name] = found.span
+            if found.has_foreign:
+                self._problems["shard_foreign"].append(shard.name)
+            elif not found.is_whole:
+                self._problems["shard_damaged"].append(shard.name)
+            elif copies or found.has_repeats:
+                self._problems["shard_copied"].append(shard.name)
+            noted.append(shard._replace(skip=self._take(found)))
+        return replace(shards, each=noted)
+
+    def _take(self, found: Found) -> Indices:
+        """Returns those that were taken before."""
+        skip = self._taken.add(found.indices)
+        self.rows += found.rows - skip.size
+        return skip
+
+    @contextmanager
+    def _merged(self) -> Iterator[pq.ParquetFile]:
+        with self._folder.filesystem.open_input_file(self._folder.file(REQUESTS)) as file:
+            yield pq.ParquetFile(file, page_checksum_verification=True)
+
+    def _row_groups(self) -> Iterator[tuple[pa.Table, Found]]:
+        if not self._folder.has(REQUESTS):
             return
         try:
-            with folder.filesystem.open_input_file(folder.file(REQUESTS)) as file:
-                merged = pq.ParquetFile(file, page_checksum_verification=True)
+            with self._merged() as merged:
                 for group in range(merged.num_row_groups):
-                    table = upgraded_records(merged.read_row_group(group))
-                    table.validate(full=True)
-                    ours = self._of_this_run(table)
-                    self.merged_is_damaged |= len(ours) < len(table)
-                    yield ours
-        except (OSError, KeyError, ValueError, pa.ArrowException):
+                    table, found = self._row_group(merged, group)
+                    self.merged_is_damaged |= found.has_foreign
+                    yield table, found
+        except _UNREADABLE:
             self.merged_is_damaged = True
 
-    def _of_this_run(self, table: pa.Table) -> pa.Table:
-        indices = table["request_index"].cast(pa.string())
-        ids = pc.binary_join_element_wise(self._manifest.run_id, indices, "-")
-        return _only(table, pc.equal(table["request_id"], ids).fill_null(False).to_numpy())
+    def _row_group(self, merged: pq.ParquetFile, group: int) -> tuple[pa.Table, Found]:
+        table = upgraded_records(merged.read_row_group(group))
+        table.validate(full=True)
+        return examined(table, self._manifest.run_id)
+
+    def _row_group_again(self, group: int, skip: Indices) -> pa.Table:
+        try:
+            with self._merged() as merged:
+                return without(self._row_group(merged, group)[0], skip)
+        except _UNREADABLE:
+            raise StorageError(f"{REQUESTS} in {self._folder} changed while it was read.") from None
 
 
-def _only(table: pa.Table, rows: NDArray[np.bool_]) -> pa.Table:
-    return table if rows.all() else table.filter(rows)
+def _shards_again(shards: Shards) -> pa.Table:
+    return pa.concat_tables(table for table, _ in shards.read())
+
+
+def _first_or_again(first: list[pa.Table], reread: Callable[[], pa.Table]) -> pa.Table:
+    return first.pop() if first else reread()
 
 
 @waiting(f"Writing {REQUESTS}")
@@ -190,8 +225,13 @@ def write_requests(folder: Folder, manifest: Manifest) -> None:
     options = {"compression": "zstd", "use_dictionary": texts, "write_page_checksum": True}
     schema = SCHEMA.with_metadata({"predicted": "true"}) if manifest.predicted else SCHEMA
     with folder.writer(REQUESTS) as file, pq.ParquetWriter(file, schema, **options) as writer:
-        for table in Sources(folder, manifest).tables():
+        for table in (sources := Sources(folder, manifest)).tables():
             writer.write_table(table.sort_by("request_index"))
+            progress(records_so_far(sources.rows, manifest.records))
+
+
+def records_so_far(done: int, total: int | None) -> str:
+    return f"{done:,} of {total:,} records" if total and done <= total else f"{done:,} records"
 
 
 def read_requests(

@@ -10,7 +10,7 @@ import pytest
 import tokenstorm
 from orchestrator.gate.compare import compare
 from orchestrator.gate.outcomes import read_outcome
-from orchestrator.reducer import analysis, excerpts
+from orchestrator.reducer import excerpts, spread
 from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reports.comparison import conclusion
 from orchestrator.reports.publish import publish
@@ -186,7 +186,7 @@ def test_several_choices_are_not_taken_for_a_buffer(run_virtual):
 
 def test_a_large_run_is_read_in_excerpts(run_virtual, monkeypatch):
     result = run_virtual(None, VARIED, "load={rate: 12, duration: 70}", SLO, engine(max_batch=5))
-    monkeypatch.setattr(analysis, "MOST_KEPT_CHUNKS", 1000)  # so the shards are read again
+    monkeypatch.setattr(spread, "MOST_KEPT_CHUNKS", 1000)  # so the shards are read again
     monkeypatch.setattr(excerpts, "MOST_REQUESTS", 300)
     monkeypatch.setattr(excerpts, "_REQUESTS", 100)
     found = publish(Folder.at(result.dir)).diagnosis

@@ -5,12 +5,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import astuple
 
-from orchestrator.columns import percentiles, rows, sections, spool
+from orchestrator.columns import percentiles, pieces, rows, spool
 from orchestrator.console import number
-from orchestrator.reducer import reduce
+from orchestrator.reducer import reduce, worker
 from orchestrator.reports.publish import publish
 from orchestrator.reports.terminal import run_text
-from orchestrator.store import sources
+from orchestrator.store import tasks
 from orchestrator.store.summary import COLUMNS, PERCENTILES, Level
 from tests.support.folders import (
     START_NS,
@@ -133,8 +133,8 @@ def test_every_percentile_is_numpys_however_the_records_are_sharded(
                 truth["tpot"] += [np.diff(own).mean()] if len(own) > 1 else []
     folder = write_run(tmp_path_factory.mktemp("run"), records, per_shard=per_shard)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sources, "PIECE_BYTES", 15_000)
-        patch.setattr(sections, "SECTION_ROWS", 4)
+        patch.setattr(tasks, "PIECE_BYTES", 15_000)
+        patch.setattr(pieces, "SECTION_ROWS", 4)
         latency = reduce.reduce_run(folder)[1].latency_ms
     for metric, samples in truth.items():
         assert latency.figure(metric, "count") == len(samples)
@@ -210,9 +210,9 @@ def test_the_whole_result_is_the_same_in_one_section_and_in_many(load, tmp_path,
     times = [(each.sent_ns, 1) for each in records] + [(each.end_ns, -1) for each in records]
     assert whole.streams.open.max == np.cumsum([step for _, step in sorted(times)]).max()
 
-    monkeypatch.setattr(sources, "PIECE_BYTES", 1)
-    monkeypatch.setattr(reduce, "_SLICE_CHUNKS", 1000)
-    monkeypatch.setattr(sections, "SECTION_ROWS", 128)
+    monkeypatch.setattr(tasks, "PIECE_BYTES", 1)
+    monkeypatch.setattr(worker, "_PIECE_ROWS", 32)
+    monkeypatch.setattr(pieces, "SECTION_ROWS", 128)
     monkeypatch.setattr(spool, "_IN_MEMORY_BYTES", 1)
     run, summary = reduce.reduce_run(folder)
     assert len(list(run.requests)) > 10
