@@ -7,11 +7,11 @@ import math
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from orchestrator.cluster.actors import Callee, InProcess, Lost, answer, stored
 from orchestrator.cluster.connect import connected, has_cluster, in_job
@@ -32,24 +32,27 @@ _BYTES_A_WORKER = 32 << 20
 _MOST_SENT_BYTES = 1 << 30  # that are on their way to nodes that cannot read the folder
 _LARGE_BYTES = 64 << 10
 _START_S = 60
+_TASKS_A_WORKER = 2  # at once, so that one is read while the other is digested
+_THREADS = min(4, cores())  # of the worker in the driver's own process
 
 
 @dataclass(eq=False)
 class Member:
+    """A worker, as the driver knows it."""
+
     callee: Callee
     node: str = ""  # empty for the driver itself
     sees_folder: bool = True
 
 
-@dataclass(eq=False)
-class _Attempt:
+class Attempt(NamedTuple):
+    """One worker's try at digesting a task."""
+
     number: int
     task: Task
-    by_driver: bool = False  # it must be given the driver's copy
-    member: Member | None = None
-    pending: Future[Any] = field(default_factory=Future)
-    deadline_s: float = math.inf
-    result: Digested | None = None
+    member: Member
+    from_driver: bool  # the worker was given the driver's copy of the records
+    pending: Future[Any]
 
 
 class Pool:
@@ -58,7 +61,7 @@ class Pool:
     ) -> None:
         self.members, self._store = list(members), store
         self.local: Worker | None = None  # if there is one, it is the only member
-        self._stand_in()
+        self._ensure_a_member()
 
     def shared(self, argument: bytes) -> Any:
         """A large argument of several calls is copied to each node only once."""
@@ -84,91 +87,63 @@ class Pool:
             return
         self.members.remove(member)
         member.callee.kill()
-        how = f"failed ({one_line(str(getattr(why, 'cause', why)))})"
+        how = why if isinstance(why, Lost) else f"failed ({one_line(str(getattr(why, 'cause', why)))})"
         then = f"the other {len(self.members):,}" if self.members else "this machine"
-        say(
-            f"A reducer on {member.node} {why if isinstance(why, Lost) else how}; "
-            f"its work goes to {then}."
-        )
-        self._stand_in()
+        say(f"A reducer on {member.node} {how}; its work goes to {then}.")
+        self._ensure_a_member()
 
     def digested(
         self, tasks: Iterable[tuple[int, Task]], setting: Setting, most_chunks: int = 0
-    ) -> Iterator[tuple[int, Task, Member, Digested]]:
-        """Each task's result, in their order. Chunk times are returned only within this process."""
-        waiting_tasks, attempts = iter(tasks), deque[_Attempt]()
-        while True:
-            slots = self.members * (
-                1 if self.local is None else 2
-            )  # here, one reads while one digests
-            while _has_room(attempts, len(slots)) and (task := next(waiting_tasks, None)):
-                attempts.append(_Attempt(*task))
-            if not attempts:
-                return
-            self._hand_out(attempts, slots, setting, most_chunks)
-            running = [each for each in attempts if each.member and each.result is None]
-            wait([each.pending for each in running], 1, FIRST_COMPLETED)
-            for each in running:
-                if each.pending.done() or monotonic() > each.deadline_s:
-                    self._settle(each)
-            while attempts and (first := attempts[0]).member and first.result is not None:
-                attempts.popleft()
-                yield first.number, first.task, first.member, first.result
+    ) -> Iterator[tuple[Attempt, Digested]]:
+        """Each numbered task's result, in their order. The members take turns at them."""
 
-    def _hand_out(
-        self, attempts: deque[_Attempt], free: list[Member], setting: Setting, most_chunks: int
-    ) -> None:
-        running = [each for each in attempts if each.member and each.result is None]
-        for each in running:
-            if each.member in free:
-                free.remove(each.member)
-        sent_bytes = sum(each.task.size for each in running if each.by_driver)
-        for each, member in zip([a for a in attempts if a.member is None], free, strict=False):
-            each.by_driver |= each.task.shards is None or not member.sees_folder
-            if each.by_driver and sent_bytes > _MOST_SENT_BYTES:
-                return
-            sent_bytes += each.task.size * each.by_driver
-            contents = each.task.fetch() if each.by_driver else each.task.shards
-            kept = 0 if member.node else most_chunks
-            each.pending = member.callee.call("digest", each.number, contents, setting, kept)
-            each.member, each.deadline_s = (
-                member,
-                monotonic() + PATIENCE_S if member.node else math.inf,
-            )
+        def start(number: int, task: Task, from_driver: bool = False) -> Attempt:
+            member = self.members[number % len(self.members)]
+            from_driver |= task.shards is None or not member.sees_folder
+            contents = task.fetch() if from_driver else task.shards
+            kept = 0 if member.node else most_chunks  # chunk times are too large to send back
+            pending = member.callee.call("digest", number, contents, setting, kept)
+            return Attempt(number, task, member, from_driver, pending)
 
-    def _settle(self, attempt: _Attempt) -> None:
-        """Another node's view of the folder may be stale, so only the driver's can show damage."""
-        member, attempt.member = attempt.member, None
-        assert member is not None
+        def finish(attempt: Attempt) -> tuple[Attempt, Digested]:
+            while (result := self._result(attempt)) is None:
+                attempt = start(attempt.number, attempt.task, attempt.member in self.members)
+            return attempt, result
+
+        running = deque[Attempt]()
+        for number, task in tasks:
+            running.append(start(number, task))
+            while self._is_full(running):
+                yield finish(running.popleft())
+        yield from map(finish, running)
+
+    def _is_full(self, running: deque[Attempt]) -> bool:
+        if self.local:
+            return len(running) > _THREADS
+        sent_bytes = sum(each.task.size for each in running if each.from_driver)
+        return len(running) >= _TASKS_A_WORKER * len(self.members) or sent_bytes > _MOST_SENT_BYTES
+
+    def _result(self, attempt: Attempt) -> Digested | None:
+        """None if the task must run again: on another worker, or else from the driver's copy.
+
+        Another node's view of the folder may be stale, so only the driver's copy can show damage.
+        """
+        member = attempt.member
+        if not member.node:
+            return cast(Digested, attempt.pending.result())
         try:
-            if not attempt.pending.done():
-                raise Lost(f"did not answer for {PATIENCE_S} s")
-            result: Digested = answer(attempt.pending, 0)
-        except Lost as error:
-            self.drop(member, error)
-        except StorageError as error:
-            if not member.node:
-                raise
-            if attempt.by_driver:
+            result: Digested = answer(attempt.pending, PATIENCE_S)
+        except (Lost, StorageError) as error:
+            if attempt.from_driver or isinstance(error, Lost):
                 self.drop(member, error)
-            attempt.by_driver, member.sees_folder = True, False
-        else:
-            if attempt.by_driver or not member.node or all(each.is_whole for each in result.found):
-                attempt.member, attempt.result = member, result
-            else:
-                attempt.by_driver = True
+            member.sees_folder = False
+            return None
+        return result if attempt.from_driver or all(f.is_whole for f in result.found) else None
 
-    def _stand_in(self) -> None:
+    def _ensure_a_member(self) -> None:
         if not self.members:
-            self.local = Worker(min(4, cores()))
-            self.members = [Member(InProcess(self.local, threads=2))]
-
-
-def _has_room(attempts: deque[_Attempt], slots: int) -> bool:
-    """A task with no shards is a table in the driver's memory."""
-    if not attempts or attempts[-1].task.shards is not None:
-        return len(attempts) < 2 * slots
-    return len(attempts) <= slots and sum(each.task.size for each in attempts) < _MOST_SENT_BYTES
+            self.local = Worker()
+            self.members = [Member(InProcess(self.local, _THREADS))]
 
 
 @contextmanager
@@ -204,7 +179,7 @@ def _described(members: list[Member], wanted: int) -> str:
     if not members:
         why = "No reducer started on the cluster" if wanted else "The cluster has no spare CPU"
         return f"{why}, so this machine works out the results."
-    nodes, blind = ({m.node for m in members if every or not m.sees_folder} for every in (1, 0))
+    nodes, blind = {m.node for m in members}, {m.node for m in members if not m.sees_folder}
     told = f"Reducing on {counted(len(nodes), 'node')}, with {counted(len(members), 'worker')}."
     if blind:
         told += f" The driver sends the shards to {len(blind)}, which cannot read the run folder."

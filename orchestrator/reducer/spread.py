@@ -34,9 +34,8 @@ from orchestrator.store.sources import records_so_far
 from orchestrator.store.tasks import Found, Task
 
 MOST_KEPT_CHUNKS = 1 << 22
-MOST_HOLDERS = (
-    32  # of sections; every further one costs the driver a call in each of hundreds of passes
-)
+# Of sections. Each further one costs the driver a call in each of hundreds of passes.
+MOST_HOLDERS = 32
 
 
 @dataclass
@@ -69,7 +68,8 @@ class Spread:
         """`accept` may replace a task, once it has seen what that found."""
         numbered, replacements = zip(self._numbers, tasks, strict=False), []
         blank = self._setting._replace(labels=Labels())  # ours grow meanwhile, and may be many
-        for number, task, member, own in self._pool.digested(numbered, blank, MOST_KEPT_CHUNKS):
+        for attempt, own in self._pool.digested(numbered, blank, MOST_KEPT_CHUNKS):
+            number, task, member = attempt.number, attempt.task, attempt.member
             if accept and (other := accept(task, own.found)):
                 replacements.append(other)
                 continue
@@ -191,10 +191,10 @@ class Spread:
             (n, done[n].task) for n in needed if done[n].member not in self._pool.members
         ]:
             progress(f"reading {len(gone):,} of {len(done):,} parts again")
-            for number, _, member, own in self._pool.digested(gone, self._setting):
-                if own.records != done[number].records:
+            for attempt, own in self._pool.digested(gone, self._setting):
+                if own.records != done[attempt.number].records:
                     raise StorageError("the records changed while they were read. Try again.")
-                done[number].member = member
+                done[attempt.number].member = attempt.member
         return sources
 
 

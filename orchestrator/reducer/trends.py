@@ -26,10 +26,8 @@ _Rises = dict[tuple[Metric, int], Rise]  # by a metric and its percentile
 def trends_of(run: Analysis) -> list[Trend]:
     if not len(run.requests) or not (run.measured or run.manifest.state == "cut_short"):
         return []
-    manifest, last_s = (
-        run.manifest,
-        run.requests.most(lambda r: _offered_s(r)[r.measured | (not run.measured)]),
-    )
+    manifest, only_warmup = run.manifest, not run.measured
+    last_s = run.requests.most(lambda r: _offered_s(r)[r.measured | only_warmup])
     # Requests that never got a slot have no row. We take them to be due evenly after the last row.
     end_s = max(last_s, run.window_s[1]) if run.held_back else last_s
     counts = _counts(run, last_s, end_s)

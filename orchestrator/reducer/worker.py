@@ -8,7 +8,6 @@ import pickle
 import zlib
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ import pyarrow.compute as pc
 
 from orchestrator.cluster.actors import Callee, Lost, answer
 from orchestrator.columns.chunks import ChunkTimes
-from orchestrator.columns.digest import Digest, Piece, Setting, digest
+from orchestrator.columns.digest import Digest, Setting, digest
 from orchestrator.columns.held import Given, Held
 from orchestrator.columns.percentiles import Floats
 from orchestrator.columns.pieces import Blocks, Section, Span, SpooledPiece, joined, marks_of
@@ -27,7 +26,6 @@ from orchestrator.columns.spool import Spool
 from orchestrator.errors import StorageError
 from orchestrator.store.folder import Folder
 from orchestrator.store.manifest import MANIFEST
-from orchestrator.store.sources import ahead
 from orchestrator.store.tasks import Found, Shards, tables_in
 from workers.transport.fetch import in_thread
 
@@ -52,9 +50,9 @@ class Digested(NamedTuple):
 
 
 class Worker:
-    def __init__(self, threads: int = 1) -> None:
+    def __init__(self) -> None:
         self.held: dict[int, Held[Any]] = {SECTIONS: Held({})}
-        self._threads, self._section_spool = threads, Spool()
+        self._section_spool = Spool()
         self.drop_pieces()
 
     def sees(self, folder: Folder, manifest_checksum: int) -> bool:
@@ -70,10 +68,9 @@ class Worker:
     ) -> Digested:
         found, pieces, marks_ns = list[Found](), list[SpooledPiece](), [np.zeros(0)]
         records, merged, labels, chunks, kept = 0, Digest(), Labels(), 0, list[ChunkTimes]()
-        slices = chain.from_iterable(map(_slices, tables_in(contents, found)))
-        work = partial(_digested, setting)
-        each = ahead(work, slices, self._threads) if self._threads > 1 else map(work, slices)
-        for piece, own in each:
+        for table in chain.from_iterable(map(_slices, tables_in(contents, found))):
+            own = Labels(_PIECE_ROWS)  # room for all, so that only the run's own limit applies
+            piece = digest(table, setting._replace(labels=own))
             records, merged = records + piece.records, merged.plus(piece.digest)
             chunks += len(piece.chunk_times.offsets_ns)
             kept = [*kept, piece.chunk_times] if chunks < most_chunks else []
@@ -127,11 +124,6 @@ class Worker:
             return result
         self.held.setdefault(into, Held({})).here.update(result[0].here)
         return result[1]
-
-
-def _digested(setting: Setting, table: pa.Table) -> tuple[Piece, Labels]:
-    labels = Labels(_PIECE_ROWS)  # room for all, so that only the run's own limit applies
-    return digest(table, setting._replace(labels=labels)), labels
 
 
 def _slices(table: pa.Table) -> Iterator[pa.Table]:

@@ -87,7 +87,7 @@ def over_time(run: Analysis, summary: Summary) -> Json | None:
     at_s = edges[:-1] + width_s / 2
 
     def rate(name: str, times_s: Values, colour: str, dash: str = "solid") -> Json:
-        counts = sum(np.histogram(times_s(rows), edges)[0] for rows in run.requests)
+        counts = sum(run.requests.map(lambda rows: np.histogram(times_s(rows), edges)[0]))
         return trace(name, at_s, np.asarray(counts) / width_s, colour, dash=dash)
 
     def bin_of(rows: Rows) -> Ints:
@@ -107,7 +107,7 @@ def over_time(run: Analysis, summary: Summary) -> Json | None:
         ]
 
     def streams(phase: str, colour: str) -> Json:
-        means = sum(_mean_open(*spans_s(rows, phase), edges) for rows in run.requests)
+        means = sum(run.requests.map(lambda rows: _mean_open(*spans_s(rows, phase), edges)))
         return trace(phase, at_s, np.abs(means).round(3), colour)
 
     def server(name: str, metric: str, colour: str, scale: float = 1, dash: str = "solid") -> Json:
@@ -157,8 +157,8 @@ def _mean_open(since_s: Floats, until_s: Floats, edges: Floats) -> Floats:
 
 def ttft_by_length(run: Analysis) -> Json | None:
     every = 1 + run.measured // _MOST_DOTS
-    both = (np.stack([r.input_tokens, r.latency("ttft")]) for r in run.requests)
-    pairs = np.hstack([each[:, ::every].copy() for each in both])
+    some = run.requests.map(lambda r: np.stack([r.input_tokens[::every], r.latency("ttft")[::every]]))
+    pairs = np.hstack(some)
     tokens, ttfts_ms = pairs[:, ~np.isnan(pairs[1])]
     dots = trace("TTFT", tokens, ttfts_ms, BLUE, "markers", size=5, opacity=0.5)
     return figure([dots], "prompt tokens", "TTFT, ms")

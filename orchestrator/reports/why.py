@@ -68,7 +68,7 @@ def _time_spent(run: Analysis, spent: list[Spent], *, whole: bool) -> Json | Non
         )
 
     def totals(of: Values) -> Floats:
-        each = (np.bincount(bin_of(r.due_s), np.nan_to_num(of(r)), bins) for r in run.requests)
+        each = run.requests.map(lambda r: np.bincount(bin_of(r.due_s), np.nan_to_num(of(r)), bins))
         return np.asarray(sum(each))
 
     traces, counts = [], np.bincount(bin_of(due_s), minlength=bins).astype(float)

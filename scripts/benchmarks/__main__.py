@@ -68,6 +68,7 @@ BENCHMARKS = {
         scale.memory,
         scale.idle,
         reducing.reducer,
+        reducing.cluster_reducer,
         fleet.driver,
         fleet.fleet,
     )
