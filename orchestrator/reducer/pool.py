@@ -87,7 +87,11 @@ class Pool:
             return
         self.members.remove(member)
         member.callee.kill()
-        how = why if isinstance(why, Lost) else f"failed ({one_line(str(getattr(why, 'cause', why)))})"
+        how = (
+            why
+            if isinstance(why, Lost)
+            else f"failed ({one_line(str(getattr(why, 'cause', why)))})"
+        )
         then = f"the other {len(self.members):,}" if self.members else "this machine"
         say(f"A reducer on {member.node} {how}; its work goes to {then}.")
         self._ensure_a_member()
@@ -149,17 +153,17 @@ class Pool:
 @contextmanager
 def pool_for(folder: Folder) -> Iterator[Pool]:
     """Workers on the cluster that we are on, if the run is large. This never starts a Ray."""
-    with ExitStack() as stack:
-        members = _started(folder, stack) if has_cluster() or in_job() else []
-        yield Pool(members, stored)
-
-
-def _started(folder: Folder, stack: ExitStack) -> list[Member]:
     size = Sources(folder, manifest := read_manifest(folder)).size
-    if size < LEAST_BYTES or (manifest.predicted and not has_cluster()):
-        return []
-    stack.enter_context(connected())
-    most, labels = max(WORKERS_A_NODE, size // _BYTES_A_WORKER), manifest.scenario.cluster.labels
+    if size < LEAST_BYTES or not (has_cluster() or in_job()):
+        yield Pool()
+        return
+    most = max(WORKERS_A_NODE, size // _BYTES_A_WORKER)
+    with connected(), ExitStack() as stack:
+        yield Pool(_started(folder, most, manifest.scenario.cluster.labels, stack), stored)
+
+
+def _started(folder: Folder, most: int, labels: dict[str, str], stack: ExitStack) -> list[Member]:
+    """Those that answer in time. Closing the stack ends them all."""
     # A worker that joins a section must still answer its peers, so it has several threads.
     started = start_on_spare_cpus(Worker, most, WORKERS_A_NODE, labels, max_concurrency=4)
     for _, actor in started:

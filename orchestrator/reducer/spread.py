@@ -40,6 +40,8 @@ MOST_HOLDERS = 32
 
 @dataclass
 class _Done:
+    """A task that has been digested."""
+
     task: Task
     records: int
     member: Member | None  # that has its pieces
@@ -51,7 +53,6 @@ class Spread:
     def __init__(self, pool: Pool, setting: Setting, expected: int | None = None) -> None:
         self.records, self.digest = 0, Digest()
         self.chunk_times: list[ChunkTimes] = []  # of all the records, or of none
-        self.passes = 0
         self._pool, self._setting, self._expected = pool, setting, expected
         self._done: dict[int, _Done] = {}
         self._numbers, self._chunks, self._marks_ns = count(1), 0, [np.zeros(0)]
@@ -102,7 +103,6 @@ class Spread:
 
     def apply(self, key: int, work: bytes, given: Given, into: int | None = None) -> list[Any]:
         """`Worker.apply`, at each holder of those sections. Returns their sections and results."""
-        self.passes += 1
         while True:
             with suppress(Lost):
                 return self._apply(self._holders, key, work, given, into)
@@ -143,6 +143,7 @@ class Spread:
                 pool.each("drop_pieces", dict.fromkeys(pool.members, ()))
 
     def _join(self, missing: list[int]) -> None:
+        """Make those sections, and again whatever was derived from them."""
         sources = self._sources(missing)
         members = list(self._pool.members)
         holders = members[: min(MOST_HOLDERS, len(missing))]
@@ -178,20 +179,18 @@ class Spread:
     def _sources(self, sections: list[int]) -> dict[int, list[int]]:
         """The tasks that reach into each section. Any whose pieces are gone are digested again."""
         done, edges_ns = self._done, self._edges_ns
-        spans_ns = np.array([(each.first_ns, each.last_ns) for each in done.values()]).reshape(
-            -1, 2
-        )
-        numbers, (first_ns, last_ns) = np.array(list(done), np.int64), spans_ns.T
+        numbers = np.array(list(done), np.int64)
+        first_ns = np.array([each.first_ns for each in done.values()])
+        last_ns = np.array([each.last_ns for each in done.values()])
         sources = {
             n: numbers[(first_ns < edges_ns[n + 1]) & (last_ns >= edges_ns[n])].tolist()
             for n in sections
         }
         needed = sorted(set().union(*sources.values()))
-        while gone := [
-            (n, done[n].task) for n in needed if done[n].member not in self._pool.members
-        ]:
+        pool = self._pool
+        while gone := [(n, done[n].task) for n in needed if done[n].member not in pool.members]:
             progress(f"reading {len(gone):,} of {len(done):,} parts again")
-            for attempt, own in self._pool.digested(gone, self._setting):
+            for attempt, own in pool.digested(gone, self._setting):
                 if own.records != done[attempt.number].records:
                     raise StorageError("the records changed while they were read. Try again.")
                 done[attempt.number].member = attempt.member
@@ -199,6 +198,8 @@ class Spread:
 
 
 class _Remote(Held[T]):
+    """Values that the workers hold under one key."""
+
     def __init__(self, spread: Spread, key: int, recipe: Any = None) -> None:
         super().__init__({})
         self._spread, self.key = spread, key

@@ -43,7 +43,7 @@ class Digested(NamedTuple):
     digest: Digest
     labels: Labels
     marks_ns: Floats
-    first_ns: float
+    first_ns: float  # the span of time that its rows reach into
     last_ns: float
     chunks: int
     chunk_times: list[ChunkTimes]  # all of them, if they are few enough, or none
@@ -90,6 +90,7 @@ class Worker:
         self._setting, self._peers = setting, peers
 
     def during(self, span: Span, tasks: list[int]) -> Blocks:
+        """Those tasks' rows for one section."""
         pieces = chain.from_iterable(self._pieces[task] for task in tasks)
         inside = (each for each in pieces if each.first_ns < span[1] and each.last_ns >= span[0])
         return joined([piece.during(span, self._setting.labels) for piece in inside])

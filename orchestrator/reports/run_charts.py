@@ -157,7 +157,9 @@ def _mean_open(since_s: Floats, until_s: Floats, edges: Floats) -> Floats:
 
 def ttft_by_length(run: Analysis) -> Json | None:
     every = 1 + run.measured // _MOST_DOTS
-    some = run.requests.map(lambda r: np.stack([r.input_tokens[::every], r.latency("ttft")[::every]]))
+    some = run.requests.map(
+        lambda r: np.stack([r.input_tokens[::every], r.latency("ttft")[::every]])
+    )
     pairs = np.hstack(some)
     tokens, ttfts_ms = pairs[:, ~np.isnan(pairs[1])]
     dots = trace("TTFT", tokens, ttfts_ms, BLUE, "markers", size=5, opacity=0.5)

@@ -85,7 +85,9 @@ def _compare(small: Path, large: Path) -> None:
         (cluster.disk("head") / "run").symlink_to(small)
         _measured("From the head's own disk", small, cluster, cluster.local / "run")
     with_cluster, without = (sum(c.driver_cpu_s for c in s.values()) for s in (of_large, alone))
-    print(f"On the cluster, the driver takes {with_cluster / without:.1%} of the CPU. Same summary.")
+    print(
+        f"On the cluster, the driver takes {with_cluster / without:.1%} of the CPU. Same summary."
+    )
     _project(of_small, _records(small), of_large, _records(large), workers=4)
 
 
@@ -146,7 +148,9 @@ def _measured(
 
 def _workers_cpu_s(cluster: Cluster | None) -> float:
     nodes = ("w1", "w2") if cluster else ()
-    found = [each for node in nodes for each in cluster.processes(node, "ray::Worker", "raylet/raylet")]
+    found = [
+        each for node in nodes for each in cluster.processes(node, "ray::Worker", "raylet/raylet")
+    ]
     return sum(sum(each.cpu_times()[:2]) for each in found)
 
 

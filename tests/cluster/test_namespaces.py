@@ -331,6 +331,27 @@ def test_collectors_write_to_shared_storage_and_a_dead_one_loses_only_its_last_s
     assert (result.exit_code, "on w1: the node's collector died" in finding["message"]) == (4, True)
 
 
+def test_a_large_run_is_reduced_on_the_clients_nodes(cluster):
+    program = (
+        "from orchestrator.reducer import pool; pool.LEAST_BYTES = 0\n"
+        "import runpy; runpy.run_module('orchestrator', run_name='__main__')"
+    )
+    settings = [
+        cluster.url,
+        *STEADY,
+        "load.requests=20",
+        f"output.dir={cluster.output('shared-2')}",
+    ]
+    words = "python", "-c", program, "run", "cluster.address=auto", *settings
+    said = cluster.do("exec", "head", *words, check=False).stdout
+    assert "Reducing on 2 nodes, with 2 workers.\n" in said
+    assert "its work goes to" not in said
+    summary = (file := cluster.folder("shared-2") / "summary.json").read_text()
+    file.unlink()
+    cli("report", file.parent)  # with no cluster
+    assert file.read_text() == summary
+
+
 def test_a_killed_driver_stops_the_load_and_report_recovers_the_run(cluster):
     with cluster.driver("orphaned", cluster.url, *STEADY, "load.duration=100") as outer:
         (driver,) = [

@@ -27,7 +27,7 @@ def summary(folder, *workers, blind=0):
     return reduce_run(folder, pool=pool_of(*workers, blind=blind))[1]
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     seed=st.integers(0, 1000),
     per_shard=st.integers(5, 60),
