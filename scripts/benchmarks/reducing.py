@@ -10,6 +10,7 @@ from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import cache, partial
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
@@ -32,6 +33,7 @@ _BATCH_ROWS = 100
 # The run whose summary we project: ten minutes at 50 million tokens a second, on 16 nodes.
 _NODES, _TOKENS, _RATE = 16, 250, 200_000
 _REQUESTS = 600 * _RATE
+_IDLE_S = 6
 
 
 class Cost(NamedTuple):
@@ -84,7 +86,7 @@ def _compare(small: Path, large: Path) -> None:
         of_small = _measured("On the cluster", small, cluster)
         (cluster.disk("head") / "run").symlink_to(small)
         _measured("From the head's own disk", small, cluster, cluster.local / "run")
-    with_cluster, without = (sum(c.driver_cpu_s for c in s.values()) for s in (of_large, alone))
+    with_cluster, without = (sum(each[s].driver_cpu_s for s in alone) for each in (of_large, alone))
     print(
         f"On the cluster, the driver takes {with_cluster / without:.1%} of the CPU. Same summary."
     )
@@ -93,18 +95,23 @@ def _compare(small: Path, large: Path) -> None:
 
 def _project(small: Stages, few: int, large: Stages, many: int, workers: int) -> None:
     """As if the driver and the workers never worked at once, and storage and network kept up."""
+
+    def busy_s(stages: Stages, stage: str) -> float:
+        """The driver's CPU, less what Ray's threads take anyway, which grows only with time."""
+        idle, own = stages["idle"], stages[stage]
+        return max(0, own.driver_cpu_s - own.seconds * idle.driver_cpu_s / idle.seconds)
+
     scale, total_s = _REQUESTS / many, large["start"].seconds
     print(f"{_REQUESTS * _TOKENS:,} token times on {_NODES} nodes, by these costs:")
     print(f"  start: {total_s:.0f} s")
     sharing = {"digest": _NODES * WORKERS_A_NODE, "sort": MOST_HOLDERS, "figures": MOST_HOLDERS}
     for stage, among in sharing.items():
-        driver_s = large[stage].driver_cpu_s * scale
+        driver_s = busy_s(large, stage) * scale
         if stage == "figures":
-            # The number of passes is fixed, and each costs a call to every worker that has sections.
-            # So all that the small run cost is taken to grow with those, and the rest with requests.
-            base_s = small[stage].driver_cpu_s
-            each_s = max(0, large[stage].driver_cpu_s - base_s) / (many - few)
-            driver_s = base_s * among / workers + each_s * _REQUESTS
+            # The passes are as many in any run, but each is a call to every worker with sections.
+            calls_s = busy_s(large, "calls") * (among / workers - 1)
+            each_s = max(0, busy_s(large, stage) - busy_s(small, stage)) / (many - few)
+            driver_s = busy_s(large, stage) + calls_s + each_s * (_REQUESTS - many)
         workers_s = large[stage].workers_cpu_s * scale / among
         total_s += driver_s + workers_s
         print(f"  {stage}: {driver_s:.0f} s in the driver, {workers_s:.0f} s in {among} workers")
@@ -135,7 +142,7 @@ def _measured(
             if stage != "imports":
                 stages[stage] = cost = Cost(*(now - before))
                 print(
-                    f"  {stage}: {cost.seconds:.1f} s; CPU {cost.driver_cpu_s:.1f} s in the driver"
+                    f"  {stage}: {cost.seconds:.1f} s; CPU {cost.driver_cpu_s:.2f} s in the driver"
                     + (f", {cost.workers_cpu_s:.1f} s in the workers" if cluster else "")
                 )
             before = now
@@ -165,13 +172,23 @@ def _drive(location: str, address: str | None = None) -> None:
         ended("sort")
         return made
 
+    def apply(*arguments: Any, real: Any = Spread.apply) -> Any:
+        next(passes)
+        return real(*arguments)
+
     ended("imports")
-    folder = Folder.at(location)
+    folder, passes = Folder.at(location), count()
     with connected(address) if address else nullcontext(), pool_for(folder) as pool:
         ended("start")
-        with mock.patch.object(Spread, "sections", sections):
-            reduce_run(folder, pool=pool)
+        with mock.patch.multiple(Spread, sections=sections, apply=apply):
+            run, _ = reduce_run(folder, pool=pool)
         ended("figures")
+        if address:  # two parts of those costs, by themselves
+            for _ in range(next(passes)):
+                run.requests.combined(lambda _: 0)
+            ended("calls")
+            time.sleep(_IDLE_S)
+            ended("idle")
 
 
 def _write_run(folder: Path, requests: int, tokens: int, nodes: int = 1, rate: int = 1000) -> None:
