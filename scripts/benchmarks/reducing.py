@@ -130,6 +130,7 @@ def _measured(
     words = ["-m", __name__, seen_at or folder]
     command = [sys.executable, *words]
     options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    options["env"] = {}  # as on a node, since a BLAS setting can change a fit's last digit
     if cluster:
         command = cluster.command("exec", "head", "python", *words, "auto")
         options["env"] = cluster.env

@@ -348,7 +348,8 @@ def test_a_large_run_is_reduced_on_the_clients_nodes(cluster):
     assert "its work goes to" not in said
     summary = (file := cluster.folder("shared-2") / "summary.json").read_text()
     file.unlink()
-    cli("report", file.parent)  # with no cluster
+    # Outside a job it joins no cluster. Another machine's BLAS could differ in a fit's last digit.
+    cluster.do("exec", "head", "python", "-m", "orchestrator", "report", file.parent, check=False)
     assert file.read_text() == summary
 
 
