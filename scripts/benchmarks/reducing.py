@@ -6,7 +6,6 @@ import sys
 import tempfile
 import time
 import zlib
-from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import nullcontext
 from functools import cache, partial
@@ -24,6 +23,7 @@ from orchestrator.reducer.reduce import reduce_run
 from orchestrator.reducer.spread import MOST_HOLDERS, Spread
 from orchestrator.store.folder import Folder
 from scripts.benchmarks.meter import TOKENSTORM, measure
+from scripts.benchmarks.options import Options
 from tests.support.cluster import Cluster, three_nodes
 from tests.support.folders import START_NS, record, write_run
 from tests.support.programs import ROOT
@@ -45,10 +45,10 @@ class Cost(NamedTuple):
 Stages = dict[str, Cost]
 
 
-def reducer(options: Namespace) -> None:
+def reducer(options: Options) -> None:
     """`report` on 1 and 10 million short requests, and on a billion token times."""
     sizes = [(1_000_000, 8), (10_000_000, 8), (4_000_000, 250)]
-    for requests, tokens in [(1000, 8)] if getattr(options, "quick", False) else sizes:
+    for requests, tokens in options.size(sizes, [(1000, 8)]):
         with tempfile.TemporaryDirectory() as scratch:
             folder = Path(scratch, "run")
             _write_run(folder, requests, tokens)
@@ -65,11 +65,11 @@ def reducer(options: Namespace) -> None:
                 print(f"  {name}: {size / 2**20:,.0f} MB, {size / requests / tokens:.1f} B a token")
 
 
-def cluster_reducer(options: Namespace) -> None:
+def cluster_reducer(options: Options) -> None:
     """The CPU for the summary of a billion token times on three nodes, and so for 30 billion on 16."""
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
-        if getattr(options, "quick", False):  # a cluster alone takes longer to start
+        if options.quick:  # a cluster alone takes longer to start
             _write_run(small, _NODES * _BATCH_ROWS, _TOKENS, _NODES, _RATE)
             _measured("With no cluster", small)
             return

@@ -108,9 +108,9 @@ def leaks(options: Options) -> None:
         while not done.wait(options.size(5, 0.1)):
             for process in psutil.Process().children(recursive=True):
                 if "ClientActor" in command_of(process):
-                    samples.append(
-                        (time.time_ns(), process.memory_info().rss / 2**20, process.num_fds())
-                    )
+                    memory = process.memory_info()  # the kernel drops pages of files as it likes
+                    own_mb = (memory.rss - memory.shared) / 2**20
+                    samples.append((time.time_ns(), own_mb, process.num_fds()))
 
     threading.Thread(target=sample, daemon=True).start()
     with tempfile.TemporaryDirectory() as scratch:
@@ -122,4 +122,4 @@ def leaks(options: Options) -> None:
         print(json.loads((folder / "run/summary.json").read_text())["requests"])
     table = pd.DataFrame(samples, columns=["at_ns", "MB", "descriptors"])
     table.index = server.truth["arrived_ns"].sort_values().searchsorted(table.pop("at_ns"))
-    show("By the requests sent so far", table.iloc[np.linspace(1, len(table) - 1, 10).astype(int)])
+    show("By the requests sent so far", table.iloc[np.linspace(1, len(table) - 1, 16).astype(int)])
