@@ -14,7 +14,7 @@ from orchestrator.steps.timings import Spans, open_at
 
 _REFUSALS, _TIMEOUTS = (429, 529), (408, 504)
 _KV_ERROR = re.compile(r"(?i)kv.?cache|context size has been exceeded")
-_LONG_SILENCE_S = 2
+_LONG_SILENCE_S, _HUNG_STEPS = 2, 20
 
 
 def completed(
@@ -74,5 +74,8 @@ def _inherit(excerpt: Excerpt, delays: Delays, shares: Floats, unended: Mask, kn
     is_long = until_s - since_s > max(_LONG_SILENCE_S, 3 * delays.own_s.max())
     silent = is_long & (heard_s < (until_s - since_s) / 2)
     shares[places[silent]] = only("stalls")
-    hung = is_long & ~silent & excerpt.served[places]  # its stream stopped while others went on
+    # A stream that stopped while others went on. A short idle timeout ends it before that is long.
+    timed_out = rows.where("status", "timeout")[places]
+    is_long |= timed_out & (until_s - since_s > _HUNG_STEPS * np.max(delays.view.step_s))
+    hung = is_long & ~silent & excerpt.served[places]
     shares[places[hung]] = only("kv_full" if delays.queue.ceiling.code == "kv_full" else "stalls")

@@ -283,3 +283,15 @@ def test_any_records_give_a_diagnosis_that_adds_up(given, keys):
     assert not any("nan" in str(each).split() for each in causes)
     if summary.slo and summary.slo.attainment is not None and summary.slo.attainment < 0.99:
         assert causes
+
+
+@pytest.mark.parametrize("idle_ms", [600, 5000])
+def test_streams_that_hang_were_not_slow_to_decode(idle_ms):
+    chunks_ms = 50 + 11 * np.arange(20)
+    records = [
+        record(chunks_ms, 60 * n)
+        if n % 4
+        else record(chunks_ms[:16], 60 * n, end_ms=chunks_ms[15] + idle_ms, status="timeout")
+        for n in range(200)
+    ]
+    assert codes(records) == ["stalls"]

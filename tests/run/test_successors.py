@@ -1,9 +1,11 @@
 """A closed loop prepares its next requests ahead, which must change nothing but their speed."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
-from tests.support.virtual_server import Scripted, error
+from tests.support.server import event, token
+from tests.support.virtual_server import Answer, Scripted, error
 from workers.client import successors
 from workers.client.successors import Successors
 
@@ -50,3 +52,10 @@ def test_the_same_requests_leave_at_the_same_times(run_virtual, monkeypatch, loa
     assert not any(taken)
     pd.testing.assert_frame_equal(ahead[0], when_due[0])
     assert ahead[1:] == when_due[1:]
+
+
+def test_a_slot_rests_after_an_error_that_comes_with_the_end_of_its_stream(run_virtual):
+    failing = Answer([(20, token("a")), (40, event({"error": {"message": "lost"}}))])
+    server = Scripted(lambda r: failing if 1 <= r.index <= 3 else r.stream(2, 20, 20))
+    run_virtual(server, "load={concurrency: 1, requests: 6}")
+    assert list(np.diff(server.arrivals_ms()) - 40) == [0, 20, 40, 80, 0]

@@ -73,5 +73,7 @@ def recorded(writes, asked=None, unread_ms=0, **target):
     request = Request(target, timers)
     asyncio.run(request.run(Pool(target.endpoints[0], target, script), b""))
     record = Record("r", 0, 0, False, START_NS, START_NS, planned_output_tokens=asked)
-    Recorder(Assignment("r", target, []), timers).complete(record, request, Query("m", [], None), 0)
+    Recorder(Assignment("r", target, []), timers).complete(
+        record, request, Query("m", [], asked), 0
+    )
     return record

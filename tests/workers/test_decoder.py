@@ -12,6 +12,7 @@ from tests.support.server import DONE, event, token, usage
 from workers.dialects import DIALECTS
 from workers.dialects.decoder import Decoder
 from workers.transport.connection import Reads
+from workers.transport.http import Response
 
 CASES = json.loads((FIXTURES / "stream_cases.json").read_text("utf-8"))
 CAPTURES = sorted(path for path in (FIXTURES / "captures").iterdir() if "metrics" not in path.name)
@@ -431,3 +432,20 @@ def test_the_limit_is_on_what_is_held_and_not_on_what_is_repeated():
     assert decode(*reads, api="sglang", limit=65536).outcome == ("ok", None)
     endless = [chunked(token("tea " * 99), head=b"", end=b"")] * 600
     assert decode(HEAD, *endless, limit=65536).outcome[0] == "stream_error"
+
+
+@settings(max_examples=500)
+@given(
+    st.lists(st.sampled_from([b"0\r\n", b"\r\n0\r\n\r\n", b"0", b"\r\n", b"id: 1"]), max_size=5),
+    st.integers(0, 100),
+)
+def test_only_the_last_chunk_is_taken_for_the_end_of_a_body(pieces, place):
+    body = chunked(*pieces, head=b"")
+    for seen in (0, place % len(body)):
+        for until in range(seen + 1, len(body) + 1):
+            response = Response()
+            response.feed(chunked("first", end=b"") + body[:seen])
+            if seen == 0:
+                assert response.ends_with(body[:until]) == (until == len(body))
+            else:
+                assert until == len(body) or not response.ends_with(body[seen:until])

@@ -246,7 +246,7 @@ def test_a_request_that_is_made_ready_early_leaves_on_time_or_not_at_all(serve, 
     ("ending", "status"),
     [
         (token("z", "stop") + DONE, "ok"),
-        ('data: {"error": {"message": "lost"}}\n\n', "stream_error"),
+        (token("z", "abort"), "stream_error"),
         (token("z"), "truncated"),
     ],
 )

@@ -235,3 +235,22 @@ def test_characters_that_take_several_tokens_are_not_charged_to_a_slow_prefill()
 def test_a_pause_that_explains_the_missing_tokens_leaves_a_late_finish_out():
     record = played(llamacpp, [*range(10), *range(30, 40)], steps=40, late_ms=500)
     assert_figures(record, 20, at_ms(39), False)
+
+
+@pytest.mark.parametrize(
+    ("counts", "total"),
+    [
+        ([None, 40], 40),  # the total, once
+        ([40, 40], 40),  # the total, beside each choice
+        ([20, 20], 40),  # each choice's own
+        ([20, 12], 32),
+    ],
+)
+def test_usage_beside_the_finish_of_one_of_several_choices(counts, total):
+    writes = [(at_ms(n), token(WORD * 2, index=index)) for n in range(6) for index in (0, 1)]
+    for index, count in enumerate(counts):
+        told = count and {"prompt_tokens": 5, "completion_tokens": count}
+        choices = [{"index": index, "delta": {}, "finish_reason": "length"}]
+        writes.append((at_ms(6), event({"choices": choices, "usage": told})))
+    record = recorded([*writes, (at_ms(6), DONE)], asked=20, n=2)
+    assert (record.output_tokens, record.token_count_source) == (total, "server")

@@ -163,6 +163,8 @@ class Recorder:
         record.cached_tokens, record.reasoning_tokens = reply.cached_tokens, reply.reasoning_tokens
         record.server_queue_ns, record.server_prefill_ns = reply.queue_ns, reply.prefill_ns
         total, each = reply.output_tokens()
+        if each and _repeats_the_total(each, query.output_tokens, len(reply.chunk_ns)):
+            total, each, record.chunk_tokens = each[0], None, None
         if total or (total == 0 and not reply.chunk_ns):
             record.output_tokens = total
             record.choice_tokens = each if len(reply.choices) > 1 else None
@@ -178,6 +180,12 @@ class Recorder:
                 self._uncounted[len(self._records)] = prompt, texts
         if record.input_tokens is None and (record.status == "ok" or reply.chunk_ns):
             record.input_tokens = record.planned_input_tokens or estimate_tokens(query.text)
+
+
+def _repeats_the_total(each: list[int], cap: int | None, chunks: int) -> bool:
+    """Whether every choice was given the count of them all, which is more than one may have."""
+    possible = cap is not None and cap + 1 < each[0] <= cap * len(each)
+    return possible and len(set(each)) == 1 and each[0] >= chunks
 
 
 def _text_with_calls(choice: Choice) -> str:

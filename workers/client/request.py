@@ -24,6 +24,7 @@ from workers.transport.pool import Pool
 _AFTER_END_MARKER_NS = 50_000_000  # how long the body may stay open once the stream has ended
 _UNREAD_NS = 500_000  # how soon to check a timeout again, if sockets are still to be read
 _SUCCESSORS_FIRST_NS = 10_000_000  # how long decoding a stream's end waits for the next sends
+_ENDING_BYTES = 2048
 _RETRIED = (429, 503)
 _FIRST_BACKOFF_S, _MOST_BACKOFF_S = 0.5, 8
 _CLOSING_NS = 1_000_000  # how often to ask whether a closed connection's request was read
@@ -229,7 +230,7 @@ class Request:
             decoder.reusable &= not (reads.data or reads.closed)
             return
         wanted, reply = self._cancel_after_chunks, decoder.reply
-        if self.on_over and reply.chunk_ns and decoder.http.ends_with(reads.data):
+        if self.on_over and reply.chunk_ns and self._seems_to_end_well(reads.data):
             self.handed_on, self._rest = True, reads
             self._give_back(connection, reusable=not reads.closed)
             self.on_over(max(reads.marks[-2], self.arrived_ns))
@@ -251,6 +252,10 @@ class Request:
             # The first token has come, so the others can be decoded in batches.
             connection.listen(self._decode, eager=False, awaited=self._awaited)
             self._pool.connector.keep_ticket(connection)
+
+    def _seems_to_end_well(self, data: bytes) -> bool:
+        """A slot rests after an error, so an ending that may hold one is decoded first."""
+        return self.decoder.http.ends_with(data) and b"error" not in data[-_ENDING_BYTES:]
 
     def _feed(self, reads: Reads, last_ns: int) -> None:
         """Feed the decoder, and note the chunks whose times a late read may have moved."""

@@ -187,11 +187,15 @@ class Reply:
         """The server's count over all choices, and each choice's count if it gave those.
 
         vLLM closes a stream with one total. llama.cpp sends one after each choice finishes, for
-        that choice alone.
+        that choice alone. A count that comes only once, as the last choice finishes, is of them all.
         """
         if self.totals and len(self.choices) < 2:
             return self.totals[-1][1], None
         each = {index: choice.tokens for index, choice in self.choices.items()}
+        counted = [index for index, tokens in each.items() if tokens is not None]
+        once = counted == [self.last_finished] and len(self.chunk_tokens) <= 1 and not self.totals
+        if once and len(each) > 1 and self.finished:
+            return each[counted[0]], None
         after_each = dict(self.totals)
         apart = len(each) > 1 and len(self.totals) == len(each) and after_each.keys() == each.keys()
         if apart:

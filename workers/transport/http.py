@@ -1,8 +1,12 @@
 """HTTP framing for one response: bytes in, pieces of the body out."""
 
+from functools import partial
+from types import SimpleNamespace
+
 import httptools
 
 _LAST_CHUNK = b"0\r\n\r\n"
+_CHUNKED_HEAD = b"HTTP/1.1 200 \r\ntransfer-encoding: chunked\r\n\r\n"
 
 
 class Response:
@@ -37,9 +41,17 @@ class Response:
 
     def ends_with(self, data: bytes) -> bool:
         """Whether these bytes, not yet parsed, end the body and leave the connection reusable."""
-        alone = data == _LAST_CHUNK and self.between_chunks
         chunked = self.headers.get(b"transfer-encoding") == b"chunked"
-        return (alone or data.endswith(b"\r\n" + _LAST_CHUNK)) and chunked and self.keep_alive
+        if not (chunked and self.keep_alive and self.between_chunks and data.endswith(_LAST_CHUNK)):
+            return False
+        # A chunk's own bytes may look like the last chunk, so only their framing can tell.
+        ends = list[None]()
+        watcher = SimpleNamespace(on_message_complete=partial(ends.append, None))
+        try:
+            httptools.HttpResponseParser(watcher).feed_data(_CHUNKED_HEAD + data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            return False
+        return len(ends) == 1
 
     def release(self) -> None:
         """Drop the parser, which refers back to us, so that no garbage collection is needed."""
