@@ -206,7 +206,7 @@ def _count_in(headers: Mapping[bytes, bytes], names: tuple[bytes, ...]) -> int |
 
 
 def _tidy(text: str | None, secrets: list[str]) -> str | None:
-    return text and (redact(text, secrets) if secrets else text)[:_MAX_TEXT_CHARS]
+    return text and redact(text, secrets)[:_MAX_TEXT_CHARS]
 
 
 def _offsets_ns(times_ns: "array[int]", sent_ns: int) -> "array[int]":

@@ -24,9 +24,8 @@ class SessionProgress:
         self.cut_off = False  # whether a step fell due after the end of the run
         self.failed = False  # whether a measured step has failed
         self._spans_ns: dict[int, tuple[int, int]] = {}  # of each step that ended well: due, end
-        self._histories: dict[
-            int, History
-        ] = {}  # of each step that a later one has yet to continue
+        # Of each step that a later one has yet to continue.
+        self._histories: dict[int, History] = {}
         self._to_continue = [step.continues for step in session.steps]
 
     def first_steps(self, due_ns: int) -> list[Due]:
@@ -59,7 +58,7 @@ class SessionProgress:
             if record.status in FAILURES and not record.warmup and not self.failed:
                 self.failed, record.session_status = True, "failed" if session.length > 1 else None
             return []
-        if len(session.steps) == 1 >= session.length:
+        if len(session.steps) == 1 and session.length <= 1:  # a single request
             return []
         spans_ns[place] = record.due_ns, record.end_ns
         if len(spans_ns) == session.length > 1:

@@ -127,8 +127,9 @@ class Reply:
         if choice.finish_reason is None:  # some gateways repeat it beside the usage
             choice.finished_ns = self.finished_ns = self.now_ns
         choice.finish_reason, self.last_finished = reason, index
-        self.filtered |= meaning[0]
-        if meaning[1]:
+        filtered, failed = meaning
+        self.filtered |= filtered
+        if failed:
             self.fail(f'the server ended the stream with the finish reason "{reason}"')
 
     def fail(self, error: object) -> None:

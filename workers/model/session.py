@@ -97,15 +97,9 @@ class Step(Struct, array_like=True, omit_defaults=True):
 
     def messages(self, sender: Sender | None = None) -> Iterator[Json]:
         """Its parts as chat messages. Without the sender, what is generated is left out."""
-        if (
-            len(self.parts) == 1
-            and type(only := self.parts[0]) is Passage
-            and sender
-            and sender.corpus
-        ):
-            return iter(
-                [{"role": "user", "content": sender.corpus.compose([only])}]
-            )  # the usual case
+        only = self.parts[0] if len(self.parts) == 1 else None
+        if type(only) is Passage and sender and sender.corpus:  # the usual case
+            return iter([{"role": "user", "content": sender.corpus.compose([only])}])
         messages, role = list[Json](), "user"
         for kind, group in groupby(self.parts, lambda p: Passage if type(p) is Blocks else type(p)):
             parts: list[Any] = list(group)

@@ -69,6 +69,8 @@ _ESCAPES |= {"<": "&lt;", ">": "&gt;"}
 
 def redact(text: str, secrets: Sequence[str]) -> str:
     """Mask each secret, as it is or in base64, with any of its characters escaped."""
+    if not secrets:
+        return text
     for secret in sorted(secrets, key=len, reverse=True):
         for form, unescaped_part in _forms(secret):
             # Compiling every pattern would delay a client's sends.
